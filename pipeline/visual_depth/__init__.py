@@ -1,0 +1,32 @@
+"""How deep a vision-language model needs to process its image tokens."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from visual_depth.errors import InputError
+from visual_depth.measures.flops import decoder_flops
+from visual_depth.spec.variants import Cut, FastV, KeepRandom, Substitute
+
+if TYPE_CHECKING:
+    from visual_depth.engine.loading import load_model
+    from visual_depth.engine.shipping import load_cut
+
+__all__ = [
+    "Cut",
+    "FastV",
+    "InputError",
+    "KeepRandom",
+    "Substitute",
+    "decoder_flops",
+    "load_cut",
+    "load_model",
+]
+
+# Imported on first use: the workflow, the figures and the audit start without torch.
+_NEED_TORCH = {"load_model": "visual_depth.engine.loading", "load_cut": "visual_depth.engine.shipping"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEED_TORCH:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_NEED_TORCH[name]), name)

@@ -1,0 +1,1 @@
+"""Pure functions from numbers and texts to numbers."""

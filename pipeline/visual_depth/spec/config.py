@@ -1,0 +1,85 @@
+"""A whole study's config, and the messages for one that is wrong."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from visual_depth.errors import InputError
+from visual_depth.spec import settings
+from visual_depth.spec.section import Section
+from visual_depth.spec.subjects import Dataset, Model
+
+
+class Config(Section):
+    results: str = "results"
+    """The output folder, relative to the working folder or absolute."""
+    seed: NonNegativeInt = 0
+    """Seeds the draws, training, sampling and intervals."""
+    shard_size: PositiveInt = 64
+    """Samples per model job."""
+    models: Annotated[list[Model], Field(min_length=1)]
+    datasets: Annotated[list[Dataset], Field(min_length=1)]
+    geometry: settings.Geometry = settings.Geometry()
+    truncation: settings.Truncation = settings.Truncation()
+    substitution: settings.Substitution = settings.Substitution()
+    recovery: settings.Recovery = settings.Recovery()
+    decoding: settings.Decoding = settings.Decoding()
+    cost: settings.Cost = settings.Cost()
+    reasoning: settings.Reasoning = settings.Reasoning()
+    scoring: settings.Scoring = settings.Scoring()
+    recommendation: settings.Recommendation = settings.Recommendation()
+
+    @model_validator(mode="after")
+    def _usable_as_paths(self) -> Self:
+        for key, entries in (("models", self.models), ("datasets", self.datasets)):
+            name, count = Counter(entry.name.casefold() for entry in entries).most_common(1)[0]
+            if count > 1:
+                raise ValueError(f"{key}: {count} entries are named '{name}'")
+        if not self.results.strip() or set("{}") & set(self.results):
+            raise ValueError("results: name a folder, without { or }, which Snakemake reads as wildcards")
+        return self
+
+
+def parse_config(values: Mapping[str, Any], origin: str = "config") -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as invalid:
+        faults = "".join(f"\n  {_describe(error)}" for error in invalid.errors())
+        raise InputError(f"{origin}:{faults}") from None
+
+
+def _describe(error: Mapping[str, Any]) -> str:
+    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
+    cause = error["msg"].removeprefix("Value error, ")
+    if error["type"] not in ("value_error", "missing"):
+        cause += f", not {error['input']!r}"
+    return f"{where}: {cause}" if where else cause
+
+
+class _NoRepeatedKeys(yaml.SafeLoader):
+    """YAML would let the last of two equal keys win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            values = yaml.load(file, _NoRepeatedKeys)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path}: expected keys such as `models:` and `datasets:`")
+    return values or {}

@@ -1,0 +1,99 @@
+"""Each stage's section of the config."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from visual_depth.spec.cuts import Cuts
+from visual_depth.spec.names import Task
+from visual_depth.spec.section import AnyCase, Section
+
+Share = Annotated[float, Field(gt=0, le=1)]
+QUARTERS: Cuts = ["25%", "50%", "75%"]
+
+
+class Geometry(Section):
+    keep_activations: bool = True
+    """If false, each shard of activations is deleted once it is measured."""
+    tolerance: Share = 0.1
+    """A metric has stabilised once it stays within this share of its median over the remaining states."""
+
+
+class Truncation(Section):
+    cuts: Cuts = "all"
+    """`all`, or a list of layers (12) and shares of depth ("50%", rounded half up)."""
+
+
+class Substitution(Section):
+    step: PositiveInt = 4
+    """Every `step`-th state is a source and a target, and the last state always is."""
+    controls: bool = True
+    """Also run `keep_last`, `keep_sink` and `wrong_donor` on the grid."""
+
+
+class Recovery(Section):
+    cuts: Cuts = QUARTERS
+    """One adapter is trained per cut, and one at cut 0 as a control. Decoding and cost use these cuts too."""
+    loss: Annotated[Literal["cross_entropy", "kl"], AnyCase] = "cross_entropy"
+    """Cross-entropy on base's greedy tokens, or KL from base's whole distribution at those tokens."""
+    rank: PositiveInt = 16
+    """LoRA's rank."""
+    alpha: PositiveInt = 32
+    """LoRA's alpha."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """LoRA's dropout."""
+    learning_rate: PositiveFloat = 2e-4
+    """AdamW's learning rate, held constant."""
+    epochs: PositiveInt = 3
+    """Passes over the training samples."""
+    batch_size: PositiveInt = 8
+    """Samples per optimiser step."""
+    micro_batch_size: PositiveInt = 4
+    """Samples per forward pass; gradients accumulate up to `batch_size`."""
+    max_target_tokens: PositiveInt = 128
+    """Base's outputs are trained on up to this length."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+
+
+class Decoding(Section):
+    repeats: PositiveInt = 3
+    """Seeded repeats of each sampled strategy."""
+    beams: Annotated[int, Field(ge=2)] = 4
+    """Width of the beam search."""
+    top_p: Share = 0.9
+    """The nucleus."""
+    top_k: PositiveInt = 50
+    """Candidates of top-k sampling."""
+    temperature: PositiveFloat = 0.7
+    """Of temperature sampling; the other strategies use 1."""
+
+
+class Cost(Section):
+    timed_samples: PositiveInt = 2
+    """How many samples latency and the vision tower's FLOPs are measured on."""
+
+
+class Reasoning(Section):
+    cuts: Cuts = QUARTERS
+    """As for truncation."""
+    staged: bool = True
+    """Force each section's opening tag. If false, the model writes the whole chain freely."""
+    section_tokens: PositiveInt = 32
+    """The token budget of the summary, the caption and the reasoning, each."""
+
+
+class Scoring(Section):
+    embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """The sentence-transformers model behind `semantic_similarity`: a Hub id or a folder."""
+
+
+class Recommendation(Section):
+    retain: Share = 0.95
+    """The share of base's quality that a cut must keep."""
+    confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
+    """Of the lower bound on that share."""
+    metric: str | dict[Annotated[Task, AnyCase], str] | None = None
+    """A metric, or your own `module:function` or `file.py:function`; for all tasks, or as a mapping by task."""
+    vtw_threshold: PositiveFloat = 0.003
+    """VTW's rule takes the first cut from 5 on whose mean `first_token_kl` is at most this."""

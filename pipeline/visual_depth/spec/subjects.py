@@ -1,0 +1,83 @@
+"""The entries of `models` and `datasets`."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, PositiveFloat, PositiveInt, model_validator
+
+from visual_depth.spec.names import Format, Stage, Task
+from visual_depth.spec.section import AnyCase, OneOrMany, Section
+
+
+def _folder_safe(name: str) -> str:
+    if not re.fullmatch(r"\w[\w .+-]{0,79}", name := name.strip()):
+        raise ValueError(f"{name!r} will name a folder: use up to 80 letters, digits, spaces and . _ + -")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_folder_safe)]
+Stages = Annotated[list[Annotated[Stage, AnyCase]], OneOrMany]
+
+
+class Model(Section):
+    name: Name
+    """Its name in tables, figures and folders."""
+    source: str
+    """A Hub id or a local checkpoint folder."""
+    revision: str | None = None
+    """A Hub branch, tag or commit."""
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
+    """`auto` is bfloat16 on a GPU that has it, else float32."""
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    """`auto` and `cuda` spread the model over the job's GPUs; `auto` falls back to the CPU."""
+    processor: dict[str, Any] = {}  # noqa: RUF012
+    """Passed to the model's processor, such as `do_image_splitting` or `max_pixels`."""
+    stages: Stages | None = None
+    """The stages that it takes part in; all of them when absent."""
+    memory_gb: PositiveFloat | None = None
+    """What a sweep may use beside the weights. By default a share of the device's free memory."""
+    resources: dict[str, int | str] = {}  # noqa: RUF012
+    """Overrides for this model's cluster jobs, such as `gpu`, `mem_mb`, `runtime`, `slurm_partition`."""
+    layers: PositiveInt | None = None
+    """The decoder's depth. Stating it spares a dry run or a plan the download; it is checked later."""
+    width: PositiveInt | None = None
+    """The decoder's width, for `plan`, where `layers` is stated."""
+    billions: PositiveFloat | None = None
+    """Billions of parameters, for `plan` and cluster requests, where `layers` is stated."""
+    image_tokens: PositiveInt | None = None
+    """Typical image tokens per image, for `plan`."""
+
+
+class Dataset(Section):
+    name: Name
+    """Its name in tables, figures and folders."""
+    format: Annotated[Format, AnyCase]
+    """How to read `source`."""
+    source: str | None = None
+    """A Hub id, a local folder or a file. The four public datasets default to their Hub ids."""
+    revision: str | None = None
+    """A Hub branch, tag or commit."""
+    subsets: Annotated[list[str], OneOrMany] | None = None
+    """Only these subtasks, such as BLINK's `Counting`."""
+    task: Annotated[Task, AnyCase] | None = None
+    """By default the format's own; for a table, what its columns imply."""
+    prompt: str | None = None
+    """The caption prompt, or the instruction that follows each question."""
+    limit: PositiveInt | None = None
+    """Evaluation samples, as a seeded draw; all of them when absent."""
+    train_limit: PositiveInt | None = None
+    """Distillation samples. They never share an image with the evaluation samples."""
+    stage_limits: dict[Annotated[Stage, AnyCase], PositiveInt] = {}  # noqa: RUF012
+    """A costly stage may take only the first samples of the draw."""
+    max_new_tokens: PositiveInt | None = None
+    """By default 32 for captions and 16 for answers."""
+    stages: Stages | None = None
+    """The stages that it takes part in; every stage that suits it when absent."""
+    size: PositiveInt | None = None
+    """Evaluation samples in a Hub source. Stating it spares a dry run the download; it is checked later."""
+
+    @model_validator(mode="after")
+    def _own_files_have_a_source(self) -> Self:
+        if self.format in ("folder", "table") and not self.source:
+            raise ValueError(f"format '{self.format}' needs a `source`")
+        return self

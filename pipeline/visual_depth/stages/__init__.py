@@ -1,0 +1,1 @@
+"""One module per rule of the workflow: read, call the engine or a measure, write."""

@@ -1,0 +1,1 @@
+"""Stored files: schemas, atomic writes, provenance and the audit."""

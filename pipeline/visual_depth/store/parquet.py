@@ -1,0 +1,110 @@
+"""Parquet files that carry their format version, their provenance and a checksum of their own bytes."""
+
+import hashlib
+import json
+import mmap
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from visual_depth.errors import InputError
+from visual_depth.store.atomic import atomic
+from visual_depth.store.schemas import SCHEMAS
+
+FORMAT_VERSION = 1
+PROVENANCE_KEY = b"visual_depth"
+CHECKSUM_KEY = b"visual_depth.sha256"
+# The checksum is of the whole file with these zeros in its place.
+UNSEALED = b"0" * 64
+# Pixels and floats barely compress, and are the bulk of what is written.
+BULK_KINDS = ("samples", "vision", "activations")
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Footer:
+    provenance: dict[str, Any]
+    checksum: str
+    rows: int
+    schema: pa.Schema
+
+
+def write(path: Path, kind: str, batches: Iterable[list[Row] | pa.Table], provenance: Mapping[str, Any]) -> None:
+    """Streams `batches`, a row group each, into `path`. Rows may leave columns out; tables may have more."""
+    described = {**provenance, "format_version": FORMAT_VERSION, "kind": kind}
+    schema = SCHEMAS[kind].with_metadata({PROVENANCE_KEY: json.dumps(described, sort_keys=True)})
+    bulk = kind in BULK_KINDS
+    with atomic(path) as draft:
+        with pq.ParquetWriter(
+            draft, schema, compression="none" if bulk else "zstd", use_dictionary=not bulk
+        ) as writer:
+            for batch in batches:
+                if isinstance(batch, list):
+                    batch = pa.Table.from_pylist(batch, schema)
+                if len(batch):
+                    writer.write_table(batch.select(schema.names).cast(schema))
+            writer.add_key_value_metadata({CHECKSUM_KEY: UNSEALED})
+        checksum, at = _checksum(draft, UNSEALED)
+        with draft.open("r+b") as file:
+            file.seek(at)
+            file.write(checksum.encode())
+
+
+def _checksum(path: Path, stated: bytes) -> tuple[str, int]:
+    """The file's hash with zeros in place of the `stated` checksum, and where that stands."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            at = content.find(stated, content.rfind(CHECKSUM_KEY))
+        while (left := at - file.tell()) > 0:
+            digest.update(file.read(min(left, 1 << 22)))
+        digest.update(UNSEALED + file.read()[len(UNSEALED) :])
+    return digest.hexdigest(), at
+
+
+def is_intact(path: Path, footer: Footer) -> bool:
+    return _checksum(path, footer.checksum.encode())[0] == footer.checksum
+
+
+def read_footer(path: Path) -> Footer:
+    try:
+        metadata = pq.read_metadata(path)
+        stored = metadata.metadata or {}
+        provenance = json.loads(stored[PROVENANCE_KEY])
+        schema = metadata.schema.to_arrow_schema()
+        return Footer(provenance, stored[CHECKSUM_KEY].decode(), metadata.num_rows, schema)
+    except KeyError:
+        raise InputError(f"{path} carries no visual-depth provenance") from None
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise InputError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def verified(path: Path) -> Footer:
+    """The footer of a file that is safe to compute from."""
+    footer = read_footer(path)
+    if not is_intact(path, footer):
+        raise InputError(f"{path} is damaged: delete it and run again to rebuild it")
+    if footer.provenance["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a newer visual-depth: upgrade to read it")
+    return footer
+
+
+def row_groups(path: Path, start: int = 0, stop: int | None = None) -> Iterator[pa.Table]:
+    with pq.ParquetFile(path) as file:
+        for index in range(file.num_row_groups)[start:stop]:
+            yield file.read_row_group(index, use_threads=False)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest_of(value: Any) -> str:
+    """A short, stable hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]

@@ -1,0 +1,138 @@
+"""The columns of every kind of stored file."""
+
+import pyarrow as pa
+
+from visual_depth.spec.names import MATCH_METRICS, OUTPUT_METRICS
+
+TEXT, INT, FLOAT, BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+TEXTS = pa.list_(TEXT)
+
+PAIR = {"model": TEXT, "dataset": TEXT, "task": TEXT}
+# `image` identifies a sample's images; intervals resample it, as several questions can share one.
+SAMPLE = {**PAIR, "sample": TEXT, "image": TEXT}
+SUMMARY = {"metric": TEXT, "mean": FLOAT, "low": FLOAT, "high": FLOAT, "n": INT}
+GAIN = {"gain": FLOAT, "gain_low": FLOAT, "gain_high": FLOAT}
+TENSOR = {"dtype": TEXT, "tokens": INT, "width": INT, "values": pa.large_binary()}
+
+# What tells one variant from another, in each stage that generates text.
+VARIANT_KEYS = {
+    "truncation": {"cut": INT},
+    "substitution": {"modality": TEXT, "source": INT, "target": INT},
+    "recovery": {"cut": INT, "adapted": BOOL},
+    "decoding": {"cut": INT, "adapted": BOOL, "strategy": TEXT},
+    "cost": {"cut": INT, "method": TEXT},
+    "reasoning": {"cut": INT, "regime": TEXT, "section": TEXT},
+}
+# `control` is null for a stage's own variants, "base" for the reference, else the control's name.
+ANY_VARIANT = {"control": TEXT} | {key: kind for keys in VARIANT_KEYS.values() for key, kind in keys.items()}
+OUTPUT = {
+    "form": TEXT,
+    "repeat": INT,
+    "text": TEXT,
+    "token_ids": pa.list_(INT),
+    "truth": TEXTS,
+    "choices": TEXTS,
+    "image_tokens": INT,
+    "text_tokens": INT,
+    "new_tokens": INT,
+    "first_token_kl": FLOAT,
+    "letter_mass": FLOAT,
+}
+# A score under its plain name is against base.
+SCORES = {
+    "base_text": TEXT,
+    **dict.fromkeys(OUTPUT_METRICS, FLOAT),
+    **{f"{metric}{against}": FLOAT for metric in MATCH_METRICS for against in ("", "_truth")},
+}
+
+
+def _summary_of(stage: str) -> dict[str, pa.DataType]:
+    return {**PAIR, **VARIANT_KEYS[stage], "against": TEXT, **SUMMARY}
+
+
+_COLUMNS = {
+    "samples": {
+        "sample": TEXT,
+        "image": TEXT,
+        "subset": TEXT,
+        "question": TEXT,
+        "choices": TEXTS,
+        "truth": TEXTS,
+        "prompt": TEXT,
+        "images": pa.list_(pa.large_binary()),
+    },
+    "model": {"model": TEXT, "source": TEXT, "revision": TEXT, "family": TEXT, "layers": INT},
+    "self_check": {"sample": TEXT, "difference": FLOAT, "tolerance": FLOAT},
+    "vision": TENSOR,
+    "activations": {"sample": TEXT, "image": TEXT, "modality": TEXT, "layer": INT, **TENSOR},
+    "generations": {**SAMPLE, **ANY_VARIANT, **OUTPUT},
+    "scores": {**SAMPLE, **ANY_VARIANT, **OUTPUT, **SCORES},
+    "summary": {**PAIR, "stage": TEXT, **ANY_VARIANT, "against": TEXT, **SUMMARY, **GAIN},
+    "loss": {"step": INT, "epoch": INT, "loss": FLOAT},
+    # From here on, the files of tables/, each named after its kind.
+    "geometry_samples": {
+        **SAMPLE,
+        "modality": TEXT,
+        "layer": INT,
+        "metric": TEXT,
+        "value": FLOAT,
+        "reason": TEXT,
+    },
+    "geometry": {**PAIR, "modality": TEXT, "layer": INT, **SUMMARY},
+    "stabilisation": {**PAIR, "modality": TEXT, "metric": TEXT, "layer": INT},
+    "truncation": _summary_of("truncation"),
+    "substitution": _summary_of("substitution"),
+    "recovery": _summary_of("recovery") | GAIN,
+    "decoding": _summary_of("decoding"),
+    "reasoning": _summary_of("reasoning"),
+    "frontier": _summary_of("cost"),
+    **{f"{stage}_samples": {**SAMPLE, **keys, **OUTPUT, **SCORES} for stage, keys in VARIANT_KEYS.items()},
+    "controls": {**PAIR, "stage": TEXT, **ANY_VARIANT, "against": TEXT, **SUMMARY, **GAIN},
+    "stability": {**PAIR, "cut": INT, "adapted": BOOL, "metric": TEXT, "cv": FLOAT},
+    "cost": {
+        **PAIR,
+        "cut": INT,
+        "vision_gflops": FLOAT,
+        "prefill_gflops": FLOAT,
+        "decode_gflops": FLOAT,
+        "cache_bytes": FLOAT,
+        "new_tokens": FLOAT,
+        "n": INT,
+        "vision_ms": FLOAT,
+        "first_token_ms": FLOAT,
+        "token_ms": FLOAT,
+    },
+    "recommendation": {
+        **PAIR,
+        "cut": INT,
+        "adapted": BOOL,
+        "metric": TEXT,
+        "against": TEXT,
+        "retained": FLOAT,
+        "low": FLOAT,
+        "confirmed": BOOL,
+        "flops_saved": FLOAT,
+        "latency_saved": FLOAT,
+        "cache_saved": FLOAT,
+        "n": INT,
+        "n_needed": INT,
+        "stabilisation_cut": INT,
+        "stabilisation_retained": FLOAT,
+        "vtw_cut": INT,
+        "vtw_retained": FLOAT,
+        "note": TEXT,
+    },
+    "claims": {
+        "model": TEXT,
+        "dataset": TEXT,
+        "claim": TEXT,
+        "statistic": TEXT,
+        "value": FLOAT,
+        "low": FLOAT,
+        "high": FLOAT,
+        "n": INT,
+        "verdict": TEXT,
+        "note": TEXT,
+    },
+}
+SCHEMAS = {kind: pa.schema(columns) for kind, columns in _COLUMNS.items()}

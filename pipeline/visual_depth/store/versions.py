@@ -1,0 +1,26 @@
+"""Each rule's version. Raise one when its results change: what it made, and all that follows, is rebuilt."""
+
+RULE_VERSIONS = {
+    "model": 1,
+    "samples": 1,
+    "vision": 1,
+    "self_check": 1,
+    "activations": 1,
+    "geometry": 1,
+    "geometry_summary": 1,
+    "truncation": 1,
+    "substitution": 1,
+    "reasoning": 1,
+    "teacher": 1,
+    "distil": 1,
+    "recovery": 1,
+    "decoding": 1,
+    "pruning": 1,
+    "cost": 1,
+    "score": 1,
+    "tables": 1,
+    "recommendation": 1,
+    "claims": 1,
+    "figure": 1,
+    "report": 1,
+}
