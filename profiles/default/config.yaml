@@ -1,0 +1,19 @@
+# Snakemake reads this profile on every run, and it wins over the one given with --profile.
+__use_yte__: true
+__definitions__:
+  - import argparse, os
+  - parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+  - parser.add_argument("--profile", default=os.environ.get("SNAKEMAKE_PROFILE", "none"))
+  - parser.add_argument("--executor", "-e", default="local")
+  - parser.add_argument("--jobs", "-j")
+  - given = parser.parse_known_args()[0]
+
+# On a cluster, `cores` would cap every job's threads at the login node's count.
+?if given.profile == "none" and given.executor == "local" and given.jobs is None:
+  cores: all
+
+rerun-incomplete: true
+# Stage versions in the rules' params stand for the code.
+rerun-triggers: [mtime, params, input]
+scheduler: greedy
+quiet: [rules, host]

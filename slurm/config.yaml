@@ -1,0 +1,26 @@
+# snakemake --profile slurm all
+# Your site's settings go here. docs/clusters.md explains each.
+
+# submitit-partition: cpu        # without it, the cluster's default partition
+# submitit-gpu-partition: gpu    # for jobs that ask for a GPU
+
+default-resources:               # for every job whose rule does not set them
+  runtime: 60                    # minutes
+  # slurm_account: my-lab
+  # slurm_qos: normal
+  # slurm_extra: "'--mail-type=FAIL --exclude=node07'"
+
+# set-resources:                 # per rule; wins over the rule and the model's entry
+#   distil:
+#     slurm_partition: long
+#     runtime: 1440
+#     constraint: a100
+
+jobs: 100                        # queued or running at once
+
+executor: submitit
+retries: 2                       # each with more memory
+keep-going: true
+latency-wait: 60                 # seconds for an output to show on a shared file system
+rerun-incomplete: true
+rerun-triggers: [mtime, params, input]
