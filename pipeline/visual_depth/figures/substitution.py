@@ -1,0 +1,75 @@
+"""The grid of substitutions as heatmaps, and their scores by layer gap."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from matplotlib.axes import Axes
+
+from visual_depth.figures.blocks import block, groups, main_metric, of_pair
+from visual_depth.figures.curves import Curve, Curves
+from visual_depth.figures.looks import METRICS, MODALITIES, ORANGE, PURPLE, SKY, Look
+from visual_depth.figures.sheet import Panel, Row, Sheet
+
+CONTROLS = {
+    "wrong_donor": Look("Image tokens of another image", SKY, "--"),
+    "keep_last": Look("Text, last position kept", ORANGE, "--"),
+    "keep_sink": Look("Text, sink kept", PURPLE, ":"),
+}
+MOST_TICKS = 7
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    cells: pl.DataFrame
+    title: str
+    score: str
+    lowest: float
+    xlabel: str = "Target state"
+
+    def looks(self) -> list[Look]:
+        return []
+
+    def draw(self, axes: Axes) -> None:
+        if self.cells.is_empty():
+            Curves([], self.title, self.xlabel, "Source state").draw(axes)
+            return
+        sources, row = np.unique(self.cells["source"].to_numpy(), return_inverse=True)
+        targets, column = np.unique(self.cells["target"].to_numpy(), return_inverse=True)
+        grid = np.full((len(sources), len(targets)), np.nan)
+        grid[row, column] = self.cells["mean"].to_numpy()
+        image = axes.imshow(
+            grid, "viridis", vmin=self.lowest, vmax=1, origin="lower", aspect="auto", interpolation="none"
+        )
+        for axis, states in ((axes.xaxis, targets), (axes.yaxis, sources)):
+            # Counted back from the last state, which the grid always has.
+            places = np.arange(len(states))[:: -int(np.ceil(len(states) / MOST_TICKS))]
+            axis.set_ticks(places, [str(state) for state in states[places]])
+        axes.set(title=self.title, xlabel=self.xlabel, ylabel="Source state")
+        axes.figure.colorbar(image, ax=axes, label=self.score, fraction=0.18, pad=0.04, ticks=[0, 0.5, 1])
+
+
+def sheet(substitution: pl.DataFrame, gaps: pl.DataFrame) -> Sheet:
+    pairs = [
+        (rows, rows.filter(metric=main_metric(rows), against="base").drop_nulls("mean"))
+        for rows in groups(substitution, "dataset", "model")
+    ]
+    lowest = min([0, *(mean for _, cells in pairs for mean in cells["mean"])])
+    blocks = []
+    for rows, cells in pairs:
+        score = METRICS[main_metric(rows)].label
+        panels: list[Panel] = [
+            Heatmap(cells.filter(modality=name), f"{MODALITIES[name].label} replaced", score, lowest)
+            for name in ("image", "text")
+        ]
+        curves = _gap_curves(of_pair(gaps, rows).filter(metric=main_metric(rows), against="base"))
+        panels.append(Curves(curves, "Against base, by gap", "Gap (target \N{MINUS SIGN} source)", score))
+        blocks.append(block(rows, [Row(panels, 1.6)]))
+    return Sheet(blocks)
+
+
+def _gap_curves(gaps: pl.DataFrame) -> list[Curve]:
+    own = gaps.filter(pl.col("control").is_null())
+    series = {MODALITIES[name]: own.filter(modality=name) for name in ("image", "text")}
+    series |= {look: gaps.filter(control=name) for name, look in CONTROLS.items()}
+    return [Curve.of(look, rows.drop("control"), pl.col("gap")) for look, rows in series.items()]
