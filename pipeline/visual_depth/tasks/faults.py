@@ -1,0 +1,44 @@
+"""Reporting everything that is wrong with a source at once."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+from visual_depth.errors import InputError
+
+MAX_SHOWN = 200
+
+
+class Faults:
+    """Gathers the errors of each `at` block, and raises them together when its own block ends."""
+
+    def __init__(self) -> None:
+        self._found: list[str] = []
+
+    def __enter__(self) -> "Faults":
+        return self
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        if raised or not self._found:
+            return
+        lines = self._found[:MAX_SHOWN]
+        if len(self._found) > MAX_SHOWN:
+            lines.append(f"and {len(self._found) - MAX_SHOWN:,} more")
+        heading = [f"{len(self._found):,} problems:"] if len(lines) > 1 else []
+        raise InputError("\n  ".join(heading + lines))
+
+    @contextmanager
+    def at(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._found.append(f"{where}: {error}")
+
+
+def quoted(text: str) -> str:
+    """A user's value for a message, on one short line."""
+    return repr(text if len(text) <= 200 else f"{text[:80]}...")
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    return get_close_matches(name, known, n=1, cutoff=0)[0]

@@ -1,0 +1,1 @@
+"""One reader per dataset format. `tasks.sources` lists them."""

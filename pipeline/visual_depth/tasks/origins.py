@@ -1,0 +1,78 @@
+"""Where a dataset comes from, a local path or the Hub, and the tables of its splits there."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from visual_depth.errors import InputError
+from visual_depth.tasks.rows import BATCH_ROWS, READERS, Rows, Table, numbered, open_table
+
+
+@dataclass(frozen=True)
+class Hub:
+    id: str
+    revision: str | None
+
+
+Origin = Path | Hub
+
+
+def local_path(source: str) -> Path:
+    path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111 (Path's raises on an unknown user)
+    if not path.exists():
+        raise InputError(f"the {'file' if path.suffix else 'folder'} {path} does not exist")
+    return path
+
+
+def locate(source: str, revision: str | None) -> Origin:
+    """As in `datasets`, a local path wins over a Hub id of the same name."""
+    like_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII)
+    if like_hub_id and Path(source).suffix.lower() not in READERS and not Path(source).exists():
+        return Hub(source, revision)
+    return local_path(source)
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Every file below a folder, through links too, but for hidden ones and those in hidden folders."""
+    found, seen = [], set()
+    for parent, folders, files in os.walk(folder, onerror=_refuse, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX", "@eaDir")))
+        found += [Path(parent, name) for name in sorted(files) if not name.startswith(".")]
+    return found
+
+
+def _refuse(error: OSError) -> None:
+    raise InputError(f"cannot list the folder {error.filename}: {error.strerror}")
+
+
+def split_tables(origin: Origin, split: str, config: str | None = None) -> list[Table]:
+    """A split of a Hub dataset, or of a local copy of its Parquet files. Empty if there is no such split."""
+    if isinstance(origin, Hub):
+        splits = _load(origin, config)
+        name = " ".join(filter(None, (origin.id, config, split)))
+        return [Table(name, None, partial(_hub_rows, splits[split]))] if split in splits else []
+    patterns = (f"{split}.parquet", f"{split}-*.parquet", f"{split}/*.parquet")
+    files = {path for pattern in patterns for depth in ("", "*/") for path in origin.glob(depth + pattern)}
+    return [open_table(path) for path in sorted(files) if not path.name.startswith(".")]
+
+
+def _load(hub: Hub, config: str | None) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset(hub.id, config, revision=hub.revision)
+    except Exception as error:  # `datasets` and the HTTP clients under it share no base class
+        raise InputError(f"'{hub.id}' is no local folder, and the Hub did not provide it: {error}") from None
+
+
+def _hub_rows(split: Any) -> Rows:
+    # As Arrow, images stay the encoded files.
+    batches = split.with_format("arrow").iter(BATCH_ROWS)
+    return numbered(row for batch in batches for row in batch.to_pylist())

@@ -1,0 +1,64 @@
+"""Fitting a source's records to the task that a study asks of them."""
+
+from dataclasses import replace
+
+from visual_depth.errors import InputError
+from visual_depth.spec.names import Task
+from visual_depth.tasks.faults import Faults
+from visual_depth.tasks.records import Record
+
+MAX_IMAGES = 64
+MAX_PROMPT_CHARACTERS = 50_000
+
+
+def implied_task(records: list[Record]) -> Task:
+    if any(record.choices for record in records):
+        return "choice"
+    return "short" if any(record.question for record in records) else "caption"
+
+
+def check_task(task: Task, implied: Task, prompt: str | None) -> None:
+    if task == "choice" and implied != "choice":
+        raise InputError(
+            "task 'choice' needs options (a `choices` column, or A, B, ...); the source has none"
+        )
+    if task == "short" and implied == "caption" and not prompt:
+        raise InputError("the source has no questions, so task 'short' needs a `prompt` to ask of each image")
+
+
+def posed(records: list[Record], task: Task) -> list[Record]:
+    """With only what the task shows, and its truth in `answers`. A row with no image has no caption."""
+    return [_pose(record, task) for record in records if record.images or task != "caption"]
+
+
+def _pose(record: Record, task: Task) -> Record:
+    if task == "caption":
+        asks = record.question or record.choices
+        return replace(
+            record, question="", choices=(), answers=record.captions or (() if asks else record.answers)
+        )
+    if task == "short" and record.choices:
+        answers = tuple(record.choices[ord(letter) - ord("A")] for letter in record.answers)
+        return replace(record, choices=(), answers=answers)
+    return record
+
+
+def check_records(records: list[Record], task: Task, prompt: str | None) -> None:
+    with Faults() as faults:
+        for record in dict.fromkeys(records):
+            with faults.at(record.where):
+                _check_record(record, task, prompt)
+
+
+def _check_record(record: Record, task: Task, prompt: str | None) -> None:
+    if task == "choice" and not record.choices:
+        raise InputError("it has no options, though other rows do; `task: short` would ignore them all")
+    if task != "caption" and not (record.question or prompt):
+        raise InputError("the question is empty")
+
+
+def check_limits(record: Record, prompt: str | None) -> None:
+    if len(record.images) > MAX_IMAGES:
+        raise InputError(f"it has {len(record.images)} images, and the limit is {MAX_IMAGES}")
+    if (length := sum(map(len, (record.question, *record.choices, prompt or "")))) > MAX_PROMPT_CHARACTERS:
+        raise InputError(f"its prompt has {length:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}")

@@ -1,0 +1,23 @@
+"""What every dataset format is read into."""
+
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+
+@dataclass(frozen=True)
+class Sample:
+    id: str
+    images: tuple[bytes, ...] = field(repr=False)
+    """The encoded files, as given."""
+    question: str
+    """With its context, without options or an instruction on how to answer. Empty for a caption."""
+    choices: tuple[str, ...]
+    truth: tuple[str, ...]
+    """The right option's letter, or the accepted answers or captions. Empty when hidden or absent."""
+    subset: str
+
+    @property
+    def image_key(self) -> str:
+        """Equal for samples that show the same images. A sample with no image has a key of its own."""
+        content = b"".join(sha256(image).digest() for image in self.images) or f"id:{self.id}".encode()
+        return sha256(content).hexdigest()[:16]

@@ -1,0 +1,158 @@
+"""From an entry of `datasets` to its samples, whatever its format."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from visual_depth.errors import InputError
+from visual_depth.spec.names import Format, Split, Task
+from visual_depth.spec.subjects import Dataset
+from visual_depth.tasks import posing
+from visual_depth.tasks.draw import Draw, chosen_subsets
+from visual_depth.tasks.faults import Faults
+from visual_depth.tasks.formats import blink, chartqa, demo, flickr8k, folder, m3cot, table
+from visual_depth.tasks.image_refs import ImageRef, image_reader
+from visual_depth.tasks.origins import Hub, Origin, local_path, locate
+from visual_depth.tasks.records import Listing, Part, Record
+from visual_depth.tasks.sample import Sample
+
+
+@dataclass(frozen=True)
+class Published:
+    """A public dataset, and what is known of it without a download."""
+
+    read: Callable[[Origin, Dataset], Listing]
+    hub_id: str
+    task: Task
+    training_size: int
+    subsets: tuple[str, ...]
+
+
+OWN_FILES: dict[Format, Callable[[Path], Listing]] = {"folder": folder.read, "table": table.read}
+PUBLISHED: dict[Format, Published] = {
+    "blink": Published(blink.read, "BLINK-Benchmark/BLINK", "choice", 0, blink.SUBSETS),
+    "chartqa": Published(chartqa.read, "HuggingFaceM4/ChartQA", "short", 28_299, chartqa.SUBSETS),
+    "flickr8k": Published(flickr8k.read, "jxie/flickr8k", "caption", 6_000, ()),
+    "m3cot": Published(m3cot.read, "LightChen2333/M3CoT", "choice", 7_973, m3cot.SUBSETS),
+}
+
+
+@dataclass(frozen=True)
+class Survey:
+    task: Task
+    evaluation: int
+    """Samples after the draw. For a Hub source with `size` or `limit`, both counts are upper bounds."""
+    training: int
+    files: list[Path]
+    """The local files that the evaluation samples depend on."""
+    training_files: list[Path]
+    hub: bool
+
+
+def survey(dataset: Dataset, seed: int) -> Survey:
+    """What a dataset holds, found without decoding an image."""
+    with _naming(dataset):
+        hub = _on_hub(dataset)
+        if hub and (stated := [count for count in (dataset.size, dataset.limit) if count]):
+            published = PUBLISHED[dataset.format]
+            task = dataset.task or published.task
+            posing.check_task(task, published.task, dataset.prompt)
+            chosen_subsets(dataset.subsets, published.subsets)
+            return Survey(task, min(stated), dataset.train_limit or published.training_size, [], [], hub)
+        task, (evaluation, training) = _select(dataset, seed, "evaluation", "training")
+    counts = len(evaluation.records), len(training.records)
+    if hub or dataset.format == "demo":
+        return Survey(task, *counts, [], [], hub)
+    return Survey(task, *counts, _files(evaluation), _files(training), hub)
+
+
+def read_samples(dataset: Dataset, seed: int, split: Split) -> Iterator[Sample]:
+    """In draw order, with one sample's images in memory at a time."""
+    with _naming(dataset):
+        _, (part,) = _select(dataset, seed, split)
+        with image_reader(image for record in part.records for image in record.images) as read:
+            for record in part.records:
+                images = tuple(map(read, record.images))
+                yield Sample(
+                    record.id, images, record.question, record.choices, record.answers, record.subset
+                )
+
+
+def check_samples(dataset: Dataset, seed: int) -> None:
+    """Decodes each drawn image of both splits, and reports all that are unreadable or beyond a limit."""
+    from visual_depth.tasks.images import open_image
+
+    with _naming(dataset), Faults() as faults:
+        _, parts = _select(dataset, seed, "evaluation", "training")
+        first_use: dict[ImageRef, str] = {}
+        for record in (record for part in parts for record in part.records):
+            with faults.at(record.where):
+                posing.check_limits(record, dataset.prompt)
+                for number, image in enumerate(record.images, 1):
+                    first_use.setdefault(image, _image_label(record, number))
+        with image_reader(first_use) as read:
+            for image, label in first_use.items():
+                with faults.at(label):
+                    open_image(read(image))
+
+
+def prefetch(dataset: Dataset) -> None:
+    """Downloads a Hub dataset, after which it can be read offline."""
+    with _naming(dataset):
+        if _on_hub(dataset):
+            _listing(dataset).training()
+
+
+@contextmanager
+def _naming(dataset: Dataset) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"dataset '{dataset.name}': {error}") from None
+
+
+def _origin(dataset: Dataset) -> Origin:
+    return locate(dataset.source or PUBLISHED[dataset.format].hub_id, dataset.revision)
+
+
+def _on_hub(dataset: Dataset) -> bool:
+    return dataset.format in PUBLISHED and isinstance(_origin(dataset), Hub)
+
+
+def _listing(dataset: Dataset) -> Listing:
+    if dataset.format in PUBLISHED:
+        return PUBLISHED[dataset.format].read(_origin(dataset), dataset)
+    return OWN_FILES[dataset.format](local_path(dataset.source or ""))
+
+
+def _select(dataset: Dataset, seed: int, *splits: Split) -> tuple[Task, list[Part]]:
+    """The task, and the drawn records of these splits as that task poses them."""
+    if dataset.format == "demo":
+        chosen_subsets(dataset.subsets, ())
+        task = dataset.task or "caption"
+        return task, [Part(demo.records(dataset, task, seed, split), []) for split in splits]
+    listing = _listing(dataset)
+    draw = Draw(listing, dataset, seed)
+    drawn = [draw.evaluation if split == "evaluation" else draw.training for split in splits]
+    implied = posing.implied_task(listing.evaluation.records)
+    task = dataset.task or implied
+    posing.check_task(task, implied, dataset.prompt)
+    # Undrawn rows too, so that a larger `limit` brings no surprise.
+    trained = draw.training.records if "training" in splits else []
+    posing.check_records([*listing.evaluation.records, *trained], task, dataset.prompt)
+    if not posing.posed(draw.evaluation.records, task):
+        raise InputError("no drawn sample has an image to caption")
+    return task, [Part(posing.posed(part.records, task), part.files) for part in drawn]
+
+
+def _files(part: Part) -> list[Path]:
+    images = (image for record in part.records for image in record.images if isinstance(image, Path))
+    return list(dict.fromkeys([*part.files, *images]))
+
+
+def _image_label(record: Record, number: int) -> str:
+    image = record.images[number - 1]
+    if not isinstance(image, Path):
+        return f"{record.where}, image {number}"
+    return record.where if record.where == str(image) else f"{record.where}, {image}"
