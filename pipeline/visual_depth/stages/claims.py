@@ -1,0 +1,21 @@
+"""Writes the verdicts on the paper's claims."""
+
+from visual_depth.stages.job import Job
+from visual_depth.store.schemas import VARIANT_KEYS
+from visual_depth.verdicts.claims.results import Results
+from visual_depth.verdicts.claims.table import claim_rows
+from visual_depth.verdicts.inputs import scan
+
+INPUTS = {
+    **{stage: (f"scores/{stage}/*/*", "scores") for stage in VARIANT_KEYS},
+    "geometry": ("tables/geometry_samples.parquet", "geometry_samples"),
+    "stabilisation": ("tables/stabilisation.parquet", "stabilisation"),
+    "costs": ("costs/*/*", "cost"),
+    "models": ("models/*.parquet", "model"),
+}
+
+
+def run(job: Job) -> None:
+    frames = {name: scan(job.paths(pattern), kind) for name, (pattern, kind) in INPUTS.items()}
+    results = Results(frames, job.settings["seed"], job.settings["tolerance"])
+    job.write(job.outputs[0], "claims", [claim_rows(results)])

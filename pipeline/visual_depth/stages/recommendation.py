@@ -1,0 +1,23 @@
+"""Writes the recommended cuts."""
+
+import polars as pl
+
+from visual_depth.spec.settings import Recommendation
+from visual_depth.stages.job import Job
+from visual_depth.verdicts.inputs import scan
+from visual_depth.verdicts.recommendation import recommend
+
+
+def run(job: Job) -> None:
+    scores = pl.concat(
+        scan(job.paths(f"scores/{stage}/*/*"), "scores").with_columns(stage=pl.lit(stage))
+        for stage in ("truncation", "recovery")
+    )
+    rows = recommend(
+        scores,
+        job.read("costs/*/*", "cost"),
+        job.read("tables/stabilisation.parquet", "stabilisation"),
+        Recommendation(**{key: job.settings[key] for key in Recommendation.model_fields}),
+        job.settings["seed"],
+    )
+    job.write(job.outputs[0], "recommendation", [rows])

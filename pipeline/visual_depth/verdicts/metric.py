@@ -1,0 +1,89 @@
+"""The `recommendation.metric` setting: a built-in metric, or a function of the user's."""
+
+import importlib
+import inspect
+import runpy
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from functools import cache
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from visual_depth.errors import InputError
+from visual_depth.spec.names import MAIN_METRIC, MATCH_METRICS
+
+MetricSetting = str | Mapping[Any, str] | None
+KEY = "recommendation.metric"
+TASK_METRICS = {
+    "caption": ("semantic_similarity", "bleu", "rouge1", "rouge2", "rougeL"),
+    "short": ("exact_match", "relaxed_accuracy"),
+    "choice": ("choice_match", "index_answer_match"),
+}
+
+
+def metric_for(metric_setting: MetricSetting, task: str) -> str:
+    named = metric_setting.get(task) if isinstance(metric_setting, Mapping) else metric_setting
+    return named or MAIN_METRIC[task]
+
+
+def is_own(metric: str) -> bool:
+    return ":" in metric
+
+
+def check_metric(metric_setting: MetricSetting, tasks: set[str]) -> None:
+    """Raises InputError unless the setting gives each task a metric that can score it."""
+    for task in sorted(tasks.union(metric_setting) if isinstance(metric_setting, Mapping) else tasks):
+        metric = metric_for(metric_setting, task)
+        if is_own(metric):
+            _load(metric)
+        elif metric not in MATCH_METRICS:
+            nearest = get_close_matches(metric, TASK_METRICS[task], n=1, cutoff=0)[0]
+            raise InputError(
+                f"{KEY}: unknown metric '{metric}'; the nearest valid one for task '{task}' is '{nearest}'. "
+                "Name a function of your own as module:function or file.py:function"
+            )
+        elif metric not in TASK_METRICS[task]:
+            raise InputError(
+                f"{KEY}: '{metric}' does not suit task '{task}', which has {', '.join(TASK_METRICS[task])}. "
+                "A mapping gives each task its own metric"
+            )
+
+
+def metric_files(metric_setting: MetricSetting) -> list[Path]:
+    """The source files of the user's functions."""
+    named = metric_setting.values() if isinstance(metric_setting, Mapping) else [metric_setting]
+    return sorted({file for metric in named if metric and is_own(metric) and (file := _load(metric)[1])})
+
+
+def own_score(metric: str, text: str, references: list[str]) -> float:
+    function = _load(metric)[0]
+    try:
+        score = function(text, references)
+    except Exception as error:
+        raise InputError(f"{KEY}: {metric} raised {error!r} on {text!r}") from error
+    # NumPy's booleans are not Real; `item` turns any NumPy scalar into Python's own.
+    score = score.item() if getattr(score, "ndim", None) == 0 else score
+    if not (isinstance(score, Real) and 0 <= float(score) <= 1):
+        raise InputError(f"{KEY}: {metric} returned {score!r} on {text!r}, not a number from 0 to 1")
+    return float(score)
+
+
+@cache
+def _load(metric: str) -> tuple[Callable, Path | None]:
+    """The function that `metric` names, and the file that it was named in."""
+    source, _, name = metric.rpartition(":")
+    try:
+        if source.endswith(".py"):
+            names = runpy.run_path(str(Path(source).expanduser()))
+        else:
+            names = vars(importlib.import_module(source))
+    except Exception as error:
+        raise InputError(f"{KEY}: cannot load '{source}': {type(error).__name__}: {error}") from error
+    if not callable(function := names.get(name)):
+        raise InputError(f"{KEY}: '{source}' has no function '{name}'")
+    try:
+        inspect.signature(function).bind("text", ["reference"])
+    except (TypeError, ValueError):
+        raise InputError(f"{KEY}: {metric} must take two arguments, (text, references)") from None
+    return function, Path(file).resolve() if (file := names.get("__file__")) else None

@@ -1,0 +1,74 @@
+"""A results folder filled with made-up scores."""
+
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from visual_depth.spec.names import MAIN_METRIC
+from visual_depth.stages import claims, recommendation
+from visual_depth.stages.job import Job
+from visual_depth.store import parquet
+
+LAYERS = 12
+FORMS = {"caption": "caption", "short": "short", "choice": "letter"}
+
+
+class Study:
+    def __init__(self, root: Path, n=200):
+        self.root, self.n, self.files = root, n, {}
+        self.rng = np.random.default_rng(0)
+
+    def add(self, name, kind, rows):
+        self.files.setdefault((name, kind), []).extend(rows)
+
+    def near(self, mean, spread=0.03):
+        return (mean + self.rng.normal(0, spread, self.n)).clip(0, 1)
+
+    def scores(self, stage, task, base=None, truth=None, model="m", dataset=None, **columns):
+        """One variant's rows. A score or column is one value for all samples, or an array."""
+        dataset, metric = dataset or task, MAIN_METRIC[task]
+        columns = {"form": FORMS[task], metric: base, f"{metric}_truth": truth, **columns}
+        columns = {
+            key: pl.Series(v) if isinstance(v, np.ndarray) else [v] * self.n for key, v in columns.items()
+        }
+        ids = [f"{dataset}{index}" for index in range(self.n)]
+        frame = pl.DataFrame(
+            {"model": model, "dataset": dataset, "task": task, "sample": ids, "image": ids} | columns
+        )
+        self.add(f"scores/{stage}/{model}/{dataset}", "scores", frame.to_dicts())
+
+    def base(self, stage, task, **columns):
+        self.scores(stage, task, 1.0, **{"control": "base", "cut": LAYERS, **columns})
+
+    def costs(self, dataset, prefill=lambda cut: 2.0 + cut, decode=lambda cut: 1.0):
+        timed = {0: (20.0, 5.0), 6: (50.0, 5.0), LAYERS: (80.0, 10.0)}
+        rows = [
+            {"model": "m", "dataset": dataset, "cut": cut, "n": self.n, "new_tokens": 3.0}
+            | {"vision_gflops": 5.0, "prefill_gflops": prefill(cut), "decode_gflops": decode(cut)}
+            | {"cache_bytes": 4.0 + cut, "vision_ms": 100.0}
+            | dict(zip(("first_token_ms", "token_ms"), timed.get(cut, (None, None)), strict=True))
+            for cut in range(LAYERS + 1)
+        ]
+        self.add(f"costs/m/{dataset}", "cost", rows)
+
+    def _run(self, stage, rule, settings):
+        inputs = []
+        for (name, kind), rows in self.files.items():
+            inputs.append(self.root / f"{name}.parquet")
+            inputs[-1].parent.mkdir(parents=True, exist_ok=True)
+            parquet.write(inputs[-1], kind, [rows], {"models": {}, "datasets": {}})
+        output = self.root / f"{rule}.parquet"
+        stage.run(Job(rule, {"seed": 0, **settings}, self.root, inputs, [output]))
+        return pl.read_parquet(output)
+
+    def recommend(self, **settings):
+        defaults = {"retain": 0.95, "confidence": 0.95, "metric": None, "vtw_threshold": 0.003, "extra": 1}
+        table = self._run(recommendation, "recommendation", defaults | settings)
+        return table.rows_by_key(["dataset", "adapted"], named=True, unique=True)
+
+    def claims(self):
+        return self._run(claims, "claims", {"tolerance": 0.1})
+
+    def claim(self, name):
+        return self.claims().row(by_predicate=pl.col("claim") == name, named=True)

@@ -1,0 +1,278 @@
+"""Each claim on a made-up study in which it holds, one in which it fails, and one that is too small."""
+
+import numpy as np
+import pytest
+
+from verdicts.made_up_study import LAYERS, Study
+from visual_depth.spec.cuts import substitution_pairs
+from visual_depth.spec.names import STRATEGIES
+
+CUTS = (3, 6, 9)
+
+
+def image_stabilises(study, holds, text_moves=True):
+    curves = {
+        "image": lambda layer: 9 if layer == LAYERS else min(layer, 4) + 1 if holds else layer + 1,
+        "text_without_sink": lambda layer: layer + 1 if text_moves else 3,
+        "text": lambda layer: 0.004 * 2**layer,
+    }
+    rows = [
+        {
+            "model": "m",
+            "dataset": "d",
+            "sample": str(i),
+            "image": str(i),
+            "modality": modality,
+            "layer": layer,
+        }
+        | {"metric": "entropy", "value": curve(layer) * scale}
+        for modality, curve in curves.items()
+        for layer in range(LAYERS + 1)
+        for i, scale in enumerate(study.near(0.5))
+    ]
+    study.add("tables/geometry_samples", "geometry_samples", rows)
+
+
+def substituted(study, modality, level, **columns):
+    for source, target in substitution_pairs(LAYERS, 4):
+        untouched = modality == "image" and target == LAYERS
+        score = 1.0 if untouched else level(target - source)
+        study.scores(
+            "substitution", "caption", score, modality=modality, source=source, target=target, **columns
+        )
+
+
+def image_interchangeable(study, holds):
+    # With the last state's rows, 0.75 at gap 8 would read as 0.875.
+    substituted(study, "image", lambda gap: study.near(0.97 if holds or gap < 8 else 0.75))
+    substituted(study, "image", lambda gap: study.near(0.3), control="wrong_donor")
+
+
+def text_not_interchangeable(study, holds):
+    substituted(study, "text", lambda gap: study.near(0.9 - holds * gap / 20))
+    substituted(study, "text", lambda gap: study.near(0.9 - gap / 40), control="keep_last")
+
+
+def stepped(study, task, floor, step, **columns):
+    study.base("truncation", task, **columns)
+    for cut in range(0, LAYERS, 2):
+        study.scores("truncation", task, study.near(floor if cut < step else 0.98), cut=cut, **columns)
+
+
+def task_dependence(study, holds):
+    # The floors differ either way, which must not count as depth.
+    stepped(study, "choice", 0.5, 4)
+    stepped(study, "caption", 0.1, 8 if holds else 4)
+    for cut in (0, 4, 8, LAYERS):
+        control = "base" if cut == LAYERS else None
+        match = float(cut >= 8)
+        study.scores(
+            "truncation", "choice", cut=cut, control=control, form="index_answer", index_answer_match=match
+        )
+
+
+def recovered(study, task, before, after):
+    study.base("recovery", task, adapted=False)
+    # Images differ far more than the adapter changes them, so only a paired comparison sees it.
+    ease = study.rng.uniform(-0.25, 0.25, study.n)
+    for adapted, levels in ((False, before), (True, after)):
+        study.scores("recovery", task, 0.1, control="style_only", cut=0, adapted=adapted)
+        for cut, level in zip(CUTS, levels, strict=True):
+            study.scores("recovery", task, study.near(level + ease, 0.01), cut=cut, adapted=adapted)
+
+
+def recovery(study, holds):
+    recovered(study, "caption", [0.5] * 3, [0.54 if holds else 0.5] * 3)
+
+
+def recovery_grows(study, holds):
+    # Where the level grows the gain shrinks, and the reverse.
+    before, after = ([0.3, 0.5, 0.7], [0.6, 0.65, 0.7]) if holds else ([0.6, 0.5, 0.4], [0.6] * 3)
+    recovered(study, "caption", before, after)
+
+
+def captions_recover_more(study, holds):
+    recovered(study, "caption", [0.4] * 3, [0.7 if holds else 0.45] * 3)
+    recovered(study, "short", [0.4] * 3, [0.55] * 3)
+
+
+def decoding_stabilises(study, holds):
+    study.base("decoding", "caption")
+    for cut in CUTS:
+        for rank, strategy in enumerate(STRATEGIES):
+            for adapted in (False, True):
+                level = 0.6 - rank * (0.01 if adapted == holds else 0.05)
+                study.scores(
+                    "decoding", "caption", study.near(level), cut=cut, adapted=adapted, strategy=strategy
+                )
+
+
+def frontier_shift(study, holds):
+    # Where it fails the adapters still gain, but a cheaper unadapted cut is as good.
+    recovered(study, "caption", [0.5, 0.3, 0.3], [0.6 if holds else 0.48] * 3)
+    study.base("cost", "caption")
+    study.scores("cost", "caption", 0.9, cut=6, method="fastv")
+
+
+def reasoning_no_rescue(study, holds, summary=0.9, direct=0.4):
+    study.base("reasoning", "choice", truth=0.8, regime="direct", section="answer")
+    for cut in CUTS:
+        for section, level in {"answer": direct, "conclusion": direct if holds else 0.75}.items():
+            study.scores("reasoning", "choice", 0.5, study.near(level), cut=cut, section=section)
+        for section, level in {"summary": summary, "caption": 0.4, "reasoning": 0.6}.items():
+            study.scores(
+                "reasoning", "choice", cut=cut, section=section, semantic_similarity=study.near(level)
+            )
+
+
+RESAMPLED = [
+    image_stabilises,
+    image_interchangeable,
+    text_not_interchangeable,
+    task_dependence,
+    recovery,
+    recovery_grows,
+    captions_recover_more,
+    decoding_stabilises,
+    frontier_shift,
+    reasoning_no_rescue,
+]
+
+
+@pytest.fixture
+def study(tmp_path):
+    return Study(tmp_path, 30)
+
+
+@pytest.mark.parametrize("make", RESAMPLED)
+@pytest.mark.parametrize(
+    ("holds", "n", "verdict"),
+    [(True, 30, "supported"), (False, 30, "contradicted"), (True, 4, "inconclusive")],
+)
+def test_verdicts(tmp_path, make, holds, n, verdict):
+    study = Study(tmp_path, n)
+    make(study, holds)
+    row = study.claim(make.__name__)
+    assert row["verdict"] == verdict
+    assert row["n"] == n * len(row["dataset"].split(", "))
+    if verdict == "inconclusive":
+        assert "Too few images (4)" in row["note"]
+    else:
+        assert row["low"] < row["value"] < row["high"]
+
+
+@pytest.mark.parametrize(
+    ("make", "value", "note"),
+    [
+        (text_not_interchangeable, 0.4, "keep_last the fall is 0.2"),
+        (task_dependence, 0.22, "index and answer 50%"),
+        (recovery, 0.04, "cut 0, gains 0.00"),
+        (recovery_grows, 0.1, ""),
+        (captions_recover_more, 0.25, "regained: captions"),
+        (decoding_stabilises, 2**0.5 * (0.05 / 0.5 - 0.01 / 0.58), ""),
+        (frontier_shift, 0.1, "fastv at equal FLOPs: -0."),
+        (reasoning_no_rescue, 0.2, "direct answers 0.40"),
+    ],
+)
+def test_known_values(study, make, value, note):
+    make(study, True)
+    row = study.claim(make.__name__)
+    assert row["value"] == pytest.approx(value, rel=0.1)
+    assert note in row["note"]
+
+
+def test_what_did_not_run_is_inconclusive_and_says_so(study):
+    study.add("models/m", "model", [{"model": "m", "family": "llava", "layers": LAYERS}])
+    table = study.claims()
+    assert {*table["claim"]} == {make.__name__ for make in RESAMPLED} | {"prefill_saving", "across_models"}
+    assert table["model"].to_list() == ["m"] * 11 + ["all models"]
+    assert {*table["verdict"]} == {"inconclusive"}
+    assert table["note"].str.starts_with("Needs").all()
+
+
+def test_a_missing_task_is_named(study):
+    stepped(study, "caption", 0.1, 8)
+    recovery(study, True)
+    assert "choice dataset" in study.claim("task_dependence")["note"]
+    assert "short-answer dataset" in study.claim("captions_recover_more")["note"]
+
+
+def test_noise_in_captions_is_not_depth(study):
+    stepped(study, "choice", 0.5, 4)
+    study.base("truncation", "caption")
+    for cut in range(0, LAYERS, 2):
+        study.scores("truncation", "caption", study.near(0.1 if cut < 4 else 0.8), cut=cut)
+    assert study.claim("task_dependence")["verdict"] == "supported"
+    study.scores("truncation", "caption", 0.8, control="noise_floor", cut=LAYERS)
+    assert study.claim("task_dependence")["verdict"] == "contradicted"
+
+
+def test_text_that_settles_too_contradicts(study):
+    image_stabilises(study, True, text_moves=False)
+    assert study.claim("image_stabilises")["verdict"] == "contradicted"
+
+
+def test_surviving_the_wrong_donor_is_no_support(study):
+    for control in (None, "wrong_donor"):
+        substituted(study, "image", lambda gap: study.near(0.97), control=control)
+    row = study.claim("image_interchangeable")
+    assert row["verdict"] == "inconclusive"
+    assert "ignore the image" in row["note"]
+
+
+@pytest.mark.parametrize(("n", "verdict"), [(12, "inconclusive"), (40, "supported")])
+def test_no_exception_among_few_images_is_not_certainty(tmp_path, n, verdict):
+    study = Study(tmp_path, n)
+    substituted(study, "image", lambda gap: 1.0)
+    row = study.claim("image_interchangeable")
+    assert (row["verdict"], row["low"], row["high"]) == (verdict, 1 - 3 / n, 1)
+
+
+def test_images_count_and_not_questions(study):
+    substituted(study, "image", lambda gap: study.near(0.97), image=np.repeat(list("abc"), 10))
+    assert "Too few images (3)" in study.claim("image_interchangeable")["note"]
+
+
+@pytest.mark.parametrize(
+    ("case", "verdict"), [({"summary": 0.5}, "contradicted"), ({"direct": 0.8}, "inconclusive")]
+)
+def test_reasoning_needs_both_parts_and_a_loss(study, case, verdict):
+    reasoning_no_rescue(study, True, **case)
+    assert study.claim("reasoning_no_rescue")["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("costs", "value", "verdict"),
+    [
+        ({}, 1, "supported"),
+        ({"decode": lambda cut: float(cut)}, 0.5, "contradicted"),
+        ({"prefill": lambda cut: float(cut**2)}, 1, "contradicted"),
+    ],
+)
+def test_prefill_saving(study, costs, value, verdict):
+    study.costs("caption", **costs)
+    row = study.claim("prefill_saving")
+    assert (row["value"], row["verdict"]) == (value, verdict)
+
+
+@pytest.mark.parametrize(
+    ("families", "first_four", "verdict"),
+    [
+        (["llava_next", "qwen2_vl", "internvl"], True, "supported"),
+        (["qwen2_vl", "llava", "internvl"], True, "contradicted"),
+        (["llava", "internvl"], False, "contradicted"),
+        (["smolvlm", "idefics3"], True, "inconclusive"),
+    ],
+)
+def test_across_models(tmp_path, families, first_four, verdict):
+    study = Study(tmp_path, 20)
+    for rank, family in enumerate(families):
+        one = Study(tmp_path, 20)
+        one.add("models/m", "model", [{"family": family, "layers": LAYERS}])
+        for make in (image_stabilises, image_interchangeable, text_not_interchangeable):
+            make(one, first_four or rank == 0)
+        stepped(one, "choice", 0.5, 2)
+        stepped(one, "caption", 0.1, 6 + 2 * rank)
+        for (name, kind), rows in one.files.items():
+            study.add(name.replace("/m", f"/{family}"), kind, [row | {"model": family} for row in rows])
+    assert study.claim("across_models")["verdict"] == verdict
