@@ -85,7 +85,8 @@ class Curves:
         pad = 0.03 * (xs[-1] - xs[0]) or 1.0
         first, last = xs[0] - pad, xs[-1] + pad
         locator = MaxNLocator(6 if self.whole_x else 5, integer=self.whole_x, steps=[1, 2, 2.5, 5, 10])
-        ticks = xs if len(xs) == 1 else np.asarray(locator.tick_values(first, last))
+        few_layers = self.whole_x and len(xs) <= 5 and bool(np.all(np.diff(xs) > 4 * pad))
+        ticks = xs if few_layers or len(xs) == 1 else np.asarray(locator.tick_values(first, last))
         axes.set_xticks([tick for tick in ticks if first <= tick <= last])
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
         axes.set_xlim(first, last)
@@ -95,23 +96,24 @@ class Curves:
         """Chance as a line; the others in a margin right of `edge`, a slot for each."""
         for chance in {curve.controls["chance"][0] for curve in self.drawn if "chance" in curve.controls}:
             axes.axhline(chance, color=CHANCE.colour, ls=CHANCE.line, lw=CHANCE.width, label=CHANCE.label)
-        end = edge
-        for name, look in LEVELS.items():
-            owners = [curve for curve in self.drawn if name in curve.controls]
-            if not owners:
-                continue
-            slot = span * min(0.03 + 0.03 * len(owners), 0.16)
+        slots = {name: [curve for curve in self.drawn if name in curve.controls] for name in LEVELS}
+        slots = {name: owners for name, owners in slots.items() if owners}
+        if not slots:
+            return
+        # The same share in every panel, so that the cuts of stacked panels line up.
+        margin = span * (0.3 if self.levels_across else 0.5)
+        axes.axvspan(edge, edge + margin, color=PALE, lw=0, zorder=0)
+        axes.set_xlim(right=edge + margin)
+        for slot, (name, owners) in enumerate(slots.items()):
+            look = LEVELS[name]
             for place, curve in enumerate(owners, start=1):
                 mean, low, high = curve.controls[name]
-                x, colour = end + slot * place / (len(owners) + 1), curve.look.colour
+                x = edge + margin * (0.04 + 0.92 * (slot + place / (len(owners) + 1)) / len(slots))
+                colour = curve.look.colour
                 axes.plot([x, x], [low, high], color=colour, lw=0.7, alpha=0.6)
                 axes.plot(x, mean, look.marker, color=colour, mfc="white", ms=3.8, label=look.label, zorder=3)
                 if self.levels_across and place == 1:
-                    axes.plot([edge - span, x], [mean, mean], color=GREY, lw=0.5, ls=(0, (5, 3)), zorder=1)
-            end += slot
-        if end > edge:
-            axes.axvspan(edge, end, color=PALE, lw=0, zorder=0)
-            axes.set_xlim(right=end)
+                    axes.plot([edge - span, x], [mean, mean], color="#c8c8c8", lw=0.5, zorder=1)
 
     def _set_y(self, axes: Axes) -> None:
         lowest, highest = axes.dataLim.intervaly
@@ -123,7 +125,7 @@ class Curves:
         elif self.scale == "gain":
             axes.axhline(0, color=INK, lw=0.6)
         elif self.scale == "divergence":
-            top = 2 * max(highest, 1)
+            top = 3 * max(highest, 1)
             axes.set_yscale("symlog", linthresh=LINEAR_BELOW, linscale=0.5)
             axes.set_yticks([tick for tick in (0, 0.01, 1, 100) if tick <= top])
             axes.set_ylim(-0.6 * LINEAR_BELOW, top)

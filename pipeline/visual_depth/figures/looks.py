@@ -76,7 +76,7 @@ LEVELS = {
     "wrong_image": Look("Wrong image", GREY, "", "s"),
     "style_only": Look("Cut 0: style alone", GREY, "", "v"),
     "noise_floor": Look("Noise floor", GREY, "", "D"),
-    "base": Look("Unmodified model", GREY, "", "o"),
+    "base": Look("Base (unmodified)", GREY, "", "o"),
 }
 CHANCE = Look("Chance", INK, ":", minor=True)
 SETTLED = Look("Stabilisation layer", INK, "", "o")

@@ -41,7 +41,7 @@ STYLE = {
 }
 
 # In inches. A cell is a panel with its axis labels.
-CELL, Y_LABELS, MARGIN = 2.95, 0.62, 0.12
+CELL, Y_LABELS, MARGIN = 3.0, 0.68, 0.12
 PANEL_HEIGHT, TITLE, X_TICKS, X_LABEL, TEXT_LINE = 1.45, 0.2, 0.24, 0.22, 0.17
 LEGEND_HANDLE = 4 * FONT / 72
 MOST_COLUMNS, MOST_STACKED_BLOCKS = 6, 4
@@ -117,14 +117,14 @@ def render(sheet: Sheet) -> Figure:
     header_heights = [max(_header_height(block, room) for block in line) for line in lines]
     body_heights = [max(sum(row.full_height for row in block.rows) for block in line) for line in lines]
     legend_height = _add_legend(figure, blocks)
-    figure.set_figheight(MARGIN + sum(header_heights) + sum(body_heights) + legend_height)
+    figure.set_figheight(MARGIN * len(lines) + sum(header_heights) + sum(body_heights) + legend_height)
 
     top = figure.get_figheight() - MARGIN
     for line, header_height, body_height in zip(lines, header_heights, body_heights, strict=True):
         for place, block in enumerate(line):
             _draw_header(figure, block, place * block_width + MARGIN, top, room)
             _draw_rows(figure, block.rows, place * block_width, top - header_height)
-        top -= header_height + body_height
+        top -= header_height + body_height + MARGIN
     return figure
 
 

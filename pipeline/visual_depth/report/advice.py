@@ -1,0 +1,64 @@
+"""The recommendation in plain words, and what should make a reader doubt it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+Row = dict[str, Any]
+LOW_LETTER_MASS = 0.5
+SAVINGS = {"flops_saved": "FLOPs", "latency_saved": "latency", "cache_saved": "key/value cache"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    detail: str
+    confirmed: bool
+
+
+@dataclass(frozen=True)
+class Advice:
+    model: str
+    verdicts: list[Verdict]
+    """On the one cut for all of the model's tasks: without adapters, then with them if any were trained."""
+    rows: list[Row]
+
+
+def advise(recommendation: pl.DataFrame, layers: dict[str, int]) -> list[Advice]:
+    advice = []
+    for rows in recommendation.partition_by("model", maintain_order=True):
+        model, for_all = rows["model"][0], pl.col("task").is_null()
+        verdicts = [_verdict(row, layers[model]) for row in rows.filter(for_all).sort("adapted").to_dicts()]
+        advice.append(Advice(model, verdicts, rows.sort(for_all, "dataset", "adapted").to_dicts()))
+    return advice
+
+
+def _verdict(row: Row, layers: int) -> Verdict:
+    lead = "With adapters" if row["adapted"] else "For all tasks"
+    if row["cut"] == layers:
+        return Verdict(
+            f"{lead}, keep the image tokens in all {layers} layers.", row["note"], row["confirmed"]
+        )
+    cut = f"drop the image tokens after layer {row['cut']} of {layers}"
+    if row["confirmed"]:
+        headline = f"{lead}, {cut}."
+    else:
+        headline = f"{lead}, no cut is confirmed. The best estimate is to {cut}."
+    sentences = []
+    if row["retained"] is not None:
+        sentences.append(f"On the hardest task that keeps {row['retained']:.1%} of base's quality.")
+    if saved := [f"{row[key]:.0%} of the {name}" for key, name in SAVINGS.items() if row[key] is not None]:
+        sentences.append(f"It saves at least {', '.join(saved)}.")
+    sentences.append(row["note"])
+    if row["n_needed"]:
+        sentences.append(f"About {row['n_needed']:,} samples in all would confirm it.")
+    return Verdict(headline, " ".join(sentences), row["confirmed"])
+
+
+def unsure_of_letters(controls: pl.DataFrame, truncation: pl.DataFrame, layers: dict[str, int]) -> list[Row]:
+    """The models and datasets where base puts little probability on the options' letters, and how little."""
+    depth = pl.col("model").replace_strict(layers, return_dtype=pl.Int64)
+    base = pl.concat([controls.filter(control="base"), truncation.filter(cut=depth)], how="diagonal")
+    mass = base.filter(metric="letter_mass").group_by("model", "dataset").agg(mass=pl.col("mean").min())
+    return mass.filter(pl.col("mass") < LOW_LETTER_MASS).sort("model", "dataset").to_dicts()

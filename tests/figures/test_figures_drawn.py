@@ -1,0 +1,203 @@
+import subprocess
+import sys
+from importlib import import_module
+from itertools import combinations
+
+import numpy as np
+import polars as pl
+import pytest
+from matplotlib.transforms import Bbox
+from PIL import Image
+
+from figures.made_up_tables import kind_of, made_up, rise
+from visual_depth.figures.captions import CAPTIONS
+from visual_depth.figures.sheet import render
+from visual_depth.stages import figure as stage
+from visual_depth.stages.job import Job
+from visual_depth.store import parquet
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+
+SHAPES = {"shapes": "choice"}
+TEN = {"_hidden": 12, r"$\frac$ a_b": 16, "W" * 80: 20} | {f"model {depth}": depth for depth in range(21, 28)}
+
+
+def draw(name, tables):
+    module = import_module(f"visual_depth.figures.{name}")
+    return render(module.sheet(*(tables[table] for table in stage.TABLES[name])))
+
+
+def points(axes, label):
+    (line,) = [line for line in axes.lines if line.get_label() == label]
+    return line.get_xydata()
+
+
+def legend(figure):
+    return [text.get_text().replace("\n", "") for each in figure.legends for text in each.get_texts()]
+
+
+def words(figure):
+    return [text.get_text() for owner in (figure, *figure.axes) for text in owner.texts]
+
+
+def assert_nothing_overlaps_or_is_clipped(figure):
+    boxes = [artist.get_tightbbox() for artist in (*figure.axes, *figure.texts, *figure.legends)]
+    assert Bbox.union([figure.bbox, *boxes]).bounds == figure.bbox.bounds
+    assert not [pair for pair in combinations(boxes, 2) if pair[0].overlaps(pair[1])]
+    for axes in figure.axes:
+        ticks = [label.get_window_extent() for label in axes.get_xticklabels()]
+        assert not any(first.overlaps(second) for first, second in combinations(ticks, 2))
+
+
+@pytest.mark.parametrize("name", stage.TABLES)
+def test_one_model(name):
+    figure = draw(name, made_up(datasets=SHAPES) if name == "geometry" else made_up())
+    assert_nothing_overlaps_or_is_clipped(figure)
+    assert "smolvlm-256m, n = 8 (n is small)" in words(figure)
+    assert all(axes.get_ylabel() for axes in figure.axes)
+
+
+@pytest.mark.parametrize("name", stage.TABLES)
+def test_ten_models_with_awkward_names(name):
+    figure = draw(name, made_up(TEN, {"$x^$" + "M" * 76: "choice"}, n=30))
+    assert_nothing_overlaps_or_is_clipped(figure)
+    written = "".join(legend(figure) + words(figure)).replace("\n", "")
+    assert all(model in written for model in TEN)
+    assert "n = 30" in written
+    assert "small" not in written
+
+
+def test_truncation_draws_the_table_and_its_controls():
+    tables = made_up(datasets=SHAPES)
+    base, truth, divergence = draw("truncation", tables).axes
+    rows = tables["truncation"].filter(metric="choice_match", against="truth")
+    assert points(truth, "Choice match") == pytest.approx(rows.select("cut", "mean").to_numpy())
+    band = truth.collections[0].get_paths()[0].vertices[:, 1]
+    assert (band.min(), band.max()) == (rows["low"].min(), rows["high"].max())
+    assert points(base, "Chance")[0, 1] == 0.25
+    for label, level in (("No image", 0.18), ("Wrong image", 0.12), ("Noise floor", 0.97)):
+        marks = np.vstack([line.get_xydata() for line in base.lines if line.get_label() == label])
+        assert list(marks[:, 1]) == [level, level]
+        assert all(30 < x < base.get_xlim()[1] for x in marks[:, 0])
+    assert divergence.lines[0].get_ydata()[[0, -1]] == pytest.approx([3, 0])
+
+
+def test_several_models_meet_on_shares_of_their_own_depth():
+    axes = draw("recovery", made_up({"small": 12, "large": 40}, SHAPES)).axes[0]
+    assert list(points(axes, "small")[:, 0]) == list(points(axes, "large")[:, 0]) == [25, 50, 75]
+    assert points(axes, "large")[1, 1] == pytest.approx(rise(20, 40, -0.15))
+
+
+def test_geometry_rings_the_stabilisation_layer_where_there_is_one():
+    entropy = draw("geometry", made_up(datasets=SHAPES)).axes[0]
+    assert list(points(entropy, "Stabilisation layer")[0]) == list(points(entropy, "Image tokens")[10])
+    assert len(points(entropy, "Text without the sink")) == 31
+
+
+def test_heatmaps_share_a_scale_and_put_each_cell_in_its_place():
+    figure = draw("substitution", made_up(datasets=SHAPES))
+    image, text = (axes.images[0] for axes in figure.axes if axes.images)
+    assert image.get_clim() == text.get_clim() == (0, 1)
+    grid = text.get_array()
+    assert grid[0, -1] == pytest.approx(0.1)
+    assert (grid.mask == np.tri(8, k=-1, dtype=bool)).all()
+    assert {label.get_text() for label in text.axes.get_xticklabels()} == {"8", "16", "24", "30"}
+    assert points(figure.axes[-1], "Text, last position kept")[-1] == pytest.approx([30, 0.6])
+
+
+def test_recovery_draws_the_paired_gain_and_style_alone():
+    scores, gain, *_ = draw("recovery", made_up(datasets=SHAPES)).axes
+    difference = points(scores, "With the adapter") - points(scores, "Without the adapter")
+    assert points(gain, "Paired gain")[:, 1] == pytest.approx(difference[:, 1])
+    style = [line.get_ydata()[0] for line in scores.lines if line.get_label() == "Cut 0: style alone"]
+    assert style == [0.25, 0.15]
+
+
+def test_decoding_keeps_adapted_and_unadapted_apart():
+    without, adapted, spread = draw("decoding", made_up(datasets=SHAPES)).axes
+    assert points(without, "Greedy")[1] == pytest.approx([15, rise(15, 30)])
+    assert points(adapted, "Top-k")[1] == pytest.approx([15, 0.75 * rise(15, 30, -0.15)])
+    assert points(spread, "With the adapter")[1] == pytest.approx([15, 0.17])
+
+
+def test_the_frontier_prices_each_method_at_its_cut():
+    tables = made_up(datasets=SHAPES)
+    base, _, split = draw("frontier", tables).axes
+    assert list(points(base, "Cut")[:, 0]) == [60, 130, 210, 280, 360]
+    for method in ("Cut + adapter", "FastV", "Random keep"):
+        assert list(points(base, method)[:, 0]) == [130, 210, 280]
+    assert [part.get_paths()[0].vertices[:, 1].max() for part in split.collections] == [200, 540, 560]
+    assert "Cut + adapter" not in legend(draw("frontier", tables | {"recovery": tables["recovery"].clear()}))
+
+
+def test_reasoning_sets_chains_against_direct_answers():
+    sections, *_, accuracy, _ = draw("reasoning", made_up()).axes
+    assert points(sections, "Summary")[1, 1] == pytest.approx(rise(15, 30, -0.2))
+    assert points(accuracy, "Direct answer")[1, 1] == pytest.approx(0.75 * rise(15, 30))
+    assert points(accuracy, "Chain's conclusion")[1, 1] == pytest.approx(0.75 * rise(15, 30, 0.08))
+    assert points(accuracy, "Chance")[0, 1] == 0.25
+
+
+@pytest.mark.parametrize("name", ["truncation", "recovery", "frontier", "reasoning"])
+def test_without_truth_or_controls(name):
+    tables = made_up(datasets=SHAPES, truth=False)
+    figure = draw(name, {key: table.clear() if "controls" in key else table for key, table in tables.items()})
+    assert not any("truth" in axes.get_title("left") for axes in figure.axes)
+    assert not {"No image", "Chance", "Cut 0: style alone"} & set(legend(figure))
+    assert len(figure.axes[0].lines) >= 2
+
+
+def test_one_dataset_without_truth_keeps_its_place():
+    kept = (pl.col("dataset") != "photos") | (pl.col("against") == "base")
+    tables = made_up()
+    figure = draw("truncation", {key: tables[key].filter(kept) for key in stage.TABLES["truncation"]})
+    assert len(figure.axes) == 9
+    assert [text.get_text() for text in figure.axes[1].texts] == ["this dataset has no answers"]
+
+
+@pytest.mark.parametrize("name", stage.TABLES)
+def test_null_means_are_said_to_be_missing(name):
+    nulls = pl.col("^(mean|low|high|cv)$") * None
+    figure = draw(name, {key: table.with_columns(nulls) for key, table in made_up(datasets=SHAPES).items()})
+    assert [text.get_text() for text in figure.axes[0].texts] == ["no values"]
+
+
+@pytest.mark.parametrize("name", ["truncation", "recovery", "decoding", "reasoning"])
+def test_a_single_cut_is_a_point_with_a_bar(name):
+    tables = made_up(datasets=SHAPES)
+    axes = draw(name, tables | {name: tables[name].filter(cut=15)}).axes[0]
+    assert axes.lines[0].get_marker() == "o"
+    (x, low), (_, high) = axes.collections[0].get_segments()[0]
+    assert x == 15
+    assert low < axes.lines[0].get_ydata()[0] < high
+    assert list(axes.get_xticks()) == [15]
+
+
+@pytest.mark.parametrize("name", stage.TABLES)
+def test_absent_tables_give_a_figure_that_says_so(name, tmp_path):
+    assert "Nothing to draw" in words(draw(name, {key: table.clear() for key, table in made_up().items()}))
+    stage.run(Job("figure", {"name": name}, tmp_path, [], [tmp_path / "figure.png"]))
+    assert Image.open(tmp_path / "figure.png").format == "PNG"
+
+
+def test_the_stage_writes_the_same_png_and_pdf_each_time(tmp_path):
+    tables = made_up({r"$\nope$": 8}, SHAPES)
+    inputs = {tmp_path / "tables" / f"{key}.parquet": key for key in stage.TABLES["truncation"]}
+    for path, key in inputs.items():
+        parquet.write(path, kind_of(key), [tables[key].to_arrow()], {})
+    outputs = [tmp_path / "figures" / f"truncation.{suffix}" for suffix in ("pdf", "png")]
+    written = []
+    for _ in range(2):
+        stage.run(Job("figure", {"name": "truncation"}, tmp_path, [*inputs], outputs))
+        written.append([path.read_bytes() for path in outputs])
+    assert written[0] == written[1]
+    assert written[0][0].startswith(b"%PDF")
+    assert Image.open(outputs[1]).width > 1500
+    assert sorted((tmp_path / "figures").iterdir()) == outputs
+
+
+def test_captions_cover_every_figure_and_import_nothing_heavy():
+    assert CAPTIONS.keys() == stage.TABLES.keys()
+    code = "import sys, visual_depth.figures.captions; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"torch", "matplotlib", "polars"} & set(loaded.split())

@@ -1,0 +1,108 @@
+"""A small results folder, and the report's job on it."""
+
+import io
+
+from PIL import Image
+
+from visual_depth.stages.job import Job
+from visual_depth.store import parquet
+
+MODEL, LAYERS = "smol v1.5", 6
+MARKUP = "</td></script><img src=x onerror=\"document.title='run'\"><b>{{ 7 * 7 }}</b> &amp; é\n  猫"
+PROVENANCE = {
+    "models": {MODEL: {"source": f"~/{MARKUP}", "dtype": "float32"}},
+    "datasets": {"photos": {"format": "folder", "fingerprint": "f00d"}, "shapes": {}},
+}
+SETTINGS = {
+    "stages": ["geometry", "truncation"],
+    "left_out": ["recovery"],
+    "retain": 0.9,
+    "confidence": 0.975,
+}
+ADVICE = {
+    "model": MODEL,
+    "dataset": "photos",
+    "task": "caption",
+    "cut": 4,
+    "adapted": False,
+    "metric": "semantic_similarity",
+    "against": "base",
+    "retained": 0.987,
+    "low": 0.951,
+    "confirmed": True,
+    "flops_saved": 0.21,
+    "cache_saved": 0.33,
+    "n": 20,
+    "stabilisation_cut": 2,
+    "stabilisation_retained": 0.412,
+    "vtw_cut": 5,
+    "vtw_retained": 0.995,
+    "note": "Confirmed on held-out images.",
+}
+ALL_TASKS = ADVICE | {"dataset": "all tasks", "task": None, "note": "The deepest cut is needed by photos."}
+CLAIM = {"model": MODEL, "dataset": "photos", "statistic": "A difference", "n": 20}
+
+
+def png(colour, size=(900, 600)):
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, "PNG")
+    return file.getvalue()
+
+
+def sample(name, prompt, images=1, truth=None):
+    return {"sample": name, "prompt": prompt, "truth": truth, "images": [png("teal")] * images}
+
+
+def outputs(dataset, name, form, by_cut, **controls):
+    shared = {"model": MODEL, "dataset": dataset, "sample": name, "form": form}
+    return [shared | {"cut": cut, "text": text} for cut, text in by_cut.items()] + [
+        shared | {"cut": LAYERS, "control": control, "text": text} for control, text in controls.items()
+    ]
+
+
+def letter_mass(mean, **keys):
+    return {"model": MODEL, "dataset": "shapes", "metric": "letter_mass", "mean": mean, "cut": LAYERS} | keys
+
+
+def files():
+    """Path -> (kind, rows)."""
+    captions = dict(enumerate(["", MARKUP, "A cat.", "A cat.", "A dog.", "A dog.", "A dog."]))
+    photos = [
+        row
+        for index in range(20)
+        for row in outputs("photos", f"p{index}", "caption", captions, base="A dog.", no_image="A man.")
+    ]
+    shapes = outputs(
+        "shapes", MARKUP, "index_answer", {0: "(A) no", 3: "(B) yes", 6: "(B) yes"}, base="(B) yes"
+    )
+    shapes += outputs("shapes", MARKUP, "letter", {0: "B", 3: "A", 6: "B"}, base="B")
+    claims = [
+        CLAIM
+        | {"claim": "task_dependence", "verdict": "contradicted", "value": -0.2, "low": -0.3, "high": -0.1},
+        CLAIM | {"claim": "image_stabilises", "verdict": "supported", "value": 0.05, "low": 0.0, "high": 0.1},
+        CLAIM | {"claim": "recovery", "verdict": "inconclusive", "note": MARKUP},
+    ]
+    return {
+        f"models/{MODEL}.parquet": ("model", [{"model": MODEL, "family": "idefics3", "layers": LAYERS}]),
+        "samples/photos/evaluation.parquet": (
+            "samples",
+            [sample(f"p{i}", "Describe it.") for i in range(20)],
+        ),
+        "samples/shapes/evaluation.parquet": ("samples", [sample(MARKUP, MARKUP, images=2, truth=[MARKUP])]),
+        f"scores/truncation/{MODEL}/photos.parquet": ("scores", photos),
+        f"scores/truncation/{MODEL}/shapes.parquet": ("scores", shapes),
+        "tables/recommendation.parquet": ("recommendation", [ADVICE, ALL_TASKS]),
+        "tables/claims.parquet": ("claims", claims),
+        "tables/controls.parquet": ("controls", [letter_mass(0.9, control="base")]),
+    }
+
+
+def report_job(root, stored, **settings):
+    for path, (kind, rows) in stored.items():
+        parquet.write(root / path, kind, [[row] for row in rows] if kind == "samples" else [rows], PROVENANCE)
+    (root / "figures").mkdir()
+    figures = [root / "figures" / f"{name}.png" for name in ("truncation", "geometry")]
+    for figure in figures:
+        figure.write_bytes(png("silver", (1800, 300)))
+    inputs = [root / path for path in stored] + figures
+    return Job("report", SETTINGS | settings, root, inputs, [root / "report.html"])
