@@ -11,7 +11,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
@@ -64,6 +64,7 @@ class Executor(RemoteExecutor):
         return shlex.quote(sys.executable)
 
     def run_job(self, job: JobExecutorInterface) -> None:
+        self.workflow.async_run(self._record_in_advance(job))
         try:
             submission = self._submit(job)
         except slurm.SlurmError as error:
@@ -72,6 +73,16 @@ class Executor(RemoteExecutor):
         self.logger.info(f"Submitted {_describe(job)} as SLURM job {submission.external_jobid}.")
         self.last_submission = time.monotonic()
         self.report_job_submission(submission)
+
+    async def _record_in_advance(self, job: Any) -> None:
+        """Only the controlling Snakemake records a job's params, and only when it sees the job end.
+
+        Without a record, the output of a job that outlives it would ignore every later change of settings.
+        """
+        for member in job.jobs if job.is_group() else [job]:
+            await member.check_protected_output()
+            await member.remove_existing_output()
+            await self.workflow.persistence.finished(member)
 
     def _submit(self, job: JobExecutorInterface) -> Submission:
         from submitit import SlurmExecutor
