@@ -147,12 +147,13 @@ def test_without_truth_or_controls(name):
     assert len(figure.axes[0].lines) >= 2
 
 
-def test_one_dataset_without_truth_keeps_its_place():
+def test_one_dataset_without_truth_leaves_no_hole():
     kept = (pl.col("dataset") != "photos") | (pl.col("against") == "base")
     tables = made_up()
     figure = draw("truncation", {key: tables[key].filter(kept) for key in stage.TABLES["truncation"]})
-    assert len(figure.axes) == 9
-    assert [text.get_text() for text in figure.axes[1].texts] == ["this dataset has no answers"]
+    photos, _, base, truth, *_ = (axes.get_position() for axes in figure.axes)
+    assert len(figure.axes) == 8
+    assert (photos.y0, photos.y1) == pytest.approx((truth.y0, base.y1))
 
 
 @pytest.mark.parametrize("name", stage.TABLES)

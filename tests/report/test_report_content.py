@@ -6,7 +6,9 @@ import pytest
 from report.made_up_results import ADVICE, ALL_TASKS, LAYERS, MODEL, files, letter_mass, report_job
 from visual_depth.figures.captions import CAPTIONS
 from visual_depth.report import gallery
+from visual_depth.report.claims import STATEMENTS
 from visual_depth.stages import report
+from visual_depth.verdicts.claims.table import STATISTICS
 
 RECOMMENDATION, CONTROLS = "tables/recommendation.parquet", "tables/controls.parquet"
 
@@ -110,3 +112,7 @@ def test_a_study_of_geometry_alone(tmp_path):
     assert "There is none" in page["recommendation"]
     assert page["outputs"].endswith("it needs the truncation stage.")
     assert "Describe it." in page["prompts"]
+
+
+def test_every_claim_that_is_tested_has_a_statement():
+    assert [*STATEMENTS] == [*(test.__name__ for test in STATISTICS), "across_models"]

@@ -54,7 +54,6 @@ class Curves:
     """Whether x counts layers, so that only whole numbers make ticks."""
     levels_across: bool = True
     """Whether each control's level also runs across the panel as a hairline."""
-    absent: str = "no values"
 
     @property
     def drawn(self) -> list[Curve]:
@@ -72,10 +71,10 @@ class Curves:
         axes.set(title=self.title, xlabel=self.xlabel, ylabel=self.ylabel)
         if not self.drawn:
             axes.set(xticks=[], yticks=[])
-            axes.text(0.5, 0.5, self.absent, color=GREY, ha="center", va="center", transform=axes.transAxes)
+            axes.text(0.5, 0.5, "no values", color=GREY, ha="center", va="center", transform=axes.transAxes)
             return
         for curve in self.drawn:
-            _draw_curve(axes, curve, band_alpha=0.16 if len(self.drawn) <= 5 else 0.08)
+            _draw_curve(axes, curve, band_alpha=0.12 if len(self.drawn) <= 5 else 0.07)
         first, last = self._set_x(axes)
         self._draw_controls(axes, last, last - first)
         self._set_y(axes)
@@ -88,7 +87,6 @@ class Curves:
         few_layers = self.whole_x and len(xs) <= 5 and bool(np.all(np.diff(xs) > 4 * pad))
         ticks = xs if few_layers or len(xs) == 1 else np.asarray(locator.tick_values(first, last))
         axes.set_xticks([tick for tick in ticks if first <= tick <= last])
-        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
         axes.set_xlim(first, last)
         return first, last
 
@@ -124,13 +122,15 @@ class Curves:
             axes.yaxis.set_major_locator(MaxNLocator(3, steps=[5, 10]))
         elif self.scale == "gain":
             axes.axhline(0, color=INK, lw=0.6)
+            # Rounding error around zero must not fill the panel.
+            axes.set_ylim(1.1 * min(lowest, 0) - 0.01, 1.1 * max(highest, 0.05))
         elif self.scale == "divergence":
             top = 3 * max(highest, 1)
             axes.set_yscale("symlog", linthresh=LINEAR_BELOW, linscale=0.5)
             axes.set_yticks([tick for tick in (0, 0.01, 1, 100) if tick <= top])
             axes.set_ylim(-0.6 * LINEAR_BELOW, top)
             axes.yaxis.set_minor_locator(NullLocator())
-        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:.4g}"))
+            axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
 
 
 def _draw_curve(axes: Axes, curve: Curve, band_alpha: float) -> None:
@@ -139,7 +139,7 @@ def _draw_curve(axes: Axes, curve: Curve, band_alpha: float) -> None:
     if count == 1:
         axes.vlines(x, low, high, color=look.colour, lw=look.width, alpha=0.5)
     else:
-        axes.fill_between(x, low, high, color=look.colour, alpha=0.06 if look.minor else band_alpha, lw=0)
+        axes.fill_between(x, low, high, color=look.colour, alpha=0.04 if look.minor else band_alpha, lw=0)
     axes.plot(
         x,
         mean,

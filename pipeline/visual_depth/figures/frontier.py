@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator
 
 from visual_depth.figures.blocks import X_LABELS, block, groups, main_metric, of_pair
 from visual_depth.figures.curves import Curve, Curves
@@ -40,7 +40,6 @@ class CostSplit:
         axes.set(title=self.title, xlabel=self.xlabel, ylabel="GFLOPs per sample", xmargin=0)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_locator(MaxNLocator(4))
-        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
 
 
 def sheet(cost: pl.DataFrame, frontier: pl.DataFrame, recovery: pl.DataFrame) -> Sheet:

@@ -18,18 +18,18 @@ def sheet(reasoning: pl.DataFrame, controls: pl.DataFrame) -> Sheet:
     lineup = Lineup.of("cut", reasoning, controls)
     blocks = []
     for summaries in groups(with_controls(reasoning, controls), "dataset"):
-        panels = []
+        sections, answers = [], []
         for metric in ("semantic_similarity", "bleu", "rougeL"):
             series = _by_section(summaries.filter(metric=metric, against="base"), SECTIONS)
-            panels += lineup.panels(series, AGAINST["base"], METRICS[metric].label)
+            sections += lineup.panels(series, AGAINST["base"], METRICS[metric].label)
         for against, ylabel in (("base", "Same choice"), ("truth", "Accuracy")):
             rows = summaries.filter(metric="choice_match", against=against)
             if not rows.is_empty():
-                panels += lineup.panels(_by_section(rows, ANSWERS), AGAINST[against], ylabel)
+                answers += lineup.panels(_by_section(rows, ANSWERS), AGAINST[against], ylabel)
         unparsed = summaries.filter(pl.col("control").is_null(), metric="unparsed_rate")
         chain = SECTIONS | {"conclusion": ANSWERS["conclusion"]}
-        panels += lineup.panels(_by_section(unparsed, chain), "Unparsed", "Share of samples")
-        blocks.append(block(summaries, wrapped_rows(panels, 3 if lineup.is_single else 6)))
+        answers += lineup.panels(_by_section(unparsed, chain), "Unparsed", "Share of samples")
+        blocks.append(block(summaries, wrapped_rows(sections, 6) + wrapped_rows(answers, 6)))
     return Sheet(blocks)
 
 

@@ -24,6 +24,7 @@ STYLE = {
     "text.color": INK,
     # A name with dollar signs in it is not a formula.
     "text.parse_math": False,
+    "axes.formatter.useoffset": False,
     "axes.titlesize": FONT,
     "axes.titlelocation": "left",
     "axes.titlepad": 4,
@@ -42,7 +43,7 @@ STYLE = {
 
 # In inches. A cell is a panel with its axis labels.
 CELL, Y_LABELS, MARGIN = 3.0, 0.68, 0.12
-PANEL_HEIGHT, TITLE, X_TICKS, X_LABEL, TEXT_LINE = 1.45, 0.2, 0.24, 0.22, 0.17
+PANEL_HEIGHT, TITLE, NO_TITLE, X_TICKS, X_LABEL, TEXT_LINE = 1.45, 0.2, 0.03, 0.24, 0.22, 0.17
 LEGEND_HANDLE = 4 * FONT / 72
 MOST_COLUMNS, MOST_STACKED_BLOCKS = 6, 4
 DPI, MOST_PIXELS = 200, 24e6
@@ -64,7 +65,7 @@ class Row:
 
     @property
     def above(self) -> float:
-        return TITLE if any(panel.title for panel in self.panels) else 0.03
+        return TITLE if any(panel.title for panel in self.panels) else NO_TITLE
 
     @property
     def full_height(self) -> float:

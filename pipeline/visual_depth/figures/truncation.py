@@ -7,7 +7,7 @@ import polars as pl
 from visual_depth.figures.blocks import Lineup, block, groups, with_controls
 from visual_depth.figures.curves import Curves
 from visual_depth.figures.looks import AGAINST, METRICS, Look
-from visual_depth.figures.sheet import Row, Sheet
+from visual_depth.figures.sheet import NO_TITLE, X_TICKS, Row, Sheet
 
 # From this many datasets on, each of a single model's stands in a column rather than lying in a row.
 COLUMNS_FROM, MOST_ACROSS = 3, 4
@@ -25,10 +25,11 @@ def sheet(truncation: pl.DataFrame, controls: pl.DataFrame) -> Sheet:
         kl = {Look(""): summaries.filter(metric="first_token_kl")}
         divergence = lineup.panels(kl, "First token, against base", "KL (nats)", "divergence")
         if upright:
-            missing = [Curves([], "", "", "", absent="this dataset has no answers")] if any_truth else []
+            # Where only other datasets have a truth, the panel against base takes its room too.
+            height = 2 * SCORE_HEIGHT + X_TICKS + NO_TITLE if any_truth and not truth else SCORE_HEIGHT
             rows = [
-                Row([replace(panel, title="", xlabel="", ylabel=panel.title)], SCORE_HEIGHT)
-                for panel in base + (truth or missing)
+                Row([replace(panel, title="", xlabel="", ylabel=panel.title)], height)
+                for panel in base + truth
             ]
             rows.append(
                 Row([replace(divergence[0], title="", ylabel="First-token\nKL (nats)")], DIVERGENCE_HEIGHT)

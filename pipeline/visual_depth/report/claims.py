@@ -29,7 +29,7 @@ class Claim:
 
     @property
     def contradicted_on(self) -> list[str]:
-        return [row["model"] or "all models" for row in self.rows if row["verdict"] == "contradicted"]
+        return [row["model"] for row in self.rows if row["verdict"] == "contradicted"]
 
 
 def gather(claims: pl.DataFrame) -> list[Claim]:
