@@ -11,9 +11,8 @@ from visual_depth.errors import InputError
 from visual_depth.tasks.rows import Row, parse_json
 
 # How JPEG, PNG, GIF, WebP, TIFF and BMP files begin in base64. A file's name would have a dot.
-BASE64_IMAGE = re.compile(
-    r"data:image/[\w.+-]+;base64,|(?=(?:/9j/|iVBOR|R0lGO|UklGR|SUkq|TU0A|Qk)[^.]{50,}\Z)"
-)
+BASE64_IMAGE = re.compile(r"data:image/[\w.+-]+;base64,|(?=(?:/9j/|iVBOR|R0lGO|UklGR|SUkq|TU0A|Qk)[^.]{50})")
+PYTHON_STRING = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")\s*,?""")
 
 
 def text(cell: Any) -> str:
@@ -33,7 +32,7 @@ def items(cell: Any) -> list[Any]:
             return list(parse_json(cell))
         # NumPy prints ['a' 'b'], which Python would read as one string.
         with suppress(ValueError, SyntaxError, TypeError):
-            return list(ast.literal_eval(re.sub(r"(?<=[^\s,\[]['\"])\s+(?=['\"])", ",", cell.strip())))
+            return list(ast.literal_eval(PYTHON_STRING.sub(r"\1,", cell.strip())))
     return cell if isinstance(cell, list) else [cell]
 
 

@@ -79,8 +79,8 @@ class Draw:
             records = list(_apart_from(self.training.records, records))
             if not records:
                 raise InputError(
-                    f"train_limit {self.dataset.train_limit} leaves none of the {len(self._pool)} samples for "
-                    "evaluation, since the two never share an image; lower it, or set `limit`"
+                    f"train_limit {self.dataset.train_limit} leaves none of the {len(self._pool)} samples "
+                    "for evaluation, since the two never share an image; lower it, or set `limit`"
                 )
         return Part(records[: self.dataset.limit], self.listing.evaluation.files)
 

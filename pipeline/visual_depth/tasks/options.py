@@ -56,4 +56,5 @@ def answer_letter(answer: str, options: Sequence[str], *, letters_only: bool) ->
 def _having_text(text: str, options: Sequence[str]) -> list[str]:
     lettered = list(zip(LETTERS, options, strict=False))
     exact = [letter for letter, option in lettered if option == text]
-    return exact or [letter for letter, option in lettered if option.casefold() == text.casefold()]
+    words = text.casefold().split()
+    return exact or [letter for letter, option in lettered if option.casefold().split() == words]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from visual_depth.errors import InputError
-from visual_depth.tasks.rows import BATCH_ROWS, READERS, Rows, Table, numbered, open_table
+from visual_depth.tasks.rows import BATCH_ROWS, Rows, Table, numbered, open_table
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ def local_path(source: str) -> Path:
 
 
 def locate(source: str, revision: str | None) -> Origin:
-    """As in `datasets`, a local path wins over a Hub id of the same name."""
-    like_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII)
-    if like_hub_id and Path(source).suffix.lower() not in READERS and not Path(source).exists():
+    """A Hub id is `owner/name`, unless `name` ends like a file's or `owner` is a folder here."""
+    hub_id = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", source, re.ASCII)
+    if hub_id and not Path(source).suffix[1:].isalpha() and not Path(hub_id[1]).is_dir():
         return Hub(source, revision)
     return local_path(source)
 

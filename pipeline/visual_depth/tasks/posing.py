@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from visual_depth.errors import InputError
 from visual_depth.spec.names import Task
-from visual_depth.tasks.faults import Faults
+from visual_depth.spec.subjects import Dataset
 from visual_depth.tasks.records import Record
 
 MAX_IMAGES = 64
@@ -17,13 +17,15 @@ def implied_task(records: list[Record]) -> Task:
     return "short" if any(record.question for record in records) else "caption"
 
 
-def check_task(task: Task, implied: Task, prompt: str | None) -> None:
-    if task == "choice" and implied != "choice":
+def settled_task(dataset: Dataset, implied: Task) -> Task:
+    """The stated task if the source can serve it; by default the source's own."""
+    if dataset.task == "choice" and implied != "choice":
         raise InputError(
             "task 'choice' needs options (a `choices` column, or A, B, ...); the source has none"
         )
-    if task == "short" and implied == "caption" and not prompt:
+    if dataset.task == "short" and implied == "caption" and not dataset.prompt:
         raise InputError("the source has no questions, so task 'short' needs a `prompt` to ask of each image")
+    return dataset.task or implied
 
 
 def posed(records: list[Record], task: Task) -> list[Record]:
@@ -43,14 +45,7 @@ def _pose(record: Record, task: Task) -> Record:
     return record
 
 
-def check_records(records: list[Record], task: Task, prompt: str | None) -> None:
-    with Faults() as faults:
-        for record in dict.fromkeys(records):
-            with faults.at(record.where):
-                _check_record(record, task, prompt)
-
-
-def _check_record(record: Record, task: Task, prompt: str | None) -> None:
+def check_record(record: Record, task: Task, prompt: str | None) -> None:
     if task == "choice" and not record.choices:
         raise InputError("it has no options, though other rows do; `task: short` would ignore them all")
     if task != "caption" and not (record.question or prompt):

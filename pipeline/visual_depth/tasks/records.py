@@ -82,16 +82,21 @@ class TableRow:
 
 def read_part(tables: Iterable[Table], parse: Callable[[TableRow], Record | None]) -> Part:
     """One record per row, or one error that lists every bad row."""
-    records: dict[str, Record] = {}
-    files = []
+    tables = list(tables)
     with Faults() as faults:
-        for table in tables:
-            files += [table.file] if table.file else []
-            for number, row in table.rows():
-                with faults.at(f"{table.name}, row {number}"):
-                    if isinstance(row, InputError):
-                        raise row
-                    record = parse(TableRow(table, number, len(records) + 1, row))
-                    if record and (first := records.setdefault(record.id, record)) is not record:
-                        raise InputError(f"the id {quoted(record.id)} is already that of {first.where}")
-    return Part(list(records.values()), files)
+        return Part(good_records(tables, parse, faults), [table.file for table in tables if table.file])
+
+
+def good_records(
+    tables: list[Table], parse: Callable[[TableRow], Record | None], faults: Faults
+) -> list[Record]:
+    records: dict[str, Record] = {}
+    for table in tables:
+        for number, row in table.rows():
+            with faults.at(f"{table.name}, row {number}"):
+                if isinstance(row, InputError):
+                    raise row
+                record = parse(TableRow(table, number, len(records) + 1, row))
+                if record and (first := records.setdefault(record.id, record)) is not record:
+                    raise InputError(f"the id {quoted(record.id)} is already that of {first.where}")
+    return list(records.values())

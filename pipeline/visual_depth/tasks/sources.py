@@ -29,7 +29,7 @@ class Published:
     subsets: tuple[str, ...]
 
 
-OWN_FILES: dict[Format, Callable[[Path], Listing]] = {"folder": folder.read, "table": table.read}
+OWN_FILES: dict[Format, Callable[[Path, Dataset], Listing]] = {"folder": folder.read, "table": table.read}
 PUBLISHED: dict[Format, Published] = {
     "blink": Published(blink.read, "BLINK-Benchmark/BLINK", "choice", 0, blink.SUBSETS),
     "chartqa": Published(chartqa.read, "HuggingFaceM4/ChartQA", "short", 28_299, chartqa.SUBSETS),
@@ -56,8 +56,7 @@ def survey(dataset: Dataset, seed: int) -> Survey:
         hub = _on_hub(dataset)
         if hub and (stated := [count for count in (dataset.size, dataset.limit) if count]):
             published = PUBLISHED[dataset.format]
-            task = dataset.task or published.task
-            posing.check_task(task, published.task, dataset.prompt)
+            task = posing.settled_task(dataset, published.task)
             chosen_subsets(dataset.subsets, published.subsets)
             return Survey(task, min(stated), dataset.train_limit or published.training_size, [], [], hub)
         task, (evaluation, training) = _select(dataset, seed, "evaluation", "training")
@@ -123,7 +122,7 @@ def _on_hub(dataset: Dataset) -> bool:
 def _listing(dataset: Dataset) -> Listing:
     if dataset.format in PUBLISHED:
         return PUBLISHED[dataset.format].read(_origin(dataset), dataset)
-    return OWN_FILES[dataset.format](local_path(dataset.source or ""))
+    return OWN_FILES[dataset.format](local_path(dataset.source or ""), dataset)
 
 
 def _select(dataset: Dataset, seed: int, *splits: Split) -> tuple[Task, list[Part]]:
@@ -135,12 +134,7 @@ def _select(dataset: Dataset, seed: int, *splits: Split) -> tuple[Task, list[Par
     listing = _listing(dataset)
     draw = Draw(listing, dataset, seed)
     drawn = [draw.evaluation if split == "evaluation" else draw.training for split in splits]
-    implied = posing.implied_task(listing.evaluation.records)
-    task = dataset.task or implied
-    posing.check_task(task, implied, dataset.prompt)
-    # Undrawn rows too, so that a larger `limit` brings no surprise.
-    trained = draw.training.records if "training" in splits else []
-    posing.check_records([*listing.evaluation.records, *trained], task, dataset.prompt)
+    task = posing.settled_task(dataset, posing.implied_task(listing.evaluation.records))
     if not posing.posed(draw.evaluation.records, task):
         raise InputError("no drawn sample has an image to caption")
     return task, [Part(posing.posed(part.records, task), part.files) for part in drawn]

@@ -96,8 +96,9 @@ def _chart_questions(seed: int, split: Split) -> Iterator[Record]:
 
 def _shape_questions(seed: int, split: Split) -> Iterator[Record]:
     for index, (name, scene) in enumerate(_drawings(Scene.random, seed, split)):
+        shapes = f"are the {scene.shape}s" if len(scene.centres) > 1 else f"is the {scene.shape}"
         subset, question, answer, options = (
-            ("colour", f"What color is the {scene.shape}?", scene.colour, tuple(COLOURS)),
+            ("colour", f"What color {shapes}?", scene.colour, tuple(COLOURS)),
             ("shape", "Which shape is in the image?", scene.shape, tuple(SHAPES)),
             ("count", f"How many {scene.shape}s are in the image?", NUMBERS[len(scene.centres) - 1], NUMBERS),
         )[index % 3]

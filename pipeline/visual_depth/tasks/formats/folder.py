@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from visual_depth.errors import InputError
+from visual_depth.spec.subjects import Dataset
 from visual_depth.tasks.faults import Faults
 from visual_depth.tasks.origins import visible_files
 from visual_depth.tasks.records import Listing, Part, Record
@@ -15,7 +16,7 @@ SUFFIXES = {
 }
 
 
-def read(folder: Path) -> Listing:
+def read(folder: Path, dataset: Dataset) -> Listing:
     if not folder.is_dir():
         raise InputError(f"{folder} is a file; format 'folder' takes a folder, and 'table' a list of images")
     records = []

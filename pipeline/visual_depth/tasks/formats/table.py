@@ -2,25 +2,36 @@
 
 import re
 from contextlib import suppress
-from itertools import takewhile
+from difflib import get_close_matches
+from itertools import islice, takewhile
 from pathlib import Path
 from string import ascii_lowercase
 
 from visual_depth.errors import InputError
-from visual_depth.tasks import cells
-from visual_depth.tasks.faults import nearest
+from visual_depth.spec.subjects import Dataset
+from visual_depth.tasks import cells, posing
+from visual_depth.tasks.faults import Faults, nearest
 from visual_depth.tasks.image_refs import ImageRef, find_file, image_file
 from visual_depth.tasks.options import answer_letter, checked_options, without_letters
-from visual_depth.tasks.records import Listing, Part, Record, TableRow, read_part
+from visual_depth.tasks.records import Listing, Part, Record, TableRow, good_records
 from visual_depth.tasks.rows import IMAGE_COLUMNS, Table, open_table
 
 
-def read(path: Path) -> Listing:
+def read(path: Path, dataset: Dataset) -> Listing:
     if path.is_dir():
         raise InputError(f"{path} is a folder; format 'table' takes a file, and 'folder' a folder of images")
     table = open_table(path)
+    # A JSON row may leave out the keys that it does not use.
+    rows = (row for _, row in table.rows() if isinstance(row, dict))
+    if names := {name for row in islice(rows, None if "json" in path.suffix.lower() else 1) for name in row}:
+        _check_columns(table.name, names)
     parser = _Parser(table)
-    records = read_part([table], parser.record).records
+    with Faults() as faults:
+        records = good_records([table], parser.record, faults)
+        task = posing.settled_task(dataset, posing.implied_task(records)) if records else "caption"
+        for record in records:
+            with faults.at(record.where):
+                posing.check_record(record, task, dataset.prompt)
     training = Part([record for record in records if record.id in parser.training_ids], [path])
     evaluation = Part([record for record in records if record.id not in parser.training_ids], [path])
     return Listing(evaluation, lambda: training)
@@ -31,7 +42,6 @@ class _Parser:
         self.training_ids: set[str] = set()
         self._table = table
         self._images_by_index: dict[str, tuple[ImageRef, ...]] | None = None
-        _check_columns(table)
 
     def record(self, row: TableRow) -> Record | None:
         if all(cell is None or cell == "" for cell in row.cells.values()):
@@ -77,15 +87,14 @@ class _Parser:
         return self._images_by_index.get(index, ())
 
 
-def _check_columns(table: Table) -> None:
-    """JSON rows without an image may leave the key out, so any row may be the one that has it."""
-    names: set[str] = set()
-    for _, fields in table.rows():
-        names |= fields.keys() if isinstance(fields, dict) else set()
-        if any(re.fullmatch(rf"{IMAGE_COLUMNS}|image_?\d+", name) for name in names):
-            return
-    if names:
-        raise InputError(f"{table.name} has no `image` column; the nearest is '{nearest('image', names)}'")
+def _check_columns(table: str, names: set[str]) -> None:
+    if not any(re.fullmatch(rf"{IMAGE_COLUMNS}|image_?\d+", name) for name in names):
+        raise InputError(f"{table} has no `image` column; the nearest is '{nearest('image', names)}'")
+    # Other columns are ignored, so a misspelt one would quietly change the task or lose the truth.
+    unknown = [name for name in names if name.isalpha() and name not in ("answers", "captions", "options")]
+    for column in ("question", "choices", "answer", "caption", "split"):
+        if column not in names and (close := get_close_matches(column, unknown, 1, 0.8)):
+            raise InputError(f"{table}: the column '{close[0]}' looks like a misspelling of `{column}`")
 
 
 def _image_columns(row: TableRow) -> list[str]:
