@@ -72,13 +72,16 @@ class Job:
             "models": models,
             "datasets": datasets,
             "inputs": {
-                path.relative_to(self.root).as_posix(): footer.checksum for path, footer in self.footers.items()
+                path.relative_to(self.root).as_posix(): footer.checksum
+                for path, footer in self.footers.items()
             },
             "packages": _package_versions(),
             **more,
         }
 
-    def write(self, path: Path, kind: str, batches: Iterable[list[parquet.Row] | pa.Table], **more: Any) -> None:
+    def write(
+        self, path: Path, kind: str, batches: Iterable[list[parquet.Row] | pa.Table], **more: Any
+    ) -> None:
         parquet.write(path, kind, batches, self.provenance(**more))
 
 

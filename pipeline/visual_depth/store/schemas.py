@@ -82,6 +82,7 @@ _COLUMNS = {
     "stabilisation": {**PAIR, "modality": TEXT, "metric": TEXT, "layer": INT},
     "truncation": _summary_of("truncation"),
     "substitution": _summary_of("substitution"),
+    "substitution_gaps": {**PAIR, "control": TEXT, "modality": TEXT, "gap": INT, "against": TEXT, **SUMMARY},
     "recovery": _summary_of("recovery") | GAIN,
     "decoding": _summary_of("decoding"),
     "reasoning": _summary_of("reasoning"),

@@ -1,0 +1,59 @@
+"""Measuring what a single cut costs on this device."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from visual_depth.engine.encoder import Prompt
+from visual_depth.engine.prefill import prefill_cut
+from visual_depth.engine.stepper import Move, Stepper
+from visual_depth.engine.vlm import VLM
+
+Result = TypeVar("Result")
+TIMED_STEPS = 4
+
+
+@dataclass(frozen=True)
+class CutCost:
+    first_token_ms: float
+    token_ms: float
+    cache_bytes: int
+
+
+def timed(work: Callable[[], Result]) -> tuple[Result, float]:
+    """The result, and the milliseconds that it took."""
+    _wait_for_gpus()
+    start = time.perf_counter()
+    result = work()
+    _wait_for_gpus()
+    return result, 1000 * (time.perf_counter() - start)
+
+
+def _wait_for_gpus() -> None:
+    for gpu in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        torch.cuda.synchronize(gpu)
+
+
+@torch.inference_mode()
+def measure_cut(vlm: VLM, prompt: Prompt, cut: int) -> CutCost:
+    staircase, first_token_ms = timed(lambda: prefill_cut(vlm.decoder, prompt, cut))
+    stepper = Stepper(vlm.decoder, staircase, [0], TIMED_STEPS)
+    steps = [timed(lambda: stepper.advance([Move(0, 0, 0)]))[1] for _ in range(TIMED_STEPS)]
+    blocks = [*staircase.trunk.cache, *staircase.cache.values()]
+    return CutCost(first_token_ms, min(steps), sum(part.nbytes for block in blocks for part in block))
+
+
+def count_flops(work: Callable[[], object]) -> int:
+    """By torch's counter, which is told here about the fused CPU attention that it does not know."""
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    with FlopCounterMode(display=False, custom_mapping={attention: _attention_flops}) as counter:
+        work()
+    return counter.get_total_flops()
+
+
+def _attention_flops(query: torch.Size, key: torch.Size, *_: Any, **__: Any) -> int:
+    return 4 * query.numel() * key[2]

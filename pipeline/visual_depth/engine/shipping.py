@@ -1,0 +1,47 @@
+"""Running an exported cut."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+from peft import PeftModel
+from PIL.Image import Image
+
+from visual_depth.engine.adapters import checked_record, read_record
+from visual_depth.engine.loading import load_model
+from visual_depth.engine.strategies import Greedy
+from visual_depth.engine.vlm import VLM
+from visual_depth.spec.variants import Cut
+
+
+class CutModel:
+    """A model whose image tokens leave after `cut` layers."""
+
+    def __init__(self, vlm: VLM, cut: int) -> None:
+        self.cut = cut
+        self._vlm = vlm
+
+    def generate(self, images: Sequence[Image], prompt: str, max_new_tokens: int = 32) -> str:
+        return self.generate_batch([(images, prompt)], max_new_tokens)[0]
+
+    def generate_batch(
+        self, requests: Sequence[tuple[Sequence[Image], str]], max_new_tokens: int = 32
+    ) -> list[str]:
+        """The greedy reply to each (images, prompt), decoded as one batch."""
+        prompts = [self._vlm.encoder(images, prompt) for images, prompt in requests]
+        outputs = self._vlm.generate(prompts, [Cut(self.cut)], [Greedy(max_new_tokens)]) if prompts else []
+        return [by_variant[0][0].text for by_variant in outputs]
+
+
+def load_cut(
+    folder: str | PathLike[str], *, source: str | PathLike[str] | None = None, device: str = "auto"
+) -> CutModel:
+    """Loads what `visual-depth export` wrote. `source` says where a local base model has moved to."""
+    folder = Path(folder).expanduser()
+    record = read_record(folder)
+    options = {key: record[key] for key in ("revision", "dtype", "processor") if key in record}
+    vlm = load_model(source or record["source"], device=device, **options)
+    checked_record(vlm, folder)
+    if (folder / "adapter_config.json").exists():
+        PeftModel.from_pretrained(vlm.model, folder).merge_and_unload()
+    return CutModel(vlm, record["cut"])

@@ -1,0 +1,24 @@
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "reference.json").exists():
+        pytest.skip("the reference outputs and sample datasets are not beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """Gives the folder of a family's tiny random model."""
+    from tiny_models import save_tiny_model
+
+    return cache(lambda family, seed=0: save_tiny_model(family, tmp_path_factory.mktemp(family), seed))

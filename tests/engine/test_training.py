@@ -1,0 +1,106 @@
+import pytest
+import torch
+from tiny_models import LAYERS, picture
+
+from visual_depth import Cut, InputError, load_cut, load_model
+from visual_depth.engine.adapters import new_adapter, save_adapter, stored_adapter
+from visual_depth.engine.distiller import Distiller
+from visual_depth.engine.training import Example, target_logits
+
+TEXT = "What is this?"
+SETTINGS = {
+    "seed": 0,
+    "learning_rate": 5e-3,
+    "micro_batch_size": 2,
+    "loss": "cross_entropy",
+    "gradient_checkpointing": False,
+}
+REQUESTS = [([picture(1)], TEXT), ([picture(2, 70, 24), picture(3)], "And these?"), ([], TEXT)]
+TARGETS = [[5, 6, 7, 8], [9], [10, 11]]
+
+
+@pytest.fixture
+def examples(vlm):
+    return [Example(vlm.encoder(*request), target) for request, target in zip(REQUESTS, TARGETS, strict=True)]
+
+
+def train(vlm, examples, steps, restore=None, save=None, dropout=0.1, **settings):
+    """The losses, and the logits after them."""
+    torch.manual_seed(0)
+    with new_adapter(vlm, 2, rank=4, alpha=8, dropout=dropout) as adapted:
+        distiller = Distiller(vlm.decoder, adapted, 2, SETTINGS | settings)
+        if restore:
+            distiller.restore(restore)
+        for _ in range(steps):
+            distiller.step(examples)
+        if save:
+            distiller.save(save / "checkpoint")
+            save_adapter(vlm, adapted, save / "adapter", 2, vlm.model.name_or_path)
+        adapted.eval()
+        return distiller.losses, target_logits(vlm.decoder, examples, 2).detach().cpu()
+
+
+@pytest.mark.parametrize("cut", range(LAYERS + 1))
+def test_the_training_pass_equals_inference(vlm, oracle, examples, cut):
+    logits = target_logits(vlm.decoder, examples, cut).split([len(target) for target in TARGETS])
+    for request, target, ours in zip(REQUESTS, TARGETS, logits, strict=True):
+        stock = oracle.logits(oracle.extended(oracle.inputs(*request), target[:-1]), Cut(cut))[-len(target) :]
+        engine = vlm.sweep(*request, [Cut(cut)], 1)[0].first_logits
+        torch.testing.assert_close((ours, ours[0].cpu()), (stock, engine), atol=2e-4, rtol=0)
+
+
+def test_only_decoder_adapters_get_gradients(vlm, examples):
+    with new_adapter(vlm, 2, rank=4, alpha=8, dropout=0):
+        target_logits(vlm.decoder, examples, 2).sum().backward()
+        trained = {weight for weight in vlm.model.parameters() if weight.grad is not None}
+        assert trained == {
+            weight for name, weight in vlm.decoder.module.named_parameters() if "lora_" in name
+        }
+        assert len(trained) == 2 * 7 * LAYERS
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", "kl"])
+def test_training_lowers_the_loss(vlm, examples, loss):
+    losses, _ = train(vlm, examples, 12, loss=loss, dropout=0)
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_accumulation_and_checkpointing_change_nothing(vlm, examples):
+    whole, _ = train(vlm, examples, 3, dropout=0, micro_batch_size=3)
+    assert train(vlm, examples, 3, dropout=0, micro_batch_size=1, gradient_checkpointing=True)[
+        0
+    ] == pytest.approx(whole, rel=1e-3)
+
+
+def test_a_resumed_run_equals_an_unbroken_one(vlm, examples, tmp_path):
+    train(vlm, examples, 2, save=tmp_path)
+    resumed, unbroken = train(vlm, examples, 2, restore=tmp_path / "checkpoint"), train(vlm, examples, 4)
+    torch.testing.assert_close(resumed, unbroken, atol=1e-4 if vlm.model.device.type == "cuda" else 0, rtol=0)
+
+
+def test_a_reloaded_adapter_gives_the_trained_logits_and_leaves_no_trace(vlm, examples, tmp_path):
+    unadapted = vlm.sweep(*REQUESTS[0], [Cut(2)])[0].first_logits
+    _, trained = train(vlm, examples, 3, save=tmp_path)
+    with stored_adapter(vlm, tmp_path / "adapter") as cut:
+        adapted = vlm.sweep(*REQUESTS[0], [cut])[0]
+        with pytest.raises(InputError, match=r"trained for Cut\(layer=2\)"):
+            vlm.sweep(*REQUESTS[0], [Cut(3)])
+    torch.testing.assert_close(adapted.first_logits, trained[0], atol=2e-4, rtol=0)
+    assert not torch.allclose(adapted.first_logits, unadapted, atol=1e-2)
+    assert torch.equal(vlm.sweep(*REQUESTS[0], [Cut(2)])[0].first_logits, unadapted)
+    if vlm.model.device.type == "cpu":  # A GPU would load it in bfloat16.
+        assert load_cut(tmp_path / "adapter").generate(*REQUESTS[0]) == adapted.text
+
+
+def test_an_adapter_is_refused_by_another_model(vlm, family, tiny_folder, examples, tmp_path):
+    train(vlm, examples, 1, save=tmp_path)
+    with (
+        pytest.raises(InputError, match="other weights"),
+        stored_adapter(load_model(tiny_folder(family, 1)), tmp_path / "adapter"),
+    ):
+        pass
+
+
+def test_a_loss_that_is_not_finite_stops_training(vlm, examples):
+    with pytest.raises(InputError, match="not finite at step"):
+        train(vlm, examples, 5, learning_rate=1e30)

@@ -1,0 +1,167 @@
+"""A tiny random model of each family, built with its real transformers classes and saved to a folder."""
+
+import numpy as np
+import torch
+import transformers as hf
+from PIL import Image
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+LAYERS = 4
+DECODER = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+}
+TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+TEMPLATE = (
+    "{% for message in messages %}USER: {% for part in message.content %}"
+    "{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}{% endfor %}{% endfor %}\nBOT:"
+)
+
+
+def picture(seed, width=40, height=30):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def _tokenizer(**named_tokens):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="</s>", pad_token="<pad>", extra_special_tokens=named_tokens
+    )
+
+
+def _decoder(tokenizer, model_type, **more):
+    ids = {
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    return {"model_type": model_type, "vocab_size": len(tokenizer), **ids, **DECODER, **more}
+
+
+def _llava(processor_class, config_class, image_processor, **more):
+    tokenizer = _tokenizer(image_token="<image>")
+    processor = processor_class(
+        image_processor,
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=TEMPLATE.replace("IMAGE", "<image>\n"),
+    )
+    return processor, config_class(
+        text_config=_decoder(tokenizer, "llama", num_key_value_heads=4),
+        vision_config={"model_type": "clip_vision_model", "image_size": 24, "patch_size": 8, **TOWER},
+        image_token_index=tokenizer.image_token_id,
+        **more,
+    )
+
+
+CLIP_SIZE = {"size": {"shortest_edge": 24}, "crop_size": {"height": 24, "width": 24}}
+
+
+def llava():
+    return _llava(hf.LlavaProcessor, hf.LlavaConfig, hf.CLIPImageProcessor(**CLIP_SIZE))
+
+
+def llava_next():
+    grids = {"image_grid_pinpoints": [[24, 48], [48, 24]]}
+    return _llava(
+        hf.LlavaNextProcessor, hf.LlavaNextConfig, hf.LlavaNextImageProcessor(**CLIP_SIZE, **grids), **grids
+    )
+
+
+def smolvlm():
+    tokenizer = _tokenizer(image_token="<image>")
+    images = hf.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+    processor = hf.Idefics3Processor(images, tokenizer, 4, chat_template=TEMPLATE.replace("IMAGE", "<image>"))
+    return processor, hf.Idefics3Config(
+        text_config=_decoder(tokenizer, "llama"),
+        vision_config={"image_size": 32, "patch_size": 8, **TOWER},
+        scale_factor=2,
+        image_token_id=processor.image_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+
+
+def _qwen(processor_class, config_class, model_type, tower):
+    markers = {
+        "image": "<|image_pad|>",
+        "video": "<|video_pad|>",
+        "vision_start": "<|in|>",
+        "vision_end": "<|out|>",
+    }
+    tokenizer = _tokenizer(**{f"{name}_token": token for name, token in markers.items()})
+    images = hf.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 16 * 16, "longest_edge": 40 * 40})
+    template = TEMPLATE.replace("IMAGE", "<|in|><|image_pad|><|out|>")
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    return processor_class(
+        images, tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=template
+    ), config_class(
+        text_config=_decoder(tokenizer, model_type, rope_parameters=rope),
+        vision_config={"depth": 2, "num_heads": 2, "patch_size": 4, **tower},
+        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in markers.items()},
+    )
+
+
+def qwen2_5_vl():
+    tower = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64, "window_size": 16}
+    tower["fullatt_block_indexes"] = [1]
+    return _qwen(hf.Qwen2_5_VLProcessor, hf.Qwen2_5_VLConfig, "qwen2_5_vl_text", tower)
+
+
+def qwen2_vl():
+    return _qwen(hf.Qwen2VLProcessor, hf.Qwen2VLConfig, "qwen2_vl_text", {"embed_dim": 32, "hidden_size": 64})
+
+
+def internvl():
+    tokenizer = _tokenizer(
+        start_image_token="<img>",
+        end_image_token="</img>",
+        context_image_token="<IMG>",
+        video_token="<video>",
+    )
+    images = hf.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=3)
+    template = TEMPLATE.replace("IMAGE", "<IMG>\n")
+    processor = hf.InternVLProcessor(
+        images, tokenizer, hf.InternVLVideoProcessor(), 4, chat_template=template
+    )
+    return processor, hf.InternVLConfig(
+        text_config=_decoder(tokenizer, "qwen2"),
+        vision_config={"image_size": [32, 32], "patch_size": [8, 8], **TOWER},
+        image_token_id=tokenizer.context_image_token_id,
+        image_seq_length=4,
+    )
+
+
+BUILDERS = {build.__name__: build for build in (smolvlm, llava, llava_next, qwen2_5_vl, qwen2_vl, internvl)}
+
+
+def save_tiny_model(family, folder, seed=0):
+    processor, config = BUILDERS[family]()
+    torch.manual_seed(seed)
+    model = hf.AutoModelForImageTextToText.from_config(config)
+    with torch.no_grad():
+        # The stock initialisation is so small that neither the image nor attention would sway a token.
+        for weight in model.parameters():
+            if weight.dim() > 1:
+                weight.normal_(std=1.3 * weight[0].numel() ** -0.5)
+        # As in a trained model, the image placeholder is never the likeliest token.
+        model.get_output_embeddings().weight[config.image_token_id] = 0
+    # Defaults that must not leak into a study, and enough end tokens that replies differ in length.
+    model.generation_config = hf.GenerationConfig(
+        eos_token_id=[processor.tokenizer.eos_token_id, *range(100, 112)],
+        pad_token_id=processor.tokenizer.pad_token_id,
+        do_sample=True,
+        top_k=1,
+        repetition_penalty=1.5,
+    )
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
