@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from oracle import Oracle
 from PIL import Image
 from skimage import data
 
+from oracle import Oracle
 from visual_depth import Cut, Substitute, load_model
 from visual_depth.measures.geometry import measure
 

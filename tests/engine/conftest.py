@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+
 from oracle import Oracle
 from tiny_models import BUILDERS, picture
-
 from visual_depth import load_model
 
 torch.backends.cudnn.allow_tf32 = False

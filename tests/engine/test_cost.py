@@ -1,7 +1,7 @@
 import pytest
 import torch
-from tiny_models import LAYERS
 
+from tiny_models import LAYERS
 from visual_depth import Cut, decoder_flops
 from visual_depth.engine.meter import count_flops, measure_cut
 from visual_depth.engine.strategies import Greedy

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 import torch
-from tiny_models import LAYERS
 
+from tiny_models import LAYERS
 from visual_depth import Cut
 from visual_depth.engine.beams import Beams
 from visual_depth.engine.chains import staged

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 import torch
-from tiny_models import picture
 
+from tiny_models import picture
 from visual_depth import InputError, load_model
 from visual_depth.engine.self_check import TOLERANCES, difference_from_stock
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 import torch
-from tiny_models import LAYERS, picture
 
+from tiny_models import LAYERS, picture
 from visual_depth import Cut, FastV, InputError, KeepRandom, Substitute, load_model
 from visual_depth.engine import sweep
 from visual_depth.engine.strategies import Greedy

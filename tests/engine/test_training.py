@@ -1,7 +1,7 @@
 import pytest
 import torch
-from tiny_models import LAYERS, picture
 
+from tiny_models import LAYERS, picture
 from visual_depth import Cut, InputError, load_cut, load_model
 from visual_depth.engine.adapters import new_adapter, save_adapter, stored_adapter
 from visual_depth.engine.distiller import Distiller

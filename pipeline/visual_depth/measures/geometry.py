@@ -56,7 +56,7 @@ def intrinsic_dimension(tokens: Tokens) -> float:
     log_ratios = np.sort(np.log(second / first) / 2)[: int(count * (1 - DISCARDED_RATIOS))]
     if log_ratios[-1] < NEAR_DUPLICATE:
         raise Undefined("every token's two nearest neighbours are equally far")
-    log_survival = -np.log1p(-np.arange(len(log_ratios)) / count)
+    log_survival = -np.log1p(-np.arange(1, len(log_ratios) + 1) / count)
     return float(log_ratios @ log_survival / (log_ratios @ log_ratios))
 
 

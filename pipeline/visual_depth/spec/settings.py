@@ -71,7 +71,7 @@ class Decoding(Section):
 
 class Cost(Section):
     timed_samples: PositiveInt = 2
-    """How many samples latency and the vision tower's FLOPs are measured on."""
+    """How many samples latency is measured on."""
 
 
 class Reasoning(Section):

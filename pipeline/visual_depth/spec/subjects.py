@@ -70,7 +70,7 @@ class Dataset(Section):
     stage_limits: dict[Annotated[Stage, AnyCase], PositiveInt] = {}  # noqa: RUF012
     """A costly stage may take only the first samples of the draw."""
     max_new_tokens: PositiveInt | None = None
-    """By default 32 for captions and 16 for answers."""
+    """By default 16 for short answers, else 32."""
     stages: Stages | None = None
     """The stages that it takes part in; every stage that suits it when absent."""
     size: PositiveInt | None = None

@@ -16,8 +16,9 @@ from visual_depth.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
+Modality = Literal["image", "text"]
 SubstitutionControl = Literal["keep_last", "keep_sink", "wrong_donor"]
-SUBSTITUTION_CONTROLS: dict[str, tuple[SubstitutionControl, ...]] = {
+SUBSTITUTION_CONTROLS: dict[Modality, tuple[SubstitutionControl, ...]] = {
     "image": ("wrong_donor",),
     "text": ("keep_last", "keep_sink"),
 }
@@ -76,7 +77,7 @@ class Cut(Variant):
 class Substitute(Variant):
     """One modality's rows of state `target` are replaced by the same rows of state `source`."""
 
-    modality: Literal["image", "text"]
+    modality: Modality
     source: int
     target: int
     control: SubstitutionControl | None = None

@@ -4,7 +4,6 @@ from visual_depth.stages.job import Job
 from visual_depth.store.schemas import VARIANT_KEYS
 from visual_depth.verdicts.claims.results import Results
 from visual_depth.verdicts.claims.table import claim_rows
-from visual_depth.verdicts.inputs import scan
 
 INPUTS = {
     **{stage: (f"scores/{stage}/*/*", "scores") for stage in VARIANT_KEYS},
@@ -16,6 +15,6 @@ INPUTS = {
 
 
 def run(job: Job) -> None:
-    frames = {name: scan(job.paths(pattern), kind) for name, (pattern, kind) in INPUTS.items()}
+    frames = {name: job.scan(pattern, kind) for name, (pattern, kind) in INPUTS.items()}
     results = Results(frames, job.settings["seed"], job.settings["tolerance"])
     job.write(job.outputs[0], "claims", [claim_rows(results)])

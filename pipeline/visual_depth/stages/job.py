@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,17 +39,31 @@ class Job:
     root: Path
     inputs: list[Path]
     outputs: list[Path]
+    budget_mb: int = 0  # Not a setting: it changes no result, so it reruns nothing.
 
     def paths(self, pattern: str) -> list[Path]:
         """The inputs that match a glob under the results folder, such as "scores/truncation/*/*"."""
-        return [path for path in self.inputs if path.match(pattern)]
+        depth = pattern.count("/") + 1
+        return [path for path in self.inputs if path.match(pattern) and path.parents[depth - 1] == self.root]
 
-    def read(self, pattern: str, kind: str) -> pl.DataFrame:
+    def scan(self, pattern: str, kind: str) -> pl.LazyFrame:
         """Those inputs as one frame, which is empty if there are none."""
         import polars as pl
 
         paths = self.paths(pattern)
-        return pl.read_parquet(paths, glob=False) if paths else pl.DataFrame(SCHEMAS[kind].empty_table())
+        return pl.scan_parquet(paths, glob=False) if paths else pl.LazyFrame(SCHEMAS[kind].empty_table())
+
+    def read(self, pattern: str, kind: str) -> pl.DataFrame:
+        return self.scan(pattern, kind).collect()
+
+    @property
+    def unfinished_folder(self) -> Path:
+        """Where work so far is kept. Only a job with the same settings and inputs will find it."""
+        provenance = self.provenance()
+        name = parquet.digest_of(
+            [provenance[key] for key in ("stage", "stage_version", "settings", "inputs")]
+        )
+        return self.root / "cache" / "unfinished" / name
 
     @cached_property
     def footers(self) -> dict[Path, parquet.Footer]:
@@ -85,6 +99,7 @@ class Job:
         parquet.write(path, kind, batches, self.provenance(**more))
 
 
+@cache
 def _package_versions() -> dict[str, str]:
     versions = {}
     for package in RECORDED_PACKAGES:

@@ -4,13 +4,12 @@ import polars as pl
 
 from visual_depth.spec.settings import Recommendation
 from visual_depth.stages.job import Job
-from visual_depth.verdicts.inputs import scan
 from visual_depth.verdicts.recommendation import recommend
 
 
 def run(job: Job) -> None:
     scores = pl.concat(
-        scan(job.paths(f"scores/{stage}/*/*"), "scores").with_columns(stage=pl.lit(stage))
+        job.scan(f"scores/{stage}/*/*", "scores").with_columns(stage=pl.lit(stage))
         for stage in ("truncation", "recovery")
     )
     rows = recommend(

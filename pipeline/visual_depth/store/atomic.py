@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all."""
 
+import glob
 import os
 import shutil
 import uuid
@@ -23,6 +24,16 @@ def atomic(path: Path) -> Iterator[Path]:
             shutil.rmtree(path, ignore_errors=True)
         draft.replace(path)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        _remove(draft)
+
+
+def remove_drafts(path: Path) -> None:
+    """Clears what killed writers of `path` left behind."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.*.draft"):
+        _remove(draft)
+
+
+def _remove(draft: Path) -> None:
+    if draft.is_dir():
+        shutil.rmtree(draft)
+    draft.unlink(missing_ok=True)

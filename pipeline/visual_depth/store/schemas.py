@@ -67,7 +67,6 @@ _COLUMNS = {
     "activations": {"sample": TEXT, "image": TEXT, "modality": TEXT, "layer": INT, **TENSOR},
     "generations": {**SAMPLE, **ANY_VARIANT, **OUTPUT},
     "scores": {**SAMPLE, **ANY_VARIANT, **OUTPUT, **SCORES},
-    "summary": {**PAIR, "stage": TEXT, **ANY_VARIANT, "against": TEXT, **SUMMARY, **GAIN},
     "loss": {"step": INT, "epoch": INT, "loss": FLOAT},
     # From here on, the files of tables/, each named after its kind.
     "geometry_samples": {

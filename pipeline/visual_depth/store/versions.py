@@ -7,7 +7,6 @@ RULE_VERSIONS = {
     "self_check": 1,
     "activations": 1,
     "geometry": 1,
-    "geometry_summary": 1,
     "truncation": 1,
     "substitution": 1,
     "reasoning": 1,

@@ -1,6 +1,6 @@
 """From an entry of `datasets` to its samples, whatever its format."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,12 +78,12 @@ def read_samples(dataset: Dataset, seed: int, split: Split) -> Iterator[Sample]:
                 )
 
 
-def check_samples(dataset: Dataset, seed: int) -> None:
-    """Decodes each drawn image of both splits, and reports all that are unreadable or beyond a limit."""
+def check_samples(dataset: Dataset, seed: int, splits: Sequence[Split] = ("evaluation", "training")) -> None:
+    """Decodes each drawn image, and reports all that are unreadable or beyond a limit."""
     from visual_depth.tasks.images import open_image
 
     with _naming(dataset), Faults() as faults:
-        _, parts = _select(dataset, seed, "evaluation", "training")
+        _, parts = _select(dataset, seed, *splits)
         first_use: dict[ImageRef, str] = {}
         for record in (record for part in parts for record in part.records):
             with faults.at(record.where):

@@ -1,0 +1,37 @@
+"""How deep does a vision-language model need to process its image tokens? `snakemake all` finds out."""
+
+
+configfile: workflow.basedir + "/config.yaml"
+
+
+include: "workflow/rules/common.smk"
+include: "workflow/rules/sources.smk"
+include: "workflow/rules/geometry.smk"
+include: "workflow/rules/distillation.smk"
+include: "workflow/rules/generation.smk"
+include: "workflow/rules/tables.smk"
+include: "workflow/rules/figures.smk"
+include: "workflow/rules/decisions.smk"
+
+
+rule all:
+    default_target: True
+    input:
+        lambda _: [file for stage in study.stages for file in stage_tables(stage) + figure_files(FIGURE_OF[stage])],
+        lambda _: [table("cost")] if "cost" in study.stages else [],
+        at("report.html"),
+
+
+onstart:
+    with readable_errors():
+        cancel_abandoned_runs()
+        preflight.check_sources(study, RESULTS)
+    for notice in study.notices():
+        print(notice, file=sys.stderr)
+
+
+onsuccess:
+    if not workflow.remote_exec:
+        for name, path in (("Figures", RESULTS / "figures"), ("Report", RESULTS / "report.html")):
+            if path.exists():
+                print(f"{name}: {path}", file=sys.stderr)

@@ -1,0 +1,42 @@
+# The demo study. Your own file needs only the keys that it changes; its `models` and `datasets` replace these.
+# docs/config.md lists every key.
+
+results: results
+seed: 0
+
+models:
+  - name: smolvlm-256m
+    source: HuggingFaceTB/SmolVLM-256M-Instruct  # a Hub id or a local folder
+    processor: {do_image_splitting: false}       # one tile per image, which suits a CPU
+    image_tokens: 64                             # only `visual-depth plan` reads this
+
+datasets:
+  - name: photos
+    format: demo          # or folder, table, blink, chartqa, flickr8k, m3cot, with a `source`
+    task: caption         # caption, short or choice
+    limit: 7              # evaluation samples
+    train_limit: 8        # distillation samples; without them, no recovery or decoding
+    max_new_tokens: 24
+    stage_limits: {substitution: 3, decoding: 3}
+  - name: charts
+    format: demo
+    task: short
+    limit: 8
+    train_limit: 8
+    max_new_tokens: 8
+    stage_limits: {substitution: 2, decoding: 3}
+  - name: shapes
+    format: demo
+    task: choice
+    limit: 8
+    max_new_tokens: 8
+    stages: [geometry, truncation, cost, reasoning]
+    stage_limits: {reasoning: 3}
+
+# The rest are the defaults.
+geometry: {keep_activations: true}       # false: each shard is deleted once it is measured
+truncation: {cuts: all}                  # or layers and shares of depth, such as [12, "50%"]
+substitution: {step: 4}                  # 1 is the whole grid
+recovery: {cuts: ["25%", "50%", "75%"]}  # one adapter each; decoding and cost use these cuts too
+reasoning: {cuts: ["25%", "50%", "75%"]}
+recommendation: {retain: 0.95}           # the share of the uncut model's quality to keep

@@ -1,0 +1,22 @@
+"""Stores a dataset's drawn samples, images included, so that later jobs never read the source."""
+
+from visual_depth.spec.subjects import Dataset
+from visual_depth.stages.job import Job
+from visual_depth.store.parquet import Row, digest_of
+from visual_depth.tasks.prompts import FORMS, prompt_for
+from visual_depth.tasks.sample import Sample
+from visual_depth.tasks.sources import read_samples
+
+
+def run(job: Job) -> None:
+    settings = job.settings
+    dataset = Dataset(**settings["entry"])
+
+    def row(sample: Sample) -> Row:
+        prompt = prompt_for(sample, FORMS[settings["task"]][0], dataset.prompt)
+        return {**vars(sample), "sample": sample.id, "image": sample.image_key, "prompt": prompt}
+
+    origin = {"format": dataset.format, "source": dataset.source, "fingerprint": digest_of(settings)}
+    name = dataset.name if settings["split"] == "evaluation" else f"{dataset.name} (training)"
+    samples = read_samples(dataset, settings["seed"], settings["split"])
+    job.write(job.outputs[0], "samples", ([row(sample)] for sample in samples), datasets={name: origin})

@@ -1,0 +1,105 @@
+"""What is known of a study's models and datasets before any job runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from visual_depth.errors import InputError
+from visual_depth.families.checkpoint import NEEDED_FILES, local_folder, read_config
+from visual_depth.families.registry import family_of, text_config
+from visual_depth.spec.names import Split
+from visual_depth.spec.subjects import Dataset, Model
+from visual_depth.study.fingerprints import fingerprint
+from visual_depth.tasks.sources import Survey, survey
+
+# LLaVA-1.5-7B's config.json leaves its decoder at transformers' defaults.
+LLAMA_DEFAULTS = {"num_hidden_layers": 32, "hidden_size": 4096}
+# A decoder layer has about this many times width squared in weights.
+WEIGHTS_PER_SQUARED_WIDTH = 14
+
+
+@dataclass(frozen=True)
+class StudyModel:
+    entry: Model
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        """The checkpoint's own config, which may have to be downloaded."""
+        config = read_config(self.entry.source, self.entry.revision)
+        family_of(config, self.entry.source)
+        return config
+
+    @property
+    def _decoder(self) -> Mapping[str, Any]:
+        return {**LLAMA_DEFAULTS, **text_config(self.config)}
+
+    @property
+    def layers(self) -> int:
+        return self.entry.layers or self._decoder["num_hidden_layers"]
+
+    @property
+    def width(self) -> int:
+        if self.entry.width or self.entry.layers:
+            return self.entry.width or 128 * self.layers  # The usual proportion, if only the depth is stated.
+        return self._decoder["hidden_size"]
+
+    @property
+    def billions(self) -> float:
+        return self.entry.billions or 0.3 + WEIGHTS_PER_SQUARED_WIDTH * self.width**2 * self.layers / 1e9
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        return fingerprint(checkpoint_files(self.entry.source))
+
+    def check_against_checkpoint(self) -> None:
+        if (actual := self._decoder["num_hidden_layers"]) != self.layers:
+            raise InputError(f"model '{self.entry.name}' states {self.layers} layers, but has {actual}")
+        if local_folder(self.entry.source) and not any(
+            file.suffix in (".safetensors", ".bin") for file in checkpoint_files(self.entry.source)
+        ):
+            raise InputError(f"model '{self.entry.name}': {self.entry.source} holds no weights")
+
+
+def checkpoint_files(source: str) -> list[Path]:
+    """Empty for a Hub id, whose revision stands for its content."""
+    folder = local_folder(source)
+    patterns = [*NEEDED_FILES, "pytorch_model*.bin"]
+    return sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
+
+
+@dataclass(frozen=True)
+class StudyDataset:
+    entry: Dataset
+    seed: int
+
+    @cached_property
+    def survey(self) -> Survey:
+        return survey(self.entry, self.seed)
+
+    @property
+    def max_new_tokens(self) -> int:
+        return self.entry.max_new_tokens or (16 if self.survey.task == "short" else 32)
+
+    @cached_property
+    def fingerprints(self) -> dict[Split, str | None]:
+        return {
+            "evaluation": fingerprint(self.survey.files),
+            "training": fingerprint(self.survey.training_files),
+        }
+
+    def unsuited(self, stage: str) -> str | None:
+        """Why it cannot take part in `stage`, if it cannot."""
+        if stage in ("recovery", "decoding") and not self.survey.training:
+            return "it has no training samples; set `train_limit`"
+        if stage == "reasoning" and self.survey.task != "choice":
+            return "its task is not `choice`"
+        return None
+
+    def count(self, stage: str) -> int:
+        """How many samples `stage` runs on."""
+        if stage == "teacher":
+            return self.survey.training
+        limits: Mapping[Any, int] = self.entry.stage_limits
+        return min(self.survey.evaluation, limits.get(stage, self.survey.evaluation))

@@ -1,0 +1,61 @@
+"""Reading what a model wrote."""
+
+import math
+import re
+from string import ascii_uppercase
+
+TAG = re.compile(r"</?\s*[A-Za-z][\w ]*>")
+_LEAD_IN = r"(?i:(?:the )?(?:correct |right )?(?:answer|option)(?: is)?\s*:?\s*)?"
+# A letter counts only in brackets, before punctuation or alone: "A dog" and "Based on" name no option.
+_OPTION = re.compile(
+    rf"[\s*]*{_LEAD_IN}[\s*]*(?:\(([A-Z])\)[.:]?|([A-Z])\**(?:[.:),]|\s*\n|\s*$))(.*)", re.DOTALL
+)
+RELAXED_TOLERANCE = 0.05
+LOOP_WORDS = 12
+
+
+def normalised(text: str) -> str:
+    return " ".join(text.casefold().split()).rstrip(".,;:!?。 ")
+
+
+def parse_option(text: str, options: int) -> tuple[str, str] | None:
+    """The letter that `text` starts with, and the normalised rest."""
+    match = _OPTION.match(text)
+    if not match or (letter := match[1] or match[2]) not in ascii_uppercase[:options]:
+        return None
+    return letter, normalised(match[3])
+
+
+def relaxed_match(text: str, truth: str) -> bool:
+    """ChartQA's rule: a number may be 5% off, and anything else must match."""
+    given, expected = _number(text), _number(truth)
+    if given is None or expected is None:
+        return normalised(text) == normalised(truth)
+    return abs(given - expected) <= RELAXED_TOLERANCE * abs(expected) * (1 + 1e-9)
+
+
+def _number(text: str) -> float | None:
+    # ChartQA's labels give percentages without the sign.
+    digits = re.sub(r"(?<=\d),(?=\d{3}\b)", "", normalised(text)).removeprefix("$").removesuffix("%")
+    try:
+        number = float(digits)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def is_degenerate(text: str) -> bool:
+    """Empty, or a loop: long, with under half of its three-word runs distinct."""
+    words = re.findall(r"\w+|\S", text.casefold())
+    runs = list(zip(words, words[1:], words[2:], strict=False))
+    return not words or (len(words) >= LOOP_WORDS and len(set(runs)) < len(runs) / 2)
+
+
+def before_any_tag(text: str) -> str:
+    return TAG.split(text, maxsplit=1)[0].strip()
+
+
+def section_of(chain: str, name: str) -> str:
+    """What follows the section's opening tag in a freely written chain; empty if there is no such tag."""
+    _, *rest = re.split(rf"<\s*{name}\s*>", chain, maxsplit=1, flags=re.IGNORECASE)
+    return before_any_tag(rest[0]) if rest else ""
