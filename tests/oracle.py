@@ -4,6 +4,7 @@ It shares no code with the engine. Dropped tokens are masked here, where the eng
 """
 
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from functools import wraps
 from unittest.mock import patch
 
@@ -38,7 +39,7 @@ class Oracle:
         """The new token ids, without the end token."""
         with self.applied(inputs, variant, donor):
             sequence = self.model.generate(
-                **inputs, max_new_tokens=max_new_tokens, do_sample=False, repetition_penalty=1.0, **options
+                **inputs, max_new_tokens=max_new_tokens, repetition_penalty=1.0, **{"do_sample": False, **options}
             )
         tokens = sequence[0, inputs["input_ids"].shape[1] :].tolist()
         ends = self.model.generation_config.eos_token_id
@@ -83,7 +84,7 @@ class Oracle:
         def see_once(*args, **kwargs):
             if not kept:
                 kept.append(see(*args, **kwargs))
-            return kept[0]
+            return copy(kept[0])
 
         with patch.object(self.model.model, "get_image_features", see_once):
             yield

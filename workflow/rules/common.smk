@@ -1,6 +1,7 @@
 """The study, and the vocabulary that the rules are written in."""
 
 import json
+import re
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +28,9 @@ with readable_errors():
     study = Study(parse_config(config, origin=str(["config.yaml", *workflow.overwrite_configfiles][-1])))
     if workflow.is_main_process:
         preflight.check_config(study)
+
+# The scheduler's own chatter would bury the stages' progress lines.
+logger.addFilter(lambda record: not re.match(r"Select jobs to|Execute \d+ jobs", str(record.msg)))
 
 RESULTS = Path(study.config.results).expanduser()
 PYTHON = sys.executable

@@ -55,7 +55,7 @@ for module, generating in GENERATING_RULES.items():
         resources:
             **model_job(module),
         shell:
-            model_command(module)
+            model_command("{rule}")  # Snakemake reads this line when the job runs, long after the loop.
 
 
 rule score:

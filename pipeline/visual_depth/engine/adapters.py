@@ -1,6 +1,5 @@
 """LoRA adapters on the decoder: standard peft folders that also name their base model and cut."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +10,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from visual_depth.engine.vlm import VLM
 from visual_depth.errors import InputError
 from visual_depth.spec.variants import Cut
-from visual_depth.store.parquet import FORMAT_VERSION
+from visual_depth.store.adapter_record import read_record, write_record
 
-RECORD = "visual_depth.json"
 PROJECTIONS = "q_proj|k_proj|v_proj|o_proj|gate_proj|up_proj|down_proj"
 
 
@@ -50,18 +48,7 @@ def save_adapter(vlm: VLM, adapted: Any, folder: Path, cut: int, source: str) ->
     adapted.peft_config["default"].base_model_name_or_path = source
     adapted.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # An empty model card.
-    record = {"format_version": FORMAT_VERSION, "source": source, "signature": vlm.signature, "cut": cut}
-    (folder / RECORD).write_text(json.dumps(record, indent=2))
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    try:
-        record = json.loads((folder / RECORD).read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{folder} has no readable {RECORD}: {error}") from None
-    if record["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{folder} was written by a newer visual-depth: upgrade to read it")
-    return record
+    write_record(folder, source=source, signature=vlm.signature, cut=cut)
 
 
 def checked_record(vlm: VLM, folder: Path) -> dict[str, Any]:

@@ -48,12 +48,18 @@ def measure_cut(vlm: VLM, prompt: Prompt, cut: int) -> CutCost:
 
 
 def count_flops(work: Callable[[], object]) -> int:
-    """By torch's counter, which is told here about the fused CPU attention that it does not know."""
-    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    with FlopCounterMode(display=False, custom_mapping={attention: _attention_flops}) as counter:
+    """By torch's counter, which is told here about the two CPU kernels that it does not know."""
+    formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+    if torch.backends.mkldnn.is_available():
+        formulas[torch.ops.mkldnn._linear_pointwise] = _linear_flops
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         work()
     return counter.get_total_flops()
 
 
 def _attention_flops(query: torch.Size, key: torch.Size, *_: Any, **__: Any) -> int:
     return 4 * query.numel() * key[2]
+
+
+def _linear_flops(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * rows.numel() * weight[0]

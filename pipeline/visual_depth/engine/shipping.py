@@ -7,11 +7,12 @@ from pathlib import Path
 from peft import PeftModel
 from PIL.Image import Image
 
-from visual_depth.engine.adapters import checked_record, read_record
+from visual_depth.engine.adapters import checked_record
 from visual_depth.engine.loading import load_model
 from visual_depth.engine.strategies import Greedy
 from visual_depth.engine.vlm import VLM
 from visual_depth.spec.variants import Cut
+from visual_depth.store.adapter_record import read_record
 
 
 class CutModel:

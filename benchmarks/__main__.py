@@ -1,0 +1,107 @@
+"""Times each workload on each photo, checks the outputs against the baseline's, and prints a Markdown table."""
+
+import argparse
+import random
+import sys
+from statistics import fmean
+
+import torch
+import transformers
+from oracle import Oracle
+from PIL import Image
+from skimage import data
+
+from benchmarks.distillation import step_times
+from benchmarks.instruments import matmul_rate, peak_memory, phase_times
+from benchmarks.subjects import SUBJECTS
+from benchmarks.workloads import WORKLOADS, Work
+from visual_depth.engine.meter import count_flops, timed
+
+PHOTOS = ("chelsea", "coffee", "astronaut", "rocket", "camera", "coins", "clock")
+COLUMNS = (
+    "work | variants | engine s | vision, prefill, decode s | of matmul rate | peak GB | one `generate` s "
+    "| faster than `generate` each | faster than with vision kept | equal"
+)
+
+
+def compare(work: Work, oracle: Oracle, options: argparse.Namespace, seed: int) -> dict[str, float]:
+    """One photo's figures, in milliseconds. A sample of the variants stands for all in the baselines."""
+    with peak_memory(options.device) as peak, phase_times() as phases:
+        runs = [timed(work.engine) for _ in range(options.repeats)]
+    results, count = runs[0][0], len(work.stock)
+    chosen = random.Random(seed).sample(range(count), min(count, options.sample or count))
+    whole = chosen if not options.sample else chosen[:1]
+    calls = {index: timed(work.stock[index]) for index in whole[1:]}
+    with oracle.keeping_vision():  # The first call here still runs the tower.
+        calls[chosen[0]] = timed(work.stock[chosen[0]])
+        kept = {index: timed(work.stock[index]) for index in chosen}
+    compared = [tokens == results[index] for index, (tokens, _) in kept.items() if tokens is not None]
+    # What the tower adds to a call is the same for every variant.
+    vision = fmean(calls[index][1] - kept[index][1] for index in whole)
+    each_kept = fmean(milliseconds for _, milliseconds in kept.values())
+    return {
+        "engine": fmean(milliseconds for _, milliseconds in runs),
+        **{phase: phases[phase] / options.repeats for phase in ("vision", "prefill", "decode")},
+        "stock": count * (each_kept + vision),
+        "kept": count * each_kept + vision,
+        "peak": peak[0],
+        "equal": sum(compared),
+        "compared": len(compared),
+    }
+
+
+def table_row(name: str, count: int, photos: list[dict[str, float]], share: float) -> str:
+    total = {key: sum(photo[key] for photo in photos) for key in photos[0]}
+    seconds = {key: value / len(photos) / 1000 for key, value in total.items()}
+
+    def speed_up(baseline: str) -> str:
+        ratios = [photo[baseline] / photo["engine"] for photo in photos]
+        return f"{total[baseline] / total['engine']:.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
+
+    return (
+        f"| {name} | {count} | {seconds['engine']:.2f} "
+        f"| {seconds['vision']:.2f}, {seconds['prefill']:.2f}, {seconds['decode']:.2f} | {share:.0%} "
+        f"| {max(photo['peak'] for photo in photos) / 1e9:.1f} | {seconds['stock'] / count:.2f} "
+        f"| {speed_up('stock')} | {speed_up('kept')} | {total['equal']}/{total['compared']} |"
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--model", choices=SUBJECTS, default="smolvlm")
+    parser.add_argument("--work", nargs="+", choices=[*WORKLOADS, "distil"], default=["distil", *WORKLOADS])
+    parser.add_argument("--photos", type=int, choices=range(1, len(PHOTOS) + 1), default=5)
+    parser.add_argument("--repeats", type=int, default=1, help="of the engine, on each photo")
+    parser.add_argument("--sample", type=int, default=6, help="variants per photo that the baselines run; 0 for all")
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    photos = [Image.fromarray(getattr(data, name)()).convert("RGB") for name in PHOTOS[: options.photos]]
+    vlm, oracle = SUBJECTS[options.model](options.device, False)
+    dtype, rate = vlm.model.dtype, matmul_rate(options.device, vlm.model.dtype)
+    device = torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    print(f"{options.model}, {dtype}, {device}, {rate / 1e9:,.0f} GFLOP/s; {vars(options)}")
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
+    if "distil" in options.work:
+        ours, plain = (time / 1000 for time in step_times(vlm, oracle, photos[:4]))
+        print(f"A distillation step on {len(photos[:4])} photos: {ours:.2f} s; plain peft: {plain:.2f} s\n")
+
+    print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|")
+    unequal = 0.0
+    for name in (name for name in WORKLOADS if name in options.work):
+        if name == "tiled" and options.model == "smolvlm":
+            del vlm, oracle
+            vlm, oracle = SUBJECTS[options.model](options.device, True)
+        works = [WORKLOADS[name](vlm, oracle, photo) for photo in photos]
+        flops = count_flops(works[0].engine)  # Also the engine's warm-up.
+        works[0].stock[0]()
+        figures = [compare(work, oracle, options, seed) for seed, work in enumerate(works)]
+        print(table_row(name, len(works[0].stock), figures, flops / figures[0]["engine"] * 1000 / rate), flush=True)
+        unequal += sum(photo["compared"] - photo["equal"] for photo in figures)
+    # In bfloat16 another batch shape is enough to change a token.
+    return int(dtype == torch.float32 and unequal > 0)
+
+
+sys.exit(main())

@@ -1,0 +1,47 @@
+"""One optimiser step at half depth, beside a plain peft step on the stock model."""
+
+from functools import partial
+
+import torch
+from oracle import Oracle
+from peft import LoraConfig, get_peft_model
+from PIL.Image import Image
+
+from benchmarks.workloads import CAPTION
+from visual_depth.engine.adapters import PROJECTIONS, new_adapter
+from visual_depth.engine.distiller import Distiller
+from visual_depth.engine.meter import timed
+from visual_depth.engine.training import Example
+from visual_depth.engine.vlm import VLM
+
+TARGET = list(range(200, 224))
+STEPS = 3  # The first warms up.
+SETTINGS = {"seed": 0, "learning_rate": 2e-4, "loss": "cross_entropy", "gradient_checkpointing": False}
+
+
+def step_times(vlm: VLM, oracle: Oracle, images: list[Image]) -> tuple[float, float]:
+    """Milliseconds, ours and plain. We read vision features that were computed before; peft runs the tower."""
+    cut = vlm.layers // 2
+    examples = [Example(vlm.encoder([image], CAPTION), TARGET) for image in images]
+    with new_adapter(vlm, cut, rank=16, alpha=32, dropout=0.05) as adapted:
+        distiller = Distiller(vlm.decoder, adapted, cut, SETTINGS | {"micro_batch_size": len(images)})
+        ours = min(timed(partial(distiller.step, examples))[1] for _ in range(STEPS))
+
+    targets = rf".*(text|language)_model\..*\.({PROJECTIONS})"
+    plain = get_peft_model(oracle.model, LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, target_modules=targets))
+    optimiser = torch.optim.AdamW([weight for weight in plain.parameters() if weight.requires_grad], lr=2e-4)
+    rows = [oracle.extended(oracle.inputs([image.resize(images[0].size)], CAPTION), TARGET) for image in images]
+    batch = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+    labels = batch["input_ids"].clone()
+    labels[:, : -len(TARGET)] = -100
+
+    def step() -> None:
+        with oracle.hiding(oracle.is_image(batch), cut):
+            plain(**batch, labels=labels, use_cache=False).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    plain.train()
+    stock = min(timed(step)[1] for _ in range(STEPS - 1))
+    plain.unload().eval()
+    return ours, stock

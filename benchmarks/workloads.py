@@ -1,0 +1,89 @@
+"""Each workload as the engine does it, and as a list of stock calls that do the same."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from oracle import Oracle
+from PIL.Image import Image
+
+from visual_depth import Cut, Substitute
+from visual_depth.engine.beams import Beams
+from visual_depth.engine.strategies import Greedy, Sampling
+from visual_depth.engine.vlm import VLM
+from visual_depth.measures.geometry import measure
+from visual_depth.spec.variants import Variant
+
+CAPTION = "Describe the image in one line."
+QUESTION = "What is the main subject of the image? Answer briefly."
+SAMPLERS = ({"top_p": 0.9}, {"top_k": 50}, {"temperature": 0.7})
+
+
+@dataclass(frozen=True)
+class Work:
+    engine: Callable[[], list[Any]]
+    stock: list[Callable[[], Any]]  # One call for each of the engine's results; None where none can be equal.
+
+
+def _stock(oracle: Oracle, image: Image, text: str, variant: Variant | None, length: int, **options: Any) -> Any:
+    tokens = oracle.generate(oracle.inputs([image], text), variant, length, **options)
+    return None if options.get("do_sample") else tokens
+
+
+def _sweep(variants: list[Variant], text: str, length: int, vlm: VLM, oracle: Oracle, image: Image) -> Work:
+    return Work(
+        lambda: [output.token_ids for output in vlm.sweep([image], text, variants, length)],
+        [partial(_stock, oracle, image, text, variant, length) for variant in variants],
+    )
+
+
+def all_cuts(text: str, length: int, vlm: VLM, oracle: Oracle, image: Image) -> Work:
+    return _sweep([Cut(cut) for cut in range(vlm.layers + 1)], text, length, vlm, oracle, image)
+
+
+def uncut(vlm: VLM, oracle: Oracle, image: Image) -> Work:
+    return _sweep([Cut(vlm.layers)], CAPTION, 32, vlm, oracle, image)
+
+
+def grid(vlm: VLM, oracle: Oracle, image: Image) -> Work:
+    states = range(0, vlm.layers + 1, 2)
+    pairs = [(source, target) for target in states for source in states if source < target]
+    variants: list[Variant] = [Substitute(modality, *pair) for modality in ("image", "text") for pair in pairs]
+    return _sweep(variants, CAPTION, 32, vlm, oracle, image)
+
+
+def decoding(vlm: VLM, oracle: Oracle, image: Image) -> Work:
+    """Three cuts under greedy, beam, and three repeats of each sampler."""
+    cuts = [Cut(vlm.layers * quarter // 4) for quarter in (1, 2, 3)]
+    strategies = [Greedy(32), Beams(32, 4), *(Sampling(32, seed, **each) for each in SAMPLERS for seed in "abc")]
+    options = [{}, {"num_beams": 4}, *({"do_sample": True, "top_k": 0, **each} for each in SAMPLERS for _ in "abc")]
+
+    def engine() -> list[list[int]]:
+        outputs = vlm.generate([vlm.encoder([image], CAPTION)], cuts, strategies)[0]
+        return [output.token_ids for by_strategy in outputs for output in by_strategy]
+
+    return Work(engine, [partial(_stock, oracle, image, CAPTION, cut, 32, **each) for cut in cuts for each in options])
+
+
+def geometry(vlm: VLM, oracle: Oracle, image: Image) -> Work:
+    def measured(*modalities: Any) -> int:
+        return sum(len(list(measure(states.double().cpu().numpy()))) for states in modalities)
+
+    def stock() -> int:
+        inputs = oracle.inputs([image], CAPTION)
+        states, is_image = oracle.states(inputs), oracle.is_image(inputs)
+        return measured(states[:, is_image], states[:, ~is_image])
+
+    return Work(lambda: [measured(*vars(vlm.states([image], CAPTION)).values())], [stock])
+
+
+WORKLOADS: dict[str, Callable[[VLM, Oracle, Image], Work]] = {
+    "caption": partial(all_cuts, CAPTION, 32),
+    "token": partial(all_cuts, QUESTION, 1),
+    "grid": grid,
+    "decoding": decoding,
+    "uncut": uncut,
+    "geometry": geometry,
+    "tiled": partial(all_cuts, QUESTION, 8),
+}

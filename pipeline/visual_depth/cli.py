@@ -1,0 +1,73 @@
+"""The `visual-depth` command. Each subcommand is a module of `commands`, imported when it is asked for."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+from visual_depth.errors import InputError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="visual-depth", description="How deep does a vision-language model need to process its image tokens?"
+    )
+    parser.add_argument("--version", action="version", version=version("visual-depth"))
+    subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, text: str, with_config: bool = False) -> argparse.ArgumentParser:
+        subparser = subcommands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        subparser.set_defaults(module=module)
+        if with_config:
+            subparser.add_argument("--config", type=Path, help="your study; without it, the demo")
+        return subparser
+
+    run = command("run", "run", "run a study: all of it, or the named targets", with_config=True)
+    run.add_argument("--profile", help="`slurm`, or a Snakemake profile of your own")
+    run.usage = "%(prog)s [--config CONFIG] [--profile PROFILE] [TARGET ...] [Snakemake's options, such as -n]"
+
+    init = command("init", "init", "write a commented config to start from")
+    init.add_argument("path", type=Path, nargs="?", default=Path("config.yaml"))
+    command("plan", "plan", "print the jobs, generations, disk and device memory of a study", with_config=True)
+    command("prefetch", "prefetch", "download a study's models and datasets, for offline nodes", with_config=True)
+
+    audit = command("audit", "audit", "verify every stored file; exit 1 if one is damaged")
+    audit.add_argument("results", type=Path)
+    audit.add_argument("--json", action="store_true", dest="as_json", help="print a list of objects")
+    show = command("show", "show", "print a stored file's provenance, lineage and first rows")
+    show.add_argument("file", type=Path)
+
+    export = command("export", "export", "write a folder that `load_cut` runs: a cut, and its adapter")
+    export.add_argument("results", type=Path)
+    export.add_argument("folder", type=Path)
+    export.add_argument("--model", help="needed if the study has several")
+    export.add_argument("--dataset", help="whose recommendation and adapter to take; by default, all tasks'")
+    export.add_argument("--cut", type=int, help="by default, the recommended one")
+    export.add_argument("--no-adapter", action="store_true", help="leave out the adapter even if there is one")
+
+    trial = command("try", "trial", "print a model's answer at every cut")
+    trial.add_argument("image", type=Path)
+    trial.add_argument("prompt")
+    trial.add_argument("--model", default=DEFAULT_MODEL, help="a Hub id or a folder")
+    trial.add_argument("--max-new-tokens", type=int, default=32)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    known, others = parser.parse_known_args(argv)
+    arguments = vars(known)
+    module = arguments.pop("module")
+    if module == "run":
+        arguments["for_snakemake"] = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    try:
+        return import_module(f"visual_depth.commands.{module}").main(**arguments) or 0
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,71 @@
+"""Writes a folder that `load_cut` runs."""
+
+import shutil
+from pathlib import Path
+
+import polars as pl
+
+from visual_depth.errors import InputError
+from visual_depth.store import parquet
+from visual_depth.store.adapter_record import read_record, write_record
+from visual_depth.store.atomic import atomic
+
+ALL_TASKS = "all tasks"
+
+
+def main(
+    results: Path, folder: Path, model: str | None, dataset: str | None, cut: int | None, no_adapter: bool
+) -> None:
+    if folder.exists() and any(folder.iterdir()):
+        raise InputError(f"{folder} is not empty: name a new folder")
+    scores = sorted(results.glob("scores/*/*/*.parquet"))
+    if not scores:
+        raise InputError(f"{results} holds no scored generations: run the study first")
+    model = _chosen("model", model, {path.parent.name for path in scores})
+    scores = [path for path in scores if path.parent.name == model]
+    datasets = {path.stem for path in scores}
+    if dataset or len(datasets) == 1:
+        dataset = _chosen("dataset", dataset, datasets)
+
+    adapters = results / "adapters" / model / dataset if dataset and not no_adapter else None
+    if cut is None:
+        cut, adapted = _recommended(results, model, dataset or ALL_TASKS, with_adapter=adapters is not None)
+        adapters = adapters if adapted else None
+    layers = pl.read_parquet(results / "models" / f"{model}.parquet", glob=False)["layers"].item()
+    if not 0 <= cut <= layers:
+        raise InputError(f"cut {cut} is outside the 0..{layers} layers of '{model}'")
+    adapter = adapters / f"cut-{cut}" if adapters and (adapters / f"cut-{cut}").is_dir() else None
+
+    ran_as = parquet.verified(scores[0]).provenance["models"][model]
+    record = {key: ran_as[key] for key in ("source", "revision", "dtype", "processor")}
+    with atomic(folder.resolve()) as draft:
+        draft.mkdir()
+        if adapter:
+            parquet.verified(adapter / "loss.parquet")
+            record["signature"] = read_record(adapter)["signature"]
+            for file in adapter.glob("adapter_*"):
+                shutil.copy(file, draft)
+        write_record(draft, cut=cut, **record)
+    print(f"Wrote {folder}: '{model}' cut at {cut} of {layers}, {'with its' if adapter else 'with no'} adapter.")
+    print(f"  from visual_depth import load_cut\n  model = load_cut({str(folder)!r})\n  model.generate([image], prompt)")
+
+
+def _chosen(kind: str, name: str | None, names: set[str]) -> str:
+    if name is None and len(names) == 1:
+        return next(iter(names))
+    if name not in names:
+        raise InputError(f"--{kind} must be one of: {', '.join(sorted(names))}")
+    return name
+
+
+def _recommended(results: Path, model: str, dataset: str, with_adapter: bool) -> tuple[int, bool]:
+    """The shallowest confirmed cut, and whether it needs its adapter."""
+    table = results / "tables" / "recommendation.parquet"
+    if not table.exists():
+        raise InputError(f"{table} does not exist: finish the study, or choose a --cut")
+    rows = pl.read_parquet(table, glob=False).filter(with_adapter | ~pl.col("adapted"), model=model, dataset=dataset)
+    if not rows["confirmed"].any():
+        notes = "".join(f"\n  cut {cut}: {note}" for cut, note in rows["cut", "note"].iter_rows())
+        raise InputError(f"no cut is confirmed for '{model}' on '{dataset}'. To export one anyway, give --cut.{notes}")
+    cut, adapted = rows.filter("confirmed").sort("cut", "adapted")["cut", "adapted"].row(0)
+    return cut, adapted

@@ -1,0 +1,22 @@
+"""Prints one image's answer at every cut."""
+
+from pathlib import Path
+
+from visual_depth.errors import InputError
+from visual_depth.spec.variants import Cut
+from visual_depth.tasks.images import open_image
+
+
+def main(image: Path, prompt: str, model: str, max_new_tokens: int) -> None:
+    try:
+        picture = open_image(image.read_bytes())
+    except InputError as error:
+        raise InputError(f"{image}: {error}") from None
+
+    from visual_depth.engine.loading import load_model  # After the image, whose faults should show at once.
+
+    vlm = load_model(model)
+    outputs = vlm.sweep([picture], prompt, [Cut(cut) for cut in range(vlm.layers + 1)], max_new_tokens)
+    print(f"cut  answer (0 never sees the image; {vlm.layers} is the uncut model)")
+    for cut, output in enumerate(outputs):
+        print(f"{cut:3}  {output.text!r}")

@@ -1,0 +1,87 @@
+"""Whether each stored file is what it was when written, and still follows from its inputs."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from visual_depth.errors import InputError
+from visual_depth.store import parquet
+from visual_depth.store.schemas import SCHEMAS
+from visual_depth.store.versions import RULE_VERSIONS
+
+State = Literal["sound", "stale", "damaged", "missing input"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    path: str
+    state: State
+    reason: str | None
+    bytes: int
+    stage: str | None = None
+    rows: int | None = None
+    checksum: str | None = None
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+
+class Audit:
+    """Paths are relative to the results folder, so it can be moved or copied."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._findings: dict[str, Finding] = {}
+
+    def everything(self) -> list[Finding]:
+        names = (path.relative_to(self._root) for path in sorted(self._root.rglob("*.parquet")))
+        stored = [self.of(name.as_posix()) for name in names if not any(part[0] == "." for part in name.parts)]
+        return stored + [attached for finding in stored for attached in self._attachments(finding)]
+
+    def of(self, name: str) -> Finding:
+        if name not in self._findings:
+            self._findings[name] = self._examine(name)
+        return self._findings[name]
+
+    def _examine(self, name: str) -> Finding:
+        path = self._root / name
+        size = path.stat().st_size
+        try:
+            footer = parquet.read_footer(path)
+        except InputError as error:
+            return Finding(name, "damaged", str(error).removeprefix(f"{path} "), size)
+        if not parquet.is_intact(path, footer):
+            return Finding(name, "damaged", "its content does not match its checksum", size)
+        state, reason = self._state(footer)
+        provenance = footer.provenance
+        return Finding(name, state, reason, size, provenance["stage"], footer.rows, footer.checksum, provenance)
+
+    def _state(self, footer: parquet.Footer) -> tuple[State, str | None]:
+        provenance = footer.provenance
+        if provenance["format_version"] > parquet.FORMAT_VERSION:
+            raise InputError(f"{self._root} was written by a newer visual-depth: upgrade to audit it")
+        if not footer.schema.equals(SCHEMAS[provenance["kind"]]):
+            return "damaged", f"its columns are not those of {provenance['kind']}"
+        present = {name: sum_ for name, sum_ in provenance["inputs"].items() if (self._root / name).exists()}
+        if not provenance.get("transient_inputs"):
+            for name in sorted(provenance["inputs"].keys() - present):
+                return "missing input", f"{name} is gone"
+        if provenance["stage_version"] != RULE_VERSIONS[provenance["stage"]]:
+            return "stale", f"it was made by version {provenance['stage_version']} of {provenance['stage']}"
+        for name, checksum in present.items():
+            # A file that was damaged since does not taint what was made from it while it was whole.
+            source = self.of(name)
+            if source.state == "stale" or (source.state != "damaged" and source.checksum != checksum):
+                return "stale", f"{name} {'is stale' if source.checksum == checksum else 'has changed'}"
+        return "sound", None
+
+    def _attachments(self, owner: Finding) -> list[Finding]:
+        """The files that `owner` vouches for, such as an adapter's weights."""
+        findings = []
+        for name, digest in owner.provenance.get("attachments", {}).items():
+            relative = Path(owner.path).with_name(name)
+            path = self._root / relative
+            state, reason = owner.state, owner.reason
+            if not path.exists() or parquet.file_digest(path) != digest:
+                state, reason = "damaged", "its content does not match its checksum" if path.exists() else "it is gone"
+            size = path.stat().st_size if path.exists() else 0
+            findings.append(Finding(relative.as_posix(), state, reason, size, owner.stage, None, digest, owner.provenance))
+        return findings
