@@ -22,3 +22,13 @@ def tiny_folder(tmp_path_factory):
     from tiny_models import save_tiny_model
 
     return cache(lambda family, seed=0: save_tiny_model(family, tmp_path_factory.mktemp(family), seed))
+
+
+@pytest.fixture(scope="session")
+def unbroken(tiny_folder, tmp_path_factory):
+    """The short study, run here and undisturbed."""
+    from tiny_study import SHORT, SHORT_TARGETS, TinyStudy
+
+    study = TinyStudy(tmp_path_factory.mktemp("unbroken"), tiny_folder("llava"), **SHORT)
+    study.run(*SHORT_TARGETS)
+    return study

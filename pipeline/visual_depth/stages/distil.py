@@ -15,7 +15,7 @@ from visual_depth.engine.distiller import Distiller
 from visual_depth.engine.training import Example
 from visual_depth.stages import interruption
 from visual_depth.stages.job import Job
-from visual_depth.stages.progress import with_progress
+from visual_depth.stages.progress import report, with_progress
 from visual_depth.stages.shard import Shard
 from visual_depth.store import parquet
 from visual_depth.store.atomic import atomic, remove_drafts
@@ -63,6 +63,7 @@ def _train(shard: Shard, distiller: Distiller, batches: list[list[int]]) -> None
         distiller.restore(checkpoint)
     remaining, saved = batches[len(distiller.losses) :], time.monotonic()
     with interruption.deferred() as interrupted:
+        report(shard.job, f"training from step {len(distiller.losses) + 1} of {len(batches)}")
         for _, examples in zip(
             with_progress(shard.job, remaining, "steps"), _examples(shard, remaining), strict=True
         ):

@@ -38,6 +38,8 @@ class Shard:
             for start in range(0, len(indices), at_once)
         }
         missing = [part for part in batches if not part.exists()]
+        if missing:
+            self.model  # noqa: B018 - loaded first, so that loading does not count towards the time left
         for part in with_progress(self.job, missing, "samples" if at_once == 1 else "batches"):
             cases = [self.cases[index] for index in batches[part]]
             parquet.write(part, "generations", [list(rows_of(self, cases))], self.model.provenance)

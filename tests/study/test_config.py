@@ -1,0 +1,95 @@
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from visual_depth import InputError
+from visual_depth.cli import main
+from visual_depth.spec.config import Config, read_yaml
+from visual_depth.spec.cuts import resolve_cuts, substitution_pairs
+from visual_depth.spec.reference import reference
+from visual_depth.study.bundle import BUNDLE, DEMO, load_config
+from visual_depth.study.estimate import estimates
+from visual_depth.study.study import Study
+
+PAPER = BUNDLE / "workflow/configs/paper.yaml"
+
+
+@pytest.fixture
+def config(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "my.yaml").write_text(text, encoding)
+        return load_config(tmp_path / "my.yaml")
+
+    return load
+
+
+def test_the_demos_sections_are_the_defaults():
+    demo = read_yaml(DEMO)
+    assert load_config(None) == Config(models=demo["models"], datasets=demo["datasets"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_as_people_type_it(config, encoding):
+    typed = "Truncation: {Cuts: '12, 50 %'}\r\nrecovery: {learning-rate: 1e-4}\r\ngeometry:\r\nDatasets: [{name: 2024, format: Demo, stages: Geometry}]"
+    clean = "truncation: {cuts: [12, 50%]}\nrecovery: {learning_rate: 0.0001}\ndatasets: [{name: '2024', format: demo, stages: [geometry]}]"
+    assert config(typed, encoding) == config(clean)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("truncaton: {}", "unknown key 'truncaton'; the nearest valid key is 'truncation'"),
+        ("datasets: [{name: a, format: demo, limt: 3}]", r"datasets\[0\]: unknown key 'limt'.*'limit'"),
+        ("datasets: [{name: a, format: photos}]", r"datasets\[0\].format: .*'folder'.*not 'photos'"),
+        ("datasets: [{name: a, format: folder}]", "needs a `source`"),
+        ("datasets: [{name: a, format: demo}, {name: A, format: demo}]", "2 entries are named 'a'"),
+        ("models: [{name: ../up, source: a/b}]", "will name a folder"),
+        ("truncation: {cuts: [0.5]}", "neither a layer"),
+        ("truncation: {cuts: [150%]}", "neither a layer"),
+        ("seed: 1\nseed: 2", "(?s)'seed' is given twice.*line 2"),
+        ("- a", "expected keys"),
+    ],
+)
+def test_a_wrong_config_names_the_file_the_key_and_the_cause(config, text, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        config(text)
+    assert "my.yaml" in str(refusal.value)
+
+
+def test_shares_round_half_up():
+    assert resolve_cuts(["25%", "75%", "15%", 8], 30) == [5, 8, 23]
+
+
+@given(st.integers(1, 80), st.integers(1, 90))
+def test_the_grid_always_reaches_the_last_state(layers, step):
+    pairs = substitution_pairs(layers, step)
+    assert (0, layers) in pairs
+    assert all(source % step == 0 and source < target for source, target in pairs)
+
+
+def test_the_papers_study_is_planned_without_a_download(monkeypatch, capsys):
+    monkeypatch.setattr("visual_depth.study.subjects.read_config", None)
+    planned = {(stage, model): estimate for stage, model, estimate in estimates(Study(load_config(PAPER)))}
+    truncation = planned["truncation", "llava-1.5-7b"]
+    assert (truncation.model_jobs, truncation.generations) == (2 * 15, 3 * 1901 * (33 + 4))
+    assert {model for stage, model in planned if stage == "reasoning"} == {"llava-1.5-7b", "qwen2.5-vl-7b"}
+    assert main(["plan", "--config", str(PAPER)]) == 0
+    assert "211,011" in capsys.readouterr().out
+
+
+def test_init_writes_the_demo_and_overwrites_nothing(tmp_path):
+    assert [main(["init", str(tmp_path / "new.yaml")]) for _ in range(2)] == [0, 1]
+    assert load_config(tmp_path / "new.yaml") == load_config(None)
+
+
+def test_the_config_reference_is_current():
+    assert (BUNDLE / "docs/config.md").read_text() == reference(), "run `python -m visual_depth.spec.reference`"
+
+
+def test_planning_drawing_and_auditing_import_no_torch():
+    modules = ["study.preflight", "stages.figure", "stages.report", "stages.tables", "stages.geometry", "commands.audit"]
+    code = "".join(f"import visual_depth.{module}\n" for module in modules) + "import sys; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -1,0 +1,27 @@
+import os
+import subprocess
+import sys
+
+import yaml
+from tiny_study import TinyStudy
+
+from visual_depth.study.bundle import BUNDLE
+
+
+def test_the_wheel_alone_draws_a_figure_in_a_folder_with_spaces(tiny_folder, tmp_path):
+    pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "my packages"
+    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, BUNDLE], check=True)
+    subprocess.run([*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl")], check=True)
+    study = TinyStudy(tmp_path / "my study", tiny_folder("llava"))
+    output = study.run("fig_truncation", env=os.environ | {"PYTHONPATH": str(site)})
+    assert str(site / "visual_depth" / "bundle" / "profiles") in output
+    assert (study.results / "figures" / "truncation.png").stat().st_size
+    assert yaml.safe_load((site / "visual_depth/bundle/slurm/config.yaml").read_text())["executor"] == "submitit"
+
+
+def test_the_papers_study_has_a_dry_run_with_no_network(tmp_path):
+    snakemake = [sys.executable, "-m", "snakemake", "all", "--dry-run", "--profile", "slurm"]
+    arguments = ["--configfile", "workflow/configs/paper.yaml", "--config", f"results={tmp_path}"]
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    output = subprocess.check_output([*snakemake, *arguments], cwd=BUNDLE, env=env, text=True, stderr=subprocess.STDOUT)
+    assert ["distil", "16"] in [line.split() for line in output.splitlines()]
