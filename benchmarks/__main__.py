@@ -7,7 +7,6 @@ from statistics import fmean
 
 import torch
 import transformers
-from oracle import Oracle
 from PIL import Image
 from skimage import data
 
@@ -15,6 +14,7 @@ from benchmarks.distillation import step_times
 from benchmarks.instruments import matmul_rate, peak_memory, phase_times
 from benchmarks.subjects import SUBJECTS
 from benchmarks.workloads import WORKLOADS, Work
+from oracle import Oracle
 from visual_depth.engine.meter import count_flops, timed
 
 PHOTOS = ("chelsea", "coffee", "astronaut", "rocket", "camera", "coins", "clock")

@@ -3,11 +3,11 @@
 from functools import partial
 
 import torch
-from oracle import Oracle
 from peft import LoraConfig, get_peft_model
 from PIL.Image import Image
 
 from benchmarks.workloads import CAPTION
+from oracle import Oracle
 from visual_depth.engine.adapters import PROJECTIONS, new_adapter
 from visual_depth.engine.distiller import Distiller
 from visual_depth.engine.meter import timed

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import tiny_models
 import torch
-from oracle import Oracle
 from transformers import AutoModelForImageTextToText, CLIPImageProcessor, Qwen2VLImageProcessor
 
+import tiny_models
+from oracle import Oracle
 from visual_depth import load_model
 from visual_depth.engine.vlm import VLM
 from visual_depth.families.registry import FAMILIES

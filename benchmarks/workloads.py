@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from oracle import Oracle
 from PIL.Image import Image
 
+from oracle import Oracle
 from visual_depth import Cut, Substitute
 from visual_depth.engine.beams import Beams
 from visual_depth.engine.strategies import Greedy, Sampling

@@ -26,9 +26,7 @@ class Oracle:
 
     def inputs(self, images, text, reply=""):
         content = [{"type": "image"}] * len(images) + [{"type": "text", "text": text}]
-        chat = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
+        chat = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
         inputs = self.processor(text=[chat + reply], images=[images] if images else None, return_tensors="pt")
         return inputs.to(self.model.device, self.model.dtype)
 
@@ -57,9 +55,7 @@ class Oracle:
         states = []
         with ExitStack() as hooks:
             for module in [*self.decoder.layers, self.decoder.norm]:
-                hooks.enter_context(
-                    module.register_forward_pre_hook(lambda _, args: states.append(args[0][0]))
-                )
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, args: states.append(args[0][0])))
             self.model(**inputs, use_cache=False)
         return torch.stack(states)
 

@@ -72,9 +72,7 @@ def llava():
 
 def llava_next():
     grids = {"image_grid_pinpoints": [[24, 48], [48, 24]]}
-    return _llava(
-        hf.LlavaNextProcessor, hf.LlavaNextConfig, hf.LlavaNextImageProcessor(**CLIP_SIZE, **grids), **grids
-    )
+    return _llava(hf.LlavaNextProcessor, hf.LlavaNextConfig, hf.LlavaNextImageProcessor(**CLIP_SIZE, **grids), **grids)
 
 
 def smolvlm():
@@ -101,9 +99,7 @@ def _qwen(processor_class, config_class, model_type, tower):
     images = hf.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 16 * 16, "longest_edge": 40 * 40})
     template = TEMPLATE.replace("IMAGE", "<|in|><|image_pad|><|out|>")
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
-    return processor_class(
-        images, tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=template
-    ), config_class(
+    return processor_class(images, tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=template), config_class(
         text_config=_decoder(tokenizer, model_type, rope_parameters=rope),
         vision_config={"depth": 2, "num_heads": 2, "patch_size": 4, **tower},
         **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in markers.items()},
@@ -129,9 +125,7 @@ def internvl():
     )
     images = hf.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=3)
     template = TEMPLATE.replace("IMAGE", "<IMG>\n")
-    processor = hf.InternVLProcessor(
-        images, tokenizer, hf.InternVLVideoProcessor(), 4, chat_template=template
-    )
+    processor = hf.InternVLProcessor(images, tokenizer, hf.InternVLVideoProcessor(), 4, chat_template=template)
     return processor, hf.InternVLConfig(
         text_config=_decoder(tokenizer, "qwen2"),
         vision_config={"image_size": [32, 32], "patch_size": [8, 8], **TOWER},

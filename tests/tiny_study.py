@@ -9,6 +9,7 @@ from pathlib import Path
 import polars as pl
 import yaml
 from polars.testing import assert_frame_equal
+
 from tiny_models import picture
 
 COMMAND = [str(Path(sys.executable).with_name("visual-depth"))]
@@ -28,7 +29,9 @@ class TinyStudy:
         shutil.copytree(model, folder / "tiny")
         for index in range(7):
             picture(index).save(folder / f"{index}.png")
-        rows = [f"{index}.png,What is number {index}?,00{index},{'train' if index > 3 else 'test'}" for index in range(7)]
+        rows = [
+            f"{index}.png,What is number {index}?,00{index},{'train' if index > 3 else 'test'}" for index in range(7)
+        ]
         (folder / "questions.csv").write_text("\n".join(["image,question,answer,split", *rows]))
         self.config = {"models": [{"name": "tiny", "source": "./tiny"}], "datasets": [QUESTIONS], **config}
 

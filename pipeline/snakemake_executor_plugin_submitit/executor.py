@@ -50,9 +50,7 @@ class Executor(RemoteExecutor):
 
     def __post_init__(self) -> None:
         if not shutil.which("sbatch"):
-            raise WorkflowError(
-                "sbatch is not on the PATH: run this on a SLURM cluster, or without --profile."
-            )
+            raise WorkflowError("sbatch is not on the PATH: run this on a SLURM cluster, or without --profile.")
         if "SLURM_JOB_ID" in os.environ:
             _forget_own_allocation()
         cancel_abandoned_runs()
@@ -116,9 +114,7 @@ class Executor(RemoteExecutor):
             for submission in active_jobs:
                 yield submission
             return
-        if strays := [
-            entry.id for entry in queue.values() if entry.name in self.given_up and not entry.ended
-        ]:
+        if strays := [entry.id for entry in queue.values() if entry.name in self.given_up and not entry.ended]:
             with suppress(slurm.SlurmError):  # the next round tries again
                 slurm.cancel(strays)
         for submission in active_jobs:
@@ -186,7 +182,5 @@ def _forget_own_allocation() -> None:
 
 
 def _describe(job: JobExecutorInterface) -> str:
-    wildcards = [
-        f"{name}={value}" for spec in job.get_target_spec() for name, value in spec.wildcards_dict.items()
-    ]
+    wildcards = [f"{name}={value}" for spec in job.get_target_spec() for name, value in spec.wildcards_dict.items()]
     return f"{job.name} ({', '.join(wildcards)})" if wildcards else job.name

@@ -18,26 +18,18 @@ class ExecutorSettings(ExecutorSettingsBase):
     gpu_partition: str | None = field(
         default=None, metadata={"help": "The same, for those that ask for a GPU.", "type": str}
     )
-    warning_seconds: int = field(
-        default=90, metadata={"help": "How long before its time limit a job is told to save."}
-    )
+    warning_seconds: int = field(default=90, metadata={"help": "How long before its time limit a job is told to save."})
     max_requeues: int = field(default=20, metadata={"help": "How often a job may requeue itself."})
 
 
-def submitit_parameters(
-    resources: Mapping[str, Any], threads: int, settings: ExecutorSettings
-) -> dict[str, Any]:
+def submitit_parameters(resources: Mapping[str, Any], threads: int, settings: ExecutorSettings) -> dict[str, Any]:
     given = {name: value for name, value in resources.items() if value not in (None, "")}
     gres = _generic_resources(given)
     partition = (settings.gpu_partition if _has_gpu(gres) else None) or settings.partition
     cpus = max(1, int(given.get("cpus_per_task", threads)))
     minutes = int(given.get("runtime", DEFAULT_MINUTES))
     extra = shlex.split(given.get("slurm_extra", ""))
-    memory = (
-        {"mem_per_cpu": given["mem_mb_per_cpu"]}
-        if "mem_mb_per_cpu" in given
-        else {"mem": given.get("mem_mb")}
-    )
+    memory = {"mem_per_cpu": given["mem_mb_per_cpu"]} if "mem_mb_per_cpu" in given else {"mem": given.get("mem_mb")}
     return {
         "partition": given.get("slurm_partition", partition),
         "account": given.get("slurm_account"),

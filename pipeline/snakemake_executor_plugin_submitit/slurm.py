@@ -33,9 +33,7 @@ class QueueEntry:
 
 def queue() -> dict[str, QueueEntry]:
     """This user's jobs by id, with those that ended in the last minutes."""
-    listing = _call(
-        "squeue", f"--user={os.getuid()}", "--all", "--states=all", "--noheader", "--format=%i|%T|%j"
-    )
+    listing = _call("squeue", f"--user={os.getuid()}", "--all", "--states=all", "--noheader", "--format=%i|%T|%j")
     entries = (QueueEntry(*line.split("|", 2)) for line in listing.splitlines() if line.count("|") >= 2)
     return {entry.id: entry for entry in entries}
 

@@ -43,9 +43,7 @@ def test_a_refused_request_fails_with_the_reason(study):
 
 def test_passing_failures_of_sbatch_and_squeue_leave_one_writer(study):
     timeout = "echo 'error: Socket timed out on send/recv operation' >&2; exit 1"
-    study.shim(
-        "sbatch", f'if ((call == 1)); then exit 1; elif ((call == 2)); then $real "$@" >stray; {timeout}; fi'
-    )
+    study.shim("sbatch", f'if ((call == 1)); then exit 1; elif ((call == 2)); then $real "$@" >stray; {timeout}; fi')
     study.shim("squeue", f"if ((call % 2)); then {timeout}; fi")
     controller = study.start("a.done", "--retries=0")
     study.await_events("a", "started")

@@ -13,9 +13,7 @@ TEXT = "What is this?"
 def test_the_formula_agrees_with_a_counter(vlm, images, cut, monkeypatch):
     monkeypatch.setattr(vlm, "end_tokens", [])
     prompt = vlm.encoder(images, TEXT)
-    prefill, whole = (
-        count_flops(lambda n=n: vlm.generate([prompt], [Cut(cut)], [Greedy(n)])) for n in (1, 6)
-    )
+    prefill, whole = (count_flops(lambda n=n: vlm.generate([prompt], [Cut(cut)], [Greedy(n)])) for n in (1, 6))
     flops = decoder_flops(vlm.model.config.text_config, prompt.image_tokens, prompt.text_tokens, 6, cut)
     assert (flops.prefill, flops.decode) == pytest.approx((prefill, whole - prefill), rel=0.01)
 
@@ -24,7 +22,5 @@ def test_the_cache_really_shrinks_with_the_cut(vlm, images):
     prompt = vlm.encoder(images, TEXT)
     held = [measure_cut(vlm, prompt, cut).cache_bytes for cut in range(LAYERS + 1)]
     tokens = len(prompt.is_image), prompt.text_tokens
-    assert held == [
-        vlm.decoder.shape.cached_values(*tokens, cut) * torch.float32.itemsize for cut in range(LAYERS + 1)
-    ]
+    assert held == [vlm.decoder.shape.cached_values(*tokens, cut) * torch.float32.itemsize for cut in range(LAYERS + 1)]
     assert held == sorted(set(held))

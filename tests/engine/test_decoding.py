@@ -23,8 +23,7 @@ def replies(vlm, images, variants, strategies):
 def test_beams_equal_stock_beam_search_at_every_cut(vlm, oracle, images, beams, length):
     inputs = oracle.inputs(images, TEXT)
     expected = [
-        [oracle.generate(inputs, cut, length), oracle.generate(inputs, cut, length, num_beams=beams)]
-        for cut in CUTS
+        [oracle.generate(inputs, cut, length), oracle.generate(inputs, cut, length, num_beams=beams)] for cut in CUTS
     ]
     assert replies(vlm, images, CUTS, [Greedy(length), Beams(length, beams)]) == expected
     assert any(greedy != beam for greedy, beam in expected)

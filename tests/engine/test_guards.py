@@ -54,12 +54,7 @@ def test_processor_options_take_effect_and_misspelt_ones_are_named(tiny_folder):
     wide = [picture(1, 96, 32)]
     assert len(load_model(tiny_folder("internvl")).states(wide, TEXT).image[0]) == 16
     assert (
-        len(
-            load_model(tiny_folder("internvl"), processor={"crop_to_patches": False})
-            .states(wide, TEXT)
-            .image[0]
-        )
-        == 4
+        len(load_model(tiny_folder("internvl"), processor={"crop_to_patches": False}).states(wide, TEXT).image[0]) == 4
     )
     with pytest.raises(InputError, match="nearest valid key is 'do_image_splitting'"):
         load_model(tiny_folder("smolvlm"), processor={"do_image_spliting": False})

@@ -29,9 +29,7 @@ def test_every_cut_equals_stock_generate(vlm, oracle, images):
     outputs = vlm.sweep(images, TEXT, CUTS, max_new_tokens=10)
     assert tokens(outputs) == [oracle.generate(inputs, cut, 10) for cut in CUTS]
     for cut, output in zip(CUTS, outputs, strict=True):
-        torch.testing.assert_close(
-            output.first_logits, oracle.logits(inputs, cut)[-1].cpu(), atol=2e-4, rtol=0
-        )
+        torch.testing.assert_close(output.first_logits, oracle.logits(inputs, cut)[-1].cpu(), atol=2e-4, rtol=0)
     assert torch.allclose(outputs[0].first_logits, outputs[-1].first_logits, atol=1e-2) == (not images)
 
 
@@ -69,9 +67,7 @@ def test_cached_decoding_equals_recomputing_the_sequence(vlm, oracle, images):
 def test_fastv_keeps_what_the_last_token_attends_to(family, tiny_folder, vlm, oracle, images):
     inputs = oracle.inputs(images, TEXT)
     eager = type(oracle.model).from_pretrained(tiny_folder(family), attn_implementation="eager")
-    attention = (
-        eager.to(oracle.model.device)(**inputs, output_attentions=True).attentions[1][0, :, -1].mean(0)
-    )
+    attention = eager.to(oracle.model.device)(**inputs, output_attentions=True).attentions[1][0, :, -1].mean(0)
     dropped = oracle.is_image(inputs)
     dropped[(attention * dropped).topk(round(0.4 * int(dropped.sum()))).indices] = False
     with oracle.hiding(dropped, 2):
@@ -81,9 +77,7 @@ def test_fastv_keeps_what_the_last_token_attends_to(family, tiny_folder, vlm, or
 
 def test_a_random_share_runs_from_no_image_to_base(vlm, images):
     variants = [KeepRandom(0), Cut(0), KeepRandom(1), Cut(LAYERS), KeepRandom(0.5, 0), KeepRandom(0.5, 1)]
-    none, text_only, every, base, one, other = (
-        output.first_logits for output in vlm.sweep(images, TEXT, variants, 1)
-    )
+    none, text_only, every, base, one, other = (output.first_logits for output in vlm.sweep(images, TEXT, variants, 1))
     torch.testing.assert_close((none, every), (text_only, base), atol=2e-4, rtol=0)
     assert not torch.allclose(one, other, atol=1e-3)
 
@@ -138,9 +132,7 @@ def test_control_tokens_in_the_users_text_stay_text(vlm, images):
 def test_bfloat16_stays_close_to_float32(family, tiny_folder, vlm, images):
     narrow = load_model(tiny_folder(family), dtype="bfloat16")
     assert narrow.states(images, TEXT).image.dtype == torch.bfloat16
-    for ours, exact in zip(
-        narrow.sweep(images, TEXT, CUTS, 4), vlm.sweep(images, TEXT, CUTS, 4), strict=True
-    ):
+    for ours, exact in zip(narrow.sweep(images, TEXT, CUTS, 4), vlm.sweep(images, TEXT, CUTS, 4), strict=True):
         assert torch.cosine_similarity(ours.first_logits.float(), exact.first_logits, 0) > 0.98
 
 

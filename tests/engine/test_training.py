@@ -53,9 +53,7 @@ def test_only_decoder_adapters_get_gradients(vlm, examples):
     with new_adapter(vlm, 2, rank=4, alpha=8, dropout=0):
         target_logits(vlm.decoder, examples, 2).sum().backward()
         trained = {weight for weight in vlm.model.parameters() if weight.grad is not None}
-        assert trained == {
-            weight for name, weight in vlm.decoder.module.named_parameters() if "lora_" in name
-        }
+        assert trained == {weight for name, weight in vlm.decoder.module.named_parameters() if "lora_" in name}
         assert len(trained) == 2 * 7 * LAYERS
 
 
@@ -67,9 +65,9 @@ def test_training_lowers_the_loss(vlm, examples, loss):
 
 def test_accumulation_and_checkpointing_change_nothing(vlm, examples):
     whole, _ = train(vlm, examples, 3, dropout=0, micro_batch_size=3)
-    assert train(vlm, examples, 3, dropout=0, micro_batch_size=1, gradient_checkpointing=True)[
-        0
-    ] == pytest.approx(whole, rel=1e-3)
+    assert train(vlm, examples, 3, dropout=0, micro_batch_size=1, gradient_checkpointing=True)[0] == pytest.approx(
+        whole, rel=1e-3
+    )
 
 
 def test_a_resumed_run_equals_an_unbroken_one(vlm, examples, tmp_path):

@@ -28,9 +28,7 @@ def kind_of(table):
 def made_up(models=None, datasets=DEMO, n=8, truth=True):
     """Every table that a figure reads, by its path under tables/. `models` maps names to depths."""
     rows = defaultdict(list)
-    for (model, layers), (dataset, task) in product(
-        (models or {"smolvlm-256m": 30}).items(), datasets.items()
-    ):
+    for (model, layers), (dataset, task) in product((models or {"smolvlm-256m": 30}).items(), datasets.items()):
         pair = {"model": model, "dataset": dataset, "task": task, "n": n}
         against = ["base", "truth"] if truth else ["base"]
         for make in (_geometry, _truncation, _substitution, _recovery, _frontier, _reasoning):
@@ -51,9 +49,7 @@ def _geometry(layers, task, against):
     for (rank, metric), (order, modality) in product(enumerate(GEOMETRY_METRICS), enumerate(MODALITIES)):
         keys = {"metric": metric, "modality": modality}
         for layer in range(layers + 1):
-            value = (2 + order + sin(layer / (3 + rank)) * exp(-layer / 9) + layers / 20) * (
-                1 + 9 * (rank % 2)
-            )
+            value = (2 + order + sin(layer / (3 + rank)) * exp(-layer / 9) + layers / 20) * (1 + 9 * (rank % 2))
             yield "geometry", value, keys | {"layer": layer}
         yield "stabilisation", 0, keys | {"layer": layers // 3 if modality == "image" else None}
 

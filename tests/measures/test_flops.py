@@ -32,7 +32,9 @@ def test_prefill_rounds_to_the_values_published_with_shortv(config, image_tokens
 def test_pruning_is_matched_to_a_cuts_cost(depth):
     shape = DecoderShape.of(SEVEN)
     kept = round(576 * shape.share_at_equal_cost(576, 64, 16, depth))
-    assert shape.flops(640, 64 + kept, depth, 1).prefill == pytest.approx(shape.flops(640, 64, 16, 1).prefill, rel=0.003)
+    assert shape.flops(640, 64 + kept, depth, 1).prefill == pytest.approx(
+        shape.flops(640, 64, 16, 1).prefill, rel=0.003
+    )
 
 
 def test_a_cut_beyond_the_depth_is_refused():

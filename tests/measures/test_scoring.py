@@ -39,7 +39,15 @@ def test_letters_are_parsed_strictly(text, letter):
 
 @pytest.mark.parametrize(
     ("text", "truth", "right"),
-    [("105", "100", True), ("106", "100", False), ("1,200.", "1200", True), ("45%", "45", True), ("0.01", "0", False), ("Yes.", "yes", True), ("nan", "NaN", True)],
+    [
+        ("105", "100", True),
+        ("106", "100", False),
+        ("1,200.", "1200", True),
+        ("45%", "45", True),
+        ("0.01", "0", False),
+        ("Yes.", "yes", True),
+        ("nan", "NaN", True),
+    ],
 )
 def test_relaxed_accuracy(text, truth, right):
     assert relaxed_match(text, truth) == right
@@ -47,7 +55,12 @@ def test_relaxed_accuracy(text, truth, right):
 
 @pytest.mark.parametrize(
     ("text", "degenerate"),
-    [("", True), ("and so on " * 8, True), ("7", False), ("A man in a red hat stands in a field in a red coat.", False)],
+    [
+        ("", True),
+        ("and so on " * 8, True),
+        ("7", False),
+        ("A man in a red hat stands in a field in a red coat.", False),
+    ],
 )
 def test_empty_and_looping_replies_are_counted(text, degenerate):
     assert is_degenerate(text) == degenerate
@@ -55,7 +68,12 @@ def test_empty_and_looping_replies_are_counted(text, degenerate):
 
 def test_sections_of_a_free_chain_end_at_any_tag():
     chain = "<summary> x < 5 <CAPTION>a dog</b> stray <REASONING>unfinished"
-    assert [section_of(chain, name) for name in ("summary", "caption", "reasoning", "conclusion")] == ["x < 5", "a dog", "unfinished", ""]
+    assert [section_of(chain, name) for name in ("summary", "caption", "reasoning", "conclusion")] == [
+        "x < 5",
+        "a dog",
+        "unfinished",
+        "",
+    ]
 
 
 @pytest.mark.parametrize("text", ["", "Dog", "...", "一只狗"])
@@ -77,7 +95,9 @@ def test_agreeing_with_a_wrong_base_is_not_being_right():
     assert (row["exact_match"], row["exact_match_truth"]) == (1, 0)
 
 
-@pytest.mark.parametrize(("text", "right"), [("(B) The left one.", 1), ("(B) the right one", 0), ("(A) the left one", 0), ("B", 0)])
+@pytest.mark.parametrize(
+    ("text", "right"), [("(B) The left one.", 1), ("(B) the right one", 0), ("(A) the left one", 0), ("B", 0)]
+)
 def test_index_and_answer_must_both_be_right(text, right):
     row = score(text, "(B) the left one", "index_answer", truth=["B"])
     assert (row["index_answer_match"], row["index_answer_match_truth"]) == (right, right)

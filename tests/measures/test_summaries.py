@@ -57,7 +57,11 @@ def test_gap_curves_leave_out_image_cells_at_the_last_state():
         for modality in ("image", "text")
         for source, target in ((0, 1), (1, 2), (0, 2))
     )
-    assert summaries.by_gap(frame, 0)["modality", "gap", "mean"].rows() == [("image", 1, 0), ("text", 1, 0.5), ("text", 2, 1)]
+    assert summaries.by_gap(frame, 0)["modality", "gap", "mean"].rows() == [
+        ("image", 1, 0),
+        ("text", 1, 0.5),
+        ("text", 2, 1),
+    ]
 
 
 @pytest.mark.parametrize(("means", "cv"), [([1, 1, 1, 1, 6], 1.0), ([0.5] * 5, 0.0), ([0.0] * 5, None)])

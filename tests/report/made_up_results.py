@@ -72,13 +72,10 @@ def files():
         for index in range(20)
         for row in outputs("photos", f"p{index}", "caption", captions, base="A dog.", no_image="A man.")
     ]
-    shapes = outputs(
-        "shapes", MARKUP, "index_answer", {0: "(A) no", 3: "(B) yes", 6: "(B) yes"}, base="(B) yes"
-    )
+    shapes = outputs("shapes", MARKUP, "index_answer", {0: "(A) no", 3: "(B) yes", 6: "(B) yes"}, base="(B) yes")
     shapes += outputs("shapes", MARKUP, "letter", {0: "B", 3: "A", 6: "B"}, base="B")
     claims = [
-        CLAIM
-        | {"claim": "task_dependence", "verdict": "contradicted", "value": -0.2, "low": -0.3, "high": -0.1},
+        CLAIM | {"claim": "task_dependence", "verdict": "contradicted", "value": -0.2, "low": -0.3, "high": -0.1},
         CLAIM | {"claim": "image_stabilises", "verdict": "supported", "value": 0.05, "low": 0.0, "high": 0.1},
         CLAIM | {"claim": "recovery", "verdict": "inconclusive", "note": MARKUP},
     ]

@@ -34,7 +34,9 @@ def results(tmp_path, monkeypatch):
 
 def unsound(results, capsys):
     status = main(["audit", str(results), "--json"])
-    return status, {each["path"]: each["state"] for each in json.loads(capsys.readouterr().out) if each["state"] != "sound"}
+    return status, {
+        each["path"]: each["state"] for each in json.loads(capsys.readouterr().out) if each["state"] != "sound"
+    }
 
 
 def test_format_1_opens_whole(results, capsys):
@@ -53,7 +55,12 @@ def test_format_1_opens_whole(results, capsys):
 
 def test_a_flipped_byte_anywhere_is_damage(results):
     whole = (results / SHARD).read_bytes()
-    for at in [0, len(whole) - 1, whole.rfind(parquet.CHECKSUM_KEY) + 30, *random.Random(0).sample(range(len(whole)), 300)]:
+    for at in [
+        0,
+        len(whole) - 1,
+        whole.rfind(parquet.CHECKSUM_KEY) + 30,
+        *random.Random(0).sample(range(len(whole)), 300),
+    ]:
         (results / SHARD).write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
         assert Audit(results).of(SHARD).state == "damaged", at
 
@@ -68,7 +75,11 @@ def test_a_cut_off_file_is_damage(results, capsys, name, length):
 def test_a_deleted_input_is_named(results, capsys):
     (results / SCORES).unlink()
     status, states = unsound(results, capsys)
-    assert (status, states["tables/truncation.parquet"], set(states.values())) == (0, "missing input", {"missing input"})
+    assert (status, states["tables/truncation.parquet"], set(states.values())) == (
+        0,
+        "missing input",
+        {"missing input"},
+    )
 
 
 def test_staleness_follows_the_lineage(results, capsys, monkeypatch):

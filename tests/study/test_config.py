@@ -90,6 +90,15 @@ def test_the_config_reference_is_current():
 
 
 def test_planning_drawing_and_auditing_import_no_torch():
-    modules = ["study.preflight", "stages.figure", "stages.report", "stages.tables", "stages.geometry", "commands.audit"]
-    code = "".join(f"import visual_depth.{module}\n" for module in modules) + "import sys; print('torch' in sys.modules)"
+    modules = [
+        "study.preflight",
+        "stages.figure",
+        "stages.report",
+        "stages.tables",
+        "stages.geometry",
+        "commands.audit",
+    ]
+    code = (
+        "".join(f"import visual_depth.{module}\n" for module in modules) + "import sys; print('torch' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

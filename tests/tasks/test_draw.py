@@ -44,9 +44,7 @@ def test_the_draw_follows_the_seed_and_nothing_else(uneven):
 def test_subsets_and_size(uneven):
     chosen = entry("table", uneven, subsets=["big_one", "SMALL"], size=32)
     assert Counter(sample.subset for sample in samples(chosen)) == {"Big One": 30, "small": 2}
-    assert "unknown subset 'midle'; the nearest is 'middle'" in refusal(
-        entry("table", uneven, subsets="midle")
-    )
+    assert "unknown subset 'midle'; the nearest is 'middle'" in refusal(entry("table", uneven, subsets="midle"))
     assert "`size` is 41, but the source has 40" in refusal(entry("table", uneven, size=41))
 
 
@@ -73,9 +71,7 @@ def test_training_takes_whole_images_so_that_evaluation_keeps_the_rest():
 
 
 def test_a_training_split_is_used_whole_less_the_images_of_evaluation():
-    source = questions(
-        [(0, "", "test"), (1, "", "val"), (1, "", "train"), (2, "", "train"), (3, "", "train")]
-    )
+    source = questions([(0, "", "test"), (1, "", "val"), (1, "", "train"), (2, "", "train"), (3, "", "train")])
     assert set(by_id(entry("table", source))) == {"row-1", "row-2"}
     assert set(by_id(entry("table", source), "training")) == {"row-4", "row-5"}
 
@@ -88,7 +84,5 @@ def test_train_limit_leaves_the_evaluation_files_alone(uneven):
 
 
 def test_a_split_left_empty_is_explained(uneven):
-    assert "nothing is left for training: limit 40" in refusal(
-        entry("table", uneven, limit=40, train_limit=1)
-    )
+    assert "nothing is left for training: limit 40" in refusal(entry("table", uneven, limit=40, train_limit=1))
     assert "leaves none of the 40 samples for evaluation" in refusal(entry("table", uneven, train_limit=40))

@@ -50,9 +50,7 @@ def test_questions_need_a_prompt_and_options_are_refused():
 
 def test_a_missing_or_empty_folder_is_named():
     write("empty/notes.txt", "")
-    assert (
-        refusal(entry("folder", "fotos")) == f"dataset 'mine': the folder {Path.cwd()}/fotos does not exist"
-    )
+    assert refusal(entry("folder", "fotos")) == f"dataset 'mine': the folder {Path.cwd()}/fotos does not exist"
     assert "holds no image" in refusal(entry("folder", "empty"))
 
 

@@ -124,9 +124,7 @@ def test_a_stated_size_spares_the_download_and_is_checked_later(hub_calls):
     assert "`size` is 2500, but the source has 2" in refusal(entry("chartqa", size=2500), check_samples)
 
 
-@pytest.mark.parametrize(
-    "source", ["./a/b", "/no/such", "~/no-such-folder", "blink", "a/b/c", "a/b.zip", "data/b"]
-)
+@pytest.mark.parametrize("source", ["./a/b", "/no/such", "~/no-such-folder", "blink", "a/b/c", "a/b.zip", "data/b"])
 def test_a_missing_path_is_not_looked_up_on_the_hub(source, hub_calls):
     Path("data").mkdir()
     assert "does not exist" in refusal(entry("blink", source))
@@ -145,9 +143,7 @@ def test_a_folder_in_another_layout_is_refused(format):
 
 def test_another_task_keeps_the_images():
     hub_layout("blink")
-    asked, captioned, short = (
-        samples(entry("blink", "copy", task=task)) for task in (None, "caption", "short")
-    )
+    asked, captioned, short = (samples(entry("blink", "copy", task=task)) for task in (None, "caption", "short"))
     assert [sample.images for sample in captioned] == [sample.images for sample in asked]
     assert {(sample.question, sample.choices, sample.truth) for sample in captioned} == {("", (), ())}
     assert {(sample.choices, sample.truth) for sample in short} == {((), ("A",)), ((), ())}
@@ -177,9 +173,7 @@ def test_flickr8k_as_released():
 def test_flickr8k_as_on_kaggle():
     write("f/Images/a.jpg", png(0))
     write("f/captions.txt", 'image,caption\na.jpg,"A dog , ""Rex"" ."\na.jpg,A pup\n')
-    assert contents(samples(entry("flickr8k", "f"))) == {
-        ((png(0),), "", (), ('A dog , "Rex" .', "A pup"), "")
-    }
+    assert contents(samples(entry("flickr8k", "f"))) == {((png(0),), "", (), ('A dog , "Rex" .', "A pup"), "")}
 
 
 def test_m3cot_as_json_lines():

@@ -34,9 +34,7 @@ def substituted(study, modality, level, **columns):
     for source, target in substitution_pairs(LAYERS, 4):
         untouched = modality == "image" and target == LAYERS
         score = 1.0 if untouched else level(target - source)
-        study.scores(
-            "substitution", "caption", score, modality=modality, source=source, target=target, **columns
-        )
+        study.scores("substitution", "caption", score, modality=modality, source=source, target=target, **columns)
 
 
 def image_interchangeable(study, holds):
@@ -63,9 +61,7 @@ def task_dependence(study, holds):
     for cut in (0, 4, 8, LAYERS):
         control = "base" if cut == LAYERS else None
         match = float(cut >= 8)
-        study.scores(
-            "truncation", "choice", cut=cut, control=control, form="index_answer", index_answer_match=match
-        )
+        study.scores("truncation", "choice", cut=cut, control=control, form="index_answer", index_answer_match=match)
 
 
 def recovered(study, task, before, after):
@@ -99,9 +95,7 @@ def decoding_stabilises(study, holds):
         for rank, strategy in enumerate(STRATEGIES):
             for adapted in (False, True):
                 level = 0.6 - rank * (0.01 if adapted == holds else 0.05)
-                study.scores(
-                    "decoding", "caption", study.near(level), cut=cut, adapted=adapted, strategy=strategy
-                )
+                study.scores("decoding", "caption", study.near(level), cut=cut, adapted=adapted, strategy=strategy)
 
 
 def frontier_shift(study, holds):
@@ -117,6 +111,4 @@ def reasoning_no_rescue(study, holds, summary=0.9, direct=0.4):
         for section, level in {"answer": direct, "conclusion": direct if holds else 0.75}.items():
             study.scores("reasoning", "choice", 0.5, study.near(level), cut=cut, section=section)
         for section, level in {"summary": summary, "caption": 0.4, "reasoning": 0.6}.items():
-            study.scores(
-                "reasoning", "choice", cut=cut, section=section, semantic_similarity=study.near(level)
-            )
+            study.scores("reasoning", "choice", cut=cut, section=section, semantic_similarity=study.near(level))

@@ -127,9 +127,7 @@ def test_images_count_and_not_questions(study):
     assert "Too few images (3)" in study.claim("image_interchangeable")["note"]
 
 
-@pytest.mark.parametrize(
-    ("case", "verdict"), [({"summary": 0.5}, "contradicted"), ({"direct": 0.8}, "inconclusive")]
-)
+@pytest.mark.parametrize(("case", "verdict"), [({"summary": 0.5}, "contradicted"), ({"direct": 0.8}, "inconclusive")])
 def test_reasoning_needs_both_parts_and_a_loss(study, case, verdict):
     reasoning_no_rescue(study, True, **case)
     assert study.claim("reasoning_no_rescue")["verdict"] == verdict

@@ -10,9 +10,7 @@ def truncated(study, task, true_cut, level=1.0, **columns):
     study.base("truncation", task, **columns)
     for cut in range(LAYERS + 1):
         kl = 0.0 if cut >= 8 or cut == 2 else 0.1
-        study.scores(
-            "truncation", task, level if cut >= true_cut else 0.5, cut=cut, first_token_kl=kl, **columns
-        )
+        study.scores("truncation", task, level if cut >= true_cut else 0.5, cut=cut, first_token_kl=kl, **columns)
     return study
 
 
@@ -57,9 +55,7 @@ def test_few_samples_give_an_estimate_and_a_count_that_suffices(tmp_path, n):
         False,
         row["n_needed"],
     )
-    assert truncated(Study(tmp_path, row["n_needed"] + 10), "short", 7).recommend()["short", False][
-        "confirmed"
-    ]
+    assert truncated(Study(tmp_path, row["n_needed"] + 10), "short", 7).recommend()["short", False]["confirmed"]
 
 
 def test_questions_on_few_images_are_little_evidence(tmp_path):
@@ -132,9 +128,7 @@ def test_no_scores_give_no_rows(tmp_path):
 
 @pytest.mark.parametrize(("truth", "against", "cut"), [([], "base", 6), (["a cat", "cats"], "truth", 3)])
 def test_a_function_of_the_users_scores_the_texts(tmp_path, truth, against, cut):
-    (tmp_path / "mine.py").write_text(
-        "def ends(text, references):\n    return text[-3:] == references[0][-3:]\n"
-    )
+    (tmp_path / "mine.py").write_text("def ends(text, references):\n    return text[-3:] == references[0][-3:]\n")
     study = Study(tmp_path)
     base_text = "one cat" if truth else "the dog"
     texts = {LAYERS: base_text, 0: "a car", 3: "the cat", 6: base_text}

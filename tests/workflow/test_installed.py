@@ -3,8 +3,8 @@ import subprocess
 import sys
 
 import yaml
-from tiny_study import TinyStudy
 
+from tiny_study import TinyStudy
 from visual_depth.study.bundle import BUNDLE
 
 

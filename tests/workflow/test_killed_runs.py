@@ -3,8 +3,8 @@ import time
 from contextlib import suppress
 
 import psutil
-from tiny_study import SHORT, SHORT_TARGETS, TinyStudy
 
+from tiny_study import SHORT, SHORT_TARGETS, TinyStudy
 from visual_depth.store.audit import Audit
 
 
@@ -27,7 +27,10 @@ def test_ten_kills_change_no_table_and_lose_only_running_jobs(unbroken, tiny_fol
         time.sleep(moments.uniform(2, 16))
         kill(process)
         assert "damaged" not in {finding.state for finding in Audit(study.results).everything()}
-        shards = [*study.results.glob("generations/*/*/*/*.parquet"), *study.results.glob("adapters/*/*/cut-*/loss.parquet")]
+        shards = [
+            *study.results.glob("generations/*/*/*/*.parquet"),
+            *study.results.glob("adapters/*/*/cut-*/loss.parquet"),
+        ]
         now = {path: path.stat().st_mtime_ns for path in shards}
         assert sum(now.get(path) != stamp for path, stamp in stamps.items()) <= 2
         stamps = now

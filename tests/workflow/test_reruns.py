@@ -4,11 +4,22 @@ import os
 from contextlib import contextmanager
 
 import pytest
-from tiny_models import picture
 
+from tiny_models import picture
 from visual_depth.stages.job import Job
 
-MODEL_RULES = {"activations", "truncation", "substitution", "reasoning", "teacher", "distil", "recovery", "decoding", "pruning", "cost"}
+MODEL_RULES = {
+    "activations",
+    "truncation",
+    "substitution",
+    "reasoning",
+    "teacher",
+    "distil",
+    "recovery",
+    "decoding",
+    "pruning",
+    "cost",
+}
 
 
 def model_jobs(study, **changes):

@@ -4,10 +4,10 @@ import sys
 
 import polars as pl
 import pytest
+
 from oracle import Oracle
 from tiny_models import BUILDERS, LAYERS, picture
 from tiny_study import COMMAND, QUESTIONS, TinyStudy
-
 from visual_depth import Cut, Substitute
 from visual_depth.figures.inputs import TABLES
 from visual_depth.spec.names import GEOMETRY_METRICS, MODALITIES, SECTIONS, STRATEGIES
@@ -55,7 +55,9 @@ def test_the_tables_cover_what_the_method_asks_for(finished):
         *("keep_last", "keep_sink", "wrong_donor", "style_only"),
     }
     assert set(controls.filter(control="chance")["mean"]) == {0.25}
-    divergence = dict(controls.filter(stage="truncation", dataset="questions", metric="first_token_kl")["control", "mean"].rows())
+    divergence = dict(
+        controls.filter(stage="truncation", dataset="questions", metric="first_token_kl")["control", "mean"].rows()
+    )
     assert min(divergence["no_image"], divergence["wrong_image"]) > 1e-3 > divergence["noise_floor"]
 
 

@@ -47,7 +47,9 @@ def main(
                 shutil.copy(file, draft)
         write_record(draft, cut=cut, **record)
     print(f"Wrote {folder}: '{model}' cut at {cut} of {layers}, {'with its' if adapter else 'with no'} adapter.")
-    print(f"  from visual_depth import load_cut\n  model = load_cut({str(folder)!r})\n  model.generate([image], prompt)")
+    print(
+        f"  from visual_depth import load_cut\n  model = load_cut({str(folder)!r})\n  model.generate([image], prompt)"
+    )
 
 
 def _chosen(kind: str, name: str | None, names: set[str]) -> str:

@@ -45,17 +45,13 @@ def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> 
     ).transpose(1, 2)
 
 
-def attend_partly(
-    query: Tensor, block: KeysValues, bias: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
+def attend_partly(query: Tensor, block: KeysValues, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     """Attention over some of a row's keys, with the log-sum-exp that lets such parts be joined exactly.
 
     These are the fused kernels behind `scaled_dot_product_attention`, which drops that second result.
     """
     if not query.is_cuda:
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            query, *block, attn_mask=bias, scale=scale
-        )
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, *block, attn_mask=bias, scale=scale)
     if bias is not None:
         bias = bias.expand(*query.shape[:3], -1)
     output, log_sum, _, _ = torch.ops.aten._scaled_dot_product_efficient_attention(

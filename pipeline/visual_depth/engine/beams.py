@@ -52,9 +52,7 @@ class _BeamSearch:
             written = self._running[first + beam][1]
             if token in self._end_tokens or length == self._max_steps:
                 if rank < self._width:
-                    finished.append(
-                        (score / length, written if token in self._end_tokens else [*written, token])
-                    )
+                    finished.append((score / length, written if token in self._end_tokens else [*written, token]))
             elif len(running) < self._width:
                 moves.append(Move(first + len(running), first + beam, token))
                 running.append((score, [*written, token]))

@@ -24,9 +24,7 @@ class Distiller:
         self.losses: list[float] = []
         self._decoder, self._adapted, self._cut, self._settings = decoder, adapted.train(), cut, settings
         self._weights = [weight for weight in adapted.parameters() if weight.requires_grad]
-        self._optimiser = torch.optim.AdamW(
-            self._weights, lr=settings["learning_rate"], weight_decay=0, fused=True
-        )
+        self._optimiser = torch.optim.AdamW(self._weights, lr=settings["learning_rate"], weight_decay=0, fused=True)
 
     def step(self, batch: Sequence[Example]) -> None:
         # Dropout is seeded by step, so a resumed run needs no saved generator.
@@ -65,9 +63,7 @@ class Distiller:
     def save(self, path: Path) -> None:
         adapter = get_peft_model_state_dict(self._adapted, save_embedding_layers=False)
         with atomic(path) as draft, draft.open("wb") as file:
-            torch.save(
-                {"adapter": adapter, "optimiser": self._optimiser.state_dict(), "losses": self.losses}, file
-            )
+            torch.save({"adapter": adapter, "optimiser": self._optimiser.state_dict(), "losses": self.losses}, file)
 
     def restore(self, path: Path) -> None:
         saved = torch.load(path, map_location="cpu")

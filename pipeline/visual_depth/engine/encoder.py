@@ -60,9 +60,7 @@ class Encoder:
         # A zero-width space keeps a literal "<image>" in the user's text from acting as a control token.
         text = self._special.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", text)
         content = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
-        chat = self._processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
+        chat = self._processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
         if reply:
             chat += reply if chat[-1].isspace() else f" {reply}"
         start = self._processor.tokenizer.bos_token

@@ -29,9 +29,7 @@ def load_model(
     source, options = str(source), dict(processor or {})
     on_gpu = _uses_gpu(device)
     if dtype == "auto":
-        dtype = (
-            "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-        )
+        dtype = "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     if dtype not in DTYPES:
         raise InputError(f"dtype '{dtype}' is not one of auto, {', '.join(DTYPES)}")
     family_of(read_config(source, revision), source)  # Refuses before any weights are downloaded.

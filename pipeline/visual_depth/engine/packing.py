@@ -30,9 +30,7 @@ class _PackedForward:
 
 def pack_linear_layers(model: Any) -> None:
     """Costs a second copy of the weights, so it is skipped when memory is short."""
-    suits = (
-        model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    )
+    suits = model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkldnn.is_available()
     if suits and 2 * model.get_memory_footprint() < psutil.virtual_memory().available:
         for module in model.modules():
             if type(module) is nn.Linear and module.weight.numel() >= FEWEST_WEIGHTS:

@@ -25,9 +25,7 @@ class CutModel:
     def generate(self, images: Sequence[Image], prompt: str, max_new_tokens: int = 32) -> str:
         return self.generate_batch([(images, prompt)], max_new_tokens)[0]
 
-    def generate_batch(
-        self, requests: Sequence[tuple[Sequence[Image], str]], max_new_tokens: int = 32
-    ) -> list[str]:
+    def generate_batch(self, requests: Sequence[tuple[Sequence[Image], str]], max_new_tokens: int = 32) -> list[str]:
         """The greedy reply to each (images, prompt), decoded as one batch."""
         prompts = [self._vlm.encoder(images, prompt) for images, prompt in requests]
         outputs = self._vlm.generate(prompts, [Cut(self.cut)], [Greedy(max_new_tokens)]) if prompts else []

@@ -25,9 +25,7 @@ class Move(NamedTuple):
 class Stepper:
     """A row attends to its prompt, in the trunk or in its branch, and to the tokens that it has written."""
 
-    def __init__(
-        self, decoder: Decoder, staircase: Staircase, branch_of_row: Sequence[int], steps: int
-    ) -> None:
+    def __init__(self, decoder: Decoder, staircase: Staircase, branch_of_row: Sequence[int], steps: int) -> None:
         self._decoder = decoder
         self._staircase = staircase
         prompts = [base.prompt for base in staircase.trunk.passes]
@@ -41,8 +39,7 @@ class Stepper:
         blocks = [branches.get(layer) or trunk[layer] for layer in range(len(decoder.layers))]
         self._devices = [keys.device for keys, _ in blocks]
         self._written = [
-            KeysValues(*keys.new_zeros(2, len(self._branch), keys.shape[1], steps, keys.shape[3]))
-            for keys, _ in blocks
+            KeysValues(*keys.new_zeros(2, len(self._branch), keys.shape[1], steps, keys.shape[3])) for keys, _ in blocks
         ]
         prompt_lengths = [len(prompt.is_image) for prompt in prompts]
         branch_lengths = [len(branch.kept) for branch in staircase.branches]
@@ -88,14 +85,10 @@ class Stepper:
         self._history[live] = history = np.array([labels.setdefault(past, len(labels)) for past in pasts])
         key = live.tobytes() + history.tobytes()
         if key not in self._plans:  # Most steps neither split a group nor finish a row.
-            self._plans = {
-                key: plan_step(live, history, self._prompt, self._branch, self._depth, self._devices)
-            }
+            self._plans = {key: plan_step(live, history, self._prompt, self._branch, self._depth, self._devices)}
         return self._plans[key]
 
-    def _attend(
-        self, layer: int, step: StepPlan, query: Tensor, key: Tensor, value: Tensor, scale: float
-    ) -> Tensor:
+    def _attend(self, layer: int, step: StepPlan, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         plan, (keys, values) = step.layers[layer], self._written[layer]
         keys[plan.live, :, self._step] = key[plan.computed_by, :, 0]
         values[plan.live, :, self._step] = value[plan.computed_by, :, 0]

@@ -46,9 +46,7 @@ class Sweep:
             for variant in variants
         ]
         swept = {}
-        for chunk in chunked(
-            self.decoder, branches, self.strategies, self.budget or default_budget(self.decoder)
-        ):
+        for chunk in chunked(self.decoder, branches, self.strategies, self.budget or default_budget(self.decoder)):
             chunk.sort(key=lambda branch: branch.variant.depth)
             for branch, result in zip(chunk, halving(partial(self._run_chunk, trunk), chunk), strict=True):
                 swept[branch.prompt, branch.variant] = result
@@ -57,9 +55,7 @@ class Sweep:
     def _run_chunk(self, trunk: Trunk, branches: Sequence[Branch]) -> list[Swept]:
         staircase = run_branches(self.decoder, trunk, branches)
         replies = zip(*self._decode(staircase), strict=True)
-        return [
-            Swept(logits, list(reply)) for logits, reply in zip(staircase.logits.cpu(), replies, strict=True)
-        ]
+        return [Swept(logits, list(reply)) for logits, reply in zip(staircase.logits.cpu(), replies, strict=True)]
 
     def _decode(self, staircase: Staircase) -> list[list[Parts]]:
         """For each strategy, for each branch. All their rows advance as one batch, which finished rows leave."""

@@ -24,9 +24,7 @@ def target_logits(decoder: Decoder, examples: Sequence[Example], cut: int, recom
     states, positions, is_text = [], [], []
     for example in examples:
         prompt, fed = example.prompt, torch.tensor(example.target[:-1], dtype=torch.long)
-        following = prompt.next_position + torch.arange(len(fed))[:, None].expand(
-            -1, prompt.positions.shape[1]
-        )
+        following = prompt.next_position + torch.arange(len(fed))[:, None].expand(-1, prompt.positions.shape[1])
         states.append(torch.cat([prompt.embeddings, decoder.embed(fed)]))
         positions.append(torch.cat([prompt.positions, following]))
         is_text.append(torch.cat([~prompt.is_image, torch.ones(len(fed), dtype=torch.bool)]))

@@ -76,9 +76,7 @@ class VLM:
         self._check(variants)
         encoded = self.encoder(images, prompt)
         other = self.encode_donor(encoded, images, donor, prompt) if donor else None
-        return [
-            outputs[0] for outputs in self.generate([encoded], variants, [Greedy(max_new_tokens)], other)[0]
-        ]
+        return [outputs[0] for outputs in self.generate([encoded], variants, [Greedy(max_new_tokens)], other)[0]]
 
     @torch.inference_mode()
     def states(self, images: Sequence[Image], prompt: str) -> States:
@@ -129,9 +127,7 @@ class VLM:
             if variant.depth not in range(self.layers + 1):
                 raise InputError(f"{variant} is outside this model's depth of 0..{self.layers} layers")
             if self.only_variant not in (None, variant):
-                raise InputError(
-                    f"the attached adapter was trained for {self.only_variant}, not for {variant}"
-                )
+                raise InputError(f"the attached adapter was trained for {self.only_variant}, not for {variant}")
 
 
 def _signature(model: Any) -> str:

@@ -31,9 +31,7 @@ def fetch(source: str, revision: str | None, patterns: list[str] = NEEDED_FILES)
         return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise InputError(
-            f"model '{source}' is not a local folder, and the Hub did not give it: {cause}"
-        ) from None
+        raise InputError(f"model '{source}' is not a local folder, and the Hub did not give it: {cause}") from None
 
 
 def read_config(source: str, revision: str | None) -> dict[str, Any]:
@@ -41,9 +39,7 @@ def read_config(source: str, revision: str | None) -> dict[str, Any]:
     try:
         return json.loads(path.read_bytes())
     except FileNotFoundError:
-        raise InputError(
-            f"model '{source}' has no config.json: it is not a transformers checkpoint"
-        ) from None
+        raise InputError(f"model '{source}' has no config.json: it is not a transformers checkpoint") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
 
@@ -55,6 +51,4 @@ def _config_path(source: str, revision: str | None) -> Path:
 
     # The workflow asks at every start, so a copy on disk spares it the network.
     cached = try_to_load_from_cache(source, "config.json", revision=revision)
-    return (
-        Path(cached) if isinstance(cached, str) else fetch(source, revision, ["config.json"]) / "config.json"
-    )
+    return Path(cached) if isinstance(cached, str) else fetch(source, revision, ["config.json"]) / "config.json"

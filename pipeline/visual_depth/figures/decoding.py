@@ -26,13 +26,9 @@ def sheet(decoding: pl.DataFrame, stability: pl.DataFrame) -> Sheet:
         for adapted in (False, True):
             rows = summaries.filter(metric=metric, against="base", adapted=adapted)
             curves = [Curve.of(look, rows.filter(strategy=name), cut) for name, look in STRATEGIES.items()]
-            panels.append(
-                Curves(curves, f"{ADAPTED[adapted].label}, against base", xlabel, METRICS[metric].label)
-            )
+            panels.append(Curves(curves, f"{ADAPTED[adapted].label}, against base", xlabel, METRICS[metric].label))
             cv = of_pair(variation, summaries).filter(metric=metric, adapted=adapted)
             variations.append(Curve.of(ADAPTED[adapted], cv, cut))
-        panels.append(
-            Curves(variations, "Spread of the strategies", xlabel, "Coefficient of variation", "gain")
-        )
+        panels.append(Curves(variations, "Spread of the strategies", xlabel, "Coefficient of variation", "gain"))
         blocks.append(block(summaries, [Row(panels)]))
     return Sheet(blocks)

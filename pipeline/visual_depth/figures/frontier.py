@@ -54,9 +54,7 @@ def sheet(cost: pl.DataFrame, frontier: pl.DataFrame, recovery: pl.DataFrame) ->
         panels: list[Panel] = []
         for against, title in AGAINST.items():
             rows = priced.filter(against=against)
-            curves = [
-                Curve.of(look, rows.filter(method=name), decoder_gflops) for name, look in METHODS.items()
-            ]
+            curves = [Curve.of(look, rows.filter(method=name), decoder_gflops) for name, look in METHODS.items()]
             if not rows.is_empty():
                 xlabel = "Decoder GFLOPs per sample"
                 panels.append(Curves(curves, title, xlabel, METRICS[metric].label, whole_x=False))

@@ -41,9 +41,7 @@ class Look:
     def handle(self) -> Artist:
         if self.filled:
             return Patch(color=self.colour)
-        return Line2D(
-            [], [], color=self.colour, ls=self.line, lw=self.width, marker=self.marker, mfc="white", ms=4.5
-        )
+        return Line2D([], [], color=self.colour, ls=self.line, lw=self.width, marker=self.marker, mfc="white", ms=4.5)
 
 
 def model_looks(models: list[str]) -> dict[str, Look]:

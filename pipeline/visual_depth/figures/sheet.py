@@ -166,9 +166,7 @@ def _add_legend(figure: Figure, blocks: list[Block]) -> float:
     widths = np.array([max(_width(line, FONT) for line in label) + LEGEND_HANDLE for label in labels])
     counts = (ceil(len(looks) / lines) for lines in range(1, len(looks) + 1))
     columns = next((n for n in counts if sum(part.max() for part in np.array_split(widths, n)) <= room), 1)
-    legend = figure.legend(
-        [look.handle() for look in looks], ["-"] * len(looks), loc="lower center", ncols=columns
-    )
+    legend = figure.legend([look.handle() for look in looks], ["-"] * len(looks), loc="lower center", ncols=columns)
     # Set afterwards, as `legend` may drop a label that begins with an underscore.
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text("\n".join(label))

@@ -27,13 +27,8 @@ def sheet(truncation: pl.DataFrame, controls: pl.DataFrame) -> Sheet:
         if upright:
             # Where only other datasets have a truth, the panel against base takes its room too.
             height = 2 * SCORE_HEIGHT + X_TICKS + NO_TITLE if any_truth and not truth else SCORE_HEIGHT
-            rows = [
-                Row([replace(panel, title="", xlabel="", ylabel=panel.title)], height)
-                for panel in base + truth
-            ]
-            rows.append(
-                Row([replace(divergence[0], title="", ylabel="First-token\nKL (nats)")], DIVERGENCE_HEIGHT)
-            )
+            rows = [Row([replace(panel, title="", xlabel="", ylabel=panel.title)], height) for panel in base + truth]
+            rows.append(Row([replace(divergence[0], title="", ylabel="First-token\nKL (nats)")], DIVERGENCE_HEIGHT))
         elif lineup.is_single:
             rows = [Row(base + truth + divergence)]
         else:

@@ -100,9 +100,7 @@ def _within_state(layer: int, tokens: Tokens) -> Iterator[Measurement]:
         (unit, "effective_rank_unit", np.exp),
         (unit, "entropy_normalized", lambda value: value / np.log(min(tokens.shape))),
     ):
-        yield source._replace(
-            metric=metric, value=None if source.value is None else float(derive(source.value))
-        )
+        yield source._replace(metric=metric, value=None if source.value is None else float(derive(source.value)))
     yield _attempt(layer, "intrinsic_dimension", intrinsic_dimension, tokens)
     yield _attempt(layer, "token_curvature", token_curvature, tokens)
 

@@ -35,9 +35,7 @@ def with_paired_gains(summary: pl.DataFrame, scores: pl.LazyFrame, seed: int) ->
         .with_columns(pl.col(column) - pl.col(f"{column}_before") for column in SCORE_COLUMNS)
     )
     on = ["control", "cut", "adapted", "against", "metric"]
-    gains = summarise_scores(differences, on[:3], seed).select(
-        *on, gain="mean", gain_low="low", gain_high="high"
-    )
+    gains = summarise_scores(differences, on[:3], seed).select(*on, gain="mean", gain_low="low", gain_high="high")
     return summary.join(gains, on=on, how="left", nulls_equal=True, maintain_order="left")
 
 

@@ -53,21 +53,14 @@ def _similarities(comparisons: Sequence[Comparison], embedder: str) -> list[floa
     """The cosine to the nearest reference. Each distinct text is embedded once."""
     texts = sorted({text for given, references in comparisons for text in (given, *references)})
     vectors = dict(zip(texts, _embedder(embedder).encode(texts, normalize_embeddings=True), strict=True))
-    return [
-        max(np.dot(vectors[text], vectors[other]) for other in references) for text, references in comparisons
-    ]
+    return [max(np.dot(vectors[text], vectors[other]) for other in references) for text, references in comparisons]
 
 
 def text_scores(comparisons: Sequence[Comparison], embedder: str) -> dict[Comparison, dict[str, float]]:
     metrics = ("semantic_similarity", "bleu", *ROUGES)
-    scores = {
-        (text, references): dict.fromkeys(metrics, float(text in references))
-        for text, references in comparisons
-    }
+    scores = {(text, references): dict.fromkeys(metrics, float(text in references)) for text, references in comparisons}
     unsettled = [
-        (text, references)
-        for text, references in scores
-        if text and any(references) and text not in references
+        (text, references) for text, references in scores if text and any(references) and text not in references
     ]
     if unsettled:
         given = {

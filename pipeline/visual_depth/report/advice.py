@@ -37,9 +37,7 @@ def advise(recommendation: pl.DataFrame, layers: dict[str, int]) -> list[Advice]
 def _verdict(row: Row, layers: int) -> Verdict:
     lead = "With adapters" if row["adapted"] else "For all tasks"
     if row["cut"] == layers:
-        return Verdict(
-            f"{lead}, keep the image tokens in all {layers} layers.", row["note"], row["confirmed"]
-        )
+        return Verdict(f"{lead}, keep the image tokens in all {layers} layers.", row["note"], row["confirmed"])
     cut = f"drop the image tokens after layer {row['cut']} of {layers}"
     if row["confirmed"]:
         headline = f"{lead}, {cut}."

@@ -36,8 +36,7 @@ def resolve_cuts(cuts: Cuts, layers: int) -> list[int]:
     if cuts == "all":
         return list(range(layers + 1))
     resolved = {
-        cut if isinstance(cut, int) else math.floor(Fraction(cut[:-1]) * layers / 100 + Fraction(1, 2))
-        for cut in cuts
+        cut if isinstance(cut, int) else math.floor(Fraction(cut[:-1]) * layers / 100 + Fraction(1, 2)) for cut in cuts
     }
     if max(resolved) > layers:
         raise InputError(f"cut {max(resolved)} is beyond the model's depth of {layers} layers")

@@ -34,10 +34,7 @@ def run(job: Job) -> None:
     shared = pair | _vision(questions[0], counts) | {"n": counts.total()}
     timed_cuts = {0, *settings["cuts"], shard.vlm.layers}
     rows = [
-        shared
-        | {"cut": cut}
-        | _counted(shard, counts, cut)
-        | (_latency(questions, cut) if cut in timed_cuts else {})
+        shared | {"cut": cut} | _counted(shard, counts, cut) | (_latency(questions, cut) if cut in timed_cuts else {})
         for cut in range(shard.vlm.layers + 1)
     ]
     parquet.write(job.outputs[0], "cost", [rows], shard.model.provenance)
@@ -81,9 +78,7 @@ def _vision(question: Question, counts: TokenCounts) -> Row:
 
 def _latency(questions: list[Question], cut: int) -> Row:
     """For each sample the fastest of a few repeats, which leaves out warming up."""
-    repeats = [
-        [measure_cut(each.shard.vlm, each.prompt, cut) for _ in range(TIMED_REPEATS)] for each in questions
-    ]
+    repeats = [[measure_cut(each.shard.vlm, each.prompt, cut) for _ in range(TIMED_REPEATS)] for each in questions]
     return {
         "first_token_ms": fmean(min(cost.first_token_ms for cost in costs) for costs in repeats),
         "token_ms": fmean(min(cost.token_ms for cost in costs) for costs in repeats),

@@ -23,15 +23,11 @@ def run(job: Job) -> None:
 def _rows(shard: Shard, cases: list[Case]) -> Iterator[Row]:
     vlm = shard.vlm
     questions = [Question(shard, case, written_form(shard.settings["task"])) for case in cases]
-    uncut = vlm.generate(
-        [question.prompt for question in questions], [Cut(vlm.layers)], [questions[0].greedy]
-    )
+    uncut = vlm.generate([question.prompt for question in questions], [Cut(vlm.layers)], [questions[0].greedy])
     with_bases = [(question, base) for question, ((base,),) in zip(questions, uncut, strict=True)]
     for question, base in with_bases:
         yield question.row(base, base, control="base", cut=vlm.layers, adapted=False, strategy="greedy")
-        yield from _every_strategy(
-            question, base, [Cut(cut) for cut in shard.settings["cuts"]], adapted=False
-        )
+        yield from _every_strategy(question, base, [Cut(cut) for cut in shard.settings["cuts"]], adapted=False)
     for folder in adapter_folders(shard.job):
         with stored_adapter(vlm, folder) as cut:
             for question, base in with_bases:

@@ -32,9 +32,7 @@ def run(job: Job) -> None:
     torch.manual_seed(settings["seed"])
     with new_adapter(vlm, cut, settings["rank"], settings["alpha"], settings["dropout"]) as adapted:
         distiller = Distiller(vlm.decoder, adapted, cut, settings)
-        batches = _batches(
-            len(shard.cases.indices), settings["epochs"], settings["batch_size"], settings["seed"]
-        )
+        batches = _batches(len(shard.cases.indices), settings["epochs"], settings["batch_size"], settings["seed"])
         _train(shard, distiller, batches)
 
         steps_per_epoch = len(batches) // settings["epochs"]
@@ -64,9 +62,7 @@ def _train(shard: Shard, distiller: Distiller, batches: list[list[int]]) -> None
     remaining, saved = batches[len(distiller.losses) :], time.monotonic()
     with interruption.deferred() as interrupted:
         report(shard.job, f"training from step {len(distiller.losses) + 1} of {len(batches)}")
-        for _, examples in zip(
-            with_progress(shard.job, remaining, "steps"), _examples(shard, remaining), strict=True
-        ):
+        for _, examples in zip(with_progress(shard.job, remaining, "steps"), _examples(shard, remaining), strict=True):
             distiller.step(examples)
             if interrupted() or time.monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS:
                 distiller.save(checkpoint)

@@ -23,9 +23,7 @@ def listen() -> None:
 def deferred() -> Iterator[Callable[[], bool]]:
     """For work that has something to save first. Yields a function that says whether to stop."""
     received = []
-    previous = {
-        number: signal.signal(number, lambda number, _: received.append(number)) for number in SIGNALS
-    }
+    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in SIGNALS}
     try:
         yield lambda: bool(received)
     finally:

@@ -60,9 +60,7 @@ class Job:
     def unfinished_folder(self) -> Path:
         """Where work so far is kept. Only a job with the same settings and inputs will find it."""
         provenance = self.provenance()
-        name = parquet.digest_of(
-            [provenance[key] for key in ("stage", "stage_version", "settings", "inputs")]
-        )
+        name = parquet.digest_of([provenance[key] for key in ("stage", "stage_version", "settings", "inputs")])
         return self.root / "cache" / "unfinished" / name
 
     @cached_property
@@ -86,16 +84,13 @@ class Job:
             "models": models,
             "datasets": datasets,
             "inputs": {
-                path.relative_to(self.root).as_posix(): footer.checksum
-                for path, footer in self.footers.items()
+                path.relative_to(self.root).as_posix(): footer.checksum for path, footer in self.footers.items()
             },
             "packages": _package_versions(),
             **more,
         }
 
-    def write(
-        self, path: Path, kind: str, batches: Iterable[list[parquet.Row] | pa.Table], **more: Any
-    ) -> None:
+    def write(self, path: Path, kind: str, batches: Iterable[list[parquet.Row] | pa.Table], **more: Any) -> None:
         parquet.write(path, kind, batches, self.provenance(**more))
 
 

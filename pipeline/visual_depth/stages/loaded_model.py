@@ -22,9 +22,7 @@ class LoadedModel:
         self.name, options = job.settings["model"], job.settings["loading"]
         pinned = job.provenance()["models"][self.name]
         self.source = pinned["source"]
-        self.vlm = load_model(
-            self.source, revision=pinned["revision"], memory_gb=job.budget_mb / 1024, **options
-        )
+        self.vlm = load_model(self.source, revision=pinned["revision"], memory_gb=job.budget_mb / 1024, **options)
         device = self.vlm.model.device
         self._facts = {
             **pinned,
@@ -48,9 +46,7 @@ class LoadedModel:
         return next(parquet.row_groups(path)).to_pylist()[0]
 
     def _vision_features(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
-        return torch.from_numpy(
-            tensors.as_array(self._cached("vision", key, lambda: tensors.as_row(compute())))
-        )
+        return torch.from_numpy(tensors.as_array(self._cached("vision", key, lambda: tensors.as_row(compute()))))
 
     def _self_check(self, case: Case) -> None:
         """Once per model and dataset, since each dataset brings image shapes of its own."""

@@ -29,9 +29,7 @@ class Question:
     @property
     def wording(self) -> tuple[str, str]:
         """The user's text, and the start of the reply."""
-        return prompt_for(self.case.sample, self.form, self.shard.settings["prompt"]), REPLY_STARTS.get(
-            self.form, ""
-        )
+        return prompt_for(self.case.sample, self.form, self.shard.settings["prompt"]), REPLY_STARTS.get(self.form, "")
 
     @cached_property
     def prompt(self) -> Prompt:
@@ -85,9 +83,7 @@ class Question:
         }
 
     def _likeliest_letter(self, probabilities: torch.Tensor) -> Row:
-        masses = {
-            letter: float(probabilities[tokens].sum()) for letter, tokens in self._letter_tokens.items()
-        }
+        masses = {letter: float(probabilities[tokens].sum()) for letter, tokens in self._letter_tokens.items()}
         letter = max(masses, key=masses.__getitem__)
         token = max(self._letter_tokens[letter], key=lambda token: float(probabilities[token]))
         return {"text": letter, "token_ids": [token], "letter_mass": sum(masses.values())}

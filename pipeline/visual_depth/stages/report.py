@@ -26,9 +26,7 @@ def run(job: Job) -> None:
             for path in job.paths(f"figures/{name}.png")
         ],
         galleries={
-            path.parent.name: gallery.exhibits(
-                path, [each for each in scores if each.stem == path.parent.name]
-            )
+            path.parent.name: gallery.exhibits(path, [each for each in scores if each.stem == path.parent.name])
             for path in job.paths("samples/*/evaluation.parquet")
         },
         models={row["model"]: row | provenance["models"].get(row["model"], {}) for row in models.to_dicts()},

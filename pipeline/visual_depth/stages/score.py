@@ -78,9 +78,7 @@ def _index_answer_scores(row: Row) -> Row:
     same = given == base if given else row["text"] == row["base_text"]
     scores = {"index_answer_match": same, "unparsed_rate": given is None}
     if row["truth"]:
-        right = [
-            (letter, normalised(row["choices"][ascii_uppercase.index(letter)])) for letter in row["truth"]
-        ]
+        right = [(letter, normalised(row["choices"][ascii_uppercase.index(letter)])) for letter in row["truth"]]
         scores["index_answer_match_truth"] = given in right
     return _as_floats(scores)
 

@@ -20,11 +20,7 @@ def _rows(shard: Shard, cases: list[Case]) -> Iterator[Row]:
     vlm, settings = shard.vlm, shard.settings
     question = Question(shard, cases[0], FORMS[settings["task"]][0])
     wrong = shard.cases.wrong_images(question.case) if settings["controls"] else None
-    donor = (
-        None
-        if wrong is None
-        else vlm.encode_donor(question.prompt, question.case.images, wrong, *question.wording)
-    )
+    donor = None if wrong is None else vlm.encode_donor(question.prompt, question.case.images, wrong, *question.wording)
     grid = [
         Substitute(modality, source, target, control)
         for modality, controls in SUBSTITUTION_CONTROLS.items()

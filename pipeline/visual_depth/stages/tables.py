@@ -38,9 +38,7 @@ def _geometry(job: Job) -> None:
     )
     job.write(summary_path, "geometry", [geometry.to_arrow()])
     job.write(samples_path, "geometry_samples", _all_rows(job))
-    job.write(
-        stabilisation_path, "stabilisation", [summaries.stabilisation(geometry, job.settings["tolerance"])]
-    )
+    job.write(stabilisation_path, "stabilisation", [summaries.stabilisation(geometry, job.settings["tolerance"])])
 
 
 def _generating(job: Job, stage: str) -> None:
@@ -52,16 +50,10 @@ def _generating(job: Job, stage: str) -> None:
     all_columns = pl.DataFrame(SCHEMAS["controls"].empty_table())
 
     job.write(summary_path, summary_path.stem, [variants.to_arrow()])
-    job.write(
-        samples_path, samples_path.stem, (rows.filter(rows["control"].is_null()) for rows in _all_rows(job))
-    )
-    job.write(
-        controls_path, "controls", [pl.concat([all_columns, controls], how="diagonal_relaxed").to_arrow()]
-    )
+    job.write(samples_path, samples_path.stem, (rows.filter(rows["control"].is_null()) for rows in _all_rows(job)))
+    job.write(controls_path, "controls", [pl.concat([all_columns, controls], how="diagonal_relaxed").to_arrow()])
     if stage == "substitution":
-        job.write(
-            derived[0], "substitution_gaps", (summaries.by_gap(scores, seed).to_arrow() for scores in by_pair)
-        )
+        job.write(derived[0], "substitution_gaps", (summaries.by_gap(scores, seed).to_arrow() for scores in by_pair))
     if stage == "decoding":
         job.write(derived[0], "stability", [summaries.variation(variants).to_arrow()])
 

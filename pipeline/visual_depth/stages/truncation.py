@@ -25,15 +25,11 @@ def _rows(shard: Shard, cases: list[Case]) -> Iterator[Row]:
             yield question.row(output, base, **keys)
 
 
-def cuts_and_controls(
-    question: Question, strategy: Strategy
-) -> Iterator[tuple[Output, Output, dict[str, Any]]]:
+def cuts_and_controls(question: Question, strategy: Strategy) -> Iterator[tuple[Output, Output, dict[str, Any]]]:
     """Each output, with base's and with the keys that name it."""
     shard, vlm = question.shard, question.shard.vlm
     cuts = shard.settings["cuts"]
-    (base,), *at_cuts = vlm.generate(
-        [question.prompt], [Cut(cut) for cut in (vlm.layers, *cuts)], [strategy]
-    )[0]
+    (base,), *at_cuts = vlm.generate([question.prompt], [Cut(cut) for cut in (vlm.layers, *cuts)], [strategy])[0]
     yield base, base, {"control": "base", "cut": vlm.layers}
     for cut, (output,) in zip(cuts, at_cuts, strict=True):
         yield output, base, {"cut": cut}

@@ -83,5 +83,7 @@ class Audit:
             if not path.exists() or parquet.file_digest(path) != digest:
                 state, reason = "damaged", "its content does not match its checksum" if path.exists() else "it is gone"
             size = path.stat().st_size if path.exists() else 0
-            findings.append(Finding(relative.as_posix(), state, reason, size, owner.stage, None, digest, owner.provenance))
+            findings.append(
+                Finding(relative.as_posix(), state, reason, size, owner.stage, None, digest, owner.provenance)
+            )
         return findings

@@ -34,17 +34,13 @@ class Footer:
     schema: pa.Schema
 
 
-def write(
-    path: Path, kind: str, batches: Iterable[list[Row] | pa.Table], provenance: Mapping[str, Any]
-) -> None:
+def write(path: Path, kind: str, batches: Iterable[list[Row] | pa.Table], provenance: Mapping[str, Any]) -> None:
     """Streams `batches`, a row group each, into `path`. Rows may leave columns out; tables may have more."""
     described = {**provenance, "format_version": FORMAT_VERSION, "kind": kind}
     schema = SCHEMAS[kind].with_metadata({PROVENANCE_KEY: json.dumps(described, sort_keys=True)})
     bulk = kind in BULK_KINDS
     with atomic(path) as draft:
-        with pq.ParquetWriter(
-            draft, schema, compression="none" if bulk else "zstd", use_dictionary=not bulk
-        ) as writer:
+        with pq.ParquetWriter(draft, schema, compression="none" if bulk else "zstd", use_dictionary=not bulk) as writer:
             for batch in batches:
                 if isinstance(batch, list):
                     batch = pa.Table.from_pylist(batch, schema)

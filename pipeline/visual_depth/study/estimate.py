@@ -77,9 +77,7 @@ def _generations_per_sample(study: Study, pair: Pair, stage: str) -> int:
 
 def _distillation(study: Study, pair: Pair) -> Estimate:
     model, training = study.models[pair.model], study.config.recovery
-    adapters = len(
-        study.adapter_cuts(pair.model, "recovery" if study.takes_part(pair, "recovery") else "decoding")
-    )
+    adapters = len(study.adapter_cuts(pair.model, "recovery" if study.takes_part(pair, "recovery") else "decoding"))
     # The backward pass keeps about 30 states' worth of each layer, or one with checkpointing.
     states_held = model.layers + 30 * (1 if training.gradient_checkpointing else model.layers)
     return Estimate(

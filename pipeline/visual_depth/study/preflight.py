@@ -16,9 +16,7 @@ def check_config(study: Study) -> None:
     """What can be told without a download, if the config states its sizes. Enough for a dry run."""
     for model in study.models.values():
         local_folder(model.entry.source)
-    check_metric(
-        study.config.recommendation.metric, {dataset.survey.task for dataset in study.datasets.values()}
-    )
+    check_metric(study.config.recommendation.metric, {dataset.survey.task for dataset in study.datasets.values()})
     if not study.stages:
         raise InputError(
             "\n".join(["no model and dataset share a stage, so there is nothing to run", *study.notices()])

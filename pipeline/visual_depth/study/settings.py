@@ -66,9 +66,7 @@ def for_adapter(study: Study, pair: Pair, cut: int) -> Settings:
 
 
 def for_cost(study: Study, pair: Pair) -> Settings:
-    return (
-        for_model_job(study, pair) | study.config.cost.model_dump() | {"cuts": study.cuts(pair.model, "cost")}
-    )
+    return for_model_job(study, pair) | study.config.cost.model_dump() | {"cuts": study.cuts(pair.model, "cost")}
 
 
 def for_scoring(study: Study) -> Settings:

@@ -7,9 +7,7 @@ from string import ascii_uppercase
 TAG = re.compile(r"</?\s*[A-Za-z][\w ]*>")
 _LEAD_IN = r"(?i:(?:the )?(?:correct |right )?(?:answer|option)(?: is)?\s*:?\s*)?"
 # A letter counts only in brackets, before punctuation or alone: "A dog" and "Based on" name no option.
-_OPTION = re.compile(
-    rf"[\s*]*{_LEAD_IN}[\s*]*(?:\(([A-Z])\)[.:]?|([A-Z])\**(?:[.:),]|\s*\n|\s*$))(.*)", re.DOTALL
-)
+_OPTION = re.compile(rf"[\s*]*{_LEAD_IN}[\s*]*(?:\(([A-Z])\)[.:]?|([A-Z])\**(?:[.:),]|\s*\n|\s*$))(.*)", re.DOTALL)
 RELAXED_TOLERANCE = 0.05
 LOOP_WORDS = 12
 

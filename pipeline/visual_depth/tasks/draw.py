@@ -26,11 +26,7 @@ def chosen_subsets(wanted: list[str] | None, known: Collection[str]) -> list[str
     keys = {subset_key(name) for name in wanted}
     names = sorted(filter(None, known))
     if unknown := [name for name in wanted if subset_key(name) not in map(subset_key, names)]:
-        hint = (
-            f"the nearest is '{nearest(unknown[0], names)}', of {', '.join(names)}"
-            if names
-            else "it has none"
-        )
+        hint = f"the nearest is '{nearest(unknown[0], names)}', of {', '.join(names)}" if names else "it has none"
         raise InputError(f"unknown subset {', '.join(map(repr, unknown))}; {hint}")
     return [name for name in known if subset_key(name) in keys]
 
@@ -52,9 +48,7 @@ def _apart_from(others: list[Record], records: Iterable[Record]) -> Iterator[Rec
     images = ImageSet(image for other in others for image in other.images)
     same = set(map(id, others))  # a record with no image overlaps only itself
     return (
-        record
-        for record in records
-        if id(record) not in same and not any(image in images for image in record.images)
+        record for record in records if id(record) not in same and not any(image in images for image in record.images)
     )
 
 
@@ -97,9 +91,7 @@ class Draw:
             return Part([], [])
         elif limit:
             candidates = _apart_from(self._pool[:limit], shuffled(self._pool, seed))
-            cause = (
-                f"limit {limit} takes every image of the {len(self._pool)} samples for evaluation; lower it"
-            )
+            cause = f"limit {limit} takes every image of the {len(self._pool)} samples for evaluation; lower it"
         else:
             return Part(list(islice(_image_by_image(shuffled(self._pool, seed)), train_limit)), files)
         records = list(islice(candidates, train_limit))

@@ -53,9 +53,7 @@ class Scene:
         else:
             quarters = [(x, y) for x in (136, 376) for y in (136, 376)]
             radius, places, play = random.randint(70, 90), random.sample(quarters, count), 14
-        centres = sorted(
-            (x + random.randint(-play, play), y + random.randint(-play, play)) for x, y in places
-        )
+        centres = sorted((x + random.randint(-play, play), y + random.randint(-play, play)) for x, y in places)
         return cls(random.choice(list(SHAPES)), random.choice(list(COLOURS)), radius, tuple(centres))
 
     def png(self) -> bytes:

@@ -20,9 +20,7 @@ def implied_task(records: list[Record]) -> Task:
 def settled_task(dataset: Dataset, implied: Task) -> Task:
     """The stated task if the source can serve it; by default the source's own."""
     if dataset.task == "choice" and implied != "choice":
-        raise InputError(
-            "task 'choice' needs options (a `choices` column, or A, B, ...); the source has none"
-        )
+        raise InputError("task 'choice' needs options (a `choices` column, or A, B, ...); the source has none")
     if dataset.task == "short" and implied == "caption" and not dataset.prompt:
         raise InputError("the source has no questions, so task 'short' needs a `prompt` to ask of each image")
     return dataset.task or implied
@@ -36,9 +34,7 @@ def posed(records: list[Record], task: Task) -> list[Record]:
 def _pose(record: Record, task: Task) -> Record:
     if task == "caption":
         asks = record.question or record.choices
-        return replace(
-            record, question="", choices=(), answers=record.captions or (() if asks else record.answers)
-        )
+        return replace(record, question="", choices=(), answers=record.captions or (() if asks else record.answers))
     if task == "short" and record.choices:
         answers = tuple(record.choices[ord(letter) - ord("A")] for letter in record.answers)
         return replace(record, choices=(), answers=answers)

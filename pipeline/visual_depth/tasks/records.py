@@ -62,9 +62,7 @@ class TableRow:
         """Of the first of these columns that is filled."""
         return cells.text(cells.first_filled(self.cells, *columns))
 
-    def images(
-        self, *columns: str, named: Callable[[str], Iterable[ImageRef]] | None = None
-    ) -> tuple[ImageRef, ...]:
+    def images(self, *columns: str, named: Callable[[str], Iterable[ImageRef]] | None = None) -> tuple[ImageRef, ...]:
         """`named` finds the images that a cell only names; by default they are files beside the table."""
         found: list[ImageRef] = []
         for column in columns:
@@ -87,9 +85,7 @@ def read_part(tables: Iterable[Table], parse: Callable[[TableRow], Record | None
         return Part(good_records(tables, parse, faults), [table.file for table in tables if table.file])
 
 
-def good_records(
-    tables: list[Table], parse: Callable[[TableRow], Record | None], faults: Faults
-) -> list[Record]:
+def good_records(tables: list[Table], parse: Callable[[TableRow], Record | None], faults: Faults) -> list[Record]:
     records: dict[str, Record] = {}
     for table in tables:
         for number, row in table.rows():

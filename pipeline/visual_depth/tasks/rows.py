@@ -80,9 +80,7 @@ def _delimited(path: Path) -> Rows:
     with open_text(path) as file:
         skipped, delimiter = _find_header(path, file)
         file.seek(0)
-        reader = csv.reader(
-            islice(file, skipped, None), delimiter=delimiter, skipinitialspace=True, strict=True
-        )
+        reader = csv.reader(islice(file, skipped, None), delimiter=delimiter, skipinitialspace=True, strict=True)
         header: list[str] = []
         number = skipped
         while True:
@@ -100,9 +98,7 @@ def _delimited(path: Path) -> Rows:
             if not header:
                 header = _distinct_names(path, cells)
             elif any(cell.strip() for cell in cells[len(header) :]):
-                cause = (
-                    f"{len(cells)} cells under {len(header)} columns; quote a cell that holds {delimiter!r}"
-                )
+                cause = f"{len(cells)} cells under {len(header)} columns; quote a cell that holds {delimiter!r}"
                 yield number, InputError(cause)
             elif any(cell.strip() for cell in cells):
                 yield number, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))

@@ -73,9 +73,7 @@ def read_samples(dataset: Dataset, seed: int, split: Split) -> Iterator[Sample]:
         with image_reader(image for record in part.records for image in record.images) as read:
             for record in part.records:
                 images = tuple(map(read, record.images))
-                yield Sample(
-                    record.id, images, record.question, record.choices, record.answers, record.subset
-                )
+                yield Sample(record.id, images, record.question, record.choices, record.answers, record.subset)
 
 
 def check_samples(dataset: Dataset, seed: int, splits: Sequence[Split] = ("evaluation", "training")) -> None:

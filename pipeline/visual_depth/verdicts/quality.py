@@ -18,9 +18,7 @@ class Quality:
 
     def of_cuts(self, stage: str, adapted: bool, layers: int) -> tuple[list[int], Totals]:
         """The stage's cuts short of the full depth, on the samples that have a score at all of them."""
-        rows = self.scores.filter(
-            pl.col("control").is_null(), pl.col("cut") < layers, stage=stage, adapted=adapted
-        )
+        rows = self.scores.filter(pl.col("control").is_null(), pl.col("cut") < layers, stage=stage, adapted=adapted)
         cuts = rows["cut"].unique().sort().to_list()
         by_image = (
             rows.filter(pl.len().over("sample") == len(cuts))
@@ -29,8 +27,7 @@ class Quality:
             .sort("image", "cut")
         )
         kept, base, samples = (
-            by_image[column].to_numpy().reshape(-1, max(len(cuts), 1))
-            for column in ("value", "reference", "samples")
+            by_image[column].to_numpy().reshape(-1, max(len(cuts), 1)) for column in ("value", "reference", "samples")
         )
         return cuts, Totals(kept, base[:, 0], samples[:, 0])
 
@@ -57,9 +54,7 @@ def quality_of(scores: pl.LazyFrame, metric: str, dataset: str) -> Quality:
         return Quality(against, values.join(base, on=["stage", "sample"]))
     # Only truncation measures the noise floor; it serves recovery's samples too.
     floor = values.filter(control="noise_floor").select("sample", reference="value")
-    return Quality(
-        against, values.join(floor, on="sample", how="left").with_columns(pl.col("reference").fill_null(1))
-    )
+    return Quality(against, values.join(floor, on="sample", how="left").with_columns(pl.col("reference").fill_null(1)))
 
 
 def _stored_values(scores: pl.LazyFrame, metric: str) -> tuple[str, pl.LazyFrame]:

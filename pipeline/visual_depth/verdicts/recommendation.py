@@ -76,9 +76,7 @@ def _advise(
         else:
             retention = assess(totals, settings.retain, settings.confidence, seed)
             choice = _choose(retention, cuts, layers, samples, settings.retain)
-            curve |= zip(
-                cuts, zip(retention.retained.tolist(), retention.low.tolist(), strict=True), strict=True
-            )
+            curve |= zip(cuts, zip(retention.retained.tolist(), retention.low.tolist(), strict=True), strict=True)
         if blind is not None and blind >= settings.retain:
             choice["note"] += (
                 f" With no image the model keeps {blind:.0%} of base's quality:"

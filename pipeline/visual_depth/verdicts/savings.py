@@ -11,9 +11,7 @@ def savings(cost: pl.DataFrame, cut: int) -> dict[str, float | None]:
     flops = pl.col("vision_gflops") + pl.col("prefill_gflops") + pl.col("decode_gflops")
     decoding_ms = (pl.col("new_tokens") - 1).clip(0) * pl.col("token_ms").fill_null(0)
     latency = pl.col("vision_ms") + pl.col("first_token_ms") + decoding_ms
-    spent = cost.sort("cut").select(
-        "cut", flops_saved=flops, latency_saved=latency, cache_saved="cache_bytes"
-    )
+    spent = cost.sort("cut").select("cut", flops_saved=flops, latency_saved=latency, cache_saved="cache_bytes")
     return {name: _share_saved(spent.select("cut", name).drop_nulls(), cut) for name in SAVINGS}
 
 

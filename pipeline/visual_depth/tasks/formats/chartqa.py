@@ -27,9 +27,7 @@ def _part(origin: Origin, split: str) -> Part:
     if (tables := split_tables(origin, split)) or isinstance(origin, Hub):
         return read_part(tables, partial(_from_hub, split))
     # The official download unpacks into a folder named "ChartQA Dataset".
-    folder = next(
-        (path / split for path in (origin, origin / "ChartQA Dataset") if (path / split).is_dir()), origin
-    )
+    folder = next((path / split for path in (origin, origin / "ChartQA Dataset") if (path / split).is_dir()), origin)
     files = [folder / f"{split}_{subset}.json" for subset in SUBSETS]
     return read_part((open_table(path) for path in files if path.is_file()), partial(_from_release, split))
 

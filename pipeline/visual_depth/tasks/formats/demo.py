@@ -77,9 +77,7 @@ def _captions(seed: int, split: Split) -> Iterator[Record]:
 def _caption(scene: Scene) -> str:
     if (copies := len(scene.centres)) > 1:
         return f"{NUMBERS[copies - 1].title()} {scene.colour} {scene.shape}s on a white background."
-    return (
-        f"{'An' if scene.colour[0] in 'aeiou' else 'A'} {scene.colour} {scene.shape} on a white background."
-    )
+    return f"{'An' if scene.colour[0] in 'aeiou' else 'A'} {scene.colour} {scene.shape} on a white background."
 
 
 def _chart_questions(seed: int, split: Split) -> Iterator[Record]:

@@ -45,16 +45,12 @@ def _from_hub(split: str, row: TableRow) -> Record:
 def _find(folder: Path, *names: str) -> Path | None:
     """Also one level down, where each of the release's two archives unpacks."""
     inner = sorted(path for path in folder.glob("*/") if not path.name.startswith((".", "__MACOSX")))
-    return next(
-        (path for name in names for parent in (folder, *inner) if (path := parent / name).exists()), None
-    )
+    return next((path for name in names for parent in (folder, *inner) if (path := parent / name).exists()), None)
 
 
 def _lines(path: Path) -> list[tuple[str, str]]:
     with open_text(path) as file:
-        return [
-            (f"{path}, row {number}", line.strip()) for number, line in enumerate(file, 1) if line.strip()
-        ]
+        return [(f"{path}, row {number}", line.strip()) for number, line in enumerate(file, 1) if line.strip()]
 
 
 def _read_captions(path: Path) -> dict[str, list[str]]:

@@ -56,8 +56,6 @@ def _images(row: TableRow, name: str) -> tuple[ImageRef, ...]:
         above = row.folder.parent
         return row.images(
             "image",
-            named=lambda path: [
-                image_file(above if path.startswith(f"{row.folder.name}/") else row.folder, path)
-            ],
+            named=lambda path: [image_file(above if path.startswith(f"{row.folder.name}/") else row.folder, path)],
         )
     return (image_file(row.folder, f"images/{name}.png"),) if row.text("image_id") else ()

@@ -55,9 +55,7 @@ class _Parser:
             if len(answers) > 1:
                 raise InputError(f"a question with options takes one answer, not {len(answers)}")
             # VLMEvalKit's answers are always letters, even where an option's text is a letter too.
-            letters_only = {"index", "a"} <= row.cells.keys() and bool(
-                re.fullmatch("[A-Z]", "".join(answers))
-            )
+            letters_only = {"index", "a"} <= row.cells.keys() and bool(re.fullmatch("[A-Z]", "".join(answers)))
             answers = answer_letter("".join(answers), choices, letters_only=letters_only)
         name = row.text("id", "index") or f"row-{row.position}"
         if row.text("split").lower() in ("train", "training"):
@@ -71,9 +69,7 @@ class _Parser:
             return (path,)
         if "index" in row.cells and (shared := self._embedded_at(name)):
             return shared
-        return tuple(
-            image_file(row.folder, part.strip()) for part in re.split(r"[;|\n]", name) if part.strip()
-        )
+        return tuple(image_file(row.folder, part.strip()) for part in re.split(r"[;|\n]", name) if part.strip())
 
     def _embedded_at(self, index: str) -> tuple[ImageRef, ...]:
         """VLMEvalKit stores a repeated image once; the other rows give the `index` of the row that has it."""

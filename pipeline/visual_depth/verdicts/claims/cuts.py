@@ -42,9 +42,7 @@ def task_dependence(results: Results) -> Finding:
     if np.isnan(letter[0] + caption[0]):
         raise Untestable("Captions or single tokens agree with base at the shallowest cut already.")
     shallower, note = caption, f"Depth needed: single token {letter[0]:.0%}, caption {caption[0]:.0%}"
-    if "index_answer" in means.levels("form") and not np.isnan(
-        (index := _depth_needed(means, "index_answer"))[0]
-    ):
+    if "index_answer" in means.levels("form") and not np.isnan((index := _depth_needed(means, "index_answer"))[0]):
         shallower, note = np.minimum(caption, index), f"{note}, index and answer {index[0]:.0%}."
     else:
         note += ". Index-and-answer replies are left out: their scores do not climb with the cut."
@@ -65,9 +63,7 @@ def _depth_needed(means: Means, form: str) -> Floats:
 
 def reasoning_no_rescue(results: Results) -> Finding:
     answer = truth_or_base(pl.col("choice_match_truth"), pl.col("choice_match"))
-    scores = results["reasoning"].with_columns(
-        uncut=IS_BASE, value=pl.coalesce(answer, "semantic_similarity")
-    )
+    scores = results["reasoning"].with_columns(uncut=IS_BASE, value=pl.coalesce(answer, "semantic_similarity"))
     compared = scores.filter(IS_CUT | (IS_BASE & (pl.col("section") == "answer")))
     needs = "the reasoning stage, with every section of the chain scored at some cut"
     means = Means(compared, ["section", "uncut"], results.seed, needs)

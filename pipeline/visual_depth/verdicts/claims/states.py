@@ -48,17 +48,13 @@ def _drift(curves: Floats) -> Floats:
 def image_interchangeable(results: Results) -> Finding:
     # No layer reads the last state's image rows, so those substitutions agree by construction.
     scores = _substitutions(results, "image").filter(pl.col("target") < pl.col("target").max())
-    means = Means(
-        scores.filter(IS_VARIANT), ["gap"], results.seed, "image substitutions before the last state"
-    )
+    means = Means(scores.filter(IS_VARIANT), ["gap"], results.seed, "image substitutions before the last state")
     finding = means.judge(means.at().min(1), above=NEAR_ONE, below=FAR_FROM_ONE)
     donor = _control_curve(scores, "wrong_donor")["value"].to_numpy()
     if len(donor):
         finding = finding.noting(f"With another image's states it is {donor.min():.2f}.")
         if finding.verdict == SUPPORTED and donor.min() > NEAR_ONE:
-            return replace(finding, verdict=INCONCLUSIVE).noting(
-                "So the later layers may just ignore the image."
-            )
+            return replace(finding, verdict=INCONCLUSIVE).noting("So the later layers may just ignore the image.")
     return finding
 
 
