@@ -33,8 +33,14 @@ def test_the_demos_sections_are_the_defaults():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_as_people_type_it(config, encoding):
-    typed = "Truncation: {Cuts: '12, 50 %'}\r\nrecovery: {learning-rate: 1e-4}\r\ngeometry:\r\nDatasets: [{name: 2024, format: Demo, stages: Geometry}]"
-    clean = "truncation: {cuts: [12, 50%]}\nrecovery: {learning_rate: 0.0001}\ndatasets: [{name: '2024', format: demo, stages: [geometry]}]"
+    typed = (
+        "Truncation: {Cuts: '12, 50 %'}\r\nrecovery: {learning-rate: 1e-4}\r\ngeometry:\r\n"
+        "Datasets: [{name: 2024, format: Demo, stages: Geometry}]"
+    )
+    clean = (
+        "truncation: {cuts: [12, 50%]}\nrecovery: {learning_rate: 0.0001}\n"
+        "datasets: [{name: '2024', format: demo, stages: [geometry]}]"
+    )
     assert config(typed, encoding) == config(clean)
 
 

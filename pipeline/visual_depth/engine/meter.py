@@ -49,7 +49,7 @@ def measure_cut(vlm: VLM, prompt: Prompt, cut: int) -> CutCost:
 
 def count_flops(work: Callable[[], object]) -> int:
     """By torch's counter, which is told here about the two CPU kernels that it does not know."""
-    formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+    formulas: dict[Any, Any] = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
     if torch.backends.mkldnn.is_available():
         formulas[torch.ops.mkldnn._linear_pointwise] = _linear_flops
     with FlopCounterMode(display=False, custom_mapping=formulas) as counter:

@@ -39,10 +39,8 @@ def _verdict(row: Row, layers: int) -> Verdict:
     if row["cut"] == layers:
         return Verdict(f"{lead}, keep the image tokens in all {layers} layers.", row["note"], row["confirmed"])
     cut = f"drop the image tokens after layer {row['cut']} of {layers}"
-    if row["confirmed"]:
-        headline = f"{lead}, {cut}."
-    else:
-        headline = f"{lead}, no cut is confirmed. The best estimate is to {cut}."
+    doubt = "" if row["confirmed"] else "no cut is confirmed. The best estimate is to "
+    headline = f"{lead}, {doubt}{cut}."
     sentences = []
     if row["retained"] is not None:
         sentences.append(f"On the hardest task that keeps {row['retained']:.1%} of base's quality.")

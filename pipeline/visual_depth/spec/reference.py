@@ -21,7 +21,7 @@ def reference() -> str:
     sections = {
         name: type(field.default) for name, field in Config.model_fields.items() if isinstance(field.default, Section)
     }
-    tables = {"Top level": Config, "An entry of `models`": Model, "An entry of `datasets`": Dataset}
+    tables: dict[str, type[Section]] = {"Top level": Config, "An entry of `models`": Model, "An entry of `datasets`": Dataset}
     tables |= {f"`{name}`": section for name, section in sections.items()}
     return INTRODUCTION + "".join(_table(title, section) for title, section in tables.items())
 
@@ -31,7 +31,7 @@ def _table(title: str, section: type[Section]) -> str:
     for name, field in section.model_fields.items():
         if field.description:
             default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-            lines.append(f"| `{name}` | {default.replace('`null`', '')} | {field.description} |")
+            lines.append(f"| `{name}` | {'' if field.default is None else default} | {field.description} |")
     return "\n".join(lines) + "\n"
 
 

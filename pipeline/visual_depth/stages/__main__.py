@@ -1,6 +1,7 @@
 """What each rule runs: `python -m visual_depth.stages RULE --settings JSON --input ... --output ...`."""
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -14,11 +15,13 @@ from visual_depth.stages import interruption
 
 def main() -> int:
     interruption.listen()
+    gc.set_threshold(100_000)  # At the default, collections during torch's imports take seconds.
     arguments = _arguments()
     logger = _logger(arguments.log)
     # Snakemake tells OpenMP the job's threads; the libraries with pools of their own must be told too.
     for pool in ("POLARS_MAX_THREADS", "RAYON_NUM_THREADS"):
         os.environ.setdefault(pool, os.environ.get("OMP_NUM_THREADS", "1"))
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors on huge pages: far fewer page faults.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if arguments.rule == "model" else "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 

@@ -27,7 +27,7 @@ def _rows(shard: Shard, cases: list[Case]) -> Iterator[Row]:
     for form in FORMS[shard.settings["task"]]:
         questions = [Question(shard, case, form) for case in cases]
         unadapted = _at_cuts(questions, [0, *cuts, vlm.layers])
-        adapted = {}
+        adapted: dict[int, list[Output]] = {}
         for folder in adapter_folders(shard.job):
             with stored_adapter(vlm, folder) as cut:
                 adapted |= _at_cuts(questions, [cut.layer])
