@@ -7,17 +7,16 @@ from statistics import fmean
 
 import torch
 import transformers
-from PIL import Image
-from skimage import data
 
 from benchmarks.distillation import step_times
 from benchmarks.instruments import matmul_rate, peak_memory, phase_times
-from benchmarks.subjects import SUBJECTS
+from benchmarks.serving import replies_per_second
+from benchmarks.subjects import PHOTOS, SUBJECTS, pictures
 from benchmarks.workloads import WORKLOADS, Work
 from oracle import Oracle
 from visual_depth.engine.meter import count_flops, timed
 
-PHOTOS = ("chelsea", "coffee", "astronaut", "rocket", "camera", "coins", "clock")
+WORK = ("distil", "serve", *WORKLOADS)
 COLUMNS = (
     "work | variants | engine s | vision, prefill, decode s | of matmul rate | peak GB | one `generate` s "
     "| faster than `generate` each | faster than with vision kept | equal"
@@ -70,23 +69,28 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--model", choices=SUBJECTS, default="smolvlm")
-    parser.add_argument("--work", nargs="+", choices=[*WORKLOADS, "distil"], default=["distil", *WORKLOADS])
+    parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
     parser.add_argument("--photos", type=int, choices=range(1, len(PHOTOS) + 1), default=5)
     parser.add_argument("--repeats", type=int, default=1, help="of the engine, on each photo")
     parser.add_argument("--sample", type=int, default=6, help="variants per photo that the baselines run; 0 for all")
+    parser.add_argument("--batch", type=int, default=4, help="of `distil` and `serve`")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    photos = [Image.fromarray(getattr(data, name)()).convert("RGB") for name in PHOTOS[: options.photos]]
+    photos = pictures(options.model, options.photos)
+    batch = [photos[index % len(photos)].resize(photos[0].size) for index in range(options.batch)]
     vlm, oracle = SUBJECTS[options.model](options.device, False)
     dtype, rate = vlm.model.dtype, matmul_rate(options.device, vlm.model.dtype)
     device = torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{options.model}, {dtype}, {device}, {rate / 1e9:,.0f} GFLOP/s; {vars(options)}")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
     if "distil" in options.work:
-        ours, plain = (time / 1000 for time in step_times(vlm, oracle, photos[:4]))
-        print(f"A distillation step on {len(photos[:4])} photos: {ours:.2f} s; plain peft: {plain:.2f} s\n")
+        ours, plain = (time / 1000 for time in step_times(vlm, oracle, batch))
+        print(f"A distillation step on {len(batch)} photos: {ours:.2f} s; plain peft: {plain:.2f} s\n")
+    if "serve" in options.work:
+        rates = (f"{name} {rate:.2f}" for name, rate in replies_per_second(vlm, oracle, batch).items())
+        print(f"Replies a second in batches of {len(batch)}: {'; '.join(rates)}\n")
 
     print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|")
     unequal = 0.0

@@ -30,8 +30,7 @@ def step_times(vlm: VLM, oracle: Oracle, images: list[Image]) -> tuple[float, fl
     targets = rf".*(text|language)_model\..*\.({PROJECTIONS})"
     plain = get_peft_model(oracle.model, LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, target_modules=targets))
     optimiser = torch.optim.AdamW([weight for weight in plain.parameters() if weight.requires_grad], lr=2e-4)
-    rows = [oracle.extended(oracle.inputs([image.resize(images[0].size)], CAPTION), TARGET) for image in images]
-    batch = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+    batch = oracle.batch([oracle.extended(oracle.inputs([image], CAPTION), TARGET) for image in images])
     labels = batch["input_ids"].clone()
     labels[:, : -len(TARGET)] = -100
 

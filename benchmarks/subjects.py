@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from PIL import Image
 from transformers import AutoModelForImageTextToText, CLIPImageProcessor, Qwen2VLImageProcessor
 
 import tiny_models
@@ -12,6 +13,7 @@ from visual_depth.engine.vlm import VLM
 from visual_depth.families.registry import FAMILIES
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PHOTOS = ("chelsea", "coffee", "astronaut", "rocket", "camera", "coins", "clock")
 ONE_TILE = {"do_image_splitting": False}
 FIVE_TILES = {"do_image_splitting": True, "size": {"longest_edge": 1024}}
 DECODER_KEYS = (
@@ -22,6 +24,14 @@ DECODER_KEYS = (
     "num_key_value_heads",
     "vocab_size",
 )
+
+
+def pictures(model: str, count: int) -> list[Image.Image]:
+    if model != "smolvlm":  # Noise will do for random weights, and needs no package.
+        return [tiny_models.picture(seed, 672, 672) for seed in range(count)]
+    from skimage import data
+
+    return [Image.fromarray(getattr(data, name)()).convert("RGB") for name in PHOTOS[:count]]
 
 
 def smolvlm(device: str, tiled: bool) -> tuple[VLM, Oracle]:

@@ -71,6 +71,11 @@ class Oracle:
             for name, value in inputs.items()
         }
 
+    @staticmethod
+    def batch(rows):
+        """Inputs of one length as a batch."""
+        return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+
     @contextmanager
     def keeping_vision(self):
         """The vision tower runs once, and its output is reused. For calls on one set of images."""

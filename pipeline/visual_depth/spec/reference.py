@@ -21,7 +21,11 @@ def reference() -> str:
     sections = {
         name: type(field.default) for name, field in Config.model_fields.items() if isinstance(field.default, Section)
     }
-    tables: dict[str, type[Section]] = {"Top level": Config, "An entry of `models`": Model, "An entry of `datasets`": Dataset}
+    tables: dict[str, type[Section]] = {
+        "Top level": Config,
+        "An entry of `models`": Model,
+        "An entry of `datasets`": Dataset,
+    }
     tables |= {f"`{name}`": section for name, section in sections.items()}
     return INTRODUCTION + "".join(_table(title, section) for title, section in tables.items())
 
