@@ -68,6 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     try:
         return import_module(f"visual_depth.commands.{module}").main(**arguments) or 0
+    except BrokenPipeError:  # Piped into `head`.
+        return 1
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -64,6 +64,15 @@ def test_gap_curves_leave_out_image_cells_at_the_last_state():
     ]
 
 
+def test_gap_curves_leave_out_keep_last_at_the_last_state():
+    frame = scores(
+        {"sample": "a", "control": "keep_last", "modality": "text", "source": target - 1, "target": target}
+        | {"exact_match": float(target == 2)}
+        for target in (1, 2)
+    )
+    assert summaries.by_gap(frame, 0)["gap", "mean"].rows() == [(1, 0)]
+
+
 @pytest.mark.parametrize(("means", "cv"), [([1, 1, 1, 1, 6], 1.0), ([0.5] * 5, 0.0), ([0.0] * 5, None)])
 def test_variation_is_the_population_form(means, cv):
     keys = {**PAIR, "cut": 1, "adapted": False, "metric": "bleu", "against": "base"}

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from visual_depth.errors import InputError
 from visual_depth.store.audit import Audit, Finding
 
-HEADERS = ("state", "file", "stage", "rows", "size", "made with", "")
+HEADERS = ("state", "file", "stage", "rows", "size", "made with", "reason")
 
 
 def main(results: Path, as_json: bool) -> int:

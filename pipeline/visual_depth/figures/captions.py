@@ -8,8 +8,8 @@ CAPTIONS: dict[str, str] = {
     "substitution": (
         "Agreement with the unmodified model when the image or text tokens of a target state are replaced by "
         "those of an earlier source state, by cell and by the gap between them. Image tokens in the last "
-        "state are never read, so the gap curves leave that column out. If another image scores as well as "
-        "the right one, the later layers ignore the image."
+        "state are never read, so the curves leave those cells out, with the gaps that only that column has. If "
+        "another image scores as well as the right one, the later layers ignore the image."
     ),
     "truncation": (
         "Scores when only the layers up to the cut see the image tokens, against the unmodified model (base) "

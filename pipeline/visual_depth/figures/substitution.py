@@ -69,6 +69,9 @@ def sheet(substitution: pl.DataFrame, gaps: pl.DataFrame) -> Sheet:
 
 
 def _gap_curves(gaps: pl.DataFrame) -> list[Curve]:
+    # The other gaps reach only the last state, where text sets the first token alone: the curves would zigzag.
+    if shared := gaps.filter(modality="image")["gap"].to_list():
+        gaps = gaps.filter(pl.col("gap").is_in(shared))
     own = gaps.filter(pl.col("control").is_null())
     series = {MODALITIES[name]: own.filter(modality=name) for name in ("image", "text")}
     series |= {look: gaps.filter(control=name) for name, look in CONTROLS.items()}

@@ -10,6 +10,10 @@ PAIR = ("model", "dataset", "task")
 SCORE_COLUMNS = {metric: (metric, "base") for metric in (*MATCH_METRICS, *OUTPUT_METRICS)} | {
     f"{metric}_truth": (metric, "truth") for metric in MATCH_METRICS
 }
+# Of the last state only the last position is read, so a substitution that leaves that alone changes nothing.
+IS_INERT = (pl.col("target") == pl.col("target").max()) & (
+    (pl.col("modality") == "image") | pl.col("control").eq_missing("keep_last")
+)
 
 
 def summarise_scores(scores: pl.LazyFrame, keys: list[str], seed: int) -> pl.DataFrame:
@@ -52,9 +56,8 @@ def chance(scores: pl.LazyFrame, summary: pl.DataFrame, seed: int) -> pl.DataFra
 
 
 def by_gap(scores: pl.LazyFrame, seed: int) -> pl.DataFrame:
-    """Substitutions pooled by target - source. Image cells at the last state change nothing, and are left out."""
-    inert = (pl.col("modality") == "image") & (pl.col("target") == pl.col("target").max())
-    cells = scores.filter(pl.col("modality").is_not_null(), ~inert)
+    """Substitutions pooled by target - source, without those that cannot change anything."""
+    cells = scores.filter(pl.col("modality").is_not_null(), ~IS_INERT)
     return summarise_scores(
         cells.with_columns(gap=pl.col("target") - pl.col("source")), ["control", "modality", "gap"], seed
     )

@@ -15,10 +15,11 @@ INSTRUCTIONS: dict[Form, str] = {
     "short": "Answer with a single word or number.",
     "letter": "Answer with the letter.",
     "index_answer": "Answer with the option's letter in brackets, followed by its text.",
+    # It shows no empty pair of tags, which a small model would copy.
     "chain": (
-        "Answer in four parts. In <SUMMARY></SUMMARY>, say how you will solve the problem. "
-        "In <CAPTION></CAPTION>, describe the image. In <REASONING></REASONING>, reason step by step. "
-        "In <CONCLUSION></CONCLUSION>, give the letter of the right option."
+        "Answer in four parts, and close each with its end tag. After <SUMMARY>, say how you will solve the problem. "
+        "After <CAPTION>, describe the image. After <REASONING>, reason step by step. "
+        "After <CONCLUSION>, give the letter of the right option."
     ),
 }
 # Without such a start, a model's next token is seldom a letter at all.

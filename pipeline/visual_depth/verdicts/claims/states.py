@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from visual_depth.measures.intervals import Floats
+from visual_depth.measures.summaries import IS_INERT
 from visual_depth.verdicts.claims.finding import (
     INCONCLUSIVE,
     SMALLEST_EFFECT,
@@ -46,8 +47,7 @@ def _drift(curves: Floats) -> Floats:
 
 
 def image_interchangeable(results: Results) -> Finding:
-    # No layer reads the last state's image rows, so those substitutions agree by construction.
-    scores = _substitutions(results, "image").filter(pl.col("target") < pl.col("target").max())
+    scores = _substitutions(results, "image")
     means = Means(scores.filter(IS_VARIANT), ["gap"], results.seed, "image substitutions before the last state")
     finding = means.judge(means.at().min(1), above=NEAR_ONE, below=FAR_FROM_ONE)
     donor = _control_curve(scores, "wrong_donor")["value"].to_numpy()
@@ -70,7 +70,7 @@ def text_not_interchangeable(results: Results) -> Finding:
 
 
 def _substitutions(results: Results, modality: str) -> pl.LazyFrame:
-    scores = results["substitution"].filter(modality=modality)
+    scores = results["substitution"].filter(~IS_INERT, modality=modality)
     return scores.with_columns(gap=pl.col("target") - pl.col("source"), value=AGREEMENT)
 
 
