@@ -58,7 +58,7 @@ def test_verdicts(tmp_path, make, holds, n, verdict):
 @pytest.mark.parametrize(
     ("make", "value", "note"),
     [
-        (text_not_interchangeable, 0.4, "keep_last the fall is 0.2"),
+        (text_not_interchangeable, 0.4, "keep_last the fall is 0.1"),
         (task_dependence, 0.22, "index and answer 50%"),
         (recovery, 0.04, "cut 0, gains 0.00"),
         (recovery_grows, 0.1, ""),

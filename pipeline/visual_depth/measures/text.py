@@ -33,15 +33,17 @@ class Bleu(_PerText):
         return {"bleu": [score.score / 100 for score in map(bleu.sentence_score, predictions, references)]}
 
 
+class _Words:
+    """As rouge-score's own tokenizer, which however drops every letter outside a-z."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return re.findall(r"[^\W_]+", text.lower())
+
+
 class Rouge(_PerText):
     def _compute(self, predictions: list[str], references: list[list[str]]) -> dict[str, list[float]]:
-        scores = list(map(RougeScorer(ROUGES, tokenizer=self).score_multi, references, predictions))
+        scores = list(map(RougeScorer(ROUGES, tokenizer=_Words()).score_multi, references, predictions))
         return {name: [score[name].fmeasure for score in scores] for name in ROUGES}
-
-    @staticmethod
-    def tokenize(text: str) -> list[str]:
-        """As rouge-score's own, which however drops every letter outside a-z."""
-        return re.findall(r"[^\W_]+", text.lower())
 
 
 @cache
