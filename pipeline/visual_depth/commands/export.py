@@ -6,11 +6,10 @@ from pathlib import Path
 import polars as pl
 
 from visual_depth.errors import InputError
+from visual_depth.spec.names import ALL_TASKS
 from visual_depth.store import parquet
 from visual_depth.store.adapter_record import read_record, write_record
 from visual_depth.store.atomic import atomic
-
-ALL_TASKS = "all tasks"
 
 
 def main(

@@ -10,6 +10,7 @@ PAIR = ("model", "dataset", "task")
 SCORE_COLUMNS = {metric: (metric, "base") for metric in (*MATCH_METRICS, *OUTPUT_METRICS)} | {
     f"{metric}_truth": (metric, "truth") for metric in MATCH_METRICS
 }
+IS_VARIANT = pl.col("control").is_null()
 # Of the last state only the last position is read, so a substitution that leaves that alone changes nothing.
 IS_INERT = (pl.col("target") == pl.col("target").max()) & (
     (pl.col("modality") == "image") | pl.col("control").eq_missing("keep_last")

@@ -1,11 +1,11 @@
 """The recommendation in plain words, and what should make a reader doubt it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import polars as pl
 
-Row = dict[str, Any]
+from visual_depth.store.parquet import Row
+
 LOW_LETTER_MASS = 0.5
 SAVINGS = {"flops_saved": "FLOPs", "latency_saved": "latency", "cache_saved": "key/value cache"}
 

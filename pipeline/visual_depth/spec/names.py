@@ -13,6 +13,8 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 STRATEGIES = ("greedy", "beam", "nucleus", "top_k", "temperature")
 SECTIONS = ("summary", "caption", "reasoning", "conclusion")
 MODALITIES = ("image", "text", "text_without_sink")
+# Stands for the dataset in the recommendation's rows that serve every dataset.
+ALL_TASKS = "all tasks"
 
 MAIN_METRIC = {"caption": "semantic_similarity", "short": "exact_match", "choice": "choice_match"}
 GEOMETRY_METRICS = (

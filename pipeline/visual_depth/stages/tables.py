@@ -8,11 +8,10 @@ import pyarrow as pa
 
 from visual_depth.measures import summaries
 from visual_depth.measures.intervals import summarise
+from visual_depth.measures.summaries import IS_VARIANT
 from visual_depth.stages.job import Job
 from visual_depth.store import parquet
 from visual_depth.store.schemas import SCHEMAS, VARIANT_KEYS
-
-IS_VARIANT = pl.col("control").is_null()
 
 
 def run(job: Job) -> None:

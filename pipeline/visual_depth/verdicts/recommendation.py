@@ -7,14 +7,14 @@ from typing import Any
 
 import polars as pl
 
+from visual_depth.spec.names import ALL_TASKS
 from visual_depth.spec.settings import Recommendation
+from visual_depth.store.parquet import Row
 from visual_depth.verdicts.metric import metric_for
 from visual_depth.verdicts.quality import quality_of
 from visual_depth.verdicts.retention import Retention, assess
 from visual_depth.verdicts.savings import SAVINGS, savings
 
-Row = dict[str, Any]
-ALL_TASKS = "all tasks"
 VTW_FIRST_CUT = 5
 
 

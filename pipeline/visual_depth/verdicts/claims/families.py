@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from visual_depth.measures.summaries import IS_VARIANT
 from visual_depth.verdicts.claims.finding import (
     CONTRADICTED,
     INCONCLUSIVE,
@@ -14,7 +15,7 @@ from visual_depth.verdicts.claims.finding import (
     Untestable,
     curve_mean,
 )
-from visual_depth.verdicts.claims.results import AGREEMENT, IS_BASE, IS_VARIANT, Results
+from visual_depth.verdicts.claims.results import AGREEMENT, IS_BASE, Results
 
 BEST, WORST = "llava", "internvl"
 

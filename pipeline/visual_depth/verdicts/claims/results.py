@@ -6,9 +6,9 @@ from typing import Self
 
 import polars as pl
 
+from visual_depth.measures.summaries import IS_VARIANT
 from visual_depth.spec.names import MAIN_METRIC
 
-IS_VARIANT = pl.col("control").is_null()
 IS_BASE = pl.col("control").eq_missing("base")
 # Base's rows carry the layer count as their cut.
 IS_CUT = IS_VARIANT & (pl.col("cut") < pl.col("cut").max())

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from visual_depth.measures.intervals import Floats
-from visual_depth.measures.summaries import IS_INERT
+from visual_depth.measures.summaries import IS_INERT, IS_VARIANT
 from visual_depth.verdicts.claims.finding import (
     INCONCLUSIVE,
     SMALLEST_EFFECT,
@@ -16,7 +16,7 @@ from visual_depth.verdicts.claims.finding import (
     ratio,
     rise,
 )
-from visual_depth.verdicts.claims.results import AGREEMENT, IS_VARIANT, Results
+from visual_depth.verdicts.claims.results import AGREEMENT, Results
 
 NEAR_ONE, FAR_FROM_ONE = 0.9, 0.8
 
