@@ -50,11 +50,20 @@ def test_a_checkpoint_without_weights_is_refused(tiny_folder, tmp_path):
         load_model(tmp_path / "model")
 
 
-def test_processor_options_take_effect_and_misspelt_ones_are_named(tiny_folder):
-    wide = [picture(1, 96, 32)]
-    assert len(load_model(tiny_folder("internvl")).states(wide, TEXT).image[0]) == 16
-    assert (
-        len(load_model(tiny_folder("internvl"), processor={"crop_to_patches": False}).states(wide, TEXT).image[0]) == 4
-    )
+@pytest.mark.parametrize(
+    ("name", "options", "tokens"),
+    [
+        ("internvl", {}, 16),
+        ("internvl", {"crop_to_patches": False}, 4),
+        ("internvl", {"max_patches": 2}, 12),
+        ("qwen2_5_vl", {"size": {"shortest_edge": 64, "longest_edge": 48 * 16}}, 12),
+    ],
+)
+def test_processor_options_take_effect(tiny_folder, name, options, tokens):
+    states = load_model(tiny_folder(name), processor=options).states([picture(1, 96, 32)], TEXT)
+    assert states.image.shape[1] == tokens
+
+
+def test_a_misspelt_processor_option_is_named(tiny_folder):
     with pytest.raises(InputError, match="nearest valid key is 'do_image_splitting'"):
         load_model(tiny_folder("smolvlm"), processor={"do_image_spliting": False})

@@ -19,7 +19,7 @@ models:
     layers: 28
     width: 3584
     billions: 8.3
-    processor: &qwen {max_pixels: 451584}  # at most 576 tokens an image, as many as LLaVA's
+    processor: &qwen {size: {shortest_edge: 3136, longest_edge: 451584}}  # pixels: at most 576 tokens, as LLaVA
   - {name: qwen2.5-vl-3b, source: Qwen/Qwen2.5-VL-3B-Instruct, layers: 36, width: 2048, billions: 3.8, processor: *qwen, stages: *first_three}
   - {name: qwen2.5-vl-32b, source: Qwen/Qwen2.5-VL-32B-Instruct, layers: 64, width: 5120, billions: 33.5, processor: *qwen, stages: *first_three}
   - {name: qwen2.5-vl-72b, source: Qwen/Qwen2.5-VL-72B-Instruct, layers: 80, width: 8192, billions: 73.4, processor: *qwen, stages: *first_three}

@@ -31,7 +31,7 @@ class Model(Section):
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     """`auto` and `cuda` spread the model over the job's GPUs; `auto` falls back to the CPU."""
     processor: dict[str, Any] = {}  # noqa: RUF012
-    """Passed to the model's processor, such as `do_image_splitting` or `max_pixels`."""
+    """Passed to the model's processor, such as `do_image_splitting` or `size`."""
     stages: Stages | None = None
     """The stages that it takes part in; all of them when absent."""
     memory_gb: PositiveFloat | None = None
