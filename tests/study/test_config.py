@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tiny_study import COMMAND
 from visual_depth import InputError
 from visual_depth.cli import main
 from visual_depth.spec.config import Config, read_yaml
@@ -57,12 +58,24 @@ def test_a_config_as_people_type_it(config, encoding):
         ("truncation: {cuts: [150%]}", "neither a layer"),
         ("seed: 1\nseed: 2", "(?s)'seed' is given twice.*line 2"),
         ("- a", "expected keys"),
+        ("", "expected keys"),
     ],
 )
 def test_a_wrong_config_names_the_file_the_key_and_the_cause(config, text, message):
     with pytest.raises(InputError, match=message) as refusal:
         config(text)
     assert "my.yaml" in str(refusal.value)
+
+
+@pytest.mark.parametrize(("typed", "name"), [("Zoe\u0308", "Zo\xeb"), ("चित्र", "चित्र")])
+def test_a_name_may_be_in_any_script(config, typed, name):
+    assert config(f"datasets: [{{name: {typed}, format: demo}}]").datasets[0].name == name
+
+
+def test_a_name_is_printed_on_a_terminal_that_lacks_its_letters(tmp_path, monkeypatch):
+    (tmp_path / "my.yaml").write_text("models: [{name: Zo\xeb, source: a/b, layers: 4}]", "utf-8")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert b"Zo\\xeb" in subprocess.check_output([*COMMAND, "plan", "--config", tmp_path / "my.yaml"])
 
 
 def test_shares_round_half_up():

@@ -80,6 +80,6 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: {error.strerror}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(values, dict | None):
+    if not isinstance(values, dict):
         raise InputError(f"{path}: expected keys such as `models:` and `datasets:`")
-    return values or {}
+    return values

@@ -1,6 +1,7 @@
 """The entries of `models` and `datasets`."""
 
 import re
+import unicodedata
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, PositiveFloat, PositiveInt, model_validator
@@ -10,7 +11,10 @@ from visual_depth.spec.section import AnyCase, OneOrMany, Section
 
 
 def _folder_safe(name: str) -> str:
-    if not re.fullmatch(r"\w[\w .+-]{0,79}", name := name.strip()):
+    name = unicodedata.normalize("NFC", name.strip())
+    # Scripts such as Devanagari write vowels as marks, which \w leaves out.
+    unmarked = "".join(letter for letter in name if not unicodedata.category(letter).startswith("M"))
+    if len(name) > 80 or not re.fullmatch(r"\w[\w .+-]*", unmarked):
         raise ValueError(f"{name!r} will name a folder: use up to 80 letters, digits, spaces and . _ + -")
     return name
 
