@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -19,9 +20,15 @@ def test_the_wheel_alone_draws_a_figure_in_a_folder_with_spaces(tiny_folder, tmp
     assert yaml.safe_load((site / "visual_depth/bundle/slurm/config.yaml").read_text())["executor"] == "submitit"
 
 
-def test_the_papers_study_has_a_dry_run_with_no_network(tmp_path):
+def test_the_papers_study_has_an_offline_dry_run_that_asks_for_gpus_by_model_size(tmp_path):
     snakemake = [sys.executable, "-m", "snakemake", "all", "--dry-run", "--profile", "slurm"]
-    arguments = ["--configfile", "workflow/configs/paper.yaml", "--config", f"results={tmp_path}"]
+    arguments = ["--configfile", "workflow/configs/paper.yaml", "--config", f"results={tmp_path}", "--quiet", "host"]
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     output = subprocess.check_output([*snakemake, *arguments], cwd=BUNDLE, env=env, text=True, stderr=subprocess.STDOUT)
     assert ["distil", "16"] in [line.split() for line in output.splitlines()]
+    jobs = re.findall(r"rule (\w+):.*?wildcards: [^\n]*?model=([\w.-]+).*?\bgpu=(\d+)", output, re.DOTALL)
+    assert {
+        ("truncation", "llava-1.5-7b", "1"),
+        ("truncation", "qwen2.5-vl-72b", "3"),
+        ("geometry", "qwen2.5-vl-72b", "0"),
+    } <= set(jobs)

@@ -34,7 +34,8 @@ logger.addFilter(lambda record: not re.match(r"Select jobs to|Execute \d+ jobs",
 
 RESULTS = Path(study.config.results).expanduser()
 PYTHON = sys.executable
-site = Site(local=not (workflow.non_local_exec or workflow.remote_exec))
+# The executor is not known yet. Like the scheduler, we tell a cluster by its number of nodes.
+site = Site(local=workflow.nodes is None and not workflow.remote_exec)
 if site.local:
     for name, amount in (("gpu", 1), ("mem_mb", site.memory_mb)):
         if name not in workflow.global_resources:
