@@ -1,0 +1,49 @@
+"""The paper's study in GPU hours, from assumed rates and no measurement: `python -m benchmarks.projection`."""
+
+import math
+from collections import Counter
+
+from visual_depth.study.bundle import BUNDLE, load_config
+from visual_depth.study.estimate import TEXT_TOKENS, USUAL_IMAGE_TOKENS, estimates
+from visual_depth.study.resources import WEIGHTS_GB_PER_GPU, weights_gb
+from visual_depth.study.study import Study
+
+FLOPS_PER_SECOND = 400e12
+# A decoding step waits for Python, layer by layer, whatever the batch holds.
+SECONDS_PER_LAYER = 1e-3
+SECONDS_TO_LOAD_A_GB = 2
+NEW_TOKENS = 32
+# Each sample is decoded in about this many batches, one after the other.
+BATCHES = 3
+
+
+def gpu_hours(study: Study) -> Counter[str]:
+    hours: Counter[str] = Counter()
+    for stage, name, estimate in estimates(study):
+        model = study.models[name]
+        prompt = (model.entry.image_tokens or USUAL_IMAGE_TOKENS) + TEXT_TOKENS
+        pairs = study.pairs("recovery" if stage == "distillation" else stage) if estimate.model_jobs else []
+        counted = "teacher" if stage == "distillation" else stage
+        samples = sum(study.datasets[pair.dataset].count(counted) for pair in pairs if pair.model == name)
+        # In passes of one token through the whole model. A substitution has a third of the layers left, on average.
+        branch = prompt / 3 if stage == "substitution" else TEXT_TOKENS / 2
+        passes = BATCHES * samples * prompt + estimate.generations * (branch + NEW_TOKENS)
+        if stage == "distillation":  # Backward costs as much again, with frozen weights.
+            adapters = len(study.adapter_cuts(name, "recovery"))
+            passes += 2 * samples * prompt * study.config.recovery.epochs * adapters
+        steps = BATCHES * samples * NEW_TOKENS if estimate.generations else 0
+        weights = weights_gb(model, on_gpu=True)
+        seconds = (
+            2e9 * model.billions * passes / FLOPS_PER_SECOND
+            + steps * model.layers * SECONDS_PER_LAYER
+            + estimate.model_jobs * weights * SECONDS_TO_LOAD_A_GB
+        )
+        # A model on several GPUs holds them all, and uses one at a time.
+        hours[stage] += math.ceil(weights / WEIGHTS_GB_PER_GPU) * seconds / 3600
+    return +hours
+
+
+if __name__ == "__main__":
+    projected = gpu_hours(Study(load_config(BUNDLE / "workflow/configs/paper.yaml")))
+    for label, amount in [*projected.items(), ("total", projected.total())]:
+        print(f"{label:14}{amount:6,.0f}")
