@@ -89,7 +89,10 @@ def main() -> int:
         ours, plain = (time / 1000 for time in step_times(vlm, oracle, batch))
         print(f"A distillation step on {len(batch)} photos: {ours:.2f} s; plain peft: {plain:.2f} s\n")
     if "serve" in options.work:
-        rates = (f"{name} {rate:.2f}" for name, rate in replies_per_second(vlm, oracle, batch).items())
+        rates = (
+            f"{name} {fmean(each):.2f} ({min(each):.2f} to {max(each):.2f})"
+            for name, each in replies_per_second(vlm, oracle, batch).items()
+        )
         print(f"Replies a second in batches of {len(batch)}: {'; '.join(rates)}\n")
 
     print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|")

@@ -12,10 +12,12 @@ from visual_depth.engine.shipping import CutModel
 from visual_depth.engine.vlm import VLM
 
 TOKENS = 32  # Every reply is made to run this long, so that a cut cannot win by saying less.
-RUNS = 2  # The first warms up.
+ROUNDS = 4  # The first warms up.
 
 
-def replies_per_second(vlm: VLM, oracle: Oracle, images: list[Image]) -> dict[str, float]:
+def replies_per_second(vlm: VLM, oracle: Oracle, images: list[Image]) -> dict[str, list[float]]:
+    """Each way's rate in each round. The ways take turns, so that a slow spell of the machine hits them all."""
+
     def stock() -> None:
         oracle.model.generate(
             **oracle.batch([oracle.inputs([image], CAPTION) for image in images]),
@@ -29,4 +31,5 @@ def replies_per_second(vlm: VLM, oracle: Oracle, images: list[Image]) -> dict[st
     for cut in (vlm.layers, vlm.layers // 2):
         ways[f"cut {cut}"] = partial(CutModel(vlm, cut).generate_batch, requests, TOKENS)
     with patch.object(vlm, "end_tokens", []):
-        return {name: 1000 * len(images) / min(timed(way)[1] for _ in range(RUNS)) for name, way in ways.items()}
+        rounds = [{name: 1000 * len(images) / timed(way)[1] for name, way in ways.items()} for _ in range(ROUNDS)]
+    return {name: [rates[name] for rates in rounds[1:]] for name in ways}
