@@ -1,0 +1,30 @@
+"""Draws the manual's figures, each on a part of the study: `python docs/draw_figures.py results/smolvlm [NAME...]`."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import polars as pl
+from PIL import Image
+
+from visual_depth.figures.inputs import TABLES
+from visual_depth.figures.sheet import save
+
+WIDTH = 1800
+SMALL_MODEL, CAPTIONS = pl.col("model") == "smolvlm-256m", pl.col("dataset") == "flickr8k"
+PARTS = {"truncation": SMALL_MODEL, "geometry": CAPTIONS}
+
+
+def draw(results: Path, name: str) -> None:
+    tables = [pl.read_parquet(results / "tables" / f"{table}.parquet") for table in TABLES[name]]
+    part, path = PARTS.get(name, pl.lit(True)), Path(__file__).parent / "figures" / f"{name}.png"
+    save(import_module(f"visual_depth.figures.{name}").sheet(*(table.filter(part) for table in tables)), [path])
+    # Fewer pixels and colours keep the repository small.
+    picture = Image.open(path).convert("RGB")
+    picture.thumbnail((WIDTH, picture.height))
+    picture.quantize(method=Image.Quantize.FASTOCTREE).save(path, optimize=True)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:] or TABLES:
+        draw(Path(sys.argv[1]), name)
