@@ -145,3 +145,12 @@ def test_a_function_of_the_users_scores_the_texts(tmp_path, truth, against, cut)
 def test_a_metric_that_needs_answers_names_the_dataset_without_them(tmp_path):
     with pytest.raises(InputError, match="dataset 'short' has no 'relaxed_accuracy'"):
         truncated(Study(tmp_path, 4), "short", 7).recommend(metric="relaxed_accuracy")
+
+
+def test_an_adapter_that_falls_short_says_that_deeper_cuts_were_not_tried(tmp_path):
+    study = Study(tmp_path)
+    study.base("recovery", "caption", adapted=False)
+    for adapted in (False, True):
+        study.scores("recovery", "caption", 0.5, cut=3, adapted=adapted)
+    row = study.recommend()["caption", True]
+    assert row["cut"] == LAYERS and "add a deeper cut to recovery.cuts" in row["note"]

@@ -59,6 +59,11 @@ def test_adding_a_model_and_a_dataset_recomputes_nothing_of_the_others(finished)
     assert model_jobs(finished, models=models, datasets=datasets) == {"activations": 1, "substitution": 1}
 
 
+def test_the_claims_count_the_cost_of_a_model_that_only_runs_truncation(finished):
+    models = [{"name": "new", "source": "./tiny", "stages": ["truncation"]}, *finished.config["models"]]
+    assert finished.would_run("results/tables/claims.parquet", models=models)["cost"] == 1
+
+
 def test_settings_rerun_only_their_own_stage(finished):
     models = [finished.config["models"][0] | {"memory_gb": 1, "resources": {"runtime": 5}}]
     changes = {"scoring": {"embedder": "other/embedder"}, "recommendation": {"retain": 0.9}, "models": models}

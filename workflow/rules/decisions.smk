@@ -39,7 +39,7 @@ rule claims:
     input:
         model_cards,
         lambda _: scores_of(*VARIANT_KEYS),
-        lambda _: per_pair("costs", "cost"),
+        lambda _: per_pair("costs", *COSTED_STAGES),
         lambda _: tables_if_run("geometry", "geometry_samples", "stabilisation"),
     output:
         table("claims"),

@@ -10,6 +10,8 @@ GENERATING_RULES = {
     "pruning": "cost",
     "teacher": "teacher",
 }
+# The stages whose token counts can give a pair's cost, the preferred one first.
+COSTED_STAGES = ("cost", "truncation", "recovery")
 
 
 def adapters(stage):
@@ -29,7 +31,7 @@ def shard_slice(stage):
 def with_token_counts(wildcards):
     """The generations that a pair's cost is counted from."""
     pair = pair_of(wildcards)
-    stage = next(stage for stage in ("cost", "truncation", "recovery") if study.takes_part(pair, stage))
+    stage = next(stage for stage in COSTED_STAGES if study.takes_part(pair, stage))
     return shards(f"generations/{stage}", pair, stage)
 
 

@@ -77,6 +77,8 @@ def _advise(
             retention = assess(totals, settings.retain, settings.confidence, seed)
             choice = _choose(retention, cuts, layers, samples, settings.retain)
             curve |= zip(cuts, zip(retention.retained.tolist(), retention.low.tolist(), strict=True), strict=True)
+            if adapted and choice["cut"] == layers:
+                choice["note"] += " Or add a deeper cut to recovery.cuts: this row knows only the trained ones."
         if blind is not None and blind >= settings.retain:
             choice["note"] += (
                 f" With no image the model keeps {blind:.0%} of base's quality:"

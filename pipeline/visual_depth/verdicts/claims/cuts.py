@@ -99,7 +99,7 @@ def prefill_saving(results: Results) -> Finding:
         .collect()
     )
     if costs.is_empty():
-        raise Untestable("Needs a stage that generates text, for its token counts.")
+        raise Untestable("Needs the cost, truncation or recovery stage, for its token counts.")
     share, bend, n = costs.select(pl.min("share"), pl.max("bend"), pl.sum("n")).row(0)
     return Finding(
         verdict=SUPPORTED if share >= PREFILL_SHARE and bend <= LARGEST_BEND else CONTRADICTED,
