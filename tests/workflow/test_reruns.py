@@ -61,7 +61,8 @@ def test_adding_a_model_and_a_dataset_recomputes_nothing_of_the_others(finished)
 
 def test_the_claims_count_the_cost_of_a_model_that_only_runs_truncation(finished):
     models = [{"name": "new", "source": "./tiny", "stages": ["truncation"]}, *finished.config["models"]]
-    assert finished.would_run("results/tables/claims.parquet", models=models)["cost"] == 1
+    jobs = finished.would_run("results/tables/claims.parquet", models=models)
+    assert jobs["cost"] == len(finished.config["datasets"])
 
 
 def test_settings_rerun_only_their_own_stage(finished):
