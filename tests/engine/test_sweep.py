@@ -6,6 +6,7 @@ import torch
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, FastV, InputError, KeepRandom, Substitute, load_model
 from visual_depth.engine import sweep
+from visual_depth.engine.shipping import CutModel
 from visual_depth.engine.strategies import Greedy
 
 TEXT = "What is this?"
@@ -140,3 +141,10 @@ def test_bfloat16_stays_close_to_float32(family, tiny_folder, vlm, images):
 def test_a_variant_beyond_the_depth_is_refused(vlm, images, variant):
     with pytest.raises(InputError, match=rf"0\.\.{LAYERS}"):
         vlm.sweep(images, TEXT, [variant])
+
+
+def test_a_reply_of_no_tokens_is_refused_by_sweeps_and_exported_cuts(vlm, images):
+    with pytest.raises(InputError, match="max_new_tokens is at least 1"):
+        vlm.sweep(images, TEXT, [Cut(1)], 0)
+    with pytest.raises(InputError, match="max_new_tokens is at least 1"):
+        CutModel(vlm, 1).generate(images, TEXT, 0)

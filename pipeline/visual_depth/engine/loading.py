@@ -1,7 +1,6 @@
 """Loading a checkpoint into the engine."""
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from os import PathLike
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from visual_depth.engine.vlm import VLM
-from visual_depth.errors import InputError
+from visual_depth.errors import InputError, nearest
 from visual_depth.families.checkpoint import fetch, read_config
 from visual_depth.families.registry import family_of
 
@@ -63,6 +62,5 @@ def _image_options(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]
     per_call = set(processor.image_processor.valid_kwargs.__annotations__)
     known = per_call | {name for part in (processor, processor.image_processor) for name in vars(part)}
     for name in options.keys() - known - {"use_fast", "backend"}:
-        nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
-        raise InputError(f"processor: unknown key '{name}'; the nearest valid key is '{nearest}'")
+        raise InputError(f"processor: unknown key '{name}'; the nearest valid key is '{nearest(name, known)}'")
     return {name: value for name, value in options.items() if name in per_call}

@@ -70,8 +70,6 @@ class VLM:
         donor: Sequence[Image] = (),
     ) -> list[Output]:
         """Each variant's greedy reply, in order. `donor` images serve the `wrong_donor` control."""
-        if max_new_tokens < 1:
-            raise InputError("max_new_tokens is at least 1")
         variants = list(variants)
         self._check(variants)
         encoded = self.encoder(images, prompt)
@@ -94,6 +92,8 @@ class VLM:
     ) -> list[list[list[Output]]]:
         """For each prompt, for each variant, for each strategy. `donor` belongs to the first prompt."""
         self._check(variants)
+        if any(strategy.max_steps < 1 for strategy in strategies):
+            raise InputError("max_new_tokens is at least 1")
         if not variants:
             return [[] for _ in prompts]
         sweep = Sweep(self.decoder, variants, strategies, self.end_tokens, self.budget, donor)

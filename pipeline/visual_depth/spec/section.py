@@ -1,10 +1,11 @@
 """What every part of the config has in common."""
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+
+from visual_depth.errors import nearest
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OneOrMany = BeforeValidator(
@@ -26,8 +27,7 @@ class Section(BaseModel):
             return given
         values = {plain_key(key): value for key, value in given.items()}
         unknown = [
-            f"unknown key '{key}'; the nearest valid key is "
-            f"'{get_close_matches(key, cls.model_fields, n=1, cutoff=0)[0]}'"
+            f"unknown key '{key}'; the nearest valid key is '{nearest(key, cls.model_fields)}'"
             for key in values
             if key not in cls.model_fields
         ]

@@ -76,11 +76,12 @@ class Audit:
     def _attachments(self, owner: Finding) -> list[Finding]:
         """The files that `owner` vouches for, such as an adapter's weights."""
         findings = []
+        changed = parquet.changed_attachments(self._root / owner.path, owner.provenance)
         for name, digest in owner.provenance.get("attachments", {}).items():
             relative = Path(owner.path).with_name(name)
             path = self._root / relative
             state, reason = owner.state, owner.reason
-            if not path.exists() or parquet.file_digest(path) != digest:
+            if name in changed:
                 state, reason = "damaged", "its content does not match its checksum" if path.exists() else "it is gone"
             size = path.stat().st_size if path.exists() else 0
             findings.append(

@@ -69,11 +69,11 @@ def is_intact(path: Path, footer: Footer) -> bool:
     return _checksum(path, footer.checksum.encode())[0] == footer.checksum
 
 
-def changed_attachments(path: Path, footer: Footer) -> list[str]:
+def changed_attachments(path: Path, provenance: Mapping[str, Any]) -> list[str]:
     """A file can vouch for others beside it, such as an adapter's. These are the ones that differ or are gone."""
     return [
         name
-        for name, digest in footer.provenance.get("attachments", {}).items()
+        for name, digest in provenance.get("attachments", {}).items()
         if not (path.parent / name).exists() or file_digest(path.parent / name) != digest
     ]
 
@@ -96,7 +96,7 @@ def verified(path: Path) -> Footer:
     footer = read_footer(path)
     if not is_intact(path, footer):
         raise InputError(f"{path} is damaged: delete it and run again to rebuild it")
-    for name in changed_attachments(path, footer):
+    for name in changed_attachments(path, footer.provenance):
         raise InputError(f"{path.parent / name} is damaged: delete its folder and run again to rebuild it")
     if footer.provenance["format_version"] > FORMAT_VERSION:
         raise InputError(f"{path} was written by a newer visual-depth: upgrade to read it")

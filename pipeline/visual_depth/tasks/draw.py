@@ -8,9 +8,8 @@ from functools import cached_property
 from hashlib import sha256
 from itertools import chain, islice, zip_longest
 
-from visual_depth.errors import InputError
+from visual_depth.errors import InputError, nearest
 from visual_depth.spec.subjects import Dataset
-from visual_depth.tasks.faults import nearest
 from visual_depth.tasks.image_refs import ImageRef, ImageSet
 from visual_depth.tasks.records import Listing, Part, Record
 

@@ -1,8 +1,7 @@
 """Reporting everything that is wrong with a source at once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 
 from visual_depth.errors import InputError
 
@@ -38,7 +37,3 @@ class Faults:
 def quoted(text: str) -> str:
     """A user's value for a message, on one short line."""
     return repr(text if len(text) <= 200 else f"{text[:80]}...")
-
-
-def nearest(name: str, known: Iterable[str]) -> str:
-    return get_close_matches(name, known, n=1, cutoff=0)[0]

@@ -4,13 +4,12 @@ import importlib
 import inspect
 import runpy
 from collections.abc import Callable, Mapping
-from difflib import get_close_matches
 from functools import cache
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from visual_depth.errors import InputError
+from visual_depth.errors import InputError, nearest
 from visual_depth.spec.names import MAIN_METRIC, MATCH_METRICS
 
 MetricSetting = str | Mapping[Any, str] | None
@@ -38,9 +37,9 @@ def check_metric(metric_setting: MetricSetting, tasks: set[str]) -> None:
         if is_own(metric):
             _load(metric)
         elif metric not in MATCH_METRICS:
-            nearest = get_close_matches(metric, TASK_METRICS[task], n=1, cutoff=0)[0]
+            meant = nearest(metric, TASK_METRICS[task])
             raise InputError(
-                f"{KEY}: unknown metric '{metric}'; the nearest valid one for task '{task}' is '{nearest}'. "
+                f"{KEY}: unknown metric '{metric}'; the nearest valid one for task '{task}' is '{meant}'. "
                 "Name a function of your own as module:function or file.py:function"
             )
         elif metric not in TASK_METRICS[task]:

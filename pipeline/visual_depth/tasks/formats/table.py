@@ -7,10 +7,10 @@ from itertools import islice, takewhile
 from pathlib import Path
 from string import ascii_lowercase
 
-from visual_depth.errors import InputError
+from visual_depth.errors import InputError, nearest
 from visual_depth.spec.subjects import Dataset
 from visual_depth.tasks import cells, posing
-from visual_depth.tasks.faults import Faults, nearest
+from visual_depth.tasks.faults import Faults
 from visual_depth.tasks.image_refs import ImageRef, find_file, image_file
 from visual_depth.tasks.options import answer_letter, checked_options, without_letters
 from visual_depth.tasks.records import Listing, Part, Record, TableRow, good_records
