@@ -90,7 +90,7 @@ def test_the_grid_always_reaches_the_last_state(layers, step):
 
 
 def test_the_papers_study_is_planned_without_a_download(monkeypatch, capsys):
-    monkeypatch.setattr("visual_depth.study.subjects.read_config", None)
+    monkeypatch.setattr("visual_depth.study.sources.read_config", None)
     planned = {(stage, model): estimate for stage, model, estimate in estimates(Study(load_config(PAPER)))}
     truncation = planned["truncation", "llava-1.5-7b"]
     assert (truncation.model_jobs, truncation.generations) == (2 * 15, 3 * 1901 * (33 + 4))

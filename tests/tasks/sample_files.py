@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from visual_depth.errors import InputError
-from visual_depth.spec.subjects import Dataset
+from visual_depth.spec.entries import Dataset
 from visual_depth.tasks.sources import read_samples, survey
 
 

@@ -10,8 +10,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_
 
 from visual_depth.errors import InputError
 from visual_depth.spec import settings
+from visual_depth.spec.entries import Dataset, Model
 from visual_depth.spec.section import Section
-from visual_depth.spec.subjects import Dataset, Model
 
 
 class Config(Section):

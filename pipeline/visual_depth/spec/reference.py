@@ -3,9 +3,9 @@
 import json
 
 from visual_depth.spec.config import Config
+from visual_depth.spec.entries import Dataset, Model
 from visual_depth.spec.names import STAGES
 from visual_depth.spec.section import Section
-from visual_depth.spec.subjects import Dataset, Model
 
 INTRODUCTION = f"""# Config reference
 

@@ -1,6 +1,6 @@
 """Stores a dataset's drawn samples, images included, so that later jobs never read the source."""
 
-from visual_depth.spec.subjects import Dataset
+from visual_depth.spec.entries import Dataset
 from visual_depth.stages.job import Job
 from visual_depth.store.parquet import Row, digest_of
 from visual_depth.tasks.prompts import FORMS, prompt_for

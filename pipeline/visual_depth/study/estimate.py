@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from visual_depth.spec.cuts import substitution_pairs
 from visual_depth.study.resources import weights_gb
+from visual_depth.study.sources import StudyModel
 from visual_depth.study.study import Pair, Study
-from visual_depth.study.subjects import StudyModel
 from visual_depth.tasks.prompts import FORMS
 
 TEXT_TOKENS = 64

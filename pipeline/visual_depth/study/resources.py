@@ -9,7 +9,7 @@ from functools import cached_property
 
 import psutil
 
-from visual_depth.study.subjects import StudyModel
+from visual_depth.study.sources import StudyModel
 
 # What one 80 GB GPU is given in weights; the rest is for the sweep.
 WEIGHTS_GB_PER_GPU = 50

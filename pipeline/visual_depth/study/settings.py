@@ -4,8 +4,8 @@ from typing import Any
 
 from visual_depth.spec.names import Split
 from visual_depth.study.fingerprints import fingerprint
+from visual_depth.study.sources import checkpoint_files
 from visual_depth.study.study import Pair, Study
-from visual_depth.study.subjects import checkpoint_files
 from visual_depth.verdicts.metric import metric_files
 
 Settings = dict[str, Any]

@@ -7,7 +7,7 @@ from visual_depth.errors import InputError
 from visual_depth.spec.config import Config
 from visual_depth.spec.cuts import resolve_cuts
 from visual_depth.spec.names import STAGES
-from visual_depth.study.subjects import StudyDataset, StudyModel
+from visual_depth.study.sources import StudyDataset, StudyModel
 
 
 class Pair(NamedTuple):

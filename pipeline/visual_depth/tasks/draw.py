@@ -9,7 +9,7 @@ from hashlib import sha256
 from itertools import chain, islice, zip_longest
 
 from visual_depth.errors import InputError, nearest
-from visual_depth.spec.subjects import Dataset
+from visual_depth.spec.entries import Dataset
 from visual_depth.tasks.image_refs import ImageRef, ImageSet
 from visual_depth.tasks.records import Listing, Part, Record
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from visual_depth.errors import InputError
+from visual_depth.spec.entries import Dataset
 from visual_depth.spec.names import Task
-from visual_depth.spec.subjects import Dataset
 from visual_depth.tasks.records import Record
 
 MAX_IMAGES = 64

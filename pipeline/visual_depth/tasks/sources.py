@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from visual_depth.errors import InputError
+from visual_depth.spec.entries import Dataset
 from visual_depth.spec.names import Format, Split, Task
-from visual_depth.spec.subjects import Dataset
 from visual_depth.tasks import posing
 from visual_depth.tasks.draw import Draw, chosen_subsets
 from visual_depth.tasks.faults import Faults

@@ -3,7 +3,7 @@
 import re
 
 from visual_depth.errors import InputError
-from visual_depth.spec.subjects import Dataset
+from visual_depth.spec.entries import Dataset
 from visual_depth.tasks import cells
 from visual_depth.tasks.draw import chosen_subsets, subset_key
 from visual_depth.tasks.options import answer_letter, checked_options

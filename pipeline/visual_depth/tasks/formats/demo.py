@@ -8,8 +8,8 @@ from random import Random
 from typing import TypeVar
 
 from visual_depth.errors import InputError
+from visual_depth.spec.entries import Dataset
 from visual_depth.spec.names import Split, Task
-from visual_depth.spec.subjects import Dataset
 from visual_depth.tasks.drawings import COLOURS, SHAPES, Chart, Scene
 from visual_depth.tasks.records import Record
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from visual_depth.errors import InputError
-from visual_depth.spec.subjects import Dataset
+from visual_depth.spec.entries import Dataset
 from visual_depth.tasks import cells
 from visual_depth.tasks.faults import Faults
 from visual_depth.tasks.image_refs import image_file

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from visual_depth.errors import InputError
-from visual_depth.spec.subjects import Dataset
+from visual_depth.spec.entries import Dataset
 from visual_depth.tasks.faults import Faults
 from visual_depth.tasks.origins import visible_files
 from visual_depth.tasks.records import Listing, Part, Record

@@ -3,7 +3,7 @@
 from functools import partial
 
 from visual_depth.errors import InputError
-from visual_depth.spec.subjects import Dataset
+from visual_depth.spec.entries import Dataset
 from visual_depth.tasks import cells
 from visual_depth.tasks.image_refs import ImageRef, find_file, image_file
 from visual_depth.tasks.options import answer_letter, checked_options

@@ -8,7 +8,7 @@ from pathlib import Path
 from string import ascii_lowercase
 
 from visual_depth.errors import InputError, nearest
-from visual_depth.spec.subjects import Dataset
+from visual_depth.spec.entries import Dataset
 from visual_depth.tasks import cells, posing
 from visual_depth.tasks.faults import Faults
 from visual_depth.tasks.image_refs import ImageRef, find_file, image_file

@@ -9,8 +9,8 @@ from typing import Any
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import NEEDED_FILES, local_folder, read_config
 from visual_depth.families.registry import family_of, text_config
+from visual_depth.spec.entries import Dataset, Model
 from visual_depth.spec.names import Split
-from visual_depth.spec.subjects import Dataset, Model
 from visual_depth.study.fingerprints import fingerprint
 from visual_depth.tasks.sources import Survey, survey
 
