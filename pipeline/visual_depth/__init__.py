@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from visual_depth.errors import InputError
 from visual_depth.measures.flops import decoder_flops
-from visual_depth.spec.variants import Cut, FastV, KeepRandom, Substitute
+from visual_depth.methods.cut import Cut
+from visual_depth.methods.fastv import FastV
+from visual_depth.methods.keep_random import KeepRandom
+from visual_depth.methods.keep_top import KeepTop
+from visual_depth.methods.method import Method, Step
+from visual_depth.methods.substitute import Substitute
+from visual_depth.methods.tokens import Tokens
 
 if TYPE_CHECKING:
     from visual_depth.engine.loading import load_model
@@ -16,7 +22,11 @@ __all__ = [
     "FastV",
     "InputError",
     "KeepRandom",
+    "KeepTop",
+    "Method",
+    "Step",
     "Substitute",
+    "Tokens",
     "decoder_flops",
     "load_cut",
     "load_model",

@@ -3,8 +3,8 @@ import torch
 
 from tiny_models import LAYERS
 from visual_depth import Cut, decoder_flops
-from visual_depth.engine.meter import count_flops, measure_cut
-from visual_depth.engine.strategies import Greedy
+from visual_depth.engine.meter import count_flops, measure_decoder
+from visual_depth.spec.requests import Turn
 
 TEXT = "What is this?"
 
@@ -12,15 +12,16 @@ TEXT = "What is this?"
 @pytest.mark.parametrize("cut", [0, 1, 3, LAYERS])
 def test_the_formula_agrees_with_a_counter(vlm, images, cut, monkeypatch):
     monkeypatch.setattr(vlm, "end_tokens", [])
-    prompt = vlm.encoder(images, TEXT)
-    prefill, whole = (count_flops(lambda n=n: vlm.generate([prompt], [Cut(cut)], [Greedy(n)])) for n in (1, 6))
+    prompt = vlm.encode(Turn(tuple(images), TEXT))
+    monkeypatch.setattr(vlm, "encoder", lambda inputs: prompt)
+    prefill, whole = (count_flops(lambda n=n: vlm.sweep(images, TEXT, [Cut(cut)], n)) for n in (1, 6))
     flops = decoder_flops(vlm.model.config.text_config, prompt.image_tokens, prompt.text_tokens, 6, cut)
     assert (flops.prefill, flops.decode) == pytest.approx((prefill, whole - prefill), rel=0.01)
 
 
 def test_the_cache_really_shrinks_with_the_cut(vlm, images):
-    prompt = vlm.encoder(images, TEXT)
-    held = [measure_cut(vlm, prompt, cut).cache_bytes for cut in range(LAYERS + 1)]
-    tokens = len(prompt.is_image), prompt.text_tokens
+    prompt = vlm.encode(Turn(tuple(images), TEXT))
+    held = [measure_decoder(vlm, prompt, Cut(cut)).cache_bytes for cut in range(LAYERS + 1)]
+    tokens = len(prompt.tokens), prompt.text_tokens
     assert held == [vlm.decoder.shape.cached_values(*tokens, cut) * torch.float32.itemsize for cut in range(LAYERS + 1)]
     assert held == sorted(set(held))

@@ -6,17 +6,19 @@ import torch
 
 from tiny_models import LAYERS
 from visual_depth import Cut
-from visual_depth.engine.beams import Beams
-from visual_depth.engine.chains import staged
-from visual_depth.engine.strategies import Greedy, Sampling
+from visual_depth.engine.candidates import sample
+from visual_depth.engine.generate import replies_to
+from visual_depth.spec.requests import Request, Turn
+from visual_depth.spec.strategies import Beams, Chain, Greedy, Letter, Sampling
 
 TEXT = "What is this?"
 CUTS = [Cut(layer) for layer in range(LAYERS + 1)]
 
 
 def replies(vlm, images, variants, strategies):
-    outputs = vlm.generate([vlm.encoder(images, TEXT)], variants, strategies)[0]
-    return [[output.token_ids for output in by_strategy] for by_strategy in outputs]
+    requests = [Request(Turn(tuple(images), TEXT), variant, each) for variant in variants for each in strategies]
+    found = iter(replies_to(vlm, requests))
+    return [[next(found).token_ids for _ in strategies] for _ in variants]
 
 
 @pytest.mark.parametrize(("beams", "length"), [(4, 12), (2, 30)])
@@ -47,19 +49,21 @@ def test_a_sampled_output_depends_on_its_seed_alone(vlm, images):
 )
 def test_samplers_draw_from_the_stated_distribution(options, expected):
     logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log()
-    counts = Counter(int(Sampling(1, "seed", **options).choose(logits, step)) for step in range(3000))
-    assert [counts[token] / 3000 for token in range(4)] == pytest.approx(expected, abs=0.025)
+    draws = [(index + 0.5) / 3000 for index in range(3000)]
+    counts = Counter(sample(logits.expand(3000, -1), Sampling(1, **options), draws).tolist())
+    assert [counts[token] / 3000 for token in range(4)] == pytest.approx(expected, abs=0.002)
     assert all(counts[token] == 0 for token in range(4) if expected[token] == 0)
 
 
 def test_staged_chains_equal_prefilling_again_at_each_stage(vlm, oracle, images):
     tokenizer = vlm.processor.tokenizer
     tag = re.compile("[A-Z]")  # Something that a random model does write now and then.
-    sections = [(f"<{name}>", f"</{name}>", 5) for name in "xyz"]
-    chains = vlm.generate([vlm.encoder(images, TEXT)], CUTS, [staged(tokenizer, sections, tag)])[0]
+    sections = tuple((f"<{name}>", f"</{name}>", 5) for name in "xyz")
+    staged = Chain(sections, tag.pattern, staged=True)
+    chains = replies_to(vlm, [Request(Turn(tuple(images), TEXT), cut, staged) for cut in CUTS])
 
     inputs = oracle.inputs(images, TEXT)
-    for cut, (chain,) in zip(CUTS, chains, strict=True):
+    for cut, chain in zip(CUTS, chains, strict=True):
         so_far, expected = [], []
         for opening, closing, budget in sections:
             so_far += tokenizer.encode(opening)
@@ -68,3 +72,15 @@ def test_staged_chains_equal_prefilling_again_at_each_stage(vlm, oracle, images)
             expected.append(written[: tagged[0]] if tagged else written)
             so_far += expected[-1] + ([] if tagged else tokenizer.encode(closing))
         assert chain.parts == expected
+
+
+def test_letters_and_divergences_equal_those_of_stock_logits(vlm, oracle, images):
+    own, blind = Turn(tuple(images), TEXT), Turn((), TEXT)
+    base = oracle.logits(oracle.inputs(images, TEXT))[-1].log_softmax(-1)
+    token_id = vlm.processor.tokenizer.convert_tokens_to_ids
+    for turn, cut in ((own, Cut(1)), (blind, Cut(LAYERS))):
+        (reply,) = replies_to(vlm, [Request(turn, cut, Letter("ABD"), reference=own)])
+        stock = oracle.logits(oracle.inputs(list(turn.images), TEXT), cut)[-1].log_softmax(-1)
+        masses = {letter: float(stock[token_id(letter)].exp()) for letter in "ABD"}
+        assert reply.first_token_kl == pytest.approx(float(stock.exp() @ (stock - base)), rel=1e-3)
+        assert (reply.text, reply.letter_mass) == (max(masses, key=masses.get), pytest.approx(sum(masses.values()), 1e-3))

@@ -7,19 +7,20 @@ import torch
 from tiny_models import picture
 from visual_depth import InputError, load_model
 from visual_depth.engine.self_check import TOLERANCES, difference_from_stock
+from visual_depth.spec.requests import Turn
 
 TEXT = "What is this?"
 
 
 @pytest.mark.parametrize("images", [[], [picture(1), picture(2, 70, 24)]], ids=["none", "several"])
 def test_the_self_check_passes(vlm, images):
-    assert difference_from_stock(vlm, images, TEXT) < TOLERANCES[torch.float32] / 10
+    assert difference_from_stock(vlm, Turn(tuple(images), TEXT)) < TOLERANCES[torch.float32] / 10
 
 
 def test_the_self_check_catches_wrong_positions(vlm, images, monkeypatch):
     rotary = vlm.decoder.rotary
-    monkeypatch.setattr(vlm.decoder, "rotary", lambda hidden, positions: rotary(hidden, positions * 2))
-    assert difference_from_stock(vlm, images, TEXT) > TOLERANCES[torch.float32]
+    monkeypatch.setattr(vlm.decoder, "rotary", lambda layer, hidden, positions: rotary(layer, hidden, positions * 2))
+    assert difference_from_stock(vlm, Turn(tuple(images), TEXT)) > TOLERANCES[torch.float32]
 
 
 def test_a_prompt_beyond_the_context_is_refused(vlm, images):

@@ -1,13 +1,12 @@
-import random
-
+import numpy as np
 import pytest
 import torch
+from PIL import ExifTags, Image
 
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, FastV, InputError, KeepRandom, Substitute, load_model
-from visual_depth.engine import sweep
 from visual_depth.engine.shipping import CutModel
-from visual_depth.engine.strategies import Greedy
+from visual_depth.spec.requests import Turn
 
 TEXT = "What is this?"
 CUTS = [Cut(layer) for layer in range(LAYERS + 1)]
@@ -52,10 +51,10 @@ def test_substitution_controls_equal_stock_generate(vlm, oracle, images):
 
 def test_a_donor_of_another_shape_is_made_to_line_up(vlm):
     images = IMAGE_SETS["several"]
-    own = vlm.encoder(images, TEXT)
-    donor = vlm.encode_donor(own, images, [picture(9, 20, 90)], TEXT)
-    assert torch.equal(donor.is_image, own.is_image)
-    assert not torch.allclose(donor.embeddings, own.embeddings)
+    turn = Turn(tuple(images), TEXT, donor=(picture(9, 20, 90),))
+    own, donor = vlm.encode(turn).tokens, vlm.encoder(vlm.chat.with_donor(turn, vlm.chat(turn))).tokens
+    assert torch.equal(donor.is_image, own.is_image) and torch.equal(donor.positions, own.positions)
+    assert not torch.allclose(donor.states, own.states)
 
 
 def test_cached_decoding_equals_recomputing_the_sequence(vlm, oracle, images):
@@ -83,37 +82,6 @@ def test_a_random_share_runs_from_no_image_to_base(vlm, images):
     assert not torch.allclose(one, other, atol=1e-3)
 
 
-@pytest.mark.parametrize("budget", [1, 200_000])
-def test_results_do_not_depend_on_chunks_or_order(vlm, images, budget, monkeypatch):
-    variants = [*CUTS, *GRID[::3], FastV(0.5), Cut(2)]
-    expected = dict(zip(variants, tokens(vlm.sweep(images, TEXT, variants, 6)), strict=True))
-    random.Random(budget).shuffle(variants)
-    monkeypatch.setattr(vlm, "budget", budget)
-    assert tokens(vlm.sweep(images, TEXT, variants, 6)) == [expected[variant] for variant in variants]
-
-
-def test_results_do_not_depend_on_the_batch_or_on_what_ran_before(vlm):
-    requests = [(images, TEXT * (index + 1)) for index, images in enumerate(IMAGE_SETS.values())]
-    variants = [*CUTS, GRID[1]]
-    alone = [tokens(vlm.sweep(*request, variants, 6)) for request in reversed(requests)][::-1]
-    together = vlm.generate([vlm.encoder(*request) for request in requests], variants, [Greedy(6)])
-    assert [[outputs[0].token_ids for outputs in by_variant] for by_variant in together] == alone
-
-
-def test_out_of_memory_halves_the_chunk(vlm, images, monkeypatch):
-    expected, sizes, run_branches = tokens(vlm.sweep(images, TEXT, CUTS, 5)), [], sweep.run_branches
-
-    def cramped(decoder, trunk, branches):
-        sizes.append(len(branches))
-        if len(branches) > 2:
-            raise torch.OutOfMemoryError
-        return run_branches(decoder, trunk, branches)
-
-    monkeypatch.setattr(sweep, "run_branches", cramped)
-    assert tokens(vlm.sweep(images, TEXT, CUTS, 5)) == expected
-    assert sizes == [5, 2, 3, 1, 2]
-
-
 def test_states_are_the_residual_stream_before_the_final_norm(vlm, oracle):
     images = IMAGE_SETS["several"]
     inputs = oracle.inputs(images, TEXT)
@@ -125,7 +93,7 @@ def test_states_are_the_residual_stream_before_the_final_norm(vlm, oracle):
 
 def test_control_tokens_in_the_users_text_stay_text(vlm, images):
     placeholder = str(vlm.processor.image_token)
-    plain, quoted = vlm.encoder(images, TEXT), vlm.encoder(images, f"{placeholder} {TEXT}")
+    plain, quoted = (vlm.encode(Turn(tuple(images), text)) for text in (TEXT, f"{placeholder} {TEXT}"))
     assert quoted.image_tokens == plain.image_tokens
     assert quoted.text_tokens > plain.text_tokens + len(placeholder)
 
@@ -148,3 +116,17 @@ def test_a_reply_of_no_tokens_is_refused_by_sweeps_and_exported_cuts(vlm, images
         vlm.sweep(images, TEXT, [Cut(1)], 0)
     with pytest.raises(InputError, match="max_new_tokens is at least 1"):
         CutModel(vlm, 1).generate(images, TEXT, 0)
+
+
+def test_python_calls_see_the_picture_that_a_person_sees(vlm):
+    upright = picture(1, 48, 32)
+    sideways = upright.rotate(90, expand=True)
+    sideways.getexif()[ExifTags.Base.Orientation] = 6
+    hidden = upright.convert("RGBA")
+    hidden.putalpha(0)
+    grey = upright.convert("L")
+    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+    for given, seen in ((sideways, upright), (hidden, Image.new("RGB", upright.size, "white")), (deep, grey)):
+        assert torch.equal(vlm.states([given], TEXT).image, vlm.states([seen.convert("RGB")], TEXT).image)
+    assert torch.equal(*(vlm.sweep([image], TEXT, [Cut(2)], 1)[0].first_logits for image in (sideways, upright)))
+    assert len(set(CutModel(vlm, 2).generate_batch([([sideways], TEXT), ([upright], TEXT)], 6))) == 1

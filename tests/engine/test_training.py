@@ -2,33 +2,37 @@ import pytest
 import torch
 
 from tiny_models import LAYERS, picture
-from visual_depth import Cut, InputError, load_cut, load_model
+from visual_depth import Cut, FastV, InputError, load_cut, load_model
 from visual_depth.engine.adapters import new_adapter, save_adapter, stored_adapter
 from visual_depth.engine.distiller import Distiller
+from visual_depth.engine.generate import replies_to
 from visual_depth.engine.training import Example, target_logits
+from visual_depth.spec.requests import Adapter, Request, Turn
+from visual_depth.spec.settings import Training
+from visual_depth.spec.strategies import Greedy
 
 TEXT = "What is this?"
 SETTINGS = {
-    "seed": 0,
     "learning_rate": 5e-3,
     "micro_batch_size": 2,
     "loss": "cross_entropy",
     "gradient_checkpointing": False,
 }
 REQUESTS = [([picture(1)], TEXT), ([picture(2, 70, 24), picture(3)], "And these?"), ([], TEXT)]
+TURNS = [Turn(tuple(images), text) for images, text in REQUESTS]
 TARGETS = [[5, 6, 7, 8], [9], [10, 11]]
 
 
 @pytest.fixture
 def examples(vlm):
-    return [Example(vlm.encoder(*request), target) for request, target in zip(REQUESTS, TARGETS, strict=True)]
+    return [Example(vlm.encode(turn), target) for turn, target in zip(TURNS, TARGETS, strict=True)]
 
 
 def train(vlm, examples, steps, restore=None, save=None, dropout=0.1, **settings):
     """The losses, and the logits after them."""
     torch.manual_seed(0)
-    with new_adapter(vlm, 2, rank=4, alpha=8, dropout=dropout) as adapted:
-        distiller = Distiller(vlm.decoder, adapted, 2, SETTINGS | settings)
+    with new_adapter(vlm, rank=4, alpha=8, dropout=dropout) as adapted:
+        distiller = Distiller(vlm.decoder, adapted, Cut(2), Training(**SETTINGS | settings), seed=0)
         if restore:
             distiller.restore(restore)
         for _ in range(steps):
@@ -37,21 +41,27 @@ def train(vlm, examples, steps, restore=None, save=None, dropout=0.1, **settings
             distiller.save(save / "checkpoint")
             save_adapter(vlm, adapted, save / "adapter", 2, vlm.model.name_or_path)
         adapted.eval()
-        return distiller.losses, target_logits(vlm.decoder, examples, 2).detach().cpu()
+        return distiller.losses, target_logits(vlm.decoder, examples, Cut(2)).detach().cpu()
 
 
 @pytest.mark.parametrize("cut", range(LAYERS + 1))
-def test_the_training_pass_equals_inference(vlm, oracle, examples, cut):
-    logits = target_logits(vlm.decoder, examples, cut).split([len(target) for target in TARGETS])
+def test_the_training_pass_equals_inference(vlm, oracle, examples, Cut(cut)):
+    logits = target_logits(vlm.decoder, examples, Cut(cut)).split([len(target) for target in TARGETS])
     for request, target, ours in zip(REQUESTS, TARGETS, logits, strict=True):
         stock = oracle.logits(oracle.extended(oracle.inputs(*request), target[:-1]), Cut(cut))[-len(target) :]
         engine = vlm.sweep(*request, [Cut(cut)], 1)[0].first_logits
         torch.testing.assert_close((ours, ours[0].cpu()), (stock, engine), atol=2e-4, rtol=0)
 
 
+def test_in_training_a_method_sees_the_prompt_alone(vlm, examples):
+    logits = target_logits(vlm.decoder, examples, FastV(0.4)).split([len(target) for target in TARGETS])
+    for request, ours in zip(REQUESTS, logits, strict=True):
+        torch.testing.assert_close(ours[0].cpu(), vlm.sweep(*request, [FastV(0.4)], 1)[0].first_logits, atol=2e-4, rtol=0)
+
+
 def test_only_decoder_adapters_get_gradients(vlm, examples):
-    with new_adapter(vlm, 2, rank=4, alpha=8, dropout=0):
-        target_logits(vlm.decoder, examples, 2).sum().backward()
+    with new_adapter(vlm, rank=4, alpha=8, dropout=0):
+        target_logits(vlm.decoder, examples, Cut(2)).sum().backward()
         trained = {weight for weight in vlm.model.parameters() if weight.grad is not None}
         assert trained == {weight for name, weight in vlm.decoder.module.named_parameters() if "lora_" in name}
         assert len(trained) == 2 * 7 * LAYERS
@@ -79,10 +89,12 @@ def test_a_resumed_run_equals_an_unbroken_one(vlm, examples, tmp_path):
 def test_a_reloaded_adapter_gives_the_trained_logits_and_leaves_no_trace(vlm, examples, tmp_path):
     unadapted = vlm.sweep(*REQUESTS[0], [Cut(2)])[0].first_logits
     _, trained = train(vlm, examples, 3, save=tmp_path)
-    with stored_adapter(vlm, tmp_path / "adapter") as cut:
-        adapted = vlm.sweep(*REQUESTS[0], [cut])[0]
-        with pytest.raises(InputError, match=r"trained for Cut\(layer=2\)"):
-            vlm.sweep(*REQUESTS[0], [Cut(3)])
+    adapter = Adapter(tmp_path / "adapter", "digest")
+    (adapted,) = replies_to(vlm, [Request(TURNS[0], Cut(2), Greedy(32), TURNS[0], adapter)], keep_logits=True)
+    with pytest.raises(InputError, match=r"trained for Cut\(layer=2\)"):
+        replies_to(vlm, [Request(TURNS[0], Cut(3), Greedy(1), adapter=adapter)])
+    own, base = trained[0].log_softmax(-1), vlm.sweep(*REQUESTS[0], [Cut(LAYERS)], 1)[0].first_logits.log_softmax(-1)
+    assert adapted.first_token_kl == pytest.approx(float(own.exp() @ (own - base)), rel=1e-2)
     torch.testing.assert_close(adapted.first_logits, trained[0], atol=2e-4, rtol=0)
     assert not torch.allclose(adapted.first_logits, unadapted, atol=1e-2)
     assert torch.equal(vlm.sweep(*REQUESTS[0], [Cut(2)])[0].first_logits, unadapted)
@@ -94,7 +106,7 @@ def test_an_adapter_is_refused_by_another_model(vlm, family, tiny_folder, exampl
     train(vlm, examples, 1, save=tmp_path)
     with (
         pytest.raises(InputError, match="other weights"),
-        stored_adapter(load_model(tiny_folder(family, 1)), tmp_path / "adapter"),
+        stored_adapter(load_model(tiny_folder(family, 1)), tmp_path / "adapter", [Cut(2)]),
     ):
         pass
 

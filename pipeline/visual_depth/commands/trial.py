@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from visual_depth.errors import InputError
-from visual_depth.spec.variants import Cut
+from visual_depth.methods.cut import Cut
 from visual_depth.tasks.images import open_image
 
 

@@ -1,47 +1,55 @@
 """LoRA adapters on the decoder: standard peft folders that also name their base model and cut."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from peft import LoraConfig, PeftModel, get_peft_model
-
-from visual_depth.engine.vlm import VLM
 from visual_depth.errors import InputError
-from visual_depth.spec.variants import Cut
+from visual_depth.methods.cut import Cut
+from visual_depth.methods.method import Method
 from visual_depth.store.adapter_record import read_record, write_record
+
+if TYPE_CHECKING:
+    from visual_depth.engine.vlm import VLM
 
 PROJECTIONS = "q_proj|k_proj|v_proj|o_proj|gate_proj|up_proj|down_proj"
 
 
 @contextmanager
-def new_adapter(vlm: VLM, cut: int, rank: int, alpha: int, dropout: float) -> Iterator[Any]:
+def new_adapter(vlm: VLM, rank: int, alpha: int, dropout: float) -> Iterator[Any]:
+    from peft import LoraConfig, get_peft_model  # Takes a second, which most jobs need not wait for.
+
     # The vision tower's projections have the same names, so the pattern starts at the decoder.
     decoder = next(name for name, module in vlm.model.named_modules() if module is vlm.decoder.module)
     targets = rf"{decoder}\.layers\.\d+\.\w+\.({PROJECTIONS})"
     config = LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=targets)
-    with _attached(vlm, get_peft_model(vlm.model, config), cut) as adapted:
+    with _attached(vlm, get_peft_model(vlm.model, config)) as adapted:
         yield adapted
 
 
 @contextmanager
-def stored_adapter(vlm: VLM, folder: Path) -> Iterator[Cut]:
-    """Until it ends, `vlm` runs the adapter's cut and refuses any other variant."""
-    cut = checked_record(vlm, folder)["cut"]
-    with _attached(vlm, PeftModel.from_pretrained(vlm.model, folder).eval(), cut):
-        yield Cut(cut)
+def stored_adapter(vlm: VLM, folder: Path, methods: Collection[Method]) -> Iterator[None]:
+    """Attaches it for `methods`. It was trained for one, and serves no other."""
+    from peft import PeftModel
+
+    trained_for = Cut(checked_record(vlm, folder)["cut"])
+    for method in methods:
+        if method != trained_for:
+            raise InputError(f"the adapter in {folder} was trained for {trained_for}, not for {method}")
+    with _attached(vlm, PeftModel.from_pretrained(vlm.model, folder).eval()):
+        yield
 
 
 @contextmanager
-def _attached(vlm: VLM, adapted: Any, cut: int) -> Iterator[Any]:
-    vlm.only_variant = Cut(cut)
+def _attached(vlm: VLM, adapted: Any) -> Iterator[Any]:
     try:
         yield adapted
     finally:
         adapted.unload()
         vlm.model.eval()
-        vlm.only_variant = None
 
 
 def save_adapter(vlm: VLM, adapted: Any, folder: Path, cut: int, source: str) -> None:

@@ -1,13 +1,19 @@
 """The hook through which stock decoder layers attend our way, and the two kernels that we attend with."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 
 IMPLEMENTATION = "visual_depth"
+# Finite in float16, so that a part whose keys are all hidden gets no weight instead of NaN.
+HIDDEN = -3e4
+# The CUDA kernel wants each row of a bias to start at a multiple of this.
+ALIGNMENT = 16
 
 # (query, key, value, scale) -> [rows, tokens, heads, head width]
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
@@ -38,11 +44,21 @@ AttentionInterface.register(IMPLEMENTATION, _dispatch)
 AttentionMaskInterface.register(IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
 
 
-def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Rows are padded on the right, where no real token looks, so there is no mask to build."""
-    return torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, is_causal=True, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
-    ).transpose(1, 2)
+def without_cudnn() -> AbstractContextManager[Any]:
+    """Torch prefers cuDNN's attention on recent GPUs, which plans anew for each shape. Ours change in every layer."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def attend_whole(query: Tensor, block: KeysValues, visible: Tensor | None, scale: float) -> Tensor:
+    """Without a mask it is causal: rows are padded on the right, where no real token looks."""
+    keys, values = block
+    if visible is not None:  # The CUDA kernel that takes a mask does not share keys among heads.
+        keys, values = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in block)
+        visible = visible[:, None].to(query.device)
+    with without_cudnn():
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, keys, values, visible, is_causal=visible is None, scale=scale, enable_gqa=visible is None
+        )
 
 
 def attend_partly(query: Tensor, block: KeysValues, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
@@ -50,6 +66,8 @@ def attend_partly(query: Tensor, block: KeysValues, bias: Tensor | None, scale: 
 
     These are the fused kernels behind `scaled_dot_product_attention`, which drops that second result.
     """
+    if bias is not None:
+        bias = bias[:, None, None, : block.keys.shape[2]]
     if not query.is_cuda:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, *block, attn_mask=bias, scale=scale)
     if bias is not None:
@@ -60,12 +78,11 @@ def attend_partly(query: Tensor, block: KeysValues, bias: Tensor | None, scale: 
     return output, log_sum[..., : query.shape[2]]
 
 
-def padding_bias(lengths: list[int], like: Tensor) -> Tensor | None:
-    """Hides each row's padding from `attend_partly`: [rows, 1, 1, tokens], or None if there is none."""
-    tokens = like.shape[2]
-    if min(lengths) == tokens:
-        return None
-    aligned = -(-tokens // 16) * 16  # The CUDA kernel wants aligned rows.
-    padding = torch.arange(aligned) >= torch.tensor(lengths)[:, None]
-    bias = like.new_zeros(padding.shape).masked_fill_(padding.to(like.device), -torch.inf)
-    return bias[:, None, None, :tokens]
+def bias_hiding(hidden: Tensor, keys: Tensor) -> Tensor:
+    """For `attend_partly`, from booleans of [rows, tokens].
+
+    It is made on the keys' own device and keeps its aligned width until the call: a narrowed view would lose its
+    stride when copied or indexed.
+    """
+    aligned = torch.nn.functional.pad(hidden.to(keys.device), (0, -hidden.shape[1] % ALIGNMENT))
+    return keys.new_zeros(aligned.shape).masked_fill_(aligned, HIDDEN)

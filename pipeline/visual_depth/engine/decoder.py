@@ -1,6 +1,8 @@
 """A model's stock language decoder, taken apart so that we can run the loop over its layers."""
 
-from typing import Any
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from torch import Tensor
 
@@ -11,30 +13,61 @@ from visual_depth.measures.flops import DecoderShape
 Rotary = tuple[Tensor, Tensor]
 
 
+class Projections(NamedTuple):
+    """As a layer hands them to attention, normed and rotated: each [rows, heads, tokens, head width]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float
+
+
+class _Projected(Exception):
+    """Ends a layer's forward pass at its attention."""
+
+
 class Decoder:
     def __init__(self, model: Any, family: Family) -> None:
         self.module = family.decoder(model)
-        self.shape = DecoderShape.of(self.module.config)
+        config = self.module.config
+        self.shape = DecoderShape.of(config)
         self.layers = list(self.module.layers)
+        self.layer_types: list[str] = getattr(config, "layer_types", None) or [""] * len(self.layers)
+        self.windows = [family.window(config, layer) for layer in range(len(self.layers))]
+        self.images_attend_both_ways = family.images_attend_both_ways
         self.embedding = self.module.get_input_embeddings()
-        self.head = model.get_output_embeddings()
+        self._model = model
         self._family = family
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embedding(token_ids.to(self.embedding.weight.device))
 
-    def rotary(self, hidden: Tensor, positions: Tensor) -> Rotary:
+    def rotary(self, layer: int, hidden: Tensor, positions: Tensor) -> Rotary:
         """For `positions` of [rows, tokens, axes]."""
-        return self.module.rotary_emb(hidden, self._family.position_ids(positions.to(hidden.device)))
+        return self._family.rotary(self.module, layer, hidden, positions.to(hidden.device))
 
-    def run_layer(self, index: int, hidden: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
-        """From state `index` to state `index + 1`."""
-        return self.layers[index](hidden, position_embeddings=rotary, attend=attend)
+    def run_layer(self, layer: int, hidden: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
+        """From state `layer` to state `layer + 1`."""
+        return self.layers[layer](hidden, position_embeddings=rotary, attend=attend)
+
+    def project(self, layer: int, hidden: Tensor, positions: Tensor, queries: bool) -> Projections:
+        """The start of a layer, for one row of tokens. Unless `queries` are wanted, zeros stand in for them.
+
+        The stock layer does the work, since families differ in their norms and their rotation.
+        """
+        found = []
+
+        def stop(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            found.append(Projections(query, key, value, scale))
+            raise _Projected
+
+        def zeros(rows: Tensor) -> Tensor:
+            return rows.new_zeros(*rows.shape[:-1], self.shape.query_width)
+
+        skipping = nullcontext() if queries else patch.object(self.layers[layer].self_attn.q_proj, "forward", zeros)
+        with skipping, suppress(_Projected):
+            self.run_layer(layer, hidden[None], self.rotary(layer, hidden[None], positions[None]), stop)
+        return found[0]
 
     def logits(self, last_state: Tensor) -> Tensor:
-        return self.head(self.module.norm(last_state))
-
-
-def rotary_rows(rotary: Rotary, rows: slice) -> Rotary:
-    # Counted from the end: some Qwen releases put their three axes first.
-    return rotary[0][..., rows, :, :], rotary[1][..., rows, :, :]
+        return self._family.logits(self._model, self.module.norm(last_state))

@@ -12,25 +12,26 @@ from torch.nn.functional import cross_entropy
 from visual_depth.engine.decoder import Decoder
 from visual_depth.engine.training import Example, target_logits
 from visual_depth.errors import InputError
+from visual_depth.methods.method import Method
+from visual_depth.spec.settings import Training
 from visual_depth.store.atomic import atomic
 
 MAX_GRADIENT_NORM = 1.0
 
 
 class Distiller:
-    """`settings` is the config's `recovery` section, with the `seed`."""
-
-    def __init__(self, decoder: Decoder, adapted: Any, cut: int, settings: dict[str, Any]) -> None:
+    def __init__(self, decoder: Decoder, adapted: Any, method: Method, settings: Training, seed: int) -> None:
         self.losses: list[float] = []
-        self._decoder, self._adapted, self._cut, self._settings = decoder, adapted.train(), cut, settings
+        self._decoder, self._adapted = decoder, adapted.train()
+        self._method, self._settings, self._seed = method, settings, seed
         self._weights = [weight for weight in adapted.parameters() if weight.requires_grad]
-        self._optimiser = torch.optim.AdamW(self._weights, lr=settings["learning_rate"], weight_decay=0, fused=True)
+        self._optimiser = torch.optim.AdamW(self._weights, lr=settings.learning_rate, weight_decay=0, fused=True)
 
     def step(self, batch: Sequence[Example]) -> None:
         # Dropout is seeded by step, so a resumed run needs no saved generator.
-        torch.manual_seed(hash((self._settings["seed"], len(self.losses))))
-        tokens, at_once = sum(len(example.target) for example in batch), self._settings["micro_batch_size"]
-        by_length = sorted(batch, key=lambda example: len(example.prompt.is_image) + len(example.target))
+        torch.manual_seed(hash((self._seed, len(self.losses))))
+        tokens, at_once = sum(len(example.target) for example in batch), self._settings.micro_batch_size
+        by_length = sorted(batch, key=lambda example: len(example.prompt.tokens) + len(example.target))
         shares = []
         for start in range(0, len(batch), at_once):
             share = self._summed_loss(by_length[start : start + at_once]) / tokens
@@ -40,7 +41,7 @@ class Distiller:
         norm = torch.nn.utils.clip_grad_norm_(self._weights, MAX_GRADIENT_NORM)
         if not (loss.isfinite() and norm.isfinite()):
             raise InputError(
-                f"the loss or its gradient is not finite at step {len(self.losses) + 1} of cut {self._cut}: "
+                f"the loss or its gradient is not finite at step {len(self.losses) + 1} of {self._method}: "
                 "lower recovery.learning_rate, or use bfloat16 or float32 in place of float16"
             )
         self._optimiser.step()
@@ -48,8 +49,8 @@ class Distiller:
         self.losses.append(float(loss))
 
     def _summed_loss(self, examples: Sequence[Example]) -> Tensor:
-        base = self._base_log_probabilities(examples) if self._settings["loss"] == "kl" else None
-        logits = target_logits(self._decoder, examples, self._cut, self._settings["gradient_checkpointing"])
+        base = self._base_log_probabilities(examples) if self._settings.loss == "kl" else None
+        logits = target_logits(self._decoder, examples, self._method, self._settings.gradient_checkpointing)
         if base is not None:
             return (base.exp() * (base - logits.float().log_softmax(-1))).sum()
         targets = torch.tensor([token for example in examples for token in example.target])
@@ -57,7 +58,7 @@ class Distiller:
 
     def _base_log_probabilities(self, examples: Sequence[Example]) -> Tensor:
         with self._adapted.disable_adapter(), torch.inference_mode():
-            logits = target_logits(self._decoder, examples, len(self._decoder.layers))
+            logits = target_logits(self._decoder, examples, Method())
         return logits.float().log_softmax(-1)
 
     def save(self, path: Path) -> None:

@@ -1,95 +1,86 @@
-"""From images and text to the embeddings that the decoder reads."""
+"""From a turn to the tokens that the decoder reads."""
 
 import hashlib
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
+from visual_depth.engine.attention import without_cudnn
 from visual_depth.engine.decoder import Decoder
-from visual_depth.errors import InputError
+from visual_depth.engine.finite import check_finite
 from visual_depth.families.family import Family
+from visual_depth.methods.tokens import Tokens
 
-# (key, compute) -> features
+# (key, compute) -> features of [main and late, image tokens, width]
 VisionCache = Callable[[str, Callable[[], Tensor]], Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prompt:
-    embeddings: Tensor  # [tokens, width]
-    positions: Tensor  # [tokens, axes]
-    is_image: Tensor  # [tokens]
+    tokens: Tokens
+    donor_states: Mapping[int, Tensor] = field(default_factory=dict)
+    taught: int = 0
+    """In training, how many of the tokens are a reply that follows the prompt."""
 
-    @property
+    @cached_property
     def image_tokens(self) -> int:
-        return int(self.is_image.sum())
+        return int(self.tokens.is_image.sum())
 
     @property
     def text_tokens(self) -> int:
-        return len(self.is_image) - self.image_tokens
+        return len(self.tokens) - self.image_tokens
 
-    @property
+    @cached_property
     def next_position(self) -> int:
-        return int(self.positions.max()) + 1
+        return int(self.tokens.positions.max()) + 1
+
+    def followed_by(self, reply: Tensor) -> "Prompt":
+        """With a reply's embeddings fed in whole."""
+        count, own = torch.arange(len(reply)), self.tokens
+        positions = self.next_position + count[:, None].expand(-1, own.positions.shape[1])
+        more = _text(reply, positions, own.late.shape[1]).replace(order=len(own) + count)
+        return replace(self, tokens=Tokens.joined([own, more]), taught=len(reply))
+
+    def split(self, tokens: Tokens) -> tuple[Tokens, Tokens | None]:
+        """The prompt's own tokens, which are all that a step may see, and those of a taught reply."""
+        if not self.taught:
+            return tokens, None
+        return tokens.map(lambda rows: rows[: -self.taught]), tokens.map(lambda rows: rows[-self.taught :])
 
 
 class Encoder:
-    def __init__(
-        self, model: Any, processor: Any, image_options: Mapping[str, Any], family: Family, decoder: Decoder
-    ) -> None:
+    def __init__(self, model: Any, family: Family, decoder: Decoder) -> None:
         self.vision_cache: VisionCache = lambda key, compute: compute()
         self._model = model
-        self._processor = processor
-        self._image_options = image_options
         self._family = family
         self._decoder = decoder
-        tokenizer = processor.tokenizer
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, [*special, str(processor.image_token)])))
-
-    def __call__(self, images: Sequence[Image], text: str, reply: str = "") -> Prompt:
-        """One user turn, the images and then the text, and the start of the model's `reply`."""
-        return self.embed(self.process(images, text, reply))
-
-    def process(self, images: Sequence[Image], text: str, reply: str = "") -> dict[str, Tensor]:
-        """What the stock model would be called with."""
-        # A zero-width space keeps a literal "<image>" in the user's text from acting as a control token.
-        text = self._special.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", text)
-        content = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
-        chat = self._processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-        if reply:
-            chat += reply if chat[-1].isspace() else f" {reply}"
-        start = self._processor.tokenizer.bos_token
-        inputs = self._processor(
-            text=[chat],
-            images=[list(images)] if images else None,
-            add_special_tokens=not (start and chat.startswith(start)),
-            return_tensors="pt",
-            **self._image_options,
-        )
-        tokens, limit = inputs["input_ids"].shape[1], self._decoder.module.config.max_position_embeddings
-        if tokens > limit:
-            raise InputError(f"the prompt has {tokens:,} tokens with its images; the model takes {limit:,}")
-        return dict(inputs)
 
     @torch.inference_mode()
-    def embed(self, inputs: Mapping[str, Tensor]) -> Prompt:
+    def __call__(self, inputs: Mapping[str, Tensor]) -> Prompt:
         token_ids = inputs["input_ids"][0]
         is_image = token_ids == self._model.config.image_token_id
-        embeddings = self._decoder.embed(token_ids)
-        if is_image.any():
-            features = self.vision_cache(self._vision_key(inputs), lambda: self.see(inputs))
-            embeddings[is_image.to(embeddings.device)] = features.to(embeddings)
-        return Prompt(embeddings, self._family.positions(self._model, inputs), is_image)
+        # In some vocabularies the placeholder has no embedding.
+        states = self._decoder.embed(token_ids.masked_fill(is_image, 0))
+        positions = self._family.positions(self._model, inputs)
+        if not is_image.any():
+            return Prompt(_text(states, positions, 0))
+        features = self.vision_cache(self._vision_key(inputs), lambda: self.see(inputs)).to(states)
+        tokens = _text(states, positions, len(features) - 1)
+        tokens.states[is_image], tokens.late[is_image] = features[0], features[1:].transpose(0, 1)
+        tokens.image[is_image], tokens.cell[is_image] = self._family.cells(self._model, inputs)
+        return Prompt(tokens)
 
     def see(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """Runs the vision tower: [image tokens, width]."""
-        features = self._family.image_features(self._model, self.on_device(self._pixels(inputs)))
-        return torch.cat([part.flatten(end_dim=-2) for part in features])
+        """Runs the vision tower."""
+        with without_cudnn():
+            main, late = self._family.see(self._model, self.on_device(self._pixels(inputs)))
+        features = torch.stack([main, *(level.to(main.device) for level in late)])
+        check_finite(features, "the image features")
+        return features
 
     def on_device(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {
@@ -106,3 +97,16 @@ class Encoder:
             digest.update(str(tensor.shape).encode())
             digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:24]
+
+
+def _text(states: Tensor, positions: Tensor, late_levels: int) -> Tokens:
+    count, width = states.shape
+    return Tokens(
+        states=states,
+        order=torch.arange(count),
+        positions=positions,
+        image=torch.full((count,), -1),
+        cell=torch.full((count, 2), torch.nan),
+        late=states.new_zeros(count, late_levels, width),
+        frozen=torch.zeros(count, dtype=torch.bool),
+    )

@@ -1,4 +1,4 @@
-"""Measuring what a single cut costs on this device."""
+"""Measuring what a single method costs on this device."""
 
 import time
 from collections.abc import Callable
@@ -9,16 +9,17 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from visual_depth.engine.encoder import Prompt
-from visual_depth.engine.prefill import prefill_cut
-from visual_depth.engine.stepper import Move, Stepper
+from visual_depth.engine.decode import DecodingBatch, Move
+from visual_depth.engine.prefill import Path, Prefilled, first_logits, prefill
 from visual_depth.engine.vlm import VLM
+from visual_depth.methods.method import Method
 
 Result = TypeVar("Result")
 TIMED_STEPS = 4
 
 
 @dataclass(frozen=True)
-class CutCost:
+class DecoderCost:
     first_token_ms: float
     token_ms: float
     cache_bytes: int
@@ -39,12 +40,16 @@ def _wait_for_gpus() -> None:
 
 
 @torch.inference_mode()
-def measure_cut(vlm: VLM, prompt: Prompt, cut: int) -> CutCost:
-    staircase, first_token_ms = timed(lambda: prefill_cut(vlm.decoder, prompt, cut))
-    stepper = Stepper(vlm.decoder, staircase, [0], TIMED_STEPS)
-    steps = [timed(lambda: stepper.advance([Move(0, 0, 0)]))[1] for _ in range(TIMED_STEPS)]
-    blocks = [*staircase.trunk.cache, *staircase.cache.values()]
-    return CutCost(first_token_ms, min(steps), sum(part.nbytes for block in blocks for part in block))
+def measure_decoder(vlm: VLM, prompt: Prompt, method: Method) -> DecoderCost:
+    def to_first_token() -> Prefilled:
+        prefilled = prefill(vlm.decoder, [Path(prompt, method)])
+        first_logits(vlm.decoder, prefilled)
+        return prefilled
+
+    prefilled, first_token_ms = timed(to_first_token)
+    batch = DecodingBatch(vlm.decoder, prefilled, [0], TIMED_STEPS)
+    steps = [timed(lambda: batch.advance([Move(0, 0, 0)]))[1] for _ in range(TIMED_STEPS)]
+    return DecoderCost(first_token_ms, min(steps), prefilled.cache.nbytes)
 
 
 def count_flops(work: Callable[[], object]) -> int:

@@ -1,138 +1,146 @@
-"""Prefill as a staircase: base runs once, as the trunk, and each variant branches off at its depth."""
+"""Prefill as a tree. Paths run through the layers together, and part at the first step in which they differ."""
 
-from __future__ import annotations
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
-
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from visual_depth.engine.attention import KeysValues, attend_causally
-from visual_depth.engine.decoder import Decoder, rotary_rows
+from visual_depth.engine.cache import Block, PromptCache
+from visual_depth.engine.decoder import Decoder
 from visual_depth.engine.encoder import Prompt
-from visual_depth.spec.variants import Cut, Variant
+from visual_depth.engine.guard import guarded
+from visual_depth.engine.ragged import run_ragged
+from visual_depth.engine.seen import Attended, Seen
+from visual_depth.methods.method import Method, Step, steps_of
+from visual_depth.methods.tokens import Tokens
+from visual_depth.spec.requests import Trace
 
-# Branches pass through a layer this many tokens at a time, which bounds the MLP's temporaries.
+# A layer takes about this many tokens at a time, which bounds the MLP's temporaries.
 TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
 
 
-@dataclass
-class BasePass:
-    """One prompt's part of the trunk, as variants see it."""
+@dataclass(frozen=True)
+class Path:
+    prompt: Prompt
+    method: Method
+
+
+@dataclass(frozen=True)
+class Node:
+    """The tokens that some paths have in common."""
 
     prompt: Prompt
-    donor: BasePass | None = None
-    states: dict[int, Tensor] = field(default_factory=dict)
-    # Per layer: the last token's scaled query [heads, head width], and the keys that it met.
-    last_queries: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    tokens: Tokens
+    waiting: Mapping[int, tuple[Step, ...]]  # For each of those paths, by number, the steps that it has yet to take.
+    earlier: Mapping[int, Tokens] = field(default_factory=dict)
+    attended: Attended | None = None
 
-    @property
-    def is_image(self) -> Tensor:
-        return self.prompt.is_image
-
-    def last_token_attention(self, layer: int) -> Tensor:
-        """The weight that the last token gives each token in `layer` (from 1), averaged over heads."""
-        query, keys = self.last_queries[layer - 1]
-        scores = query.unflatten(0, (len(keys), -1)).float() @ keys.float().mT
-        return scores.softmax(-1).mean((0, 1))
+    def steps_due(self, state: int) -> bool:
+        return any(steps and steps[0].after == state for steps in self.waiting.values())
 
 
 @dataclass(frozen=True)
-class Trunk:
-    passes: list[BasePass]
-    cache: list[KeysValues]  # Per layer, a row for each prompt.
+class Prefilled:
+    paths: Sequence[Path]
+    last_states: list[Tensor]  # For each path: [tokens, width].
+    cache: PromptCache
+    counts: np.ndarray  # [paths, keys and queries, layers]
+
+    def trace(self, path: int) -> Trace:
+        return Trace(*self.counts[path].tolist())
 
 
-@dataclass(frozen=True)
-class Branch:
-    """One variant of one of the trunk's prompts."""
+def prefill(decoder: Decoder, paths: Sequence[Path], *, decoding: bool = True, recompute: bool = False) -> Prefilled:
+    """Keys and values are kept only for `decoding`. `recompute` saves memory in training."""
+    layers = len(decoder.layers)
+    steps = {method: steps_of(method, layers) for method in dict.fromkeys(path.method for path in paths)}
+    roots: dict[Prompt, dict[int, tuple[Step, ...]]] = defaultdict(dict)
+    for number, path in enumerate(paths):
+        roots[path.prompt][number] = steps[path.method]
+    nodes = [Node(prompt, prompt.tokens, waiting) for prompt, waiting in roots.items()]
+    cache, counts = PromptCache(layers, len(paths)), np.zeros((len(paths), 2, layers), np.int64)
 
-    prompt: int
-    variant: Variant
-    kept: Tensor  # The indices of the tokens that go on.
+    for layer in range(layers):
+        parted = [branch for node in nodes for branch in _branches(decoder, paths, node, layer)]
+        nodes = []
+        for bucket in _buckets(parted):
+            block = Block([(node.tokens.order, len(node.prompt.tokens)) for node in bucket]) if decoding else None
+            nodes += _run_layer(decoder, layer, bucket, block, recompute)
+            if block:
+                cache.add(layer, block, [list(node.waiting) for node in bucket])
+        for node in parted:
+            counts[list(node.waiting), :, layer] = len(node.tokens), len(node.tokens) - int(node.tokens.frozen.sum())
 
-
-@dataclass(frozen=True)
-class Staircase:
-    trunk: Trunk
-    branches: Sequence[Branch]  # Shallowest first.
-    cache: dict[int, KeysValues]  # Per layer, a row for each branch that has left the trunk by then.
-    logits: Tensor  # Of each branch's first new token.
-
-
-def run_trunk(decoder: Decoder, prompts: Sequence[Prompt], wanted_states: set[int]) -> Trunk:
-    """Base's prefill, only as deep as the last state that is wanted."""
-    trunk = Trunk([BasePass(prompt) for prompt in prompts], [])
-    lengths = [len(prompt.is_image) for prompt in prompts]
-
-    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        trunk.cache.append(KeysValues(key, value))
-        for row, (base, length) in enumerate(zip(trunk.passes, lengths, strict=True)):
-            base.last_queries.append((query[row, :, length - 1] * scale, key[row, :, :length]))
-        return attend_causally(query, key, value, scale)
-
-    hidden = padded([prompt.embeddings for prompt in prompts])
-    rotary = decoder.rotary(hidden, padded([prompt.positions for prompt in prompts]))
-    for state in range(max(wanted_states) + 1):
-        if state:
-            hidden = decoder.run_layer(state - 1, hidden, rotary, attend)
-        if state in wanted_states:
-            for base, rows, length in zip(trunk.passes, hidden, lengths, strict=True):
-                base.states[state] = rows[:length]
-    return trunk
+    ends = (branch for node in nodes for branch in _branches(decoder, paths, node, layers))
+    last_states = {path: end.tokens.states for end in ends for path in end.waiting}
+    return Prefilled(paths, [last_states[path] for path in range(len(paths))], cache, counts)
 
 
-def run_branches(decoder: Decoder, trunk: Trunk, branches: Sequence[Branch]) -> Staircase:
-    """Runs each branch through the layers after its depth. `branches` come shallowest first."""
-    hidden, positions = _first_states(trunk, branches)
-    rotary = decoder.rotary(hidden, positions)
-    depths = [branch.variant.depth for branch in branches]
-    at_once = max(1, TOKENS_AT_ONCE[hidden.device.type] // hidden.shape[1])
-    cache: dict[int, KeysValues] = {}
-
-    def attend(layer: int, rows: slice, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        if layer not in cache:
-            shape = (bisect_right(depths, layer), *key.shape[1:])
-            cache[layer] = KeysValues(key.new_empty(shape), value.new_empty(shape))
-        cache[layer].keys[rows], cache[layer].values[rows] = key, value
-        return attend_causally(query, key, value, scale)
-
-    for layer in range(depths[0], len(decoder.layers)):
-        branched = bisect_right(depths, layer)
-        for start in range(0, branched, at_once):
-            rows = slice(start, min(start + at_once, branched))
-            hidden[rows] = decoder.run_layer(
-                layer, hidden[rows], rotary_rows(rotary, rows), partial(attend, layer, rows)
-            )
-    last = hidden[range(len(branches)), [len(branch.kept) - 1 for branch in branches]]
-    return Staircase(trunk, branches, cache, decoder.logits(last))
-
-
-def prefill_cut(decoder: Decoder, prompt: Prompt, cut: int) -> Staircase:
-    """A staircase of one step."""
-    branch = Branch(0, Cut(cut), (~prompt.is_image).nonzero()[:, 0])
-    return run_branches(decoder, run_trunk(decoder, [prompt], {cut}), [branch])
+def _branches(decoder: Decoder, paths: Sequence[Path], node: Node, state: int) -> list[Node]:
+    """`node` after the steps that are due at `state`. Each distinct step is taken once."""
+    if state not in node.earlier and any(state in step.reads for steps in node.waiting.values() for step in steps):
+        node = replace(node, earlier={**node.earlier, state: node.tokens})
+    if not node.steps_due(state):
+        return [node]
+    staying, branches = {}, []
+    leaving: dict[Step, dict[int, tuple[Step, ...]]] = defaultdict(dict)
+    for path, steps in node.waiting.items():
+        if steps and steps[0].after == state:
+            leaving[steps[0]][path] = steps[1:]
+        else:
+            staying[path] = steps
+    for step, waiting in leaving.items():
+        asked, taught = node.prompt.split(node.tokens)
+        seen = Seen(state, decoder, node.prompt, asked, node.attended, node.earlier)
+        # Here tokens leave. Rows that a step does not return are never computed again.
+        left = guarded(step, asked, seen, paths[next(iter(waiting))].method)
+        tokens = node.tokens if left is asked else Tokens.joined([left, taught]) if taught else left
+        for branch in _branches(decoder, paths, replace(node, tokens=tokens, waiting=waiting), state):
+            if branch.tokens is node.tokens:
+                staying |= branch.waiting
+            else:
+                branches.append(branch)
+    return [replace(node, waiting=staying), *branches] if staying else branches
 
 
-def _first_states(trunk: Trunk, branches: Sequence[Branch]) -> tuple[Tensor, Tensor]:
-    device = trunk.passes[0].prompt.embeddings.device
-    states, positions = [], []
-    for branch in branches:
-        base = trunk.passes[branch.prompt]
-        # Here image tokens leave: rows that are not kept are never computed again. The rest keep their positions.
-        states.append(branch.variant.state(base).to(device)[branch.kept])
-        positions.append(base.prompt.positions[branch.kept])
-    return padded(states), padded(positions)
+def _buckets(nodes: Sequence[Node]) -> Iterator[list[Node]]:
+    """Nodes alike enough to be padded together: in length, and in whether several paths will decode from each."""
+    bucket: list[Node] = []
+    for node in sorted(nodes, key=lambda node: (len(node.waiting) > 1, len(node.tokens))):
+        if bucket and (
+            len(node.tokens) > 1.25 * len(bucket[0].tokens) + 16
+            or (len(node.waiting) > 1) != (len(bucket[0].waiting) > 1)
+        ):
+            yield bucket
+            bucket = []
+        bucket.append(node)
+    yield bucket
 
 
-def padded(rows: list[Tensor]) -> Tensor:
-    return pad_sequence(rows, batch_first=True)
+def _run_layer(
+    decoder: Decoder, layer: int, bucket: Sequence[Node], block: Block | None, recompute: bool
+) -> Iterator[Node]:
+    longest = bucket[-1].tokens
+    at_once = max(1, TOKENS_AT_ONCE[longest.states.device.type] // len(longest))
+    for start in range(0, len(bucket), at_once):
+        nodes = bucket[start : start + at_once]
+        output = run_ragged(decoder, layer, [node.tokens for node in nodes], recompute)
+        if block:
+            block.fill(start, output.block)
+        for row, (node, states) in enumerate(zip(nodes, output.states, strict=True)):
+            tokens, attended = node.tokens.replace(states=states), None
+            if tokens.late.shape[1]:
+                tokens = tokens.replace(states=states + tokens.late[:, 0].to(states.device), late=tokens.late[:, 1:])
+            if node.steps_due(layer + 1):
+                asked = len(tokens) - node.prompt.taught
+                last_query = output.queries[row, :, asked - int(tokens.frozen.sum()) - 1] * output.scale
+                attended = Attended(tokens.order[:asked], output.block.keys[row, :, :asked], last_query)
+            yield Node(node.prompt, tokens, node.waiting, node.earlier, attended)
 
 
-def state_stack(base: BasePass) -> Tensor:
-    """All recorded states, on the CPU: [states, tokens, width]."""
-    return torch.stack([state.cpu() for state in base.states.values()])
+def first_logits(decoder: Decoder, prefilled: Prefilled) -> Tensor:
+    """Of each path's first new token."""
+    return decoder.logits(torch.stack([states[-1] for states in prefilled.last_states]))

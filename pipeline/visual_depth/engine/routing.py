@@ -1,7 +1,7 @@
 """Who computes what in one decoding step.
 
-Rows that have written the same tokens for the same prompt are identical up to the shallower one's depth. So
-the deepest row of each such group leads, and the others join the batch at their own depth, from its state.
+Rows that have written the same tokens are identical for as long as their paths share a node. So one of them is
+computed, and each of the others joins the batch, from its state, at the layer where its own path parts.
 """
 
 from dataclasses import dataclass
@@ -25,82 +25,76 @@ def as_index(positions: Ints, device: torch.device) -> Index:
 
 @dataclass(frozen=True)
 class Route:
-    """Seats some of the batch's rows at the rows of a block of keys, several to one where they share it."""
+    """Lays some of the batch's queries out in a grid of [rows of a block of keys, queries that share a row]."""
 
     members: Index  # Those rows of the batch.
-    seats: Index  # Their seats, in a grid of [block rows, seats per row].
-    sitters: Index  # The batch row in each seat. Any will do for an empty one.
-    block_rows: slice
+    slots: Index  # Their places in the grid.
+    grid: Index  # The batch row in each place. Any will do for an empty one.
+    block_rows: Index
 
     @classmethod
     def of(cls, members: Ints, block_rows: Ints, device: torch.device) -> "Route":
-        first, count = int(block_rows.min()), int(np.ptp(block_rows)) + 1
+        used = np.unique(block_rows)
+        if 3 * len(used) > used[-1] - used[0]:  # Attending to a few idle rows is cheaper than copying the others.
+            used = np.arange(used[0], used[-1] + 1)
         order = np.argsort(block_rows, kind="stable")
         rank = np.empty_like(order)
         rank[order] = np.arange(len(order)) - np.searchsorted(block_rows[order], block_rows[order])
         per_row = int(rank.max()) + 1
-        seats = (block_rows - first) * per_row + rank
-        sitters = np.zeros(count * per_row, np.int64)
-        sitters[seats] = members
-        return cls(
-            as_index(members, device),
-            as_index(seats, device),
-            as_index(sitters, device),
-            slice(first, first + count),
-        )
+        slots = np.searchsorted(used, block_rows) * per_row + rank
+        grid = np.zeros(len(used) * per_row, np.int64)
+        grid[slots] = members
+        return cls(*(as_index(each, device) for each in (members, slots, grid, used)))
 
 
 @dataclass(frozen=True)
 class LayerPlan:
-    joining: Index | None  # The leaders whose states new members of the batch start from.
+    joining: Tensor | None  # The batch rows whose states the new members of the batch start from.
     live: Index  # Every unfinished row...
     computed_by: Index  # ...and the batch row whose keys and values are also its own.
     written: Route
-    trunk: Route | None
-    branches: Route | None
+    prompts: dict[int, Route]  # By the number of the block.
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    leaders: Ints  # The rows that start the batch.
+    batch: Ints  # The live rows that are ever computed, in the order in which they join.
+    starting: int  # How many of them start in the first layer.
     layers: list[LayerPlan]
-    outputs: Index  # For each live row, the batch row that holds its last state.
+    outputs: Ints  # For each live row, the batch row that holds its last state.
 
 
-def plan_step(
-    live: Ints, history: Ints, prompt: Ints, branch: Ints, depth: Ints, devices: list[torch.device]
-) -> StepPlan:
-    """`history` labels what each live row has written; `prompt`, `branch` and `depth` cover all rows."""
-    deepest_first = np.argsort(-depth[live], kind="stable")
-    _, first, group = np.unique(history[deepest_first], return_index=True, return_inverse=True)
-    leader = np.empty_like(live)
-    leader[deepest_first] = deepest_first[first[group]]
-    joins_at = np.where(leader == np.arange(len(live)), -1, depth[live])
+def plan_step(live: Ints, history: Ints, block_of: Ints, row_of: Ints, devices: list[torch.device]) -> StepPlan:
+    """`history` labels what each live row has written. `block_of` and `row_of` are [layers, live rows]."""
+    layers = len(devices)
+    node = block_of * (row_of.max() + 1) + row_of
+    # In this order, the row with which a row shares most layers is the one before it.
+    by_path = np.lexsort([*node[::-1], history])
+    parted = (np.diff(node[:, by_path]) != 0) | (np.diff(history[by_path]) != 0)
+    joins_at = np.concatenate([[0], np.where(parted.any(0), parted.argmax(0), layers)])
+    by_joining = np.argsort(joins_at, kind="stable")
+    batch, place, unsorted = by_path[by_joining], np.argsort(by_joining), np.argsort(by_path)
 
-    order = np.argsort(joins_at, kind="stable")
-    rows, place = live[order], np.argsort(order)
-    size = int((joins_at < 0).sum())
-    leaders, layers = rows[:size], list[LayerPlan]()
+    plans, size, source = list[LayerPlan](), 0, place
     for layer, device in enumerate(devices):
-        if layer and device == devices[layer - 1] and layer not in depth[live] and layers[-1].joining is None:
-            layers.append(layers[-1])
-            continue
         before, size = size, int((joins_at <= layer).sum())
-        batch = np.arange(size)
-        on_trunk = depth[rows[:size]] > layer
-        trunk, branches = (
-            Route.of(batch[among], block_row[rows[:size][among]], device) if among.any() else None
-            for among, block_row in ((on_trunk, prompt), (~on_trunk, branch))
-        )
-        source = np.where(place < size, place, place[leader])
-        layers.append(
+        same = layer and size == before and device == devices[layer - 1] and plans[-1].joining is None
+        if same and np.array_equal(node[layer], node[layer - 1]):
+            plans.append(plans[-1])
+            continue
+        joining = torch.from_numpy(source[by_joining[before:size]]).to(device) if layer and size > before else None
+        source = place[np.maximum.accumulate(np.where(joins_at <= layer, np.arange(len(live)), 0))]
+        members, blocks, rows = np.arange(size), block_of[layer, batch[:size]], row_of[layer, batch[:size]]
+        plans.append(
             LayerPlan(
-                joining=as_index(place[leader[order[before:size]]], device) if size > before else None,
+                joining=joining,
                 live=as_index(live, device),
-                computed_by=as_index(source, device),
-                written=Route.of(batch, rows[:size], device),
-                trunk=trunk,
-                branches=branches,
+                computed_by=as_index(source[unsorted], device),
+                written=Route.of(members, live[batch[:size]], device),
+                prompts={
+                    block: Route.of(members[blocks == block], rows[blocks == block], device)
+                    for block in np.unique(blocks).tolist()
+                },
             )
         )
-    return StepPlan(leaders, layers, as_index(source, devices[-1]))
+    return StepPlan(batch[:size], int((joins_at == 0).sum()), plans, source[unsorted])

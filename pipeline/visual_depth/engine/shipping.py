@@ -9,9 +9,11 @@ from PIL.Image import Image
 
 from visual_depth.engine.adapters import checked_record
 from visual_depth.engine.loading import load_model
-from visual_depth.engine.strategies import Greedy
+from visual_depth.engine.generate import replies_to
 from visual_depth.engine.vlm import VLM
-from visual_depth.spec.variants import Cut
+from visual_depth.methods.cut import Cut
+from visual_depth.spec.requests import Request, Turn
+from visual_depth.spec.strategies import Greedy
 from visual_depth.store.adapter_record import read_record
 
 
@@ -27,9 +29,9 @@ class CutModel:
 
     def generate_batch(self, requests: Sequence[tuple[Sequence[Image], str]], max_new_tokens: int = 32) -> list[str]:
         """The greedy reply to each (images, prompt), decoded as one batch."""
-        prompts = [self._vlm.encoder(images, prompt) for images, prompt in requests]
-        outputs = self._vlm.generate(prompts, [Cut(self.cut)], [Greedy(max_new_tokens)]) if prompts else []
-        return [by_variant[0][0].text for by_variant in outputs]
+        greedy = Greedy(max_new_tokens)
+        asked = [Request(Turn(tuple(images), prompt), Cut(self.cut), greedy) for images, prompt in requests]
+        return [reply.text for reply in replies_to(self._vlm, asked)]
 
 
 def load_cut(

@@ -24,5 +24,5 @@ class QwenVL(Family):
         )
         return positions[:, 0].T
 
-    def position_ids(self, positions: Tensor) -> Tensor:
-        return positions.permute(2, 0, 1)
+    def rotary(self, decoder: Any, layer: int, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return decoder.rotary_emb(hidden, positions.permute(2, 0, 1))

@@ -31,9 +31,7 @@ class Substitution(Section):
     """Also run `keep_last`, `keep_sink` and `wrong_donor` on the grid."""
 
 
-class Recovery(Section):
-    cuts: Cuts = QUARTERS
-    """One adapter is trained per cut, and one at cut 0 as a control. Decoding and cost use these cuts too."""
+class Training(Section):
     loss: Annotated[Literal["cross_entropy", "kl"], AnyCase] = "cross_entropy"
     """Cross-entropy on base's greedy tokens, or KL from base's whole distribution at those tokens."""
     rank: PositiveInt = 16
@@ -50,10 +48,15 @@ class Recovery(Section):
     """Samples per optimiser step."""
     micro_batch_size: PositiveInt = 4
     """Samples per forward pass; gradients accumulate up to `batch_size`."""
-    max_target_tokens: PositiveInt = 128
-    """Base's outputs are trained on up to this length."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
+
+
+class Recovery(Training):
+    cuts: Cuts = QUARTERS
+    """One adapter is trained per cut, and one at cut 0 as a control. Decoding and cost use these cuts too."""
+    max_target_tokens: PositiveInt = 128
+    """Base's outputs are trained on up to this length."""
 
 
 class Decoding(Section):

@@ -1,0 +1,1 @@
+"""Ways to spend less on an image. Torch is imported only inside functions, so the workflow can name them cheaply."""

@@ -1,0 +1,95 @@
+"""Many samples in one batch give what each gives alone."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tiny_models import LAYERS, picture
+from visual_depth import Cut, FastV, InputError, Substitute, load_model
+from visual_depth.engine import generate as generating
+from visual_depth.engine.attention import ALIGNMENT, bias_hiding
+from visual_depth.engine.generate import generate, replies_to
+from visual_depth.spec.requests import Request, Turn
+from visual_depth.spec.strategies import Beams, Greedy
+
+TEXT = "What is this?"
+TURNS = [
+    Turn((picture(1),), TEXT),
+    Turn((picture(2, 70, 24), picture(3, 24, 50)), TEXT * 2),
+    Turn((), "No image"),
+    Turn((picture(4),), "And this?"),
+]
+METHODS = [*map(Cut, range(LAYERS + 1)), Substitute("image", 0, 2), Substitute("text", 1, LAYERS)]
+
+
+@pytest.fixture(scope="module")
+def expected(oracle):
+    """Each turn has methods and a length of its own."""
+    return {
+        Request(turn, method, Greedy(4 + index), reference=turn): oracle.generate(
+            oracle.inputs(list(turn.images), turn.text), method, 4 + index
+        )
+        for index, turn in enumerate(TURNS)
+        for method in METHODS[index % 2 :]
+    }
+
+
+@pytest.mark.parametrize(("budget", "several"), [(1, True), (400_000, True), (None, False)])
+def test_tokens_equal_the_oracles_whatever_the_waves_size_and_order(vlm, expected, budget, several, monkeypatch):
+    monkeypatch.setattr(vlm, "budget", budget)
+    waves = list(generate(vlm, random.Random(budget or 0).sample(list(expected), len(expected))))
+    assert {request: reply.token_ids for wave in waves for request, reply in wave.items()} == expected
+    assert (len(waves) > 1) == several
+
+
+def test_out_of_memory_halves_the_wave_and_loses_nothing(vlm, expected, monkeypatch):
+    sizes, prefill = [], generating.prefill
+
+    def cramped(decoder, paths):
+        sizes.append(len(paths))
+        if len(paths) > 6:
+            raise torch.OutOfMemoryError
+        return prefill(decoder, paths)
+
+    monkeypatch.setattr(generating, "prefill", cramped)
+    assert [reply.token_ids for reply in replies_to(vlm, list(expected))] == list(expected.values())
+    assert sizes[0] == len(expected)
+
+
+def test_strategies_and_methods_mix_in_one_wave(vlm):
+    requests = [
+        Request(turn, method, strategy)
+        for turn in TURNS[:2]
+        for method, strategy in ((FastV(0.5), Beams(5, 3)), (Cut(1), Greedy(1)), (Cut(3), Beams(7, 2)))
+    ]
+    assert replies_to(vlm, requests) == [replies_to(vlm, [request])[0] for request in requests]
+
+
+def test_a_replica_never_shares_a_wave_with_its_original(vlm):
+    base = Request(TURNS[0], Cut(LAYERS), Greedy(3), reference=TURNS[0])
+    again = replace(base, replica=1)
+    assert [list(wave) for wave in generate(vlm, [again, base])] == [[base], [again]]
+
+
+def test_a_bias_keeps_the_row_alignment_that_cuda_demands():
+    bias = bias_hiding(torch.rand(3, 21) > 0.5, torch.zeros(1))
+    for copy in (bias, bias[1:], bias[torch.tensor([0, 2])], bias.to(torch.float64)):
+        assert copy[:, None, None, :21].stride(0) % ALIGNMENT == 0
+
+
+def test_overflow_in_float16_stops_the_work_with_advice(tiny_folder):
+    vlm = load_model(tiny_folder("llava"), dtype="float16")
+    calls = []
+
+    def overflow_from_the_third_call(_, __, output):
+        calls.append(None)
+        return output * 1e9 if len(calls) > 2 else output
+
+    vlm.decoder.layers[1].register_forward_hook(overflow_from_the_third_call)
+    vlm.end_tokens = []
+    with pytest.raises(InputError, match=r"logits are not finite in float16.*bfloat16"):
+        vlm.sweep([picture(1)], TEXT, [Cut(LAYERS)], 5)
+    with pytest.raises(InputError, match="states are not finite in float16"):
+        vlm.states([picture(1)], TEXT)
