@@ -1,11 +1,13 @@
 """Stores a dataset's drawn samples, images included, so that later jobs never read the source."""
 
+from typing import Any
+
 from visual_depth.spec.entries import Dataset
 from visual_depth.stages.job import Job
 from visual_depth.store.parquet import Row, digest_of
 from visual_depth.tasks.prompts import FORMS, prompt_for
 from visual_depth.tasks.sample import Sample
-from visual_depth.tasks.sources import read_samples
+from visual_depth.tasks.sources import read_samples, subset_sizes
 
 
 def run(job: Job) -> None:
@@ -17,6 +19,8 @@ def run(job: Job) -> None:
         return {**vars(sample), "sample": sample.id, "image": sample.image_key, "prompt": prompt}
 
     origin = {"format": dataset.format, "source": dataset.source, "fingerprint": digest_of(settings)}
-    name = dataset.name if settings["split"] == "evaluation" else f"{dataset.name} (training)"
+    facts: dict[str, Any] = {"datasets": {f"{dataset.name} (training)": origin}}
+    if settings["split"] == "evaluation":
+        facts = {"datasets": {dataset.name: origin}, "subset_sizes": subset_sizes(dataset, settings["seed"])}
     samples = read_samples(dataset, settings["seed"], settings["split"])
-    job.write(job.outputs[0], "samples", ([row(sample)] for sample in samples), datasets={name: origin})
+    job.write(job.outputs[0], "samples", ([row(sample)] for sample in samples), **facts)

@@ -67,12 +67,12 @@ class Draw:
 
     @cached_property
     def evaluation(self) -> Part:
-        records = self._pool
+        records = self.pool
         if self.dataset.train_limit and not self.dataset.limit and not self._own_training.records:
             records = list(_apart_from(self.training.records, records))
             if not records:
                 raise InputError(
-                    f"train_limit {self.dataset.train_limit} leaves none of the {len(self._pool)} samples "
+                    f"train_limit {self.dataset.train_limit} leaves none of the {len(self.pool)} samples "
                     "for evaluation, since the two never share an image; lower it, or set `limit`"
                 )
         return Part(records[: self.dataset.limit], self.listing.evaluation.files)
@@ -84,15 +84,15 @@ class Draw:
         if own:
             wanted = set(map(subset_key, self.dataset.subsets or ()))
             own = [record for record in own if not wanted or subset_key(record.subset) in wanted]
-            candidates, files = _apart_from(self._pool, shuffled(own, seed)), self._own_training.files
+            candidates, files = _apart_from(self.pool, shuffled(own, seed)), self._own_training.files
             cause = "every row of the training split shares an image with evaluation or is outside `subsets`"
         elif not train_limit:
             return Part([], [])
         elif limit:
-            candidates = _apart_from(self._pool[:limit], shuffled(self._pool, seed))
-            cause = f"limit {limit} takes every image of the {len(self._pool)} samples for evaluation; lower it"
+            candidates = _apart_from(self.pool[:limit], shuffled(self.pool, seed))
+            cause = f"limit {limit} takes every image of the {len(self.pool)} samples for evaluation; lower it"
         else:
-            return Part(list(islice(_image_by_image(shuffled(self._pool, seed)), train_limit)), files)
+            return Part(list(islice(_image_by_image(shuffled(self.pool, seed)), train_limit)), files)
         records = list(islice(candidates, train_limit))
         if train_limit and not records:
             raise InputError(f"nothing is left for training: {cause}, or remove `train_limit`")
@@ -103,7 +103,7 @@ class Draw:
         return self.listing.training()
 
     @cached_property
-    def _pool(self) -> list[Record]:
+    def pool(self) -> list[Record]:
         """Every sample that could be evaluated, in draw order."""
         records = self.listing.evaluation.records
         if not records:

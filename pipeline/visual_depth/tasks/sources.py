@@ -1,5 +1,6 @@
 """From an entry of `datasets` to its samples, whatever its format."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -74,6 +75,16 @@ def read_samples(dataset: Dataset, seed: int, split: Split) -> Iterator[Sample]:
             for record in part.records:
                 images = tuple(map(read, record.images))
                 yield Sample(record.id, images, record.question, record.choices, record.answers, record.subset)
+
+
+def subset_sizes(dataset: Dataset, seed: int) -> dict[str, int]:
+    """How many samples each subset has in the source. The draw ignores this, so the statistics weigh by it."""
+    if dataset.format == "demo":
+        return {}  # Made to order: the samples are all that there is.
+    with _naming(dataset):
+        listing = _listing(dataset)
+        task = posing.settled_task(dataset, posing.implied_task(listing.evaluation.records))
+        return dict(Counter(record.subset for record in posing.posed(Draw(listing, dataset, seed).pool, task)))
 
 
 def check_samples(dataset: Dataset, seed: int, splits: Sequence[Split] = ("evaluation", "training")) -> None:
