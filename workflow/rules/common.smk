@@ -35,9 +35,9 @@ logger.addFilter(lambda record: not re.match(r"Select jobs to|Execute \d+ jobs",
 RESULTS = Path(study.config.results).expanduser()
 PYTHON = sys.executable
 # The executor is not known yet. Like the scheduler, we tell a cluster by its number of nodes.
-site = Site(local=workflow.nodes is None and not workflow.remote_exec)
+site = Site(local=workflow.nodes is None and not workflow.remote_exec, cores=workflow.resource_settings.cores)
 if site.local:
-    for name, amount in (("gpu", 1), ("mem_mb", site.memory_mb)):
+    for name, amount in (("gpu", max(1, len(site.gpus))), ("mem_mb", site.memory_mb)):
         if name not in workflow.global_resources:
             workflow.register_resource(name, amount)
 
@@ -92,7 +92,11 @@ def command(module):
 
 
 def model_command(module):
-    return command(module) + " --budget-mb {resources.budget_mb}"
+    return command(module) + " --budget-mb {resources.budget_mb}" + (" --gpus {resources.gpu}" if site.local else "")
+
+
+def model_threads(alone=False):
+    return lambda wildcards: site.threads(study.models[wildcards.model], alone)
 
 
 def cpu_job(megabytes=4000, minutes=60):
@@ -100,8 +104,15 @@ def cpu_job(megabytes=4000, minutes=60):
 
 
 def model_job(rule):
+    default_resources = workflow.resource_settings._parsed_default_resources
+
     def resource(name):
-        return lambda wildcards, attempt: site.request(study.models[wildcards.model], rule, attempt).get(name)
+        def value(wildcards, **job):
+            request = site.request(study.models[wildcards.model], rule, job["attempt"])
+            # What only another model sets must not hide the profile's default from this one.
+            return request[name] if name in request else default_resources.get(name).evaluate(wildcards, **job).value
+
+        return value
 
     overridden = {name for model in study.config.models for name in model.resources}
     return {name: resource(name) for name in {"gpu", "mem_mb", "runtime", "budget_mb", *overridden}}

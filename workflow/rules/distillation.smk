@@ -16,7 +16,7 @@ rule distil:
         at("logs/distil/{model}/{dataset}/cut-{cut}.log"),
     benchmark:
         at("logs/distil/{model}/{dataset}/cut-{cut}.tsv")
-    threads: site.threads()
+    threads: model_threads()
     resources:
         **model_job("distil"),
     shell:

@@ -53,7 +53,7 @@ for module, generating in GENERATING_RULES.items():
             at(f"logs/{module}/{{model}}/{{dataset}}/{{shard}}.log"),
         benchmark:
             at(f"logs/{module}/{{model}}/{{dataset}}/{{shard}}.tsv")
-        threads: site.threads()
+        threads: model_threads()
         resources:
             **model_job(module),
         shell:
@@ -71,7 +71,7 @@ rule score:
         at("logs/score/{stage}/{model}/{dataset}.log"),
     benchmark:
         at("logs/score/{stage}/{model}/{dataset}.tsv")
-    threads: site.threads()
+    threads: model_threads()
     resources:
         **cpu_job(minutes=240),
     shell:
@@ -91,7 +91,7 @@ rule cost:
         at("logs/cost/{model}/{dataset}.log"),
     benchmark:
         at("logs/cost/{model}/{dataset}.tsv")
-    threads: site.threads(alone=True)
+    threads: model_threads(alone=True)
     resources:
         **model_job("cost"),
     shell:

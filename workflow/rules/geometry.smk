@@ -15,7 +15,7 @@ rule activations:
         at("logs/activations/{model}/{dataset}/{shard}.log"),
     benchmark:
         at("logs/activations/{model}/{dataset}/{shard}.tsv")
-    threads: site.threads()
+    threads: model_threads()
     resources:
         **model_job("activations"),
     shell:
@@ -34,7 +34,7 @@ rule geometry:
     benchmark:
         at("logs/geometry/{model}/{dataset}/{shard}.tsv")
     priority: 1  # Before more activations are written, so that unkept ones never pile up.
-    threads: site.threads()
+    threads: model_threads()
     resources:
         **cpu_job(minutes=120),
     shell:

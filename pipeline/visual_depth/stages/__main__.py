@@ -9,6 +9,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from visual_depth import gpus
 from visual_depth.errors import InputError
 from visual_depth.stages import interruption
 
@@ -24,6 +25,7 @@ def main() -> int:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors on huge pages: far fewer page faults.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if arguments.rule == "model" else "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    gpus.claim(arguments.gpus)  # Before torch is imported.
 
     from visual_depth.stages.job import Job
     from visual_depth.store.atomic import remove_drafts
@@ -59,6 +61,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--input", type=Path, nargs="*", default=[])
     parser.add_argument("--output", type=Path, nargs="+", required=True)
     parser.add_argument("--budget-mb", type=int, default=0)
+    parser.add_argument("--gpus", type=int, default=0)
     return parser.parse_args()
 
 

@@ -2,21 +2,22 @@
 
 import math
 import os
-import shutil
-import subprocess
 from dataclasses import dataclass
 from functools import cached_property
 
 import psutil
 
+from visual_depth.gpus import Gpu, visible
 from visual_depth.study.sources import StudyModel
 
 # What one 80 GB GPU is given in weights; the rest is for the sweep.
 WEIGHTS_GB_PER_GPU = 50
+WEIGHTS_SHARE = WEIGHTS_GB_PER_GPU / 80
 CLUSTER_THREADS = 4
 # Minutes for a shard of a 7B model. Generous: a job that runs out saves its work and requeues.
 MINUTES = {"substitution": 240, "distil": 240, "reasoning": 120, "decoding": 120}
 USUAL_MINUTES = 60
+MEGABYTES_WITHOUT_MODEL = 4000
 
 
 def weights_gb(model: StudyModel, on_gpu: bool) -> float:
@@ -26,43 +27,60 @@ def weights_gb(model: StudyModel, on_gpu: bool) -> float:
 
 @dataclass(frozen=True)
 class Site:
-    """Where jobs run. Here, a model job takes all the GPUs, or without any, half of the cores."""
+    """Where jobs run. Here, a model job takes the GPUs that its model needs, and a share of the `cores`."""
 
     local: bool
+    cores: int | None = None
 
     @cached_property
-    def has_gpu(self) -> bool:
-        if not self.local:
-            return True
-        if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not shutil.which("nvidia-smi"):
-            return False
-        return subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU")
+    def gpus(self) -> list[Gpu]:
+        return visible() if self.local else []
 
     @cached_property
     def memory_mb(self) -> int:
         return psutil.virtual_memory().total >> 20
 
-    def threads(self, alone: bool = False) -> int:
-        """Two CPU jobs side by side beat one with twice the threads, but a timed job runs `alone`."""
+    def threads(self, model: StudyModel, alone: bool = False) -> int:
+        """Of any job on this model's results, the scoring too. A timed job runs `alone`."""
         if not self.local:
-            return CLUSTER_THREADS
-        cores = os.cpu_count() or 1
-        return cores if alone else max(1, cores // 2)
+            return max(1, int(model.entry.resources.get("cpus_per_task", CLUSTER_THREADS)))
+        cores = min(filter(None, (self.cores, os.cpu_count() or 1)))
+        # A share for each GPU's job and one for a job that needs none. Two CPU jobs beat one with twice the threads.
+        return cores if alone else max(1, cores // max(2, len(self.gpus) + 1))
 
     def memory(self, megabytes: int, attempt: int) -> int:
         return min(megabytes * attempt, self.memory_mb) if self.local else megabytes * attempt
 
-    def request(self, model: StudyModel, rule: str, attempt: int) -> dict[str, int | str]:
-        own = model.entry.resources
-        on_gpu = self.has_gpu and model.entry.device != "cpu" and (self.local or own.get("gpu") != 0)
-        weights = weights_gb(model, on_gpu)
-        gpus = 1 if self.local else own.get("gpu", math.ceil(weights / WEIGHTS_GB_PER_GPU))
-        # On a CPU the weights are held twice, once packed for its kernels.
-        megabytes = own.get("mem_mb", 1000 * (16 + weights / 4 if on_gpu else 4 + 2 * weights))
+    def request(self, model: StudyModel, rule: str, attempt: int, needs_model: bool = True) -> dict[str, int | str]:
+        """A model rule's resources. A job that will not load its model gets those of a small CPU job."""
+        # Its `cpus_per_task` become the job's threads, which --max-threads can limit.
+        own = {name: value for name, value in model.entry.resources.items() if name != "cpus_per_task"}
+        if needs_model:
+            gpus = self._gpus_for(model)
+            weights = weights_gb(model, on_gpu=gpus > 0)
+            # On a CPU the weights are held twice, once packed for its kernels.
+            megabytes = int(own.get("mem_mb", 1000 * (16 + weights / 4 if gpus else 4 + 2 * weights)))
+            minutes = MINUTES.get(rule, USUAL_MINUTES) * math.ceil(model.billions / 16)
+        else:
+            own = {name: value for name, value in own.items() if name == "slurm_account"}
+            gpus, megabytes, minutes = 0, MEGABYTES_WITHOUT_MODEL, USUAL_MINUTES
         return {
-            "runtime": MINUTES.get(rule, USUAL_MINUTES) * math.ceil(model.billions / 16),
+            "runtime": minutes,
             **own,
-            "gpu": gpus if on_gpu else 0,
-            "mem_mb": self.memory(int(megabytes), attempt),
+            "gpu": gpus,
+            "mem_mb": self.memory(megabytes, attempt),
             "budget_mb": round(1024 * (model.entry.memory_gb or 0)),
         }
+
+    def _gpus_for(self, model: StudyModel) -> int:
+        stated = model.entry.resources.get("gpu")
+        if model.entry.device == "cpu" or (self.local and not self.gpus):
+            return 0
+        if not self.local:
+            return math.ceil(weights_gb(model, on_gpu=True) / WEIGHTS_GB_PER_GPU) if stated is None else int(stated)
+        weights = weights_gb(model, on_gpu=all(gpu.has_bfloat16 for gpu in self.gpus))
+        needed = max(weights / WEIGHTS_SHARE, weights + (model.entry.memory_gb or 0))
+        smallest = min(gpu.gigabytes for gpu in self.gpus)
+        fitting = math.ceil(needed / smallest) if smallest else len(self.gpus)
+        # The entry's count was chosen for a cluster's cards, so here it can only add.
+        return min(max(fitting, int(stated or 0)), len(self.gpus))
