@@ -7,6 +7,8 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 LAYERS = 4
+# Shorter than a prompt, so that the last token sees only part of the image.
+WINDOW = 26
 DECODER = {
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -88,7 +90,7 @@ def smolvlm():
     )
 
 
-def _qwen(processor_class, config_class, model_type, tower):
+def _qwen(processor_class, config_class, model_type, tower, videos=hf.Qwen2VLVideoProcessor, **more):
     markers = {
         "image": "<|image_pad|>",
         "video": "<|video_pad|>",
@@ -99,8 +101,8 @@ def _qwen(processor_class, config_class, model_type, tower):
     images = hf.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 16 * 16, "longest_edge": 40 * 40})
     template = TEMPLATE.replace("IMAGE", "<|in|><|image_pad|><|out|>")
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
-    return processor_class(images, tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=template), config_class(
-        text_config=_decoder(tokenizer, model_type, rope_parameters=rope),
+    return processor_class(images, tokenizer, videos(), chat_template=template), config_class(
+        text_config=_decoder(tokenizer, model_type, **{"rope_parameters": rope, **more}),
         vision_config={"depth": 2, "num_heads": 2, "patch_size": 4, **tower},
         **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in markers.items()},
     )
@@ -114,6 +116,70 @@ def qwen2_5_vl():
 
 def qwen2_vl():
     return _qwen(hf.Qwen2VLProcessor, hf.Qwen2VLConfig, "qwen2_vl_text", {"embed_dim": 32, "hidden_size": 64})
+
+
+def _qwen3(config_class, model_type, **more):
+    tower = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64, "num_position_embeddings": 16}
+    tower |= {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}
+    # As in the real ones, the heads together are wider than the model.
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    more |= {"head_dim": 32, "rope_parameters": rope}
+    return _qwen(hf.Qwen3VLProcessor, config_class, model_type, tower, hf.Qwen3VLVideoProcessor, **more)
+
+
+def qwen3_vl():
+    return _qwen3(hf.Qwen3VLConfig, "qwen3_vl_text")
+
+
+def qwen3_vl_moe():
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [1]}
+    return _qwen3(hf.Qwen3VLMoeConfig, "qwen3_vl_moe_text", **experts)
+
+
+def gemma3():
+    tokenizer = _tokenizer(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>")
+    images = hf.Gemma3ImageProcessor(size={"height": 48, "width": 48})
+    processor = hf.Gemma3Processor(images, tokenizer, TEMPLATE.replace("IMAGE", "<boi>"), image_seq_length=9)
+    decoder = {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 24,
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention"] * (LAYERS // 2),
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 8.0},
+        },
+    }
+    return processor, hf.Gemma3Config(
+        text_config=_decoder(tokenizer, "gemma3_text", **decoder),
+        vision_config={"image_size": 48, "patch_size": 8, "vision_use_head": False, **TOWER},
+        mm_tokens_per_image=9,
+        tie_word_embeddings=False,
+        **{f"{name}_token_index": getattr(tokenizer, f"{name}_token_id") for name in ("boi", "eoi", "image")},
+    )
+
+
+def llava_onevision():
+    tokenizer = _tokenizer(image_token="<image>", video_token="<video>")
+    grids = {"image_grid_pinpoints": [[24, 48], [48, 24], [48, 48], [48, 72]]}
+    tiling = {"vision_feature_select_strategy": "full", "vision_aspect_ratio": "anyres_max_4"}
+    processor = hf.LlavaOnevisionProcessor(
+        hf.LlavaOnevisionImageProcessor(size={"height": 24, "width": 24}, **grids),
+        tokenizer,
+        hf.LlavaOnevisionVideoProcessor(),
+        num_image_tokens=9,
+        chat_template=TEMPLATE.replace("IMAGE", "<image>\n"),
+        **tiling,
+    )
+    tower = {"model_type": "siglip_vision_model", "image_size": 24, "patch_size": 8, "vision_use_head": False}
+    return processor, hf.LlavaOnevisionConfig(
+        text_config=_decoder(tokenizer, "qwen2"),
+        vision_config={**tower, **TOWER},
+        image_token_index=tokenizer.image_token_id,
+        video_token_index=tokenizer.video_token_id,
+        **grids,
+        **tiling,
+    )
 
 
 def internvl():
@@ -135,17 +201,18 @@ def internvl():
 
 
 BUILDERS = {build.__name__: build for build in (smolvlm, llava, llava_next, qwen2_5_vl, qwen2_vl, internvl)}
+NEWER = {build.__name__: build for build in (qwen3_vl, qwen3_vl_moe, gemma3, llava_onevision)}
 
 
 def save_tiny_model(family, folder, seed=0):
-    processor, config = BUILDERS[family]()
+    processor, config = (BUILDERS | NEWER)[family]()
     torch.manual_seed(seed)
     model = hf.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
         # The stock initialisation is so small that neither the image nor attention would sway a token.
-        for weight in model.parameters():
+        for name, weight in model.named_parameters():
             if weight.dim() > 1:
-                weight.normal_(std=1.3 * weight[0].numel() ** -0.5)
+                weight.normal_(std=1.3 * (weight.shape[-1] if ".experts." in name else weight[0].numel()) ** -0.5)
         # As in a trained model, the image placeholder is never the likeliest token.
         model.get_output_embeddings().weight[config.image_token_id] = 0
     # Defaults that must not leak into a study, and enough end tokens that replies differ in length.

@@ -1,7 +1,11 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForImageTextToText
 
+from tiny_models import NEWER, WINDOW
 from visual_depth import InputError, decoder_flops
 from visual_depth.measures.flops import DecoderShape
 
@@ -40,3 +44,18 @@ def test_pruning_is_matched_to_a_cuts_cost(depth):
 def test_a_cut_beyond_the_depth_is_refused():
     with pytest.raises(InputError, match=r"0\.\.32"):
         decoder_flops(SEVEN, 576, 64, 1, 33)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe", "gemma3", "llava_onevision"])
+def test_experts_and_windows_cost_what_torch_counts_in_the_stock_model(family):
+    config = NEWER[family]()[1]
+    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    prompt = torch.ones(1, 3 * WINDOW, dtype=torch.long)
+
+    def counted(new_tokens):
+        with FlopCounterMode(display=False) as counter:
+            model.generate(prompt, min_new_tokens=new_tokens, max_new_tokens=new_tokens)
+        return counter.get_total_flops()
+
+    flops = decoder_flops(config.text_config, 0, prompt.numel(), 5)
+    assert (flops.prefill, flops.decode) == pytest.approx((counted(1), counted(5) - counted(1)), rel=0.002)

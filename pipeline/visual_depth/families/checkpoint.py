@@ -2,13 +2,18 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from visual_depth.errors import InputError
 
 # Not the ONNX, TensorFlow and pickled copies that many repositories also hold.
 NEEDED_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+ADAPTER_CONFIG = "adapter_config.json"
+WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def local_folder(source: str) -> Path | None:
@@ -34,12 +39,80 @@ def fetch(source: str, revision: str | None, patterns: list[str] = NEEDED_FILES)
         raise InputError(f"model '{source}' is not a local folder, and the Hub did not give it: {cause}") from None
 
 
+@dataclass(frozen=True)
+class Checkpoint:
+    """The folders that a model is loaded from."""
+
+    weights: Path
+    adapter: Path | None = None
+
+    @property
+    def processor(self) -> Path:
+        return self.adapter if self.adapter and any(self.adapter.glob("*processor_config.json")) else self.weights
+
+
+def locate(source: str, revision: str | None, base_revision: str | None = None) -> Checkpoint:
+    """Downloads what is not on disk. A peft adapter brings its base."""
+    folder = fetch(source, revision)
+    if not (base := base_of(folder)):
+        return Checkpoint(folder)
+    with _as_base_of(source):
+        weights = fetch(base.source, base_revision or base.revision)
+    return Checkpoint(weights, folder)
+
+
+class Base(NamedTuple):
+    source: str
+    revision: str | None
+
+
+def base_of(folder: Path) -> Base | None:
+    """The model that the peft adapter in `folder` was trained on. None if the folder holds no adapter, or a model."""
+    if not (folder / ADAPTER_CONFIG).exists() or any(any(folder.glob(pattern)) for pattern in WHOLE_WEIGHTS):
+        return None
+    if (folder / "visual_depth.json").exists():
+        raise InputError(f"the adapter in {folder} was trained for one cut: run it with load_cut")
+    if not any(folder.glob("adapter_model.*")):
+        raise InputError(f"{folder} has an {ADAPTER_CONFIG}, but no adapter_model.safetensors")
+    return _named_base(folder / ADAPTER_CONFIG)
+
+
 def read_config(source: str, revision: str | None) -> dict[str, Any]:
+    """The checkpoint's config.json. For a peft adapter, its base's."""
     path = _config_path(source, revision)
+    if path.exists():
+        return _read_json(path)
+    if not (adapter := path.with_name(ADAPTER_CONFIG)).exists():
+        hint = f", and its adapter's {ADAPTER_CONFIG} is missing" if any(path.parent.glob("adapter_model.*")) else ""
+        raise InputError(f"model '{source}' has no config.json{hint}: it is not a transformers checkpoint")
+    base = _named_base(adapter)
+    with _as_base_of(source):
+        if not (path := _config_path(*base)).exists():
+            raise InputError(f"'{base.source}' has no config.json")
+        return _read_json(path)
+
+
+def _named_base(path: Path) -> Base:
+    config = _read_json(path)
+    if not config.get("base_model_name_or_path"):
+        raise InputError(f"{path} names no base model: set its base_model_name_or_path")
+    return Base(config["base_model_name_or_path"], config.get("revision"))
+
+
+@contextmanager
+def _as_base_of(source: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(
+            f"model '{source}' is an adapter without its base: {error}. "
+            f"Set base_model_name_or_path in its {ADAPTER_CONFIG}"
+        ) from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         return json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise InputError(f"model '{source}' has no config.json: it is not a transformers checkpoint") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
 
@@ -50,5 +123,8 @@ def _config_path(source: str, revision: str | None) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
     # The workflow asks at every start, so a copy on disk spares it the network.
-    cached = try_to_load_from_cache(source, "config.json", revision=revision)
-    return Path(cached) if isinstance(cached, str) else fetch(source, revision, ["config.json"]) / "config.json"
+    names = ["config.json", ADAPTER_CONFIG]
+    for name in names:
+        if isinstance(cached := try_to_load_from_cache(source, name, revision=revision), str):
+            return Path(cached).with_name("config.json")
+    return fetch(source, revision, names) / "config.json"

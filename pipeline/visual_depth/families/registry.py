@@ -50,6 +50,8 @@ def _refusal(config: Mapping[str, Any]) -> str | None:
     for reason, model_types in REFUSED.items():
         if config.get("model_type") in model_types:
             return reason
+    if "mm_vision_tower" in config and "vision_config" not in config:
+        return "it has the original LLaVA layout; use a converted checkpoint, such as those of llava-hf"
     if config.get("model_type") not in FAMILIES:
         return f"the supported types are {', '.join(sorted(FAMILIES))}"
     text = text_config(config)

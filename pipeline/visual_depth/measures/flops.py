@@ -1,9 +1,11 @@
 """What the decoder costs, in floating-point operations and cached bytes."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any
 
 from visual_depth.errors import InputError
+from visual_depth.families.windows import window_of
 
 
 @dataclass(frozen=True)
@@ -20,35 +22,42 @@ class DecoderShape:
     query_width: int
     key_width: int
     vocabulary: int
+    # For each layer, the weights that a token meets in its MLP, and its window.
+    mlp_weights: tuple[int, ...]
+    windows: tuple[int | None, ...]
 
     @classmethod
     def of(cls, config: Any) -> "DecoderShape":
         heads = config.num_attention_heads
         head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        layers = range(config.num_hidden_layers)
         return cls(
-            layers=config.num_hidden_layers,
+            layers=len(layers),
             width=config.hidden_size,
             intermediate=config.intermediate_size,
             query_width=heads * head_width,
             key_width=(getattr(config, "num_key_value_heads", None) or heads) * head_width,
             vocabulary=config.vocab_size,
+            mlp_weights=tuple(_mlp_weights(config, layer) for layer in layers),
+            windows=tuple(window_of(config, layer) for layer in layers),
         )
 
-    @property
-    def layer_weights(self) -> int:
-        """Four attention projections and a gated MLP."""
-        return self.width * (2 * self.query_width + 2 * self.key_width + 3 * self.intermediate)
+    def layer_flops(self, queries: int, keys: int, layer: int) -> int:
+        """One pass of `layer`, counted from 0. Masked keys count, as a kernel scores them too."""
+        weights = 2 * self.width * (self.query_width + self.key_width) + self.mlp_weights[layer]
+        return 2 * queries * weights + 4 * queries * keys * self.query_width
 
-    def layer_flops(self, queries: int, keys: int) -> int:
-        return 2 * queries * self.layer_weights + 4 * queries * keys * self.query_width
+    def step_flops(self, keys: int, layer: int) -> int:
+        """One decoding step of `layer`, which needs no key from beyond its window."""
+        return self.layer_flops(1, min(keys, self.windows[layer] or keys), layer)
 
     def flops(self, before: int, after: int, depth: int, new_tokens: int) -> Flops:
         """A prompt that has `before` tokens in the first `depth` layers and `after` tokens in the rest."""
-        spans = ((before, depth), (after, self.layers - depth))
+        counts = list(enumerate([before] * depth + [after] * (self.layers - depth)))
         head = 2 * self.width * self.vocabulary
-        prefill = head + sum(layers * self.layer_flops(tokens, tokens) for tokens, layers in spans)
+        prefill = head + sum(self.layer_flops(tokens, tokens, layer) for layer, tokens in counts)
         decode = sum(
-            head + sum(layers * self.layer_flops(1, tokens + step) for tokens, layers in spans)
+            head + sum(self.step_flops(tokens + step, layer) for layer, tokens in counts)
             for step in range(1, new_tokens)
         )
         return Flops(prefill, decode)
@@ -61,11 +70,20 @@ class DecoderShape:
         """The share of image tokens to keep after `depth` layers whose prefill costs most nearly the cut's."""
         tokens = image_tokens + text_tokens
         budget = self.flops(tokens, text_tokens, cut, 1).prefill
-        kept = min(
-            range(image_tokens + 1),
-            key=lambda kept: abs(self.flops(tokens, text_tokens + kept, depth, 1).prefill - budget),
-        )
-        return kept / max(image_tokens, 1)
+
+        def excess(kept: int) -> int:
+            return self.flops(tokens, text_tokens + kept, depth, 1).prefill - budget
+
+        enough = bisect_left(range(image_tokens), 0, key=excess)
+        return min(max(enough - 1, 0), enough, key=lambda kept: abs(excess(kept))) / max(image_tokens, 1)
+
+
+def _mlp_weights(config: Any, layer: int) -> int:
+    """A gated MLP, or the router and the experts that it picks."""
+    experts = getattr(config, "num_experts", 0)
+    if not experts or layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step:
+        return 3 * config.hidden_size * config.intermediate_size
+    return config.hidden_size * (experts + 3 * config.num_experts_per_tok * config.moe_intermediate_size)
 
 
 def decoder_flops(
@@ -73,7 +91,8 @@ def decoder_flops(
 ) -> Flops:
     """FLOPs of one generation under `Cut(cut)`, or uncut. `text_config` is a transformers config.
 
-    A multiply-add is 2 FLOPs, attention counts in full, and prefill yields the first new token.
+    A multiply-add is 2 FLOPs, attention counts in full, and prefill yields the first new token. Only the
+    experts that a token is routed to count, and in decoding only the keys within a layer's window.
     """
     shape = DecoderShape.of(text_config)
     cut = shape.layers if cut is None else cut

@@ -1,0 +1,29 @@
+"""Four-bit weights, through bitsandbytes."""
+
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig
+
+from visual_depth.families.family import Family
+
+
+def nf4(family: Family, dtype: torch.dtype) -> Any:
+    """QLoRA's settings, for the decoder's layers. The tower, the embeddings and the head keep their precision."""
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=[rf"(?!model\.{family.decoder_attribute}\.layers\.).*"],
+    )
+
+
+def is_quantised(module: Any) -> bool:
+    return hasattr(module, "quant_state")
+
+
+def keep_layout(model: Any) -> None:
+    """On some CPUs bitsandbytes repacks a weight at its first use, for a bfloat16 kernel that passes no gradient."""
+    for module in filter(is_quantised, model.modules()):
+        module.support_avx512bf16_for_cpu = False

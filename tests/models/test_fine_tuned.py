@@ -1,0 +1,127 @@
+"""Checkpoints as fine-tuning leaves them: peft adapters, and four-bit weights."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
+
+from oracle import Oracle
+from tiny_models import LAYERS, picture
+from visual_depth import Cut, InputError, load_model
+
+IMAGES, TEXT = [picture(1)], "What is this?"
+CUTS = [Cut(cut) for cut in (0, 2, LAYERS)]
+
+
+def stock(folder, quantised=False):
+    options = {}
+    if quantised:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            llm_int8_skip_modules=["model.vision_tower", "model.multi_modal_projector", "lm_head"],
+        )
+    model = AutoModelForImageTextToText.from_pretrained(folder, device_map="cpu", **options)
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False  # That kernel rounds to bfloat16.
+    return model
+
+
+def assert_same_replies(vlm, model, base):
+    oracle = Oracle(model, AutoProcessor.from_pretrained(base))
+    inputs = oracle.inputs(IMAGES, TEXT)
+    for cut, output in zip(CUTS, vlm.sweep(IMAGES, TEXT, CUTS, 6), strict=True):
+        assert output.token_ids == oracle.generate(inputs, cut, 6)
+        assert torch.allclose(output.first_logits, oracle.logits(inputs, cut)[-1], atol=1e-3)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture
+def base(tiny_folder):
+    return tiny_folder("llava")
+
+
+@pytest.fixture
+def adapter(base, tmp_path):
+    """On the decoder and the tower, with a projector that was trained whole."""
+    torch.manual_seed(0)
+    config = LoraConfig(
+        r=4, target_modules=["q_proj", "down_proj"], modules_to_save=["linear_2"], init_lora_weights=False
+    )
+    adapted = get_peft_model(stock(base), config)
+    adapted.model.model.multi_modal_projector.linear_2.modules_to_save["default"].weight.data *= 2
+    adapted.save_pretrained(tmp_path / "adapter")
+    return tmp_path / "adapter"
+
+
+@pytest.mark.parametrize("quantization", [None, "nf4"])
+def test_an_adapter_folder_replies_as_peft_does(base, adapter, quantization):
+    vlm = load_model(adapter, device="cpu", quantization=quantization)
+    assert_same_replies(vlm, PeftModel.from_pretrained(stock(base, quantization), adapter).base_model.model, base)
+    assert vlm.signature != load_model(base, device="cpu", quantization=quantization).signature
+
+
+def test_an_adapter_with_the_names_of_transformers_4_is_applied(base, adapter):
+    expected = PeftModel.from_pretrained(stock(base), adapter).base_model.model
+    renamed = {
+        name.replace("model.language_model.", "language_model.model.")
+        .replace("model.vision_tower.", "vision_tower.vision_model.")
+        .replace("model.multi_modal_projector.", "multi_modal_projector."): weight.clone()
+        for name, weight in load_file(adapter / "adapter_model.safetensors").items()
+    }
+    save_file(renamed, adapter / "adapter_model.safetensors")
+    assert_same_replies(load_model(adapter, device="cpu"), expected, base)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"base_model_name_or_path": "/moved/away"}, "adapter without its base.*/moved/away"),
+        ({"base_model_name_or_path": None}, "names no base model"),
+        ({"r": 8}, "does not fit its base model.*size mismatch"),
+        ({"target_modules": ["q_proj"]}, "no match for .*down_proj"),
+        ({"target_modules": ["q_proj", "down_proj", "up_proj"]}, "no match for .*up_proj"),
+    ],
+)
+def test_an_adapter_that_cannot_be_applied_whole_is_refused(adapter, changes, cause):
+    edit_json(adapter / "adapter_config.json", **changes)
+    with pytest.raises(InputError, match=cause):
+        load_model(adapter)
+
+
+def test_nf4_quantises_the_decoder_alone_and_replies_as_stock_does(base, monkeypatch):
+    monkeypatch.setattr("visual_depth.engine.packing.FEWEST_WEIGHTS", 1)
+    vlm = load_model(base, device="cpu", quantization="nf4")
+    quantised = [name for name, weight in vlm.model.named_parameters() if weight.dtype == torch.uint8]
+    assert len(quantised) == 7 * LAYERS
+    assert all("language_model.layers" in name for name in quantised)
+    assert_same_replies(vlm, stock(base, quantised=True), base)
+
+
+def test_a_quantised_checkpoint_loads_as_it_is(base, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "model")
+    stock(base, quantised=True).save_pretrained(folder)
+    assert_same_replies(load_model(folder, device="cpu"), stock(base, quantised=True), base)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}}, "8-bit bitsandbytes"),
+        ({"quantization_config": {"load_in_4bit": True}}, "already quantised to fp4"),
+        ({"text_config": {"moe_intermediate_size": 8}}, "in experts"),
+    ],
+)
+def test_what_cannot_be_run_in_four_bits_is_refused_from_its_config(tmp_path, changes, cause):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava", **changes}))
+    with pytest.raises(InputError, match=cause):
+        load_model(tmp_path, quantization="nf4")
