@@ -83,4 +83,7 @@ def test_letters_and_divergences_equal_those_of_stock_logits(vlm, oracle, images
         stock = oracle.logits(oracle.inputs(list(turn.images), TEXT), cut)[-1].log_softmax(-1)
         masses = {letter: float(stock[token_id(letter)].exp()) for letter in "ABD"}
         assert reply.first_token_kl == pytest.approx(float(stock.exp() @ (stock - base)), rel=1e-3)
-        assert (reply.text, reply.letter_mass) == (max(masses, key=masses.get), pytest.approx(sum(masses.values()), 1e-3))
+        assert (reply.text, reply.letter_mass) == (
+            max(masses, key=masses.get),
+            pytest.approx(sum(masses.values()), 1e-3),
+        )

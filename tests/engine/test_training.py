@@ -45,7 +45,7 @@ def train(vlm, examples, steps, restore=None, save=None, dropout=0.1, **settings
 
 
 @pytest.mark.parametrize("cut", range(LAYERS + 1))
-def test_the_training_pass_equals_inference(vlm, oracle, examples, Cut(cut)):
+def test_the_training_pass_equals_inference(vlm, oracle, examples, cut):
     logits = target_logits(vlm.decoder, examples, Cut(cut)).split([len(target) for target in TARGETS])
     for request, target, ours in zip(REQUESTS, TARGETS, logits, strict=True):
         stock = oracle.logits(oracle.extended(oracle.inputs(*request), target[:-1]), Cut(cut))[-len(target) :]
@@ -56,7 +56,9 @@ def test_the_training_pass_equals_inference(vlm, oracle, examples, Cut(cut)):
 def test_in_training_a_method_sees_the_prompt_alone(vlm, examples):
     logits = target_logits(vlm.decoder, examples, FastV(0.4)).split([len(target) for target in TARGETS])
     for request, ours in zip(REQUESTS, logits, strict=True):
-        torch.testing.assert_close(ours[0].cpu(), vlm.sweep(*request, [FastV(0.4)], 1)[0].first_logits, atol=2e-4, rtol=0)
+        torch.testing.assert_close(
+            ours[0].cpu(), vlm.sweep(*request, [FastV(0.4)], 1)[0].first_logits, atol=2e-4, rtol=0
+        )
 
 
 def test_only_decoder_adapters_get_gradients(vlm, examples):

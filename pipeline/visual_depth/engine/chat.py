@@ -9,6 +9,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from visual_depth.engine.processing import process
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.methods.method import ImageStep, Pictures
@@ -31,20 +32,13 @@ class Chat:
         pictures = Pictures([_opened(image) for image in turn.images], self._image_options)
         for step in image_steps if turn.images else ():
             pictures = step(pictures, self._family, self._processor)
-        text, start = self.text(turn), self._processor.tokenizer.bos_token
-        inputs = self._processor(
-            text=[text],
-            images=[list(pictures.images)] if turn.images else None,
-            add_special_tokens=not (start and text.startswith(start)),
-            return_tensors="pt",
-            **pictures.options,
-        )
+        inputs = process(self._processor, self.text(turn), *pictures)
         if (tokens := inputs["input_ids"].shape[1]) + new_tokens - 1 > self._context:
             raise InputError(
                 f"{turn.name or 'the prompt'} has {tokens:,} tokens with its images, and up to {new_tokens:,} follow; "
                 f"the model takes {self._context:,}"
             )
-        return dict(inputs)
+        return inputs
 
     def text(self, turn: Turn) -> str:
         """The turn in the model's chat template, with one placeholder for each image."""

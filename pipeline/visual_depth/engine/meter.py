@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from visual_depth.engine.encoder import Prompt
 from visual_depth.engine.decode import DecodingBatch, Move
+from visual_depth.engine.encoder import Prompt
 from visual_depth.engine.prefill import Path, Prefilled, first_logits, prefill
 from visual_depth.engine.vlm import VLM
 from visual_depth.methods.method import Method

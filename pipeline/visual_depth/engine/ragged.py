@@ -62,7 +62,9 @@ def run_ragged(decoder: Decoder, layer: int, rows: Sequence[Tokens], recompute: 
         return active.unpad(attend_whole(query, block, visible, scale).transpose(1, 2))[None]
 
     arguments = layer, hidden[None], decoder.rotary(layer, hidden[None], positions[None]), attend
-    hidden = checkpoint(decoder.run_layer, *arguments, use_reentrant=False) if recompute else decoder.run_layer(*arguments)
+    hidden = (
+        checkpoint(decoder.run_layer, *arguments, use_reentrant=False) if recompute else decoder.run_layer(*arguments)
+    )
     states = torch.cat([hidden[0], states[frozen].to(hidden.device)])[in_order] if some_frozen else hidden[0]
     return LayerOutput(states.split(lengths), *attended.pop())
 

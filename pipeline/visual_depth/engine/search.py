@@ -16,7 +16,11 @@ from visual_depth.spec.strategies import Strategy
 
 
 def search(
-    decoder: Decoder, writers: Writers, prefilled: Prefilled, first_logits: Tensor, asked: Sequence[tuple[int, Strategy]]
+    decoder: Decoder,
+    writers: Writers,
+    prefilled: Prefilled,
+    first_logits: Tensor,
+    asked: Sequence[tuple[int, Strategy]],
 ) -> list[Parts]:
     """The reply for each (number of a path, strategy)."""
     live = {number: writers.start(strategy) for number, (_, strategy) in enumerate(asked)}

@@ -8,8 +8,8 @@ from peft import PeftModel
 from PIL.Image import Image
 
 from visual_depth.engine.adapters import checked_record
-from visual_depth.engine.loading import load_model
 from visual_depth.engine.generate import replies_to
+from visual_depth.engine.loading import load_model
 from visual_depth.engine.vlm import VLM
 from visual_depth.methods.cut import Cut
 from visual_depth.spec.requests import Request, Turn

@@ -89,7 +89,9 @@ class Packer:
                 longest = max(map(vlm.writers.longest, {each.strategy for each in requests if each.turn == turn}))
                 inputs = vlm.chat(turn, steps, longest)
                 donor = vlm.chat.with_donor(turn, inputs, steps) if turn.donor else None
-                done[key] = Processed(inputs, donor, int((inputs["input_ids"] == vlm.model.config.image_token_id).sum()))
+                done[key] = Processed(
+                    inputs, donor, int((inputs["input_ids"] == vlm.model.config.image_token_id).sum())
+                )
             yield Entry(request, done[key])
 
     def _needs(self, entry: Entry) -> dict[object, int]:

@@ -44,7 +44,9 @@ class Tokens:
         import torch
 
         if mask.dtype != torch.bool or mask.shape != self.order.shape:
-            raise ValueError(f"keep takes a boolean for each of {len(self)} tokens, not {mask.dtype} {list(mask.shape)}")
+            raise ValueError(
+                f"keep takes a boolean for each of {len(self)} tokens, not {mask.dtype} {list(mask.shape)}"
+            )
         rows = mask.cpu().nonzero()[:, 0]
         return self if len(rows) == len(self) else self.map(lambda field: field[rows])
 
