@@ -61,6 +61,18 @@ def locate(source: str, revision: str | None, base_revision: str | None = None) 
     return Checkpoint(weights, folder)
 
 
+def checkpoint_files(source: str) -> list[Path]:
+    """With those of an adapter's local base. Empty for a Hub id, whose revision stands for its content."""
+    if not (folder := local_folder(source)):
+        return []
+    patterns = [*NEEDED_FILES, "pytorch_model*.bin", "adapter_model.bin"]
+    own = sorted(file for pattern in patterns for file in folder.glob(pattern))
+    if not (base := base_of(folder)):
+        return own
+    with _as_base_of(source):
+        return own + checkpoint_files(base.source)
+
+
 class Base(NamedTuple):
     source: str
     revision: str | None

@@ -13,3 +13,7 @@ TABLES = {
     "reasoning": ("reasoning", "controls/reasoning"),
 }
 FIGURE_OF = {stage: "frontier" if stage == "cost" else stage for stage in STAGES}
+
+
+def input_name(table: str) -> str:
+    return table.replace("/", "_of_")

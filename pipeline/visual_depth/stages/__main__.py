@@ -1,8 +1,7 @@
-"""What each rule runs: `python -m visual_depth.stages RULE --settings JSON --input ... --output ...`."""
+"""What each rule runs: `python -m visual_depth.stages RULE --settings JSON --input NAME PATH ... --output NAME PATH`."""
 
 import argparse
 import gc
-import json
 import logging
 import os
 import sys
@@ -27,39 +26,46 @@ def main() -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     gpus.claim(arguments.gpus)  # Before torch is imported.
 
-    from visual_depth.stages.job import Job
-    from visual_depth.store.atomic import remove_drafts
-
-    job = Job(
-        arguments.rule,
-        arguments.settings,
-        arguments.root,
-        arguments.input,
-        arguments.output,
-        arguments.budget_mb,
-    )
     try:
-        for output in job.outputs:
-            remove_drafts(output)
-        job.footers  # noqa: B018 - verifies the inputs before any work is done
-        import_module(f"visual_depth.stages.{job.rule}").run(job)
+        _run(arguments)
     except (InputError, OSError) as error:
-        logger.error("error: %s\n  while making %s", error, job.outputs[0])
+        logger.error("error: %s\n  while making %s", error, arguments.root / arguments.output[0][1])
         return 1
     except Exception:
-        logger.exception("unexpected error while making %s", job.outputs[0])
+        logger.exception("unexpected error while making %s", arguments.root / arguments.output[0][1])
         return 1
     return 0
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from visual_depth.experiments import reuse
+    from visual_depth.spec.jobs import GENERATING_RULES, SETTINGS_OF
+    from visual_depth.stages.progress import report
+    from visual_depth.store.atomic import remove_drafts
+    from visual_depth.store.job import Job
+
+    rule, inputs = arguments.rule, {name: paths for name, *paths in arguments.input}
+    settings = SETTINGS_OF[rule].model_validate_json(arguments.settings)
+    job = Job(rule, settings, arguments.root, inputs, dict(arguments.output), arguments.budget_mb, arguments.source)
+    for name in job.outputs:
+        remove_drafts(job.output(name))
+    job.footers  # noqa: B018 - verifies the inputs before any work is done
+    if earlier := reuse.earlier_result(job):
+        reuse.restore(job, earlier)
+        report(job, "kept, since nothing that the model sees has changed")
+    else:
+        import_module(f"visual_depth.stages.{'generate' if rule in GENERATING_RULES.values() else rule}").run(job)
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("rule")
-    parser.add_argument("--settings", type=json.loads, required=True)
+    parser.add_argument("--settings", required=True)
     parser.add_argument("--root", type=Path, required=True)
     parser.add_argument("--log", type=Path, required=True)
-    parser.add_argument("--input", type=Path, nargs="*", default=[])
-    parser.add_argument("--output", type=Path, nargs="+", required=True)
+    parser.add_argument("--input", action="append", nargs="+", default=[])
+    parser.add_argument("--output", action="append", nargs=2, required=True)
+    parser.add_argument("--source")
     parser.add_argument("--budget-mb", type=int, default=0)
     parser.add_argument("--gpus", type=int, default=0)
     return parser.parse_args()

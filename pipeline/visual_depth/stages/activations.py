@@ -2,24 +2,28 @@
 
 from collections.abc import Iterator
 
-from visual_depth.stages.job import Job
+from visual_depth.engine.vlm import VLM
+from visual_depth.experiments.cases import StoredSamples, plain_turn
+from visual_depth.spec.jobs import Shard
+from visual_depth.stages.loaded_model import LoadedModel
 from visual_depth.stages.progress import with_progress
-from visual_depth.stages.shard import Shard
 from visual_depth.store import parquet, tensors
-from visual_depth.tasks.prompts import FORMS, prompt_for
+from visual_depth.store.job import Job
 
 
-def run(job: Job) -> None:
-    shard = Shard(job)
-    provenance = shard.model.provenance if shard.cases.indices else job.provenance()
-    parquet.write(job.outputs[0], "activations", _states(shard), provenance)
+def run(job: Job[Shard]) -> None:
+    draw = StoredSamples(job.input("samples"))
+    if indices := range(len(draw))[slice(*job.settings.samples)]:
+        model = LoadedModel(job, draw[indices[0]])
+        parquet.write(job.output(), "activations", _states(job, model.vlm, draw, indices), model.provenance)
+    else:
+        job.write(job.output(), "activations", [], engine_version=None)
 
 
-def _states(shard: Shard) -> Iterator[list[parquet.Row]]:
-    for index in with_progress(shard.job, shard.cases.indices, "samples"):
-        case = shard.cases[index]
-        text = prompt_for(case.sample, FORMS[shard.settings["task"]][0], shard.settings["prompt"])
-        keys = {"sample": case.sample.id, "image": case.sample.image_key}
-        for modality, states in vars(shard.vlm.states(case.images, text)).items():
+def _states(job: Job[Shard], vlm: VLM, draw: StoredSamples, indices: range) -> Iterator[list[parquet.Row]]:
+    for index in with_progress(job, indices, "samples"):
+        sample = draw[index]
+        keys = {"sample": sample.id, "image": sample.image_key}
+        for modality, states in vars(vlm.states_of(plain_turn(sample, job.settings))).items():
             for layer, state in enumerate(states if states.shape[1] else []):
                 yield [{**keys, "modality": modality, "layer": layer, **tensors.as_row(state)}]

@@ -1,20 +1,20 @@
 """Downloads a model once, and pins the revision that every later job loads."""
 
-from visual_depth.families.checkpoint import fetch, local_folder, read_config
-from visual_depth.stages.job import Job
+from visual_depth.families.checkpoint import base_of, local_folder, locate, read_config
+from visual_depth.spec.jobs import Download
+from visual_depth.store.job import Job
 
 
-def run(job: Job) -> None:
-    name, source, revision = (job.settings[key] for key in ("model", "source", "revision"))
-    folder = fetch(source, revision)
-    if local_folder(source):
-        pinned = {
-            "source": str(folder.resolve()),
-            "revision": None,
-            "fingerprint": job.settings["fingerprint"],
-        }
+def run(job: Job[Download]) -> None:
+    settings = job.settings
+    checkpoint = locate(settings.source, settings.revision)
+    folder = checkpoint.adapter or checkpoint.weights
+    if local_folder(settings.source):
+        pinned = {"source": str(folder.resolve()), "revision": None, "fingerprint": settings.fingerprint}
     else:
-        pinned = {"source": source, "revision": folder.name}
-    family = read_config(str(folder), None)["model_type"]
-    row = {"model": name, **pinned, "family": family, "layers": job.settings["layers"]}
-    job.write(job.outputs[0], "model", [[row]], models={name: pinned})
+        pinned = {"source": settings.source, "revision": folder.name}
+    if (base := base_of(folder)) and not local_folder(base.source):
+        pinned["base_revision"] = checkpoint.weights.name
+    family = read_config(str(checkpoint.weights), None)["model_type"]
+    row = {"model": settings.model, **pinned, "family": family, "layers": settings.layers}
+    job.write(job.output(), "model", [[row]], models={settings.model: pinned})

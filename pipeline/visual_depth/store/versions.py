@@ -1,10 +1,14 @@
 """Each rule's version. Raise one when its results change: what it made, and all that follows, is rebuilt."""
 
+from collections.abc import Mapping
+from typing import Any
+
 RULE_VERSIONS = {
     "model": 1,
     "samples": 1,
     "vision": 1,
     "self_check": 1,
+    "replies": 1,  # The engine's. Raise the generating rules' with it.
     "activations": 1,
     "geometry": 1,
     "truncation": 1,
@@ -23,3 +27,11 @@ RULE_VERSIONS = {
     "figure": 1,
     "report": 1,
 }
+
+
+def known_fault(provenance: Mapping[str, Any]) -> str | None:
+    """Why a result cannot be trusted although its rule's version stands, since only some settings were affected."""
+    loading = provenance["settings"].get("loading", {})
+    if loading.get("dtype") == "float16" and "engine_version" not in provenance and provenance["stage"] != "replies":
+        return "it was made in float16 by a release that did not notice an overflow"
+    return None

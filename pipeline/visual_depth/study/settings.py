@@ -2,96 +2,97 @@
 
 from typing import Any
 
+from visual_depth.spec import jobs
+from visual_depth.spec.entries import Dataset
 from visual_depth.spec.names import Split
-from visual_depth.study.fingerprints import fingerprint
-from visual_depth.study.sources import checkpoint_files
+from visual_depth.store.fingerprints import fingerprint
+from visual_depth.families.checkpoint import checkpoint_files
 from visual_depth.study.study import Pair, Study
 from visual_depth.verdicts.metric import metric_files
 
-Settings = dict[str, Any]
+# The keys of a dataset that change neither its draw nor what is stored with it.
+NOT_OF_THE_DRAW = {"stage_limits", "max_new_tokens", "stages"}
 
 
-def for_model(study: Study, name: str) -> Settings:
+def for_model(study: Study, name: str) -> jobs.Download:
     model = study.models[name]
     origin = model.entry.model_dump(include={"source", "revision"})
-    return {"model": name, **origin, "layers": model.layers, "fingerprint": model.fingerprint}
+    return jobs.Download(model=name, **origin, layers=model.layers, fingerprint=model.fingerprint)
 
 
-def for_samples(study: Study, name: str, split: Split) -> Settings:
+def for_samples(study: Study, name: str, split: Split) -> jobs.Draw:
     dataset = study.datasets[name]
-    keys = {"name", "format", "source", "revision", "subsets", "task", "prompt", "limit", "size"}
     # Only an evaluation that takes all that training leaves depends on how much training takes.
-    if split == "training" or dataset.entry.limit is None:
-        keys.add("train_limit")
-    return {
-        "entry": dataset.entry.model_dump(include=keys),
-        "split": split,
-        "task": dataset.survey.task,
-        "seed": study.config.seed,
-        "fingerprint": dataset.fingerprints[split],
-    }
+    left_out = NOT_OF_THE_DRAW | ({"train_limit"} if split == "evaluation" and dataset.entry.limit else set())
+    return jobs.Draw(
+        entry=Dataset(**dataset.entry.model_dump(exclude=left_out)),
+        split=split,
+        task=dataset.survey.task,
+        seed=study.config.seed,
+        fingerprint=dataset.fingerprints[split],
+        reading=2 if dataset.survey.reading.revised else 1,
+    )
 
 
-def for_pair(study: Study, pair: Pair) -> Settings:
-    return {**pair._asdict(), "task": study.datasets[pair.dataset].survey.task, "seed": study.config.seed}
-
-
-def for_model_job(study: Study, pair: Pair) -> Settings:
-    loading = study.models[pair.model].entry.model_dump(include={"dtype", "device", "processor"})
-    return for_pair(study, pair) | {"loading": loading, "prompt": study.datasets[pair.dataset].entry.prompt}
-
-
-def for_shard(study: Study, pair: Pair, stage: str, shard: int) -> Settings:
+def for_shard(study: Study, pair: Pair, stage: str, shard: int) -> jobs.Shard:
     samples = study.shards(pair.dataset, stage)[shard]
-    settings = for_model_job(study, pair) | {"samples": [samples.start, samples.stop]}
+    values = _on_model(study, pair) | {"samples": (samples.start, samples.stop)}
     if stage == "geometry":
-        return settings
-    settings["max_new_tokens"] = study.datasets[pair.dataset].max_new_tokens
+        return jobs.Shard(**values)
+    values["max_new_tokens"] = study.datasets[pair.dataset].max_new_tokens
     if stage == "teacher":
-        settings["max_new_tokens"] = min(settings["max_new_tokens"], study.config.recovery.max_target_tokens)
+        values["max_new_tokens"] = min(values["max_new_tokens"], study.config.recovery.max_target_tokens)
     if stage in ("substitution", "reasoning", "decoding"):
-        settings |= getattr(study.config, stage).model_dump()
+        values |= getattr(study.config, stage).model_dump()
     if stage not in ("substitution", "teacher"):
-        settings["cuts"] = study.cuts(pair.model, stage)
+        values["cuts"] = study.cuts(pair.model, stage)
+    settings = jobs.SETTINGS_OF[jobs.GENERATING_RULES[stage]](**values)
+    assert isinstance(settings, jobs.Shard)
     return settings
 
 
-def for_measuring(study: Study, pair: Pair) -> Settings:
-    return for_pair(study, pair) | {"keep_activations": study.config.geometry.keep_activations}
+def for_measuring(study: Study, pair: Pair) -> jobs.Measuring:
+    return jobs.Measuring(**_on_pair(study, pair), keep_activations=study.config.geometry.keep_activations)
 
 
-def for_adapter(study: Study, pair: Pair, cut: int) -> Settings:
+def for_adapter(study: Study, pair: Pair, cut: int) -> jobs.Distilling:
     training = study.config.recovery.model_dump(exclude={"cuts", "max_target_tokens"})
-    return for_model_job(study, pair) | training | {"cut": cut}
+    return jobs.Distilling(**_on_model(study, pair), **training, cut=cut)
 
 
-def for_cost(study: Study, pair: Pair) -> Settings:
-    return for_model_job(study, pair) | study.config.cost.model_dump() | {"cuts": study.cuts(pair.model, "cost")}
+def for_cost(study: Study, pair: Pair) -> jobs.Costing:
+    return jobs.Costing(**_on_model(study, pair), **study.config.cost.model_dump(), cuts=study.cuts(pair.model, "cost"))
 
 
-def for_scoring(study: Study) -> Settings:
-    embedder = study.config.scoring.embedder
-    return {"embedder": embedder, "fingerprint": fingerprint(checkpoint_files(embedder))}
+def for_scoring(study: Study) -> jobs.Scoring:
+    section = study.config.scoring
+    return jobs.Scoring(**section.model_dump(), fingerprint=fingerprint(checkpoint_files(section.embedder)))
 
 
-def for_tables(study: Study, stage: str | None) -> Settings:
-    """With no `stage`, for a table that only gathers files."""
-    tolerance = {"tolerance": study.config.geometry.tolerance} if stage == "geometry" else {}
-    return {"stage": stage, "seed": study.config.seed, **tolerance}
+def for_tables(study: Study, stage: str | None) -> jobs.Tabling:
+    tolerance = study.config.geometry.tolerance if stage == "geometry" else None
+    return jobs.Tabling(stage=stage, seed=study.config.seed, tolerance=tolerance)
 
 
-def for_recommendation(study: Study) -> Settings:
+def for_recommendation(study: Study) -> jobs.Recommending:
     section = study.config.recommendation
-    return section.model_dump() | {
-        "seed": study.config.seed,
-        "fingerprint": fingerprint(metric_files(section.metric)),
-    }
+    files = fingerprint(metric_files(section.metric))
+    return jobs.Recommending(**section.model_dump(), seed=study.config.seed, fingerprint=files)
 
 
-def for_claims(study: Study) -> Settings:
-    return {"seed": study.config.seed, "tolerance": study.config.geometry.tolerance}
+def for_claims(study: Study) -> jobs.Judging:
+    return jobs.Judging(seed=study.config.seed, tolerance=study.config.geometry.tolerance)
 
 
-def for_report(study: Study) -> Settings:
+def for_report(study: Study) -> jobs.Reporting:
     promise = study.config.recommendation.model_dump(include={"retain", "confidence"})
-    return {"stages": study.stages, "left_out": study.left_out, **promise}
+    return jobs.Reporting(stages=study.stages, left_out=study.left_out, **promise)
+
+
+def _on_pair(study: Study, pair: Pair) -> dict[str, Any]:
+    return {**pair._asdict(), "task": study.datasets[pair.dataset].survey.task, "seed": study.config.seed}
+
+
+def _on_model(study: Study, pair: Pair) -> dict[str, Any]:
+    loading = study.models[pair.model].entry.model_dump(include=set(jobs.Loading.model_fields))
+    return _on_pair(study, pair) | {"loading": loading} | study.datasets[pair.dataset].wording.settings

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from visual_depth.errors import InputError
-from visual_depth.families.checkpoint import NEEDED_FILES, local_folder, read_config
+from visual_depth.families.checkpoint import checkpoint_files, local_folder, read_config
 from visual_depth.families.registry import family_of, text_config
 from visual_depth.spec.entries import Dataset, Model
 from visual_depth.spec.names import Split
-from visual_depth.study.fingerprints import fingerprint
+from visual_depth.store.fingerprints import fingerprint
 from visual_depth.tasks.sources import Survey, survey
 
 # LLaVA-1.5-7B's config.json leaves its decoder at transformers' defaults.
@@ -60,13 +60,6 @@ class StudyModel:
             file.suffix in (".safetensors", ".bin") for file in checkpoint_files(self.entry.source)
         ):
             raise InputError(f"model '{self.entry.name}': {self.entry.source} holds no weights")
-
-
-def checkpoint_files(source: str) -> list[Path]:
-    """Empty for a Hub id, whose revision stands for its content."""
-    folder = local_folder(source)
-    patterns = [*NEEDED_FILES, "pytorch_model*.bin"]
-    return sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,72 @@
+"""One sample put to the model in one form, and the requests that are made of it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from visual_depth.experiments.cases import Case, turn_of
+from visual_depth.methods.cut import Cut
+from visual_depth.methods.method import Method
+from visual_depth.spec.jobs import Generating
+from visual_depth.spec.names import Form
+from visual_depth.spec.requests import Adapter, Request, Turn
+from visual_depth.spec.strategies import Greedy, Letter, Strategy
+from visual_depth.tasks.prompts import forms_of, written_form
+
+
+class Outline(NamedTuple):
+    """What can be known of a model without loading it."""
+
+    layers: int
+    adapters: Mapping[int, Adapter]
+    """By the cut that each was trained for."""
+
+
+class Asked(NamedTuple):
+    form: Form
+    columns: Mapping[str, Any]
+    """What tells its row from the sample's others."""
+    request: Request
+
+
+@dataclass(frozen=True)
+class Question:
+    case: Case
+    form: Form
+    settings: Generating
+
+    @classmethod
+    def in_each_form(cls, case: Case, settings: Generating) -> list["Question"]:
+        return [cls(case, form, settings) for form in forms_of(case.sample, settings.task)]
+
+    @classmethod
+    def written(cls, case: Case, settings: Generating) -> "Question":
+        return cls(case, written_form(settings.task, case.sample), settings)
+
+    @cached_property
+    def turn(self) -> Turn:
+        return turn_of(self.case.sample, self.form, self.settings)
+
+    @cached_property
+    def greedy(self) -> Strategy:
+        return Letter(self.case.sample.letters) if self.form == "letter" else Greedy(self.settings.max_new_tokens)
+
+    def ask(self, method: Method, columns: Mapping[str, Any], **changes: Any) -> Asked:
+        """Its greedy reply, unless `changes` to the request say otherwise."""
+        request = {"turn": self.turn, "strategy": self.greedy, "reference": self.turn} | changes
+        return Asked(self.form, columns, Request(method=method, **request))
+
+    def base(self, model: Outline, **columns: Any) -> Asked:
+        return self.ask(Cut(model.layers), {"control": "base", **columns})
+
+    def controls(self, model: Outline) -> Iterator[Asked]:
+        """Base once more in another batch, base without the image, and base with another sample's."""
+        changes: dict[str, dict[str, Any]] = {
+            "noise_floor": {"replica": 1},
+            "no_image": {"turn": replace(self.turn, images=())},
+        }
+        if (wrong := self.case.wrong_images) is not None:
+            changes["wrong_image"] = {"turn": replace(self.turn, images=wrong)}
+        for control, change in changes.items():
+            yield self.ask(Cut(model.layers), {"control": control, "cut": model.layers}, **change)

@@ -1,0 +1,80 @@
+"""Activations, adapters and costs that outlive a change which the model cannot see, such as a corrected answer.
+
+Before a run, each such result that is about to be remade is set aside under a key of what the model was really given.
+Its job looks there first.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from visual_depth.experiments.cases import StoredSamples, turn_of
+from visual_depth.store import parquet
+from visual_depth.store.atomic import atomic
+from visual_depth.store.job import Job, stored_job
+from visual_depth.store.replies import model_key
+from visual_depth.store.versions import RULE_VERSIONS, known_fault
+from visual_depth.tasks.prompts import forms_of
+
+RULES = ("activations", "distil", "cost")
+FOLDER = "cache/earlier"
+# What a job reads of base's generations.
+BASE_COLUMNS = ["sample", "form", "token_ids", "image_tokens", "text_tokens", "new_tokens"]
+
+
+def set_aside(root: Path, path: Path) -> None:
+    """As hard links, which take no room. Where a file system has none, the result is simply made again."""
+    if path.exists() and (job := stored_job(root, path)):
+        provenance = parquet.read_footer(path).provenance
+        if not known_fault(provenance):
+            with suppress(OSError), atomic(root / FOLDER / content_key(job)) as draft:
+                draft.mkdir()
+                for name in (path.name, *provenance.get("attachments", ())):
+                    os.link(path.with_name(name), draft / name)
+
+
+def earlier_result(job: Job[Any]) -> Path | None:
+    if job.rule in RULES and (job.root / FOLDER).is_dir():
+        return next((job.root / FOLDER / content_key(job)).glob("*.parquet"), None)
+    return None
+
+
+def restore(job: Job[Any], earlier: Path) -> None:
+    """Writes the earlier result as this job's own."""
+    before, output = parquet.verified(earlier).provenance, job.output()
+    name, now = job.settings.model, job.provenance()
+    pinned = job.footers[job.input("models")].provenance["models"][name]
+    kept = {key: value for key, value in before.items() if key not in now or key == "packages"}
+    for attached in before.get("attachments", ()):
+        with atomic(output.with_name(attached)) as draft:
+            shutil.copyfile(earlier.with_name(attached), draft)
+    provenance = now | kept | {"models": {name: before["models"][name] | pinned}}
+    parquet.write(output, before["kind"], parquet.row_groups(earlier), provenance)
+    shutil.rmtree(earlier.parent)
+
+
+def unfinished_folder(job: Job[Any]) -> Path:
+    """Where a job keeps its work so far. Only one that gives the model the same will find it."""
+    return job.root / "cache" / "unfinished" / content_key(job)
+
+
+def content_key(job: Job[Any]) -> str:
+    pinned = parquet.read_footer(job.input("models")).provenance["models"][job.settings.model]
+    rule, model = [job.rule, RULE_VERSIONS[job.rule]], model_key(pinned, job.settings.loading)
+    return parquet.digest_of([rule, job.settings.model_dump(mode="json"), model, *_seen(job)])
+
+
+def _seen(job: Job[Any]) -> Iterator[str]:
+    draw = StoredSamples(job.input("samples"))
+    for index in range(len(draw))[slice(*getattr(job.settings, "samples", [None]))]:
+        sample = draw[index]
+        turns = [turn_of(sample, form, job.settings).content for form in forms_of(sample, job.settings.task)]
+        yield parquet.digest_of([sample.id, turns])
+    for path in sorted(job.paths("generations")):
+        rows = pq.read_table(path, columns=[*BASE_COLUMNS, "control"]).to_pylist()
+        yield parquet.digest_of([row for row in rows if row["control"] == "base"])

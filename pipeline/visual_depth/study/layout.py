@@ -1,0 +1,49 @@
+"""Where each rule's outputs go under the results folder, by name. The first of them stands for the job."""
+
+from visual_depth.store.adapter_record import RECORD
+
+Outputs = dict[str, str]
+DERIVED_TABLES = {"substitution": {"gaps": "substitution_gaps"}, "decoding": {"stability": "stability"}}
+
+MODEL = {"card": "models/{model}.parquet"}
+SAMPLES = {"samples": "samples/{dataset}/{split}.parquet"}
+ACTIVATIONS = {"states": "activations/{model}/{dataset}/{shard}.parquet"}
+MEASUREMENTS = {"measurements": "measurements/{model}/{dataset}/{shard}.parquet"}
+ADAPTER = {
+    name: "adapters/{model}/{dataset}/cut-{cut}/" + file
+    for name, file in {
+        "loss": "loss.parquet",
+        "weights": "adapter_model.safetensors",
+        "config": "adapter_config.json",
+        "record": RECORD,
+    }.items()
+}
+SCORES = {"scores": "scores/{stage}/{model}/{dataset}.parquet"}
+COSTS = {"costs": "costs/{model}/{dataset}.parquet"}
+REPORT = {"page": "report.html", "receipt": "cache/receipts/report.parquet"}
+
+
+def generations(stage: str) -> Outputs:
+    return {"shard": f"generations/{stage}/{{model}}/{{dataset}}/{{shard}}.parquet"}
+
+
+def table(name: str) -> Outputs:
+    return {"table": table_path(name)}
+
+
+def table_path(name: str) -> str:
+    return f"tables/{name}.parquet"
+
+
+def stage_tables(stage: str) -> Outputs:
+    names = {"summary": "frontier" if stage == "cost" else stage, "samples": f"{stage}_samples"}
+    names |= {"stabilisation": "stabilisation"} if stage == "geometry" else {"controls": f"controls/{stage}"}
+    return {name: table_path(file) for name, file in (names | DERIVED_TABLES.get(stage, {})).items()}
+
+
+def figure(name: str) -> Outputs:
+    return {"png": f"figures/{name}.png", "pdf": f"figures/{name}.pdf", "receipt": f"cache/receipts/{name}.parquet"}
+
+
+def path(outputs: Outputs, **wildcards: object) -> str:
+    return next(iter(outputs.values())).format(**wildcards)
