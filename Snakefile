@@ -17,15 +17,14 @@ include: "workflow/rules/decisions.smk"
 rule all:
     default_target: True
     input:
-        lambda _: [file for stage in study.stages for file in stage_tables(stage) + figure_files(FIGURE_OF[stage])],
-        lambda _: [table("cost")] if "cost" in study.stages else [],
-        at("report.html"),
+        lambda _: [at(path) for path in jobs.targets],
 
 
 onstart:
     with readable_errors():
         cancel_abandoned_runs()
-        preflight.check_sources(study, RESULTS)
+        preflight.before_running(jobs, jobs_to_run())
+        keep_what_still_serves(jobs_to_run(), freshness)
     for notice in study.notices():
         print(notice, file=sys.stderr)
 

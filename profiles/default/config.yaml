@@ -13,7 +13,7 @@ __definitions__:
   cores: all
 
 rerun-incomplete: true
-# Stage versions in the rules' params stand for the code.
-rerun-triggers: [mtime, params, input]
+# Stored footers decide what is outdated, so Snakemake's own records of params and code must not.
+rerun-triggers: [mtime]
 scheduler: greedy
 quiet: [rules, host]

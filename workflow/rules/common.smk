@@ -1,19 +1,20 @@
-"""The study, and the vocabulary that the rules are written in."""
+"""The study, and the vocabulary that the rules are written in. `visual_depth.study.jobs` knows what each job needs."""
 
-import json
+import os
 import re
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 from snakemake_executor_plugin_submitit import cancel_abandoned_runs
 from visual_depth.errors import InputError
 from visual_depth.spec.config import parse_config
 from visual_depth.store.schemas import VARIANT_KEYS
-from visual_depth.store.versions import RULE_VERSIONS
-from visual_depth.study import preflight, settings
+from visual_depth.study import layout, preflight
+from visual_depth.study.freshness import Freshness
+from visual_depth.study.jobs import Jobs
 from visual_depth.study.resources import Site
-from visual_depth.study.study import Pair, Study
+from visual_depth.study.stock import keep_what_still_serves, needs_model
+from visual_depth.study.study import Study
 
 
 @contextmanager
@@ -32,7 +33,9 @@ with readable_errors():
 # The scheduler's own chatter would bury the stages' progress lines.
 logger.addFilter(lambda record: not re.match(r"Select jobs to|Execute \d+ jobs", str(record.msg)))
 
-RESULTS = Path(study.config.results).expanduser()
+jobs = Jobs(study)
+freshness = Freshness(jobs)
+RESULTS = jobs.root
 PYTHON = sys.executable
 # The executor is not known yet. Like the scheduler, we tell a cluster by its number of nodes.
 site = Site(local=workflow.nodes is None and not workflow.remote_exec, cores=workflow.resource_settings.cores)
@@ -55,44 +58,43 @@ def at(path):
     return f"{RESULTS}/{path}"
 
 
-def table(name):
-    return at(f"tables/{name}.parquet")
+def files(outputs):
+    return {name: at(path) for name, path in outputs.items()}
 
 
-def pair_of(wildcards):
-    return Pair(wildcards.model, wildcards.dataset)
+def job_for(outputs, wildcards):
+    with readable_errors():
+        return jobs.making(layout.path(outputs, **wildcards))
 
 
-def shards(folder, pair, stage):
-    count = len(study.shards(pair.dataset, stage))
-    return [at(f"{folder}/{pair.model}/{pair.dataset}/{shard}.parquet") for shard in range(count)]
+def inputs_for(outputs):
+    """A rule's named inputs. Here footers take the place of dates: an outdated job is forced, a settled one left."""
+
+    def named(wildcards):
+        job, mark = job_for(outputs, wildcards), str
+        if workflow.is_main_process and workflow.dag is not None:
+            with readable_errors():
+                settled = freshness.is_settled(job)
+            if not settled:
+                workflow.dag.forcefiles.update(filter(os.path.exists, files(job.outputs).values()))
+            elif not (workflow.dag_settings.forcerun or workflow.dag_settings.forcetargets):
+                mark = ancient
+        return {name: [mark(at(path)) for path in paths] for name, paths in job.inputs.items()}
+
+    return unpack(named)
 
 
-def per_pair(folder, *stages):
-    return [at(f"{folder}/{pair.model}/{pair.dataset}.parquet") for pair in study.pairs(*stages)]
+def arguments_for(outputs):
+    return lambda wildcards: job_for(outputs, wildcards).arguments
 
 
-def taking_part(stage):
-    """The pairs of a stage whose table or figure was asked for."""
-    if not study.pairs(stage):
-        sys.exit(f"error: no model and dataset take part in {stage}. See `stages`, `train_limit` and `task`.")
-    return study.pairs(stage)
+def jobs_to_run():
+    outputs = (job.output[0] for job in workflow.dag.needrun_jobs() if job.output)
+    return [jobs.making(output.removeprefix(at(""))) for output in outputs]
 
 
-def sliced(module, slice_of):
-    """A rule's params: its slice of the config and its version. Snakemake reruns the rule when they change."""
-    return lambda wildcards: json.dumps({**slice_of(wildcards), "version": RULE_VERSIONS[module]}, sort_keys=True)
-
-
-def command(module):
-    return (
-        f"{{PYTHON:q}} -m visual_depth.stages {module} --settings {{params.settings:q}} --root {{RESULTS:q}} "
-        "--log {log:q} --input {input:q} --output {output:q}"
-    )
-
-
-def model_command(module):
-    return command(module) + " --budget-mb {resources.budget_mb}" + (" --gpus {resources.gpu}" if site.local else "")
+COMMAND = "{PYTHON:q} -m visual_depth.stages {params.job:q} --log {log:q}"
+MODEL_COMMAND = COMMAND + " --budget-mb {resources.budget_mb}" + (" --gpus {resources.gpu}" if site.local else "")
 
 
 def model_threads(alone=False):
@@ -103,14 +105,18 @@ def cpu_job(megabytes=4000, minutes=60):
     return {"mem_mb": lambda wildcards, attempt: site.memory(megabytes, attempt), "runtime": minutes, "gpu": 0}
 
 
-def model_job(rule):
+def model_job(outputs):
     default_resources = workflow.resource_settings._parsed_default_resources
+    # Looking into the reply store takes time, which only pays where a job would wait for a GPU.
+    worth_asking = workflow.is_main_process and (site.gpus or not site.local)
 
     def resource(name):
-        def value(wildcards, **job):
-            request = site.request(study.models[wildcards.model], rule, job["attempt"])
+        def value(wildcards, **given):
+            job = job_for(outputs, wildcards)
+            loads = not worth_asking or given["attempt"] > 1 or needs_model(job)
+            request = site.request(study.models[wildcards.model], job.rule, given["attempt"], loads)
             # What only another model sets must not hide the profile's default from this one.
-            return request[name] if name in request else default_resources.get(name).evaluate(wildcards, **job).value
+            return request[name] if name in request else default_resources.get(name).evaluate(wildcards, **given).value
 
         return value
 

@@ -1,29 +1,13 @@
 """The recommended cut, the verdicts on the paper's claims, and the report that leads with them."""
 
-from visual_depth.spec.names import STAGES
-
-
-def scores_of(*stages):
-    return [file for stage in stages for file in per_pair(f"scores/{stage}", stage)]
-
-
-def tables_if_run(stage, *names):
-    return [table(name) for name in names] if stage in study.stages else []
-
-
-def model_cards(_):
-    return sorted({at(f"models/{pair.model}.parquet") for pair in study.pairs(*STAGES)})
-
 
 rule recommendation:
     input:
-        lambda _: scores_of("truncation", "recovery"),
-        lambda _: per_pair("costs", "truncation", "recovery"),
-        lambda _: tables_if_run("geometry", "stabilisation"),
+        inputs_for(layout.table("recommendation")),
     output:
-        table("recommendation"),
+        **files(layout.table("recommendation")),
     params:
-        settings=sliced("recommendation", lambda _: settings.for_recommendation(study)),
+        job=arguments_for(layout.table("recommendation")),
     log:
         at("logs/recommendation.log"),
     benchmark:
@@ -32,19 +16,16 @@ rule recommendation:
     resources:
         **cpu_job(8000),
     shell:
-        command("recommendation")
+        COMMAND
 
 
 rule claims:
     input:
-        model_cards,
-        lambda _: scores_of(*VARIANT_KEYS),
-        lambda _: per_pair("costs", *COSTED_STAGES),
-        lambda _: tables_if_run("geometry", "geometry_samples", "stabilisation"),
+        inputs_for(layout.table("claims")),
     output:
-        table("claims"),
+        **files(layout.table("claims")),
     params:
-        settings=sliced("claims", lambda _: settings.for_claims(study)),
+        job=arguments_for(layout.table("claims")),
     log:
         at("logs/claims.log"),
     benchmark:
@@ -53,21 +34,18 @@ rule claims:
     resources:
         **cpu_job(8000),
     shell:
-        command("claims")
+        COMMAND
 
 
 rule report_page:
     localrule: True
     input:
-        model_cards,
-        [table(name) for name in ("recommendation", "claims", "controls")],
-        lambda _: tables_if_run("truncation", "truncation") + scores_of("truncation"),
-        lambda _: [figure_files(FIGURE_OF[stage])[0] for stage in study.stages],
-        lambda _: sorted({at(f"samples/{pair.dataset}/evaluation.parquet") for pair in study.pairs(*STAGES)}),
+        inputs_for(layout.REPORT),
     output:
-        report(at("report.html"), category="Report"),
+        page=report(at(layout.REPORT["page"]), category="Report"),
+        receipt=at(layout.REPORT["receipt"]),
     params:
-        settings=sliced("report", lambda _: settings.for_report(study)),
+        job=arguments_for(layout.REPORT),
     log:
         at("logs/report.log"),
     benchmark:
@@ -76,4 +54,4 @@ rule report_page:
     resources:
         **cpu_job(),
     shell:
-        command("report")
+        COMMAND

@@ -1,35 +1,22 @@
 """Tables in, pictures out."""
 
-from visual_depth.figures.inputs import FIGURE_OF, TABLES
-
-
-def figure_files(name):
-    return [at(f"figures/{name}.png"), at(f"figures/{name}.pdf")]
-
-
-def figure_tables(name):
-    # The frontier is drawn without adapters where none are trained.
-    optional = {"recovery"} if name == "frontier" else set()
-    return lambda _: [table(each) for each in TABLES[name] if each not in optional or each in study.stages]
-
-
-def figure_slice(name):
-    return lambda _: {"name": name}
-
+from visual_depth.figures.inputs import TABLES
 
 for figure in TABLES:
+    drawn = files(layout.figure(figure))
 
     rule:
         name:
             f"fig_{figure}"
         localrule: True
         input:
-            figure_tables(figure),
+            inputs_for(layout.figure(figure)),
         output:
-            report(figure_files(figure)[0], category="Figures", labels={"figure": figure}),
-            figure_files(figure)[1],
+            png=report(drawn["png"], category="Figures", labels={"figure": figure}),
+            pdf=drawn["pdf"],
+            receipt=drawn["receipt"],
         params:
-            settings=sliced("figure", figure_slice(figure)),
+            job=arguments_for(layout.figure(figure)),
         log:
             at(f"logs/figures/{figure}.log"),
         benchmark:
@@ -38,4 +25,4 @@ for figure in TABLES:
         resources:
             **cpu_job(2000),
         shell:
-            command("figure")
+            COMMAND

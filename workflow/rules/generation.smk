@@ -1,72 +1,36 @@
 """Text from the variants of a model, and its scores. They are separate rules, so a new metric runs no model."""
 
-# Each rule, and the stage that it generates for.
-GENERATING_RULES = {
-    "truncation": "truncation",
-    "substitution": "substitution",
-    "reasoning": "reasoning",
-    "recovery": "recovery",
-    "decoding": "decoding",
-    "pruning": "cost",
-    "teacher": "teacher",
-}
-# The stages whose token counts can give a pair's cost, the preferred one first.
-COSTED_STAGES = ("cost", "truncation", "recovery")
+from visual_depth.spec.jobs import GENERATING_RULES
 
-
-def adapters(stage):
-    if stage not in ("recovery", "decoding"):
-        return []
-    return lambda w: [
-        at(f"adapters/{w.model}/{w.dataset}/cut-{cut}/{file}")
-        for cut in study.adapter_cuts(w.model, stage)
-        for file in ADAPTER_FILES
-    ]
-
-
-def shard_slice(stage):
-    return lambda w: settings.for_shard(study, pair_of(w), stage, int(w.shard))
-
-
-def with_token_counts(wildcards):
-    """The generations that a pair's cost is counted from."""
-    pair = pair_of(wildcards)
-    stage = next(stage for stage in COSTED_STAGES if study.takes_part(pair, stage))
-    return shards(f"generations/{stage}", pair, stage)
-
-
-for module, generating in GENERATING_RULES.items():
-    split = "training" if generating == "teacher" else "evaluation"
+for generating, rule_name in GENERATING_RULES.items():
 
     rule:
         name:
-            module
+            rule_name
         input:
-            at("models/{model}.parquet"),
-            at(f"samples/{{dataset}}/{split}.parquet"),
-            adapters(generating),
+            inputs_for(layout.generations(generating)),
         output:
-            at(f"generations/{generating}/{{model}}/{{dataset}}/{{shard}}.parquet"),
+            **files(layout.generations(generating)),
         params:
-            settings=sliced(module, shard_slice(generating)),
+            job=arguments_for(layout.generations(generating)),
         log:
-            at(f"logs/{module}/{{model}}/{{dataset}}/{{shard}}.log"),
+            at(f"logs/{rule_name}/{{model}}/{{dataset}}/{{shard}}.log"),
         benchmark:
-            at(f"logs/{module}/{{model}}/{{dataset}}/{{shard}}.tsv")
+            at(f"logs/{rule_name}/{{model}}/{{dataset}}/{{shard}}.tsv")
         threads: model_threads()
         resources:
-            **model_job(module),
+            **model_job(layout.generations(generating)),
         shell:
-            model_command("{rule}")  # Snakemake reads this line when the job runs, long after the loop.
+            MODEL_COMMAND
 
 
 rule score:
     input:
-        lambda w: shards(f"generations/{w.stage}", pair_of(w), w.stage),
+        inputs_for(layout.SCORES),
     output:
-        at("scores/{stage}/{model}/{dataset}.parquet"),
+        **files(layout.SCORES),
     params:
-        settings=sliced("score", lambda _: settings.for_scoring(study)),
+        job=arguments_for(layout.SCORES),
     log:
         at("logs/score/{stage}/{model}/{dataset}.log"),
     benchmark:
@@ -75,24 +39,22 @@ rule score:
     resources:
         **cpu_job(minutes=240),
     shell:
-        command("score")
+        COMMAND
 
 
 rule cost:
     input:
-        at("models/{model}.parquet"),
-        at("samples/{dataset}/evaluation.parquet"),
-        with_token_counts,
+        inputs_for(layout.COSTS),
     output:
-        at("costs/{model}/{dataset}.parquet"),
+        **files(layout.COSTS),
     params:
-        settings=sliced("cost", lambda w: settings.for_cost(study, pair_of(w))),
+        job=arguments_for(layout.COSTS),
     log:
         at("logs/cost/{model}/{dataset}.log"),
     benchmark:
         at("logs/cost/{model}/{dataset}.tsv")
     threads: model_threads(alone=True)
     resources:
-        **model_job("cost"),
+        **model_job(layout.COSTS),
     shell:
-        model_command("cost")
+        MODEL_COMMAND

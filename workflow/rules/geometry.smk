@@ -1,34 +1,33 @@
 """Activations, and their geometry."""
 
-ACTIVATIONS = at("activations/{model}/{dataset}/{shard}.parquet")
+STATES = at(layout.ACTIVATIONS["states"])
 
 
 rule activations:
     input:
-        at("models/{model}.parquet"),
-        at("samples/{dataset}/evaluation.parquet"),
+        inputs_for(layout.ACTIVATIONS),
     output:
-        ACTIVATIONS if study.config.geometry.keep_activations else temp(ACTIVATIONS),
+        states=STATES if study.config.geometry.keep_activations else temp(STATES),
     params:
-        settings=sliced("activations", lambda w: settings.for_shard(study, pair_of(w), "geometry", int(w.shard))),
+        job=arguments_for(layout.ACTIVATIONS),
     log:
         at("logs/activations/{model}/{dataset}/{shard}.log"),
     benchmark:
         at("logs/activations/{model}/{dataset}/{shard}.tsv")
     threads: model_threads()
     resources:
-        **model_job("activations"),
+        **model_job(layout.ACTIVATIONS),
     shell:
-        model_command("activations")
+        MODEL_COMMAND
 
 
 rule geometry:
     input:
-        ACTIVATIONS,
+        inputs_for(layout.MEASUREMENTS),
     output:
-        at("measurements/{model}/{dataset}/{shard}.parquet"),
+        **files(layout.MEASUREMENTS),
     params:
-        settings=sliced("geometry", lambda w: settings.for_measuring(study, pair_of(w))),
+        job=arguments_for(layout.MEASUREMENTS),
     log:
         at("logs/geometry/{model}/{dataset}/{shard}.log"),
     benchmark:
@@ -38,4 +37,4 @@ rule geometry:
     resources:
         **cpu_job(minutes=120),
     shell:
-        command("geometry")
+        COMMAND

@@ -3,10 +3,12 @@
 
 rule model:
     localrule: True
+    input:
+        inputs_for(layout.MODEL),
     output:
-        at("models/{model}.parquet"),
+        **files(layout.MODEL),
     params:
-        settings=sliced("model", lambda w: settings.for_model(study, w.model)),
+        job=arguments_for(layout.MODEL),
     log:
         at("logs/model/{model}.log"),
     benchmark:
@@ -15,14 +17,16 @@ rule model:
     resources:
         **cpu_job(1000),
     shell:
-        command("model")
+        COMMAND
 
 
 rule samples:
+    input:
+        inputs_for(layout.SAMPLES),
     output:
-        at("samples/{dataset}/{split}.parquet"),
+        **files(layout.SAMPLES),
     params:
-        settings=sliced("samples", lambda w: settings.for_samples(study, w.dataset, w.split)),
+        job=arguments_for(layout.SAMPLES),
     log:
         at("logs/samples/{dataset}/{split}.log"),
     benchmark:
@@ -31,4 +35,4 @@ rule samples:
     resources:
         **cpu_job(),
     shell:
-        command("samples")
+        COMMAND

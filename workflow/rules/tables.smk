@@ -1,36 +1,16 @@
 """Each stage's tables, over all its models and datasets."""
 
-DERIVED_TABLES = {"substitution": ["substitution_gaps"], "decoding": ["stability"]}
-
-
-def stage_tables(stage):
-    if stage == "geometry":
-        return [table(name) for name in ("geometry", "geometry_samples", "stabilisation")]
-    summary = "frontier" if stage == "cost" else stage
-    return [table(name) for name in (summary, f"{stage}_samples", f"controls/{stage}", *DERIVED_TABLES.get(stage, []))]
-
-
-def stage_results(stage):
-    if stage == "geometry":
-        return lambda _: [shard for pair in taking_part(stage) for shard in shards("measurements", pair, stage)]
-    return lambda _: [at(f"scores/{stage}/{model}/{dataset}.parquet") for model, dataset in taking_part(stage)]
-
-
-def tables_slice(stage=None):
-    return lambda _: settings.for_tables(study, stage)
-
-
 for tabled in ("geometry", *VARIANT_KEYS):
 
     rule:
         name:
             f"tables_{tabled}"
         input:
-            stage_results(tabled),
+            inputs_for(layout.stage_tables(tabled)),
         output:
-            stage_tables(tabled),
+            **files(layout.stage_tables(tabled)),
         params:
-            settings=sliced("tables", tables_slice(tabled)),
+            job=arguments_for(layout.stage_tables(tabled)),
         log:
             at(f"logs/tables/{tabled}.log"),
         benchmark:
@@ -39,17 +19,17 @@ for tabled in ("geometry", *VARIANT_KEYS):
         resources:
             **cpu_job(8000),
         shell:
-            command("tables")
+            COMMAND
 
 
 rule table_of_costs:
     localrule: True
     input:
-        lambda _: [at(f"costs/{model}/{dataset}.parquet") for model, dataset in taking_part("cost")],
+        inputs_for(layout.table("cost")),
     output:
-        table("cost"),
+        **files(layout.table("cost")),
     params:
-        settings=sliced("tables", tables_slice()),
+        job=arguments_for(layout.table("cost")),
     log:
         at("logs/tables/costs.log"),
     benchmark:
@@ -58,17 +38,17 @@ rule table_of_costs:
     resources:
         **cpu_job(1000),
     shell:
-        command("tables")
+        COMMAND
 
 
 rule table_of_controls:
     localrule: True
     input:
-        lambda _: [table(f"controls/{stage}") for stage in study.stages if stage != "geometry"],
+        inputs_for(layout.table("controls")),
     output:
-        table("controls"),
+        **files(layout.table("controls")),
     params:
-        settings=sliced("tables", tables_slice()),
+        job=arguments_for(layout.table("controls")),
     log:
         at("logs/tables/controls.log"),
     benchmark:
@@ -77,4 +57,4 @@ rule table_of_controls:
     resources:
         **cpu_job(1000),
     shell:
-        command("tables")
+        COMMAND

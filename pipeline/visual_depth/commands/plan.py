@@ -1,26 +1,34 @@
 """Prints what a study will take."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tabulate import tabulate
 
+from visual_depth.experiments.older_shards import take_in
 from visual_depth.study.bundle import load_config
-from visual_depth.study.estimate import TEXT_TOKENS, USUAL_IMAGE_TOKENS, Estimate, estimates
+from visual_depth.study.estimate import TEXT_TOKENS, USUAL_IMAGE_TOKENS
+from visual_depth.study.jobs import Jobs
+from visual_depth.study.plan import Work, work_of
 from visual_depth.study.preflight import check_config
 from visual_depth.study.study import Study
 
-HEADERS = ("stage", "model", "model jobs", "generations", "disk GB", "device GB")
+HEADERS = ("stage", "model", "model jobs", "generations", "stored", "new", "disk GB", "device GB")
 
 
 def main(config: Path | None) -> None:
     study = Study(load_config(config))
     check_config(study)
-    lines = list(estimates(study))
-    lines.append(("total", "", sum((estimate for _, _, estimate in lines), Estimate())))
-    rows = [(stage, model, *vars(estimate).values()) for stage, model, estimate in lines]
+    jobs = Jobs(study)
+    take_in(jobs.root)
+    with TemporaryDirectory() as scratch:
+        lines = work_of(jobs, Path(scratch))
+    total = sum((work for _, _, work in lines), Work())
+    rows = [(stage, model, *vars(work).values()) for stage, model, work in [*lines, ("total", "", total)]]
     print(tabulate(rows, HEADERS, floatfmt=",.2f", intfmt=",", disable_numparse=[1]))
+    print(f"\n{total.stored:,} stored, {total.new:,} new. What several stages ask for, such as base, is computed once.")
     print(
-        f"\nSizes are estimates, for prompts of {TEXT_TOKENS} text tokens and one image of the model's "
+        f"Sizes are estimates, for prompts of {TEXT_TOKENS} text tokens and one image of the model's "
         f"`image_tokens` ({USUAL_IMAGE_TOKENS} if not stated).\nDevice memory is the least that a job needs on "
         "GPUs; sweeps use what else is free."
     )

@@ -24,7 +24,7 @@ class Chat:
         self._processor = processor
         self._image_options = image_options
         self._family = family
-        self._context = context
+        self.context = context
         special = [token.content for token in processor.tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, [*special, str(processor.image_token)])))
 
@@ -33,10 +33,10 @@ class Chat:
         for step in image_steps if turn.images else ():
             pictures = step(pictures, self._family, self._processor)
         inputs = process(self._processor, self.text(turn), *pictures)
-        if (tokens := inputs["input_ids"].shape[1]) + new_tokens - 1 > self._context:
+        if (tokens := inputs["input_ids"].shape[1]) + new_tokens - 1 > self.context:
             raise InputError(
                 f"{turn.name or 'the prompt'} has {tokens:,} tokens with its images, and up to {new_tokens:,} follow; "
-                f"the model takes {self._context:,}"
+                f"the model takes {self.context:,}"
             )
         return inputs
 

@@ -32,16 +32,24 @@ def set_aside(root: Path, path: Path) -> None:
     if path.exists() and (job := stored_job(root, path)):
         provenance = parquet.read_footer(path).provenance
         if not known_fault(provenance):
-            with suppress(OSError), atomic(root / FOLDER / content_key(job)) as draft:
+            with suppress(OSError), atomic(_place(job) / content_key(job)) as draft:
                 draft.mkdir()
                 for name in (path.name, *provenance.get("attachments", ())):
                     os.link(path.with_name(name), draft / name)
 
 
 def earlier_result(job: Job[Any]) -> Path | None:
-    if job.rule in RULES and (job.root / FOLDER).is_dir():
-        return next((job.root / FOLDER / content_key(job)).glob("*.parquet"), None)
+    """The result that was set aside, if it serves this job. If not, its room is freed."""
+    if job.rule not in RULES or not _place(job).is_dir():
+        return None
+    if found := next((_place(job) / content_key(job)).glob("*.parquet"), None):
+        return found
+    shutil.rmtree(_place(job))
     return None
+
+
+def _place(job: Job[Any]) -> Path:
+    return job.root / FOLDER / parquet.digest_of(job.output().relative_to(job.root).as_posix())
 
 
 def restore(job: Job[Any], earlier: Path) -> None:
@@ -55,7 +63,7 @@ def restore(job: Job[Any], earlier: Path) -> None:
             shutil.copyfile(earlier.with_name(attached), draft)
     provenance = now | kept | {"models": {name: before["models"][name] | pinned}}
     parquet.write(output, before["kind"], parquet.row_groups(earlier), provenance)
-    shutil.rmtree(earlier.parent)
+    shutil.rmtree(_place(job))
 
 
 def unfinished_folder(job: Job[Any]) -> Path:

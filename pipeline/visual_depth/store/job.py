@@ -68,6 +68,14 @@ class Job(Generic[Settings]):
     def all_inputs(self) -> list[str]:
         return list(dict.fromkeys(path for paths in self.inputs.values() for path in paths))
 
+    @property
+    def arguments(self) -> list[str]:
+        """For `python -m visual_depth.stages`."""
+        words = [self.rule, "--settings", self.settings.model_dump_json(), f"--root={self.root}"]
+        words += [word for name, paths in self.inputs.items() if paths for word in ("--input", name, *paths)]
+        words += [word for name, path in self.outputs.items() for word in ("--output", name, path)]
+        return words + ([f"--source={self.source}"] if self.source else [])
+
     def scan(self, name: str, kind: str) -> pl.LazyFrame:
         """Those inputs as one frame, which is empty if there are none."""
         import polars as pl

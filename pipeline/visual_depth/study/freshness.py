@@ -16,7 +16,7 @@ from visual_depth.store.job import Job, stored_settings
 from visual_depth.store.versions import RULE_VERSIONS, known_fault
 from visual_depth.study.jobs import Jobs
 
-# A change of the key on the left is a change of the thing on the right.
+# What each rule's `fingerprint` is of.
 FINGERPRINTED = {"model": "the weights", "samples": "the data", "score": "the embedder", "recommendation": "the metric"}
 
 
@@ -32,6 +32,13 @@ class Freshness:
             job = self._jobs.making(path)
             self._reasons |= dict.fromkeys(job.outputs.values(), next(self._faults(job), None))
         return self._reasons[path]
+
+    def is_settled(self, job: Job[Any]) -> bool:
+        """Whether nothing calls for `job`: it is up to date, or its activations were deleted once they were measured."""
+        path = next(iter(job.outputs.values()))
+        if job.rule == "activations" and not job.output().exists():
+            path = path.replace("activations", "measurements", 1)
+        return not self.why_outdated(path)
 
     def _faults(self, job: Job[Any]) -> Iterator[str]:
         for path in job.outputs.values():

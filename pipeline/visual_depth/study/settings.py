@@ -51,6 +51,12 @@ def for_shard(study: Study, pair: Pair, stage: str, shard: int) -> jobs.Shard:
     return settings
 
 
+def for_prompts(study: Study, pair: Pair) -> jobs.Generating:
+    """Enough to word every prompt of the pair."""
+    length = study.datasets[pair.dataset].max_new_tokens
+    return jobs.Generating(**_on_model(study, pair), samples=(0, 0), max_new_tokens=length)
+
+
 def for_measuring(study: Study, pair: Pair) -> jobs.Measuring:
     return jobs.Measuring(**_on_pair(study, pair), keep_activations=study.config.geometry.keep_activations)
 
