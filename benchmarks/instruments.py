@@ -9,11 +9,11 @@ from unittest.mock import patch
 
 import psutil
 import torch
+from visual_depth.engine.stepper import Stepper
 
 from visual_depth.engine import sweep
 from visual_depth.engine.encoder import Encoder
 from visual_depth.engine.meter import timed
-from visual_depth.engine.stepper import Stepper
 
 PHASES = (
     ("vision", Encoder, "see"),

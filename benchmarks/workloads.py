@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from PIL.Image import Image
+from visual_depth.engine.strategies import Greedy, Sampling
+from visual_depth.spec.variants import Variant
 
 from oracle import Oracle
 from visual_depth import Cut, Substitute
 from visual_depth.engine.beams import Beams
-from visual_depth.engine.strategies import Greedy, Sampling
 from visual_depth.engine.vlm import VLM
 from visual_depth.measures.geometry import measure
-from visual_depth.spec.variants import Variant
 
 CAPTION = "Describe the image in one line."
 QUESTION = "What is the main subject of the image? Answer briefly."

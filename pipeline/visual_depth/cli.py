@@ -39,6 +39,11 @@ def _parser() -> argparse.ArgumentParser:
     audit = command("audit", "audit", "verify every stored file; exit 1 if one is damaged")
     audit.add_argument("results", type=Path)
     audit.add_argument("--json", action="store_true", dest="as_json", help="print a list of objects")
+    audit.add_argument("--config", type=Path, help="also compare with this config, and its data and weights today")
+    audit.add_argument("--strict", action="store_true", help="exit 1 on anything that is not sound")
+    audit.add_argument("--repair", action="store_true", help="set damaged files aside, for the next run to remake")
+    clean = command("clean", "clean", "show, and then free, what a study no longer needs", with_config=True)
+    clean.add_argument("--yes", action="store_true", help="free it without asking")
     show = command("show", "show", "print a stored file's provenance, lineage and first rows")
     show.add_argument("file", type=Path)
 

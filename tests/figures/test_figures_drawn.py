@@ -8,12 +8,12 @@ import polars as pl
 import pytest
 from matplotlib.transforms import Bbox
 from PIL import Image
+from visual_depth.stages.job import Job
 
 from figures.made_up_tables import kind_of, made_up, rise
 from visual_depth.figures.captions import CAPTIONS
 from visual_depth.figures.sheet import render
 from visual_depth.stages import figure as stage
-from visual_depth.stages.job import Job
 from visual_depth.store import parquet
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")

@@ -3,8 +3,8 @@
 import io
 
 from PIL import Image
-
 from visual_depth.stages.job import Job
+
 from visual_depth.store import parquet
 
 MODEL, LAYERS = "smol v1.5", 6

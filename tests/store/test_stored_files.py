@@ -9,10 +9,10 @@ import polars as pl
 import pytest
 import torch
 from safetensors.torch import load_file
+from visual_depth.stages.job import Job
 
 from visual_depth import InputError
 from visual_depth.cli import main
-from visual_depth.stages.job import Job
 from visual_depth.store import parquet, tensors
 from visual_depth.store.adapter_record import read_record
 from visual_depth.store.audit import Audit

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+from visual_depth.stages.job import Job
 
 from visual_depth.spec.names import MAIN_METRIC
 from visual_depth.stages import claims, recommendation
-from visual_depth.stages.job import Job
 from visual_depth.store import parquet
 
 LAYERS = 12

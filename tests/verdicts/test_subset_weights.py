@@ -1,8 +1,9 @@
 """The draw takes subsets in turn, whatever their sizes. The statistics must undo that."""
 
+from visual_depth.stages.job import Job
+
 from tasks.sample_files import entry, png, write
 from visual_depth.stages import samples
-from visual_depth.stages.job import Job
 from visual_depth.store import parquet
 
 

@@ -4,9 +4,9 @@ import os
 from contextlib import contextmanager
 
 import pytest
+from visual_depth.stages.job import Job
 
 from tiny_models import picture
-from visual_depth.stages.job import Job
 
 MODEL_RULES = {
     "activations",

@@ -1,7 +1,10 @@
 """Lists every stored file with its state."""
 
 import json
+import sys
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from tabulate import tabulate
@@ -9,25 +12,64 @@ from tqdm import tqdm
 
 from visual_depth.errors import InputError
 from visual_depth.store.audit import Audit, Finding
+from visual_depth.study.bundle import load_config
+from visual_depth.study.freshness import Freshness
+from visual_depth.study.jobs import Jobs
+from visual_depth.study.leftovers import DAMAGED
+from visual_depth.study.study import Study
 
 HEADERS = ("state", "file", "stage", "rows", "size", "made with", "reason")
+NOT_IN_STUDY = "today's config does not make it"
+MENDS = {
+    "damaged": "Set it aside with `visual-depth audit RESULTS --repair`, then run the study again.",
+    "stale": "Run the study again; what is sound is kept. If the study no longer makes it, use `visual-depth clean`.",
+    "missing input": "Run the study again, which remakes the input.",
+}
 
 
-def main(results: Path, as_json: bool) -> int:
+def main(results: Path, as_json: bool, config: Path | None = None, strict: bool = False, repair: bool = False) -> int:
     if not results.is_dir():
         raise InputError(f"{results} is not a folder")
+    jobs = Jobs(Study(load_config(config)), results) if config else None
     findings = Audit(results).everything()
     if not findings:
         raise InputError(f"{results} holds no stored files")
+    findings = list(_beside_config(findings, jobs)) if jobs else findings
     states = Counter(finding.state for finding in findings)
     if as_json:
-        print(json.dumps([vars(finding) for finding in findings], indent=2))
+        print(json.dumps([vars(finding) | {"mend": MENDS.get(finding.state)} for finding in findings], indent=2))
     else:
         # Whatever needs attention comes last, where it stays on the screen.
         in_order = sorted(findings, key=lambda finding: finding.state != "sound")
         print(tabulate(map(_line, in_order), HEADERS, disable_numparse=True))
         print(f"\n{len(findings)} files:", ", ".join(f"{count} {state}" for state, count in states.items()))
-    return 1 if states["damaged"] else 0
+        for state, mend in MENDS.items():
+            if states[state] and not (repair and state == "damaged"):
+                print(f"{state}: {mend}")
+    if repair and (damaged := states.pop("damaged", 0)):
+        _set_aside(results, [finding.path for finding in findings if finding.state == "damaged"])
+        print(f"Moved {damaged} damaged to {results / DAMAGED}. Run the study again to remake them.", file=sys.stderr)
+    return 1 if states["damaged"] or (strict and any(each.state != "sound" for each in findings)) else 0
+
+
+def _beside_config(findings: list[Finding], jobs: Jobs) -> Iterator[Finding]:
+    freshness = Freshness(jobs)
+    for finding in findings:
+        if finding.path in jobs.by_output:
+            reason = freshness.why_outdated(finding.path)
+        else:
+            reason = None if finding.path.startswith("cache/") else NOT_IN_STUDY
+        yield replace(finding, state="stale", reason=reason) if reason and finding.state == "sound" else finding
+
+
+def _set_aside(results: Path, names: list[str]) -> None:
+    for name in names:
+        if (results / name).exists():
+            target = results / DAMAGED / f"{name}.damaged"
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (results / name).replace(target)
+        if name.startswith("activations/"):  # They are only remade for a measurement that is missing.
+            (results / name.replace("activations", "measurements", 1)).unlink(missing_ok=True)
 
 
 def _line(finding: Finding) -> tuple[object, ...]:

@@ -10,6 +10,10 @@ from visual_depth.spec.names import ALL_TASKS
 from visual_depth.store import parquet
 from visual_depth.store.adapter_record import read_record, write_record
 from visual_depth.store.atomic import atomic
+from visual_depth.store.audit import Audit, Finding
+
+# How the model ran in the study. The last two let `load_cut` notice other weights.
+RECORDED = ("source", "revision", "base_revision", "dtype", "processor", "quantization", "fingerprint", "signature")
 
 
 def main(
@@ -26,21 +30,24 @@ def main(
     if dataset or len(datasets) == 1:
         dataset = _chosen("dataset", dataset, datasets)
 
+    audit = Audit(results)
     adapters = results / "adapters" / model / dataset if dataset and not no_adapter else None
     if cut is None:
-        cut, adapted = _recommended(results, model, dataset or ALL_TASKS, with_adapter=adapters is not None)
+        cut, adapted = _recommended(audit, results, model, dataset or ALL_TASKS, with_adapter=adapters is not None)
         adapters = adapters if adapted else None
-    layers = pl.read_parquet(results / "models" / f"{model}.parquet", glob=False)["layers"].item()
+    layers = pl.read_parquet(results / _sound(audit, results, f"models/{model}.parquet").path, glob=False)[
+        "layers"
+    ].item()
     if not 0 <= cut <= layers:
         raise InputError(f"cut {cut} is outside the 0..{layers} layers of '{model}'")
     adapter = adapters / f"cut-{cut}" if adapters and (adapters / f"cut-{cut}").is_dir() else None
 
-    ran_as = parquet.verified(scores[0]).provenance["models"][model]
-    record = {key: ran_as[key] for key in ("source", "revision", "dtype", "processor")}
+    ran_as = _sound_shard(audit, results, model, dataset).provenance["models"][model]
+    record = {key: ran_as[key] for key in RECORDED if key in ran_as}
     with atomic(folder.resolve()) as draft:
         draft.mkdir()
         if adapter:
-            parquet.verified(adapter / "loss.parquet")
+            parquet.verified(results / _sound(audit, results, f"{adapter.relative_to(results)}/loss.parquet").path)
             record["signature"] = read_record(adapter)["signature"]
             for file in adapter.glob("adapter_*"):
                 shutil.copy(file, draft)
@@ -51,6 +58,25 @@ def main(
     )
 
 
+def _sound(audit: Audit, results: Path, name: str) -> Finding:
+    finding = audit.of(name)
+    if finding.state != "sound":
+        raise InputError(
+            f"{results / name} is not sound ({finding.state}: {finding.reason}). "
+            "`visual-depth audit` says how to mend it"
+        )
+    return finding
+
+
+def _sound_shard(audit: Audit, results: Path, model: str, dataset: str | None) -> Finding:
+    """Generations that say how the model ran. Those of a stage that has left the study may be stale."""
+    shards = [path for path in sorted(results.glob("generations/*/*/*/0.parquet")) if path.parts[-3] == model]
+    names = [path.relative_to(results).as_posix() for path in shards if dataset in (None, path.parent.name)]
+    if not names:
+        raise InputError(f"{results} holds no generations of '{model}': run the study again")
+    return _sound(audit, results, next((name for name in names if audit.of(name).state == "sound"), names[0]))
+
+
 def _chosen(kind: str, name: str | None, names: set[str]) -> str:
     if name is None and len(names) == 1:
         return next(iter(names))
@@ -59,11 +85,12 @@ def _chosen(kind: str, name: str | None, names: set[str]) -> str:
     return name
 
 
-def _recommended(results: Path, model: str, dataset: str, with_adapter: bool) -> tuple[int, bool]:
+def _recommended(audit: Audit, results: Path, model: str, dataset: str, with_adapter: bool) -> tuple[int, bool]:
     """The shallowest confirmed cut, and whether it needs its adapter."""
     table = results / "tables" / "recommendation.parquet"
     if not table.exists():
         raise InputError(f"{table} does not exist: finish the study, or choose a --cut")
+    _sound(audit, results, "tables/recommendation.parquet")
     rows = pl.read_parquet(table, glob=False).filter(with_adapter | ~pl.col("adapted"), model=model, dataset=dataset)
     if not rows["confirmed"].any():
         notes = "".join(f"\n  cut {cut}: {note}" for cut, note in rows["cut", "note"].iter_rows())

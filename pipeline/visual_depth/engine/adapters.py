@@ -62,5 +62,5 @@ def save_adapter(vlm: VLM, adapted: Any, folder: Path, cut: int, source: str) ->
 def checked_record(vlm: VLM, folder: Path) -> dict[str, Any]:
     record = read_record(folder)
     if record.get("signature", vlm.signature) != vlm.signature:
-        raise InputError(f"the adapter in {folder} was trained on other weights: those of {record['source']}")
+        raise InputError(f"{folder} was made for other weights: those of {record['source']}")
     return record

@@ -11,10 +11,15 @@ from visual_depth.engine.adapters import checked_record
 from visual_depth.engine.generate import replies_to
 from visual_depth.engine.loading import load_model
 from visual_depth.engine.vlm import VLM
+from visual_depth.errors import InputError
+from visual_depth.families.checkpoint import checkpoint_files
 from visual_depth.methods.cut import Cut
 from visual_depth.spec.requests import Request, Turn
 from visual_depth.spec.strategies import Greedy
 from visual_depth.store.adapter_record import read_record
+from visual_depth.store.fingerprints import fingerprint
+
+LOADING = ("revision", "base_revision", "dtype", "processor", "quantization")
 
 
 class CutModel:
@@ -40,8 +45,10 @@ def load_cut(
     """Loads what `visual-depth export` wrote. `source` says where a local base model has moved to."""
     folder = Path(folder).expanduser()
     record = read_record(folder)
-    options = {key: record[key] for key in ("revision", "dtype", "processor") if key in record}
-    vlm = load_model(source or record["source"], device=device, **options)
+    source = str(source or record["source"])
+    if record.get("fingerprint") and fingerprint(checkpoint_files(source)) not in (None, record["fingerprint"]):
+        raise InputError(f"{folder} was made for other weights: the files in {source} are not those that were studied")
+    vlm = load_model(source, device=device, **{key: record[key] for key in LOADING if key in record})
     checked_record(vlm, folder)
     if (folder / "adapter_config.json").exists():
         PeftModel.from_pretrained(vlm.model, folder).merge_and_unload()

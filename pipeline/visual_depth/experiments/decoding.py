@@ -16,7 +16,9 @@ def requests(case: Case, settings: Decoding, model: Outline) -> Iterator[Asked]:
         for cut in settings.cuts:
             for name, repeat, strategy in _strategies(case, settings):
                 columns = {"cut": cut, "adapted": adapted, "strategy": name, "repeat": repeat}
-                yield question.ask(Cut(cut), columns, strategy=strategy, adapter=model.adapters[cut] if adapted else None)
+                yield question.ask(
+                    Cut(cut), columns, strategy=strategy, adapter=model.adapters[cut] if adapted else None
+                )
 
 
 def _strategies(case: Case, settings: Decoding) -> Iterator[tuple[str, int, Strategy]]:

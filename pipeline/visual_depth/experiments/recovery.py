@@ -14,4 +14,6 @@ def requests(case: Case, settings: AtCuts, model: Outline) -> Iterator[Asked]:
         # An adapter that never sees the image shows what style alone earns.
         for control, cut in [("style_only", 0), *((None, cut) for cut in settings.cuts)]:
             for adapter in (None, model.adapters[cut]):
-                yield question.ask(Cut(cut), {"control": control, "cut": cut, "adapted": bool(adapter)}, adapter=adapter)
+                yield question.ask(
+                    Cut(cut), {"control": control, "cut": cut, "adapted": bool(adapter)}, adapter=adapter
+                )

@@ -13,6 +13,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from visual_depth.errors import InputError
 from visual_depth.experiments.cases import StoredSamples, turn_of
 from visual_depth.store import parquet
 from visual_depth.store.atomic import atomic
@@ -23,29 +24,32 @@ from visual_depth.tasks.prompts import forms_of
 
 RULES = ("activations", "distil", "cost")
 FOLDER = "cache/earlier"
+UNFINISHED = "cache/unfinished"
 # What a job reads of base's generations.
 BASE_COLUMNS = ["sample", "form", "token_ids", "image_tokens", "text_tokens", "new_tokens"]
 
 
-def set_aside(root: Path, path: Path) -> None:
+def set_aside(job: Job[Any]) -> None:
     """As hard links, which take no room. Where a file system has none, the result is simply made again."""
-    if path.exists() and (job := stored_job(root, path)):
-        provenance = parquet.read_footer(path).provenance
-        if not known_fault(provenance):
-            with suppress(OSError), atomic(_place(job) / content_key(job)) as draft:
+    path = job.output()
+    with suppress(InputError, OSError):
+        provenance = parquet.verified(path).provenance
+        key = provenance.get("content") or ((older := stored_job(job.root, path)) and content_key(older))
+        if key and not known_fault(provenance):
+            with atomic(_place(job) / key) as draft:
                 draft.mkdir()
                 for name in (path.name, *provenance.get("attachments", ())):
                     os.link(path.with_name(name), draft / name)
 
 
 def earlier_result(job: Job[Any]) -> Path | None:
-    """The result that was set aside, if it serves this job. If not, its room is freed."""
     if job.rule not in RULES or not _place(job).is_dir():
         return None
-    if found := next((_place(job) / content_key(job)).glob("*.parquet"), None):
-        return found
-    shutil.rmtree(_place(job))
-    return None
+    return next((_place(job) / content_key(job)).glob("*.parquet"), None)
+
+
+def discard(job: Job[Any]) -> None:
+    shutil.rmtree(_place(job), ignore_errors=True)
 
 
 def _place(job: Job[Any]) -> Path:
@@ -61,14 +65,14 @@ def restore(job: Job[Any], earlier: Path) -> None:
     for attached in before.get("attachments", ()):
         with atomic(output.with_name(attached)) as draft:
             shutil.copyfile(earlier.with_name(attached), draft)
-    provenance = now | kept | {"models": {name: before["models"][name] | pinned}}
+    provenance = now | kept | {"models": {name: before["models"][name] | pinned}, "content": earlier.parent.name}
     parquet.write(output, before["kind"], parquet.row_groups(earlier), provenance)
-    shutil.rmtree(_place(job))
+    discard(job)
 
 
 def unfinished_folder(job: Job[Any]) -> Path:
     """Where a job keeps its work so far. Only one that gives the model the same will find it."""
-    return job.root / "cache" / "unfinished" / content_key(job)
+    return job.root / UNFINISHED / content_key(job)
 
 
 def content_key(job: Job[Any]) -> str:

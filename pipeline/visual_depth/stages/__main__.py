@@ -54,6 +54,7 @@ def _run(arguments: argparse.Namespace) -> None:
         reuse.restore(job, earlier)
         report(job, "kept, since nothing that the model sees has changed")
     else:
+        reuse.discard(job)
         import_module(f"visual_depth.stages.{'generate' if rule in GENERATING_RULES.values() else rule}").run(job)
 
 

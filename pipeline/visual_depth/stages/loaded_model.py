@@ -11,6 +11,7 @@ from torch import Tensor
 from visual_depth.engine.loading import load_model
 from visual_depth.engine.self_check import TOLERANCES, difference_from_stock
 from visual_depth.errors import InputError
+from visual_depth.experiments import reuse
 from visual_depth.experiments.cases import plain_turn
 from visual_depth.spec.jobs import OnModel
 from visual_depth.stages.progress import report
@@ -40,6 +41,8 @@ class LoadedModel:
             self.facts["unused_weights"] = unused
             report(job, f"{len(unused):,} weights of '{self.name}' are unused, such as {unused[0]}")
         self.provenance = job.provenance(models={self.name: self.facts}, engine_version=RULE_VERSIONS["replies"])
+        if job.rule in reuse.RULES:
+            self.provenance["content"] = reuse.content_key(job)
         self.vlm.encoder.vision_cache = self._vision_features
         self._self_check(first)
 

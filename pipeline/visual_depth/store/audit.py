@@ -1,5 +1,7 @@
 """Whether each stored file is what it was when written, and still follows from its inputs."""
 
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -7,9 +9,12 @@ from typing import Any, Literal
 from visual_depth.errors import InputError
 from visual_depth.store import parquet
 from visual_depth.store.schemas import SCHEMAS
-from visual_depth.store.versions import RULE_VERSIONS
+from visual_depth.store.versions import RULE_VERSIONS, known_fault
 
 State = Literal["sound", "stale", "damaged", "missing input"]
+# Results that wait to be taken up again are checked when they are.
+NOT_AUDITED = ("cache/earlier/",)
+DRAWN = ("figures/*.png", "figures/*.pdf", "report.html")
 
 
 @dataclass(frozen=True)
@@ -32,14 +37,24 @@ class Audit:
         self._findings: dict[str, Finding] = {}
 
     def everything(self) -> list[Finding]:
-        names = (path.relative_to(self._root) for path in sorted(self._root.rglob("*.parquet")))
-        stored = [self.of(name.as_posix()) for name in names if not any(part[0] == "." for part in name.parts)]
-        return stored + [attached for finding in stored for attached in self._attachments(finding)]
+        stored = [self.of(name) for name in self._names("**/*.parquet") if not name.startswith(NOT_AUDITED)]
+        attached = {each.path: each for finding in stored for each in self._attachments(finding)}
+        unvouched = [
+            Finding(name, "stale", "nothing records what it was made from", (self._root / name).stat().st_size)
+            for pattern in DRAWN
+            for name in self._names(pattern)
+            if name not in attached
+        ]
+        return [*stored, *attached.values(), *unvouched]
 
     def of(self, name: str) -> Finding:
         if name not in self._findings:
             self._findings[name] = self._examine(name)
         return self._findings[name]
+
+    def _names(self, pattern: str) -> list[str]:
+        names = (path.relative_to(self._root) for path in sorted(self._root.glob(pattern)))
+        return [name.as_posix() for name in names if not any(part[0] == "." for part in name.parts)]
 
     def _examine(self, name: str) -> Finding:
         path = self._root / name
@@ -58,7 +73,8 @@ class Audit:
         provenance = footer.provenance
         if provenance["format_version"] > parquet.FORMAT_VERSION:
             raise InputError(f"{self._root} was written by a newer visual-depth: upgrade to audit it")
-        if not footer.schema.equals(SCHEMAS[provenance["kind"]]):
+        # An older file lacks the columns that came later.
+        if [each for each in SCHEMAS[provenance["kind"]] if each.name in footer.schema.names] != list(footer.schema):
             return "damaged", f"its columns are not those of {provenance['kind']}"
         present = {name: sum_ for name, sum_ in provenance["inputs"].items() if (self._root / name).exists()}
         if not provenance.get("transient_inputs"):
@@ -66,6 +82,8 @@ class Audit:
                 return "missing input", f"{name} is gone"
         if provenance["stage_version"] != RULE_VERSIONS[provenance["stage"]]:
             return "stale", f"it was made by version {provenance['stage_version']} of {provenance['stage']}"
+        if fault := known_fault(provenance):
+            return "stale", fault
         for name, checksum in present.items():
             # A file that was damaged since does not taint what was made from it while it was whole.
             source = self.of(name)
@@ -73,18 +91,15 @@ class Audit:
                 return "stale", f"{name} {'is stale' if source.checksum == checksum else 'has changed'}"
         return "sound", None
 
-    def _attachments(self, owner: Finding) -> list[Finding]:
-        """The files that `owner` vouches for, such as an adapter's weights."""
-        findings = []
+    def _attachments(self, owner: Finding) -> Iterator[Finding]:
+        """The files that `owner` vouches for, such as an adapter's weights or a figure."""
         changed = parquet.changed_attachments(self._root / owner.path, owner.provenance)
         for name, digest in owner.provenance.get("attachments", {}).items():
-            relative = Path(owner.path).with_name(name)
-            path = self._root / relative
-            state, reason = owner.state, owner.reason
+            relative = os.path.normpath(Path(owner.path).parent / name)
+            path, state, reason = self._root / relative, owner.state, owner.reason
+            if not path.exists() and owner.provenance["kind"] == "receipt":
+                continue  # A figure may be deleted, as a table may.
             if name in changed:
                 state, reason = "damaged", "its content does not match its checksum" if path.exists() else "it is gone"
             size = path.stat().st_size if path.exists() else 0
-            findings.append(
-                Finding(relative.as_posix(), state, reason, size, owner.stage, None, digest, owner.provenance)
-            )
-        return findings
+            yield Finding(relative, state, reason, size, owner.stage, None, digest, owner.provenance)

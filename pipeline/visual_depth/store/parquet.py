@@ -3,6 +3,7 @@
 import hashlib
 import json
 import mmap
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ CHECKSUM_KEY = b"visual_depth.sha256"
 UNSEALED = b"0" * 64
 # Pixels and floats barely compress, and are the bulk of what is written.
 BULK_KINDS = ("samples", "vision", "activations")
+REPAIR = "set it aside with `visual-depth audit RESULTS --repair`, and run again"
 
 Row = dict[str, Any]
 
@@ -95,9 +97,9 @@ def verified(path: Path) -> Footer:
     """The footer of a file that is safe to compute from."""
     footer = read_footer(path)
     if not is_intact(path, footer):
-        raise InputError(f"{path} is damaged: delete it and run again to rebuild it")
+        raise InputError(f"{path} is damaged: {REPAIR}")
     for name in changed_attachments(path, footer.provenance):
-        raise InputError(f"{path.parent / name} is damaged: delete its folder and run again to rebuild it")
+        raise InputError(f"{os.path.normpath(path.parent / name)} is damaged: {REPAIR}")
     if footer.provenance["format_version"] > FORMAT_VERSION:
         raise InputError(f"{path} was written by a newer visual-depth: upgrade to read it")
     return footer

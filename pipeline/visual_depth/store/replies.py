@@ -1,7 +1,7 @@
 """The reply store: what a model has answered, by the key of each request.
 
-A file is written once, under a name of its own, and never changed. So any number of jobs can share a folder without
-locks, on NFS too.
+A job writes each file once, under a name of its own, and never changes it. So any number of jobs can share a folder
+without locks, on NFS too.
 """
 
 import json
@@ -129,6 +129,12 @@ def merge(pieces: list[Path]) -> None:
         parquet.write(pieces[0].with_stem(uuid.uuid4().hex), "replies", groups, provenance)
         for piece in pieces:
             piece.unlink()
+
+
+def keep_only(path: Path, keys: Collection[str]) -> None:
+    """Replaces a file by one with only these replies."""
+    provenance, among = parquet.verified(path).provenance, pc.field("key").isin(list(keys))
+    parquet.write(path, "replies", [pq.read_table(path, filters=among)], provenance)
 
 
 def _row(key: str, reply: Reply) -> parquet.Row:

@@ -32,7 +32,9 @@ def device_gb(study: Study, job: Job[Any]) -> float:
     model, settings = study.models[job.settings.model], job.settings
     if isinstance(settings, Distilling):
         # The backward pass keeps about 30 states' worth of each layer, or one with checkpointing.
-        states = settings.micro_batch_size * (model.layers + 30 * (1 if settings.gradient_checkpointing else model.layers))
+        states = settings.micro_batch_size * (
+            model.layers + 30 * (1 if settings.gradient_checkpointing else model.layers)
+        )
     else:
         states = 3 * (model.layers + 1)  # One sample's states, keys and values. A wave fills whatever else is free.
     return weights_gb(model, on_gpu=True) + states * _state_gb(model)

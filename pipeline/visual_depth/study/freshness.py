@@ -83,7 +83,9 @@ class Freshness:
             yield "the model changed"
         if provenance["datasets"] != self._stored(samples).provenance["datasets"]:
             yield "the data changed"
-        measured, drawn = (pq.read_table(path, columns=["sample"])["sample"] for path in (job.output(), job.root / samples))
+        measured, drawn = (
+            pq.read_table(path, columns=["sample"])["sample"] for path in (job.output(), job.root / samples)
+        )
         if set(measured.unique().to_pylist()) != set(drawn.to_pylist()[slice(*gone.settings.samples)]):
             yield "it holds other samples"
 

@@ -134,7 +134,9 @@ class Jobs:
         inputs = {"generations": self.generations(pair, stage)}
         if self.study.datasets[pair.dataset].entry.format == "lmms-eval":
             inputs["samples"] = [layout.path(layout.SAMPLES, dataset=pair.dataset, split="evaluation")]
-        return self._job("score", settings.for_scoring(self.study), inputs, layout.SCORES, stage=stage, **pair._asdict())
+        return self._job(
+            "score", settings.for_scoring(self.study), inputs, layout.SCORES, stage=stage, **pair._asdict()
+        )
 
     def _table(self, path: str) -> Job[Any]:
         study, name = self.study, PurePosixPath(path).stem

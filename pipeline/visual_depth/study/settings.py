@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from visual_depth.families.checkpoint import checkpoint_files
 from visual_depth.spec import jobs
 from visual_depth.spec.entries import Dataset
 from visual_depth.spec.names import Split
 from visual_depth.store.fingerprints import fingerprint
-from visual_depth.families.checkpoint import checkpoint_files
 from visual_depth.study.study import Pair, Study
 from visual_depth.verdicts.metric import metric_files
 

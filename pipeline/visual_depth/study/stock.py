@@ -12,7 +12,7 @@ from visual_depth.experiments.cases import StoredSamples
 from visual_depth.experiments.older_shards import take_in
 from visual_depth.experiments.question import Outline
 from visual_depth.experiments.shard import Shard, stored_adapter
-from visual_depth.spec.jobs import GENERATING_RULES, Distilling, Generating
+from visual_depth.spec.jobs import GENERATING_RULES, Distilling, Generating, OnModel
 from visual_depth.spec.requests import Adapter
 from visual_depth.store import parquet
 from visual_depth.store.fingerprints import stamp
@@ -30,7 +30,8 @@ def keep_what_still_serves(to_run: Sequence[Job[Any]], freshness: Freshness) -> 
         take_in(root)
     for job in to_run:
         if job.rule in reuse.RULES and not freshness.is_settled(job):
-            reuse.set_aside(job.root, job.output())
+            reuse.set_aside(job)
+    _needs_model.clear()
 
 
 def needs_model(job: Job[Any]) -> bool:
@@ -69,13 +70,14 @@ class Foresight:
     def shard(self, job: Job[Generating], draw: Sequence[Sample] | None = None) -> Shard:
         """`draw` stands in for the real samples, which may have to be downloaded."""
         (card,), (samples,) = job.inputs["models"], job.inputs["samples"]
-        download = self._jobs.making(card).settings
+        model = Outline(self._jobs.making(card).settings.layers, dict(map(self._adapter, job.inputs["adapters"])))
+        return Shard(job, self._draw(samples) if draw is None else draw, model, self.pinned(job))
+
+    def pinned(self, job: Job[OnModel]) -> dict[str, Any]:
+        (card,) = job.inputs["models"]
         if self.freshness.why_outdated(card):
-            pinned = download.model_dump(include={"source", "revision", "fingerprint"})
-        else:
-            pinned = parquet.read_footer(job.root / card).provenance["models"][download.model]
-        model = Outline(download.layers, dict(map(self._adapter, job.inputs["adapters"])))
-        return Shard(job, self._draw(samples) if draw is None else draw, model, pinned)
+            return self._jobs.making(card).settings.model_dump(include={"source", "revision", "fingerprint"})
+        return parquet.read_footer(job.root / card).provenance["models"][job.settings.model]
 
     def _samples(self, path: str) -> Sequence[Sample]:
         job = self._jobs.making(path)
