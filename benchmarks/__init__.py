@@ -1,4 +1,4 @@
-"""The engine beside stock transformers, in one run: `make bench`. Needs neither Snakemake nor polars."""
+"""The engine beside stock transformers, in one run: `make bench`."""
 
 import sys
 from pathlib import Path

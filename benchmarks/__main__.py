@@ -1,4 +1,4 @@
-"""Times each workload on each photo, checks the outputs against the baseline's, and prints a Markdown table."""
+"""Times each work beside its baseline, checks that their replies are equal, and prints the figures."""
 
 import argparse
 import random
@@ -8,15 +8,18 @@ from statistics import fmean
 import torch
 import transformers
 
+from benchmarks import stage
 from benchmarks.distillation import step_times
 from benchmarks.instruments import matmul_rate, peak_memory, phase_times
+from benchmarks.models import MODELS, pictures
 from benchmarks.serving import replies_per_second
-from benchmarks.subjects import PHOTOS, SUBJECTS, pictures
 from benchmarks.workloads import WORKLOADS, Work
 from oracle import Oracle
+from visual_depth import Cut
 from visual_depth.engine.meter import count_flops, timed
+from visual_depth.engine.vlm import VLM
 
-WORK = ("distil", "serve", *WORKLOADS)
+WORK = ("stage", "distil", "serve", *WORKLOADS)
 COLUMNS = (
     "work | variants | engine s | vision, prefill, decode s | of matmul rate | peak GB | one `generate` s "
     "| faster than `generate` each | faster than with vision kept | equal"
@@ -65,12 +68,29 @@ def table_row(name: str, count: int, photos: list[dict[str, float]], share: floa
     )
 
 
+def stage_beside_stock(vlm: VLM, oracle: Oracle, options: argparse.Namespace) -> int:
+    """Prints the headline, and gives the number of replies that differ."""
+    photos = pictures(options.model, options.samples)
+    oracle.generate(oracle.inputs(photos[:1], ""), max_new_tokens=2)  # Both warm up.
+    vlm.sweep(photos[:1], "", [Cut(vlm.layers)], 2)
+    found = stage.compare(vlm, oracle, photos)
+    phases = ", ".join(f"{phase} {milliseconds / 1000:.1f}" for phase, milliseconds in found.phases.items())
+    print(
+        f"The truncation stage on {len(photos)} photos: {found.stage_ms / 1000:.1f} s ({phases}), "
+        f"{found.peak_bytes / 1e9:.1f} GB; batched `generate`: {found.stock_ms / 1000:.1f} s; "
+        f"{found.stock_ms / found.stage_ms:.2f} times faster; {found.equal}/{found.replies} replies equal\n",
+        flush=True,
+    )
+    return found.replies - found.equal
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--model", choices=SUBJECTS, default="smolvlm")
+    parser.add_argument("--model", choices=MODELS, default="smolvlm")
     parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
-    parser.add_argument("--photos", type=int, choices=range(1, len(PHOTOS) + 1), default=5)
+    parser.add_argument("--samples", type=int, default=23, help="of `stage`")
+    parser.add_argument("--photos", type=int, default=3, help="of the work on one photo")
     parser.add_argument("--repeats", type=int, default=1, help="of the engine, on each photo")
     parser.add_argument("--sample", type=int, default=6, help="variants per photo that the baselines run; 0 for all")
     parser.add_argument("--batch", type=int, default=4, help="of `distil` and `serve`")
@@ -80,11 +100,14 @@ def main() -> int:
 
     photos = pictures(options.model, options.photos)
     batch = [photos[index % len(photos)].resize(photos[0].size) for index in range(options.batch)]
-    vlm, oracle = SUBJECTS[options.model](options.device, False)
+    vlm, oracle = MODELS[options.model](options.device, False)
     dtype, rate = vlm.model.dtype, matmul_rate(options.device, vlm.model.dtype)
     device = torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{options.model}, {dtype}, {device}, {rate / 1e9:,.0f} GFLOP/s; {vars(options)}")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
+    unequal = 0.0
+    if "stage" in options.work:
+        unequal += stage_beside_stock(vlm, oracle, options)
     if "distil" in options.work:
         ours, plain = (time / 1000 for time in step_times(vlm, oracle, batch))
         print(f"A distillation step on {len(batch)} photos: {ours:.2f} s; plain peft: {plain:.2f} s\n")
@@ -95,12 +118,12 @@ def main() -> int:
         )
         print(f"Replies a second in batches of {len(batch)}: {'; '.join(rates)}\n")
 
-    print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|")
-    unequal = 0.0
+    if WORKLOADS.keys() & options.work:
+        print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|")
     for name in (name for name in WORKLOADS if name in options.work):
         if name == "tiled" and options.model == "smolvlm":
             del vlm, oracle
-            vlm, oracle = SUBJECTS[options.model](options.device, True)
+            vlm, oracle = MODELS[options.model](options.device, True)
         works = [WORKLOADS[name](vlm, oracle, photo) for photo in photos]
         flops = count_flops(works[0].engine)  # Also the engine's warm-up.
         works[0].stock[0]()

@@ -8,23 +8,25 @@ from PIL.Image import Image
 
 from benchmarks.workloads import CAPTION
 from oracle import Oracle
+from visual_depth import Cut
 from visual_depth.engine.adapters import PROJECTIONS, new_adapter
 from visual_depth.engine.distiller import Distiller
 from visual_depth.engine.meter import timed
 from visual_depth.engine.training import Example
 from visual_depth.engine.vlm import VLM
+from visual_depth.spec.requests import Turn
+from visual_depth.spec.settings import Training
 
 TARGET = list(range(200, 224))
 STEPS = 3  # The first warms up.
-SETTINGS = {"seed": 0, "learning_rate": 2e-4, "loss": "cross_entropy", "gradient_checkpointing": False}
 
 
 def step_times(vlm: VLM, oracle: Oracle, images: list[Image]) -> tuple[float, float]:
     """Milliseconds, ours and plain. We read vision features that were computed before; peft runs the tower."""
     cut = vlm.layers // 2
-    examples = [Example(vlm.encoder([image], CAPTION), TARGET) for image in images]
-    with new_adapter(vlm, cut, rank=16, alpha=32, dropout=0.05) as adapted:
-        distiller = Distiller(vlm.decoder, adapted, cut, SETTINGS | {"micro_batch_size": len(images)})
+    examples = [Example(vlm.encode(Turn((image,), CAPTION)), TARGET) for image in images]
+    with new_adapter(vlm, rank=16, alpha=32, dropout=0.05) as adapted:
+        distiller = Distiller(vlm.decoder, adapted, Cut(cut), Training(micro_batch_size=len(images)), seed=0)
         ours = min(timed(partial(distiller.step, examples))[1] for _ in range(STEPS))
 
     targets = rf".*(text|language)_model\..*\.({PROJECTIONS})"

@@ -9,17 +9,15 @@ from unittest.mock import patch
 
 import psutil
 import torch
-from visual_depth.engine.stepper import Stepper
 
-from visual_depth.engine import sweep
+from visual_depth.engine import generate
 from visual_depth.engine.encoder import Encoder
 from visual_depth.engine.meter import timed
 
 PHASES = (
     ("vision", Encoder, "see"),
-    ("prefill", sweep, "run_trunk"),
-    ("prefill", sweep, "run_branches"),
-    ("decode", Stepper, "advance"),
+    ("prefill", generate, "prefill"),
+    ("decode", generate, "search"),
 )
 
 

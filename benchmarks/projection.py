@@ -2,9 +2,13 @@
 
 import math
 from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from visual_depth.study.bundle import BUNDLE, load_config
-from visual_depth.study.estimate import TEXT_TOKENS, USUAL_IMAGE_TOKENS, estimates
+from visual_depth.study.estimate import TEXT_TOKENS, USUAL_IMAGE_TOKENS
+from visual_depth.study.jobs import Jobs
+from visual_depth.study.plan import work_of
 from visual_depth.study.resources import WEIGHTS_GB_PER_GPU, weights_gb
 from visual_depth.study.study import Study
 
@@ -13,13 +17,14 @@ FLOPS_PER_SECOND = 400e12
 SECONDS_PER_LAYER = 1e-3
 SECONDS_TO_LOAD_A_GB = 2
 NEW_TOKENS = 32
-# Each sample is decoded in about this many batches, one after the other.
-BATCHES = 3
+# A sample's prompt runs about this many times, with its controls.
+PREFILLS = 3
+ROWS_IN_A_WAVE = 512
 
 
-def gpu_hours(study: Study) -> Counter[str]:
+def gpu_hours(study: Study, scratch: Path) -> Counter[str]:
     hours: Counter[str] = Counter()
-    for stage, name, estimate in estimates(study):
+    for stage, name, estimate in work_of(Jobs(study, scratch), scratch):
         model = study.models[name]
         prompt = (model.entry.image_tokens or USUAL_IMAGE_TOKENS) + TEXT_TOKENS
         pairs = study.pairs("recovery" if stage == "distillation" else stage) if estimate.model_jobs else []
@@ -27,11 +32,11 @@ def gpu_hours(study: Study) -> Counter[str]:
         samples = sum(study.datasets[pair.dataset].count(counted) for pair in pairs if pair.model == name)
         # In passes of one token through the whole model. A substitution has a third of the layers left, on average.
         branch = prompt / 3 if stage == "substitution" else TEXT_TOKENS / 2
-        passes = BATCHES * samples * prompt + estimate.generations * (branch + NEW_TOKENS)
+        passes = PREFILLS * samples * prompt + estimate.generations * (branch + NEW_TOKENS)
         if stage == "distillation":  # Backward costs as much again, with frozen weights.
             adapters = len(study.adapter_cuts(name, "recovery"))
             passes += 2 * samples * prompt * study.config.recovery.epochs * adapters
-        steps = BATCHES * samples * NEW_TOKENS if estimate.generations else 0
+        steps = NEW_TOKENS * math.ceil(estimate.generations / ROWS_IN_A_WAVE)
         weights = weights_gb(model, on_gpu=True)
         seconds = (
             2e9 * model.billions * passes / FLOPS_PER_SECOND
@@ -44,6 +49,7 @@ def gpu_hours(study: Study) -> Counter[str]:
 
 
 if __name__ == "__main__":
-    projected = gpu_hours(Study(load_config(BUNDLE / "workflow/configs/paper.yaml")))
+    with TemporaryDirectory() as empty:
+        projected = gpu_hours(Study(load_config(BUNDLE / "workflow/configs/paper.yaml")), Path(empty))
     for label, amount in [*projected.items(), ("total", projected.total())]:
         print(f"{label:14}{amount:6,.0f}")

@@ -1,35 +1,48 @@
-"""The workflow's time and memory on the demo's charts, and on ten times as many: `python -m benchmarks.scaling`."""
+"""Each rule's time and memory on a study, and on one with ten times the samples: `python -m benchmarks.scaling`.
+
+The model is tiny and random, so that what grows is our own work and not the model's, which hides it.
+"""
 
 import json
 import subprocess
 import sys
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import polars as pl
 
+from tiny_models import save_tiny_model
+
 COUNTS = (8, 80)
-RULES = ("activations", "geometry", "truncation", "score")
 
 
-def study(samples: int) -> dict[str, float]:
-    """Seconds in all, then the peak megabytes of each rule's largest job, as Snakemake recorded them."""
+def study(model: Path, samples: int) -> pl.DataFrame:
+    """For each rule the seconds of all its jobs and the peak megabytes of the largest, as Snakemake recorded."""
+    dataset = {"name": "shapes", "format": "demo", "task": "choice", "limit": samples, "train_limit": samples}
+    config = {"models": [{"name": "tiny", "source": str(model)}], "datasets": [dataset | {"max_new_tokens": 8}]}
     with TemporaryDirectory() as folder:
-        charts = {"name": "charts", "format": "demo", "task": "short", "limit": samples, "max_new_tokens": 8}
-        Path(folder, "study.yaml").write_text(json.dumps({"datasets": [charts]}))
+        Path(folder, "study.yaml").write_text(json.dumps(config | {"recovery": {"cuts": [2]}}))
         command = [Path(sys.executable).with_name("visual-depth"), "run", "--config", "study.yaml"]
-        start = time.monotonic()
-        subprocess.run([*command, "fig_geometry", "fig_truncation"], cwd=folder, check=True, capture_output=True)
-        figures = {"seconds": time.monotonic() - start}
-        for rule in RULES:
-            records = Path(folder, "results", "logs", rule).rglob("*.tsv")
-            figures[f"{rule} MB"] = max(float(pl.read_csv(file, separator="\t")["max_rss"][0]) for file in records)
-    return figures
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        logs = Path(folder, "results", "logs")
+        jobs = [
+            pl.read_csv(file, separator="\t", null_values=["NA", "-"], infer_schema=False)
+            .select(pl.col("s", "max_rss").cast(pl.Float64))
+            .with_columns(rule=pl.lit(file.relative_to(logs).parts[0].removesuffix(".tsv")))
+            for file in logs.rglob("*.tsv")
+        ]
+    return (
+        pl.concat(jobs).group_by("rule").agg(seconds=pl.sum("s"), megabytes=pl.max("max_rss").fill_null(float("nan")))
+    )
 
 
 if __name__ == "__main__":
-    few, many = map(study, COUNTS)
-    print(f"| | {COUNTS[0]} samples | {COUNTS[1]} samples | ratio |\n|---|---|---|---|")
-    for name in few:
-        print(f"| {name} | {few[name]:,.0f} | {many[name]:,.0f} | {many[name] / few[name]:.2f} |")
+    with TemporaryDirectory() as scratch:
+        tiny = save_tiny_model("llava", Path(scratch), 0)
+        few, many = (study(tiny, count) for count in COUNTS)
+    print(f"{COUNTS[0]} and {COUNTS[1]} samples\n\n| rule | seconds | ratio | MB | ratio |\n|---|---|---|---|---|")
+    for rule, seconds, megabytes, more_seconds, more_megabytes in few.join(many, on="rule").sort("rule").iter_rows():
+        print(
+            f"| `{rule}` | {seconds:.0f}, {more_seconds:.0f} | {more_seconds / seconds:.1f} "
+            f"| {megabytes:,.0f}, {more_megabytes:,.0f} | {more_megabytes / megabytes:.2f} |"
+        )

@@ -1,4 +1,4 @@
-"""Each workload as the engine does it, and as a list of stock calls that do the same."""
+"""Each workload on one photo, as the engine does it, and as a list of stock calls that do the same."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from PIL.Image import Image
-from visual_depth.engine.strategies import Greedy, Sampling
-from visual_depth.spec.variants import Variant
 
 from oracle import Oracle
-from visual_depth import Cut, Substitute
-from visual_depth.engine.beams import Beams
+from visual_depth import Cut, Method, Substitute
+from visual_depth.engine.generate import replies_to
 from visual_depth.engine.vlm import VLM
 from visual_depth.measures.geometry import measure
+from visual_depth.spec.requests import Request, Turn
+from visual_depth.spec.strategies import Beams, Greedy, Sampling
 
 CAPTION = "Describe the image in one line."
 QUESTION = "What is the main subject of the image? Answer briefly."
@@ -26,12 +26,12 @@ class Work:
     stock: list[Callable[[], Any]]  # One call for each of the engine's results; None where none can be equal.
 
 
-def _stock(oracle: Oracle, image: Image, text: str, variant: Variant | None, length: int, **options: Any) -> Any:
+def _stock(oracle: Oracle, image: Image, text: str, variant: Method | None, length: int, **options: Any) -> Any:
     tokens = oracle.generate(oracle.inputs([image], text), variant, length, **options)
     return None if options.get("do_sample") else tokens
 
 
-def _sweep(variants: list[Variant], text: str, length: int, vlm: VLM, oracle: Oracle, image: Image) -> Work:
+def _sweep(variants: list[Method], text: str, length: int, vlm: VLM, oracle: Oracle, image: Image) -> Work:
     return Work(
         lambda: [output.token_ids for output in vlm.sweep([image], text, variants, length)],
         [partial(_stock, oracle, image, text, variant, length) for variant in variants],
@@ -49,7 +49,7 @@ def uncut(vlm: VLM, oracle: Oracle, image: Image) -> Work:
 def grid(vlm: VLM, oracle: Oracle, image: Image) -> Work:
     states = range(0, vlm.layers + 1, 2)
     pairs = [(source, target) for target in states for source in states if source < target]
-    variants: list[Variant] = [Substitute(modality, *pair) for modality in ("image", "text") for pair in pairs]
+    variants: list[Method] = [Substitute(modality, *pair) for modality in ("image", "text") for pair in pairs]
     return _sweep(variants, CAPTION, 32, vlm, oracle, image)
 
 
@@ -60,8 +60,8 @@ def decoding(vlm: VLM, oracle: Oracle, image: Image) -> Work:
     options = [{}, {"num_beams": 4}, *({"do_sample": True, "top_k": 0, **each} for each in SAMPLERS for _ in "abc")]
 
     def engine() -> list[list[int]]:
-        outputs = vlm.generate([vlm.encoder([image], CAPTION)], cuts, strategies)[0]
-        return [output.token_ids for by_strategy in outputs for output in by_strategy]
+        requests = [Request(Turn((image,), CAPTION), cut, strategy) for cut in cuts for strategy in strategies]
+        return [reply.token_ids for reply in replies_to(vlm, requests)]
 
     return Work(engine, [partial(_stock, oracle, image, CAPTION, cut, 32, **each) for cut in cuts for each in options])
 
@@ -80,7 +80,6 @@ def geometry(vlm: VLM, oracle: Oracle, image: Image) -> Work:
 
 WORKLOADS: dict[str, Callable[[VLM, Oracle, Image], Work]] = {
     "caption": partial(all_cuts, CAPTION, 32),
-    "token": partial(all_cuts, QUESTION, 1),
     "grid": grid,
     "decoding": decoding,
     "uncut": uncut,

@@ -39,7 +39,9 @@ class Oracle:
             sequence = self.model.generate(
                 **inputs, max_new_tokens=max_new_tokens, repetition_penalty=1.0, **{"do_sample": False, **options}
             )
-        tokens = sequence[0, inputs["input_ids"].shape[1] :].tolist()
+        return self.up_to_the_end(sequence[0, inputs["input_ids"].shape[1] :].tolist())
+
+    def up_to_the_end(self, tokens):
         ends = self.model.generation_config.eos_token_id
         ends = ends if isinstance(ends, list) else [ends]
         return tokens[: next((at for at, token in enumerate(tokens) if token in ends), None)]

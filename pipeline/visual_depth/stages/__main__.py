@@ -1,11 +1,10 @@
-"""What each rule runs: `python -m visual_depth.stages RULE --settings JSON --input NAME PATH ... --output NAME PATH`."""
+"""What each rule runs: `python -m visual_depth.stages`, with the words of `Job.arguments`."""
 
 import argparse
 import gc
 import logging
 import os
 import sys
-from importlib import import_module
 from pathlib import Path
 
 from visual_depth import gpus
@@ -38,24 +37,13 @@ def main() -> int:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from visual_depth.experiments import reuse
-    from visual_depth.spec.jobs import GENERATING_RULES, SETTINGS_OF
-    from visual_depth.stages.progress import report
-    from visual_depth.store.atomic import remove_drafts
+    from visual_depth.spec.jobs import SETTINGS_OF
+    from visual_depth.stages import dispatch
     from visual_depth.store.job import Job
 
-    rule, inputs = arguments.rule, {name: paths for name, *paths in arguments.input}
+    rule, inputs, outputs = arguments.rule, {name: paths for name, *paths in arguments.input}, dict(arguments.output)
     settings = SETTINGS_OF[rule].model_validate_json(arguments.settings)
-    job = Job(rule, settings, arguments.root, inputs, dict(arguments.output), arguments.budget_mb, arguments.source)
-    for name in job.outputs:
-        remove_drafts(job.output(name))
-    job.footers  # noqa: B018 - verifies the inputs before any work is done
-    if earlier := reuse.earlier_result(job):
-        reuse.restore(job, earlier)
-        report(job, "kept, since nothing that the model sees has changed")
-    else:
-        reuse.discard(job)
-        import_module(f"visual_depth.stages.{'generate' if rule in GENERATING_RULES.values() else rule}").run(job)
+    dispatch.run(Job(rule, settings, arguments.root, inputs, outputs, arguments.budget_mb, arguments.source))
 
 
 def _arguments() -> argparse.Namespace:

@@ -34,7 +34,7 @@ class Freshness:
         return self._reasons[path]
 
     def is_settled(self, job: Job[Any]) -> bool:
-        """Whether nothing calls for `job`: it is up to date, or its activations were deleted once they were measured."""
+        """Whether nothing calls for `job`: it is up to date, or its activations were measured and deleted."""
         path = next(iter(job.outputs.values()))
         if job.rule == "activations" and not job.output().exists():
             path = path.replace("activations", "measurements", 1)

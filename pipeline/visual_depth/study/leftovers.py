@@ -42,6 +42,9 @@ class Leftover:
 def leftovers(jobs: Jobs, scratch: Path) -> list[Leftover]:
     foresight = Foresight(jobs, scratch)
     shards = [foresight.shard(job) for job in foresight.generating() if _has_replies(job)]
+    for job in (shard.job for shard in shards):
+        if not job.input("models").exists():  # Without its pinned revision, none of a model's replies would be known.
+            raise InputError(f"{job.input('models')} is missing: run the study before you clean it")
     return [*_results(jobs), *_replies(jobs.root, shards), *_features(jobs, foresight), *_remains(jobs, foresight)]
 
 

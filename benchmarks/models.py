@@ -11,9 +11,11 @@ from oracle import Oracle
 from visual_depth import load_model
 from visual_depth.engine.vlm import VLM
 from visual_depth.families.registry import FAMILIES
+from visual_depth.spec.entries import Dataset
+from visual_depth.tasks.images import open_image
+from visual_depth.tasks.sources import read_samples
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PHOTOS = ("chelsea", "coffee", "astronaut", "rocket", "camera", "coins", "clock")
 ONE_TILE = {"do_image_splitting": False}
 FIVE_TILES = {"do_image_splitting": True, "size": {"longest_edge": 1024}}
 DECODER_KEYS = (
@@ -27,11 +29,10 @@ DECODER_KEYS = (
 
 
 def pictures(model: str, count: int) -> list[Image.Image]:
-    if model != "smolvlm":  # Noise will do for random weights, and needs no package.
+    if model != "smolvlm":  # Noise will do for random weights.
         return [tiny_models.picture(seed, 672, 672) for seed in range(count)]
-    from skimage import data
-
-    return [Image.fromarray(getattr(data, name)()).convert("RGB") for name in PHOTOS[:count]]
+    photos = Dataset(name="photos", format="demo", task="caption", limit=count)
+    return [open_image(sample.images[0]) for sample in read_samples(photos, 0, "evaluation")]
 
 
 def smolvlm(device: str, tiled: bool) -> tuple[VLM, Oracle]:
@@ -69,8 +70,9 @@ def _random(
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForImageTextToText.from_config(type(tiny).from_dict(config), dtype=torch.bfloat16)
+    model.unused_weights = []
     model.generation_config.eos_token_id = processor.tokenizer.eos_token_id
     return VLM(model, processor, FAMILIES[tiny.model_type], {}, None), Oracle(model, processor)
 
 
-SUBJECTS = {"smolvlm": smolvlm, "llava-7b": llava_7b, "qwen-7b": qwen_7b}
+MODELS = {"smolvlm": smolvlm, "llava-7b": llava_7b, "qwen-7b": qwen_7b}

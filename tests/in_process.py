@@ -1,0 +1,60 @@
+"""A study's jobs run one after another in this process, as the workflow would choose them, without Snakemake."""
+
+from collections import Counter
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from visual_depth.engine.decoder import Decoder
+from visual_depth.spec.config import parse_config
+from visual_depth.stages import dispatch, loaded_model
+from visual_depth.study.freshness import Freshness
+from visual_depth.study.jobs import Jobs
+from visual_depth.study.stock import keep_what_still_serves
+from visual_depth.study.study import Study
+
+
+def jobs_of(config):
+    return Jobs(Study(parse_config(config)))
+
+
+def outdated(config, *targets):
+    """The jobs that must run, each after those that it needs."""
+    jobs, found = jobs_of(config), {}
+    freshness = Freshness(jobs)
+
+    def visit(path):
+        job = jobs.making(path)
+        if job.output() not in found and freshness.why_outdated(path):
+            for each in job.all_inputs:
+                visit(each)
+            found[job.output()] = job
+
+    for target in targets:
+        visit(target)
+    return list(found.values())
+
+
+def make(config, *targets):
+    """Gives the models loaded, and the layer calls and tokens that the decoder ran."""
+    to_run = outdated(config, *targets)
+    keep_what_still_serves(to_run, Freshness(jobs_of(config)))
+    with counting() as counts:
+        for job in to_run:
+            dispatch.run(job)
+    return counts
+
+
+@contextmanager
+def counting():
+    counts, run_layer, load_model = Counter(), Decoder.run_layer, loaded_model.load_model
+
+    def counted_layer(decoder, layer, hidden, *more, **options):
+        counts.update(calls=1, tokens=hidden.shape[:-1].numel())
+        return run_layer(decoder, layer, hidden, *more, **options)
+
+    def counted_load(*arguments, **options):
+        counts.update(loads=1)
+        return load_model(*arguments, **options)
+
+    with patch.object(Decoder, "run_layer", counted_layer), patch.object(loaded_model, "load_model", counted_load):
+        yield counts
