@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,7 @@ def load_processor(folder: Path, options: Mapping[str, Any]) -> tuple[Any, dict[
     # Qwen's writes the checkpoint's pixel limits into the `size` that it is given, so it gets a copy.
     processor = AutoProcessor.from_pretrained(folder, **deepcopy(dict(options)))
     image_processor = processor.image_processor
-    per_call = {name: value for name, value in options.items() if name in _image_options(type(image_processor))}
+    per_call = {name: value for name, value in options.items() if name in _image_options(processor)}
     for name in sorted(options.keys() - per_call.keys() - BACKENDS):
         if name not in vars(processor):
             raise _not_an_option(processor, name, also=[key for key in vars(processor) if key[0] != "_"])
@@ -57,7 +56,7 @@ def load_processor(folder: Path, options: Mapping[str, Any]) -> tuple[Any, dict[
 
 def process(processor: Any, text: str, images: Sequence[Image], options: Mapping[str, Any]) -> dict[str, Tensor]:
     """What the stock model would be called with. `text` has been through the chat template."""
-    for name in sorted(options.keys() - _image_options(type(processor.image_processor))):
+    for name in sorted(options.keys() - _image_options(processor)):
         raise _not_an_option(processor, name)
     stated = _with_pixel_limits(processor, options) if _counts_pixels(processor) else options
     start = processor.tokenizer.bos_token
@@ -75,19 +74,19 @@ def process(processor: Any, text: str, images: Sequence[Image], options: Mapping
     return dict(inputs)
 
 
-@cache
-def _image_options(image_processor: Any) -> frozenset[str]:
-    """Those that it acts on. It accepts more, which end in a `**kwargs` that nothing reads."""
+def _image_options(processor: Any) -> set[str]:
+    """Those that its image processor acts on. It accepts more, which end in a `**kwargs` that nothing reads."""
+    image_processor = processor.image_processor
     steps = ("process_image", "_preprocess_image_like_inputs", "_preprocess")
     read = {name for step in steps for name in inspect.signature(getattr(image_processor, step)).parameters}
-    return frozenset(image_processor.valid_kwargs.__annotations__.keys() & {*read, *PIXEL_LIMITS} - {"return_tensors"})
+    return ({*read, *PIXEL_LIMITS} - {"return_tensors"}) & image_processor.valid_kwargs.__annotations__.keys()
 
 
 def _not_an_option(processor: Any, name: str, also: Sequence[str] = ()) -> InputError:
     kind = type(processor.image_processor)
     if name in kind.valid_kwargs.__annotations__:
         return InputError(f"processor: '{name}' has no effect on this model, whose {kind.__name__} ignores it")
-    closest = nearest(name, [*_image_options(kind), *also])
+    closest = nearest(name, [*_image_options(processor), *also])
     return InputError(f"processor: unknown key '{name}'; the nearest valid key is '{closest}'")
 
 
@@ -100,14 +99,14 @@ def _check_switches(processor: Any, options: Mapping[str, Any]) -> None:
 
 
 def _counts_pixels(processor: Any) -> bool:
-    return "max_pixels" in _image_options(type(processor.image_processor))
+    return "max_pixels" in _image_options(processor)
 
 
 def _edges(options: Mapping[str, Any]) -> dict[str, int]:
     size = options.get("size") or {}
     if not isinstance(size, Mapping) or size.keys() - {*PIXEL_LIMITS, *PIXEL_LIMITS.values()}:
         raise InputError(f"processor: this model's 'size' takes shortest_edge and longest_edge, in pixels, not {size}")
-    return {PIXEL_LIMITS.get(name, name): value for name, value in size.items()}
+    return {PIXEL_LIMITS.get(name) or name: value for name, value in size.items()}
 
 
 def _with_pixel_limits(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
