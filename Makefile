@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+WITH_EXTRA := .venv/.lmms-eval
 
 .PHONY: run test lint bench install
 
 run: install
 	$(BIN)/snakemake all
 
-test: lint
+test: lint $(WITH_EXTRA)
 	$(BIN)/pytest
 
 lint: install
@@ -26,4 +27,8 @@ $(INSTALLED): envs/requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement envs/requirements.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+$(WITH_EXTRA): envs/lmms-eval.txt $(INSTALLED)
+	$(BIN)/pip install --quiet --requirement envs/lmms-eval.txt --constraint envs/requirements.txt
 	touch $@

@@ -34,6 +34,9 @@ def _parser() -> argparse.ArgumentParser:
     init = command("init", "init", "write a commented config to start from")
     init.add_argument("path", type=Path, nargs="?", default=Path("config.yaml"))
     command("plan", "plan", "print the jobs, generations, disk and device memory of a study", with_config=True)
+    preview = command("preview", "preview", "print the first samples as the model will get them", with_config=True)
+    preview.add_argument("--dataset", help="by default, each of them")
+    preview.add_argument("--samples", type=int, default=3, help="how many of each dataset")
     command("prefetch", "prefetch", "download a study's models and datasets, for offline nodes", with_config=True)
 
     audit = command("audit", "audit", "verify every stored file; exit 1 if one is damaged")

@@ -137,7 +137,7 @@ def test_every_bad_row_is_reported_with_its_cause():
 
 
 def test_rows_that_cannot_serve_the_task_are_reported_with_the_other_bad_rows():
-    message = refusal(table("image,question,A,B\na.png,?,x,y\na.png,,x,y\na.png,?,,\ngone.png,?,x,y"))
+    message = refusal(table("image,question,A,B,answer\na.png,?,x,y\na.png,,x,y\na.png,?,,,B\ngone.png,?,x,y"))
     assert "row 3: the question is empty" in message
     assert "row 4: it has no options" in message
     assert "row 5: the image 'gone.png' is missing" in message
@@ -156,7 +156,8 @@ def test_rows_that_cannot_serve_the_task_are_reported_with_the_other_bad_rows():
         ("t.jsonl", '{"image": "a.png"}\n{"image": \n', "row 2: not valid JSON"),
         ("t.jsonl", '["a.png"]', "row 1: expected an object"),
         ("t.parquet", "image", "not a readable Parquet file"),
-        ("t.xlsx", "", "ends in one of .csv"),
+        ("t.xlsx", "", "not a readable Excel workbook"),
+        ("t.xls", "", "ends in one of .csv"),
     ],
 )
 def test_an_unusable_file_is_refused_with_its_cause(name, content, cause):

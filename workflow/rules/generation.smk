@@ -60,9 +60,15 @@ for module, generating in GENERATING_RULES.items():
             model_command("{rule}")  # Snakemake reads this line when the job runs, long after the loop.
 
 
+def benchmark_rows(wildcards):
+    is_benchmark = study.datasets[wildcards.dataset].entry.format == "lmms-eval"
+    return [at(f"samples/{wildcards.dataset}/evaluation.parquet")] if is_benchmark else []
+
+
 rule score:
     input:
         lambda w: shards(f"generations/{w.stage}", pair_of(w), w.stage),
+        benchmark_rows,
     output:
         at("scores/{stage}/{model}/{dataset}.parquet"),
     params:

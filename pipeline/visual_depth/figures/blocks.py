@@ -11,7 +11,13 @@ from visual_depth.figures.sheet import Block, Row
 from visual_depth.spec.names import MAIN_METRIC
 
 SMALL_N = 30
-TASKS = {"caption": "captions", "short": "short answers", "choice": "multiple choice"}
+TASKS = {
+    "caption": "captions",
+    "short": "short answers",
+    "open": "long answers",
+    "choice": "multiple choice",
+    "benchmark": "benchmark",
+}
 X_LABELS = {
     "cut": ("Cut (layers that see the image)", "Cut (% of depth)"),
     "layer": ("State (layers applied)", "State (% of depth)"),

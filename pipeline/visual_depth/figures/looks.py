@@ -57,6 +57,7 @@ METRICS = {
     "rougeL": Look("ROUGE-L", SKY, "--", minor=True),
     "exact_match": Look("Exact match", RED),
     "relaxed_accuracy": Look("Relaxed accuracy", ORANGE, "--"),
+    "benchmark_score": Look("Benchmark score", RED),
     "choice_match": Look("Choice match", GREEN),
     "index_answer_match": Look("Index and answer match", PURPLE, "--"),
 }

@@ -3,11 +3,14 @@
 from typing import Literal, get_args
 
 Stage = Literal["geometry", "substitution", "truncation", "recovery", "decoding", "cost", "reasoning"]
-Task = Literal["caption", "short", "choice"]
-Format = Literal["demo", "folder", "table", "blink", "chartqa", "flickr8k", "m3cot"]
+Task = Literal["caption", "short", "open", "choice", "benchmark"]
+Format = Literal["demo", "folder", "table", "blink", "chartqa", "flickr8k", "m3cot", "lmms-eval"]
 Split = Literal["evaluation", "training"]
 # How a sample is put to the model. A choice question has three forms; the other tasks have one.
-Form = Literal["caption", "short", "letter", "index_answer", "chain"]
+Form = Literal["caption", "short", "open", "letter", "index_answer", "chain", "benchmark"]
+# What a column of a user's table can hold.
+Role = Literal["image", "id", "hint", "question", "choices", "answer", "caption", "split", "subset"]
+AnswerStyle = Literal["letters", "texts", "indexes_from_0", "indexes_from_1"]
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 STRATEGIES = ("greedy", "beam", "nucleus", "top_k", "temperature")
@@ -16,7 +19,13 @@ MODALITIES = ("image", "text", "text_without_sink")
 # Stands for the dataset in the recommendation's rows that serve every dataset.
 ALL_TASKS = "all tasks"
 
-MAIN_METRIC = {"caption": "semantic_similarity", "short": "exact_match", "choice": "choice_match"}
+MAIN_METRIC = {
+    "caption": "semantic_similarity",
+    "short": "exact_match",
+    "open": "semantic_similarity",
+    "choice": "choice_match",
+    "benchmark": "benchmark_score",
+}
 GEOMETRY_METRICS = (
     "entropy",
     "effective_rank",
@@ -33,11 +42,16 @@ MATCH_METRICS = (
     "index_answer_match",
     "exact_match",
     "relaxed_accuracy",
+    "vqa_accuracy",
+    "anls",
+    "yes_no_accuracy",
+    "benchmark_score",
     "semantic_similarity",
     "bleu",
     "rouge1",
     "rouge2",
     "rougeL",
+    "cider",
 )
 # Need no truth; tables list them as against base.
 OUTPUT_METRICS = ("first_token_kl", "letter_mass", "unparsed_rate")

@@ -5,7 +5,7 @@ from typing import Any
 from visual_depth.spec.entries import Dataset
 from visual_depth.stages.job import Job
 from visual_depth.store.parquet import Row, digest_of
-from visual_depth.tasks.prompts import FORMS, prompt_for
+from visual_depth.tasks.prompts import forms_of, prompt_for
 from visual_depth.tasks.sample import Sample
 from visual_depth.tasks.sources import read_samples, subset_sizes
 
@@ -15,7 +15,7 @@ def run(job: Job) -> None:
     dataset = Dataset(**settings["entry"])
 
     def row(sample: Sample) -> Row:
-        prompt = prompt_for(sample, FORMS[settings["task"]][0], dataset.prompt)
+        prompt = prompt_for(sample, forms_of(sample, settings["task"])[0], dataset.prompt, dataset.template)
         return {**vars(sample), "sample": sample.id, "image": sample.image_key, "prompt": prompt}
 
     origin = {"format": dataset.format, "source": dataset.source, "fingerprint": digest_of(settings)}

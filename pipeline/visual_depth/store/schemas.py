@@ -60,6 +60,8 @@ _COLUMNS = {
         "truth": TEXTS,
         "prompt": TEXT,
         "images": pa.list_(pa.large_binary()),
+        "group": TEXT,
+        "doc": TEXT,
     },
     "model": {"model": TEXT, "source": TEXT, "revision": TEXT, "family": TEXT, "layers": INT},
     "self_check": {"sample": TEXT, "difference": FLOAT, "tolerance": FLOAT},

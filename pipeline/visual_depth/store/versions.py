@@ -16,7 +16,7 @@ RULE_VERSIONS = {
     "decoding": 1,
     "pruning": 1,
     "cost": 1,
-    "score": 1,
+    "score": 2,
     "tables": 1,
     "recommendation": 1,
     "claims": 1,

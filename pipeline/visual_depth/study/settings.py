@@ -9,6 +9,8 @@ from visual_depth.study.study import Pair, Study
 from visual_depth.verdicts.metric import metric_files
 
 Settings = dict[str, Any]
+# Left out at their defaults, so that samples stored before these keys existed stay current.
+LATER_KEYS = {"benchmark", "columns", "images", "answers_are", "template", "system"}
 
 
 def for_model(study: Study, name: str) -> Settings:
@@ -24,7 +26,9 @@ def for_samples(study: Study, name: str, split: Split) -> Settings:
     if split == "training" or dataset.entry.limit is None:
         keys.add("train_limit")
     return {
-        "entry": dataset.entry.model_dump(include=keys),
+        "entry": dataset.entry.model_dump(include=keys)
+        | dataset.entry.model_dump(include=LATER_KEYS, exclude_defaults=True),
+        **({"reading": 2} if dataset.survey.reading.revised else {}),
         "split": split,
         "task": dataset.survey.task,
         "seed": study.config.seed,

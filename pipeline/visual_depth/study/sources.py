@@ -12,7 +12,8 @@ from visual_depth.families.registry import family_of, text_config
 from visual_depth.spec.entries import Dataset, Model
 from visual_depth.spec.names import Split
 from visual_depth.study.fingerprints import fingerprint
-from visual_depth.tasks.sources import Survey, survey
+from visual_depth.study.surveys import remembered_survey
+from visual_depth.tasks.survey import Survey
 
 # LLaVA-1.5-7B's config.json leaves its decoder at transformers' defaults.
 LLAMA_DEFAULTS = {"num_hidden_layers": 32, "hidden_size": 4096}
@@ -76,11 +77,16 @@ class StudyDataset:
 
     @cached_property
     def survey(self) -> Survey:
-        return survey(self.entry, self.seed)
+        return remembered_survey(self.entry, self.seed)
 
     @property
     def max_new_tokens(self) -> int:
-        return self.entry.max_new_tokens or (16 if self.survey.task == "short" else 32)
+        return self.entry.max_new_tokens or self.survey.max_new_tokens
+
+    @property
+    def system(self) -> str | None:
+        """The config's system prompt, or else that of the table's chats."""
+        return self.survey.reading.system if self.entry.system is None else self.entry.system or None
 
     @cached_property
     def fingerprints(self) -> dict[Split, str | None]:

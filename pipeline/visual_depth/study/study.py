@@ -59,6 +59,7 @@ class Study:
 
     def notices(self) -> Iterator[str]:
         for name, dataset in self.datasets.items():
+            yield dataset.survey.describe(name)
             for stage in dataset.entry.stages or ():
                 if reason := dataset.unsuited(stage):
                     yield f"Dataset '{name}' is left out of {stage}: {reason}."

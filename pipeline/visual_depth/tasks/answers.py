@@ -7,7 +7,16 @@ from string import ascii_uppercase
 TAG = re.compile(r"</?\s*[A-Za-z][\w ]*>")
 _LEAD_IN = r"(?i:(?:the )?(?:correct |right )?(?:answer|option)(?: is)?\s*:?\s*)?"
 # A letter counts only in brackets, before punctuation or alone: "A dog" and "Based on" name no option.
-_OPTION = re.compile(rf"[\s*]*{_LEAD_IN}[\s*]*(?:\(([A-Z])\)[.:]?|([A-Z])\**(?:[.:),]|\s*\n|\s*$))(.*)", re.DOTALL)
+_OPTION = re.compile(
+    rf"[\s*]*{_LEAD_IN}[\s*]*(?:[(\[]([A-Z])[)\]][.:]?|([A-Z])\**(?:[.:),]|\s*\n|\s*$))(.*)", re.DOTALL
+)
+# After "the answer is", a word may follow the letter too, unless that could be an article or a pronoun.
+_STATED = re.compile(
+    r"(?i:\b(?:answer|(?:correct|right|best) (?:option|choice))\b[\s*]{0,4}(?:is\b[\s*]{0,4}:?|:)"
+    r"[\s*]{0,4}(?:option |choice )?)"
+    r"(?:[(\[]([A-Z])[)\]]|(?![AI] (?!because|since|as\b|which\b)\w)([A-Z])(?![\w'-]|\.\w))"
+    r"(?!,? (?:or|and) [(\[]?[A-Z]\b|/)\**[.:),]?"
+)
 RELAXED_TOLERANCE = 0.05
 LOOP_WORDS = 12
 
@@ -17,11 +26,14 @@ def normalised(text: str) -> str:
 
 
 def parse_option(text: str, options: int) -> tuple[str, str] | None:
-    """The letter that `text` starts with, and the normalised rest."""
-    match = _OPTION.match(text)
-    if not match or (letter := match[1] or match[2]) not in ascii_uppercase[:options]:
+    """The letter that `text` starts with, or else the last that it states as its answer, and the normalised rest."""
+    if match := _OPTION.match(text):
+        letter, rest = match[1] or match[2], match[3]
+    elif stated := list(_STATED.finditer(text)):
+        letter, rest = stated[-1][1] or stated[-1][2], text[stated[-1].end() :]
+    else:
         return None
-    return letter, normalised(match[3])
+    return (letter, normalised(rest)) if letter in ascii_uppercase[:options] else None
 
 
 def relaxed_match(text: str, truth: str) -> bool:

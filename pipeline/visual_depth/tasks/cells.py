@@ -39,7 +39,14 @@ def items(cell: Any) -> list[Any]:
 def texts(cell: Any) -> tuple[str, ...]:
     """Accepted answers. Written out, only a list of quoted texts is several: [2013, 2016] is one answer."""
     several = not isinstance(cell, str) or re.match(r"\s*\[\s*['\"\]]", cell)
-    return tuple(filter(None, map(text, items(cell) if several else [cell])))
+    several = several or re.match(r"""\s*\[\s*\{\s*['"]answer""", cell)
+    return tuple(filter(None, map(_answer, items(cell) if several else [cell])))
+
+
+def _answer(item: Any) -> str:
+    """VQAv2's answers and Karpathy's captions are objects."""
+    fields = [name for name in ("answer", "caption", "raw", "text") if isinstance(item, dict) and name in item]
+    return text(item[fields[0]] if fields else item)
 
 
 def images(cell: Any) -> list[bytes | str]:

@@ -36,11 +36,22 @@ def shuffled(records: Iterable[Record], seed: str) -> list[Record]:
     def rank(name: str) -> bytes:
         return sha256(f"{seed}/{name}".encode()).digest()
 
+    groups = defaultdict(list)
+    for record in records:
+        groups[record.group or record.id].append(record)
     subsets = defaultdict(list)
-    for record in sorted(records, key=lambda record: rank(record.id)):
-        subsets[record.subset].append(record)
+    for name in sorted(groups, key=rank):
+        subsets[groups[name][0].subset].append(groups[name])
     turns = zip_longest(*(subsets[name] for name in sorted(subsets, key=rank)))
-    return [record for record in chain.from_iterable(turns) if record]
+    return [record for group in chain.from_iterable(turns) for record in group or ()]
+
+
+def _whole_groups(records: list[Record], limit: int | None) -> list[Record]:
+    """The first records, less those of a group that the limit would part."""
+    parted = records[limit].group if limit and limit < len(records) else ""
+    if not (kept := [record for record in records[:limit] if not parted or record.group != parted]):
+        raise InputError(f"limit {limit} is less than one group of rows that are scored together; raise it")
+    return kept
 
 
 def _apart_from(others: list[Record], records: Iterable[Record]) -> Iterator[Record]:
@@ -75,7 +86,7 @@ class Draw:
                     f"train_limit {self.dataset.train_limit} leaves none of the {len(self.pool)} samples "
                     "for evaluation, since the two never share an image; lower it, or set `limit`"
                 )
-        return Part(records[: self.dataset.limit], self.listing.evaluation.files)
+        return Part(_whole_groups(records, self.dataset.limit), self.listing.evaluation.files)
 
     @cached_property
     def training(self) -> Part:

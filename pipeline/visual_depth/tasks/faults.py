@@ -1,5 +1,6 @@
 """Reporting everything that is wrong with a source at once."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,7 +13,7 @@ class Faults:
     """Gathers the errors of each `at` block, and raises them together when its own block ends."""
 
     def __init__(self) -> None:
-        self._found: list[str] = []
+        self._found: list[tuple[str, InputError]] = []
 
     def __enter__(self) -> "Faults":
         return self
@@ -20,7 +21,7 @@ class Faults:
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
         if raised or not self._found:
             return
-        lines = self._found[:MAX_SHOWN]
+        lines = [f"{where}: {error}" for where, error in sorted(self._found, key=_place)[:MAX_SHOWN]]
         if len(self._found) > MAX_SHOWN:
             lines.append(f"and {len(self._found) - MAX_SHOWN:,} more")
         heading = [f"{len(self._found):,} problems:"] if len(lines) > 1 else []
@@ -31,7 +32,12 @@ class Faults:
         try:
             yield
         except InputError as error:
-            self._found.append(f"{where}: {error}")
+            self._found.append((where, error.with_traceback(None)))
+
+
+def _place(fault: tuple[str, InputError]) -> tuple[str, int]:
+    file, _, row = fault[0].partition(", row ")
+    return file, int(number[0]) if (number := re.match(r"\d+", row)) else 0
 
 
 def quoted(text: str) -> str:

@@ -57,7 +57,9 @@ def split_tables(origin: Origin, split: str, config: str | None = None) -> list[
     if isinstance(origin, Hub):
         splits = _load(origin, config)
         name = " ".join(filter(None, (origin.id, config, split)))
-        return [Table(name, None, partial(_hub_rows, splits[split]))] if split in splits else []
+        if split not in splits:
+            return []
+        return [Table(name, None, partial(_hub_rows, splits[split]), lambda: splits[split].column_names)]
     patterns = (f"{split}.parquet", f"{split}-*.parquet", f"{split}/*.parquet")
     files = {path for pattern in patterns for depth in ("", "*/") for path in origin.glob(depth + pattern)}
     return [open_table(path) for path in sorted(files) if not path.name.startswith(".")]

@@ -1,5 +1,6 @@
 """Fitting a source's records to the task that a study asks of them."""
 
+import re
 from dataclasses import replace
 
 from visual_depth.errors import InputError
@@ -12,6 +13,8 @@ MAX_PROMPT_CHARACTERS = 50_000
 
 
 def implied_task(records: list[Record]) -> Task:
+    if any(record.doc for record in records):
+        return "benchmark"
     if any(record.choices for record in records):
         return "choice"
     return "short" if any(record.question for record in records) else "caption"
@@ -21,9 +24,15 @@ def settled_task(dataset: Dataset, implied: Task) -> Task:
     """The stated task if the source can serve it; by default the source's own."""
     if dataset.task == "choice" and implied != "choice":
         raise InputError("task 'choice' needs options (a `choices` column, or A, B, ...); the source has none")
-    if dataset.task == "short" and implied == "caption" and not dataset.prompt:
-        raise InputError("the source has no questions, so task 'short' needs a `prompt` to ask of each image")
-    return dataset.task or implied
+    if dataset.task in ("short", "open") and implied == "caption" and not dataset.own_question:
+        raise InputError(f"the source has no questions, so task '{dataset.task}' needs a `prompt` to ask of each image")
+    task = dataset.task or implied
+    filled = {"{question}": task != "caption" and implied != "caption", "{options}": task == "choice"}
+    for field, is_filled in filled.items() if dataset.template else ():
+        if is_filled != (field in (dataset.template or "")):
+            cause = "lacks {}, so the model would not see it" if is_filled else "has {}, but there is none to fill in"
+            raise InputError(f"for task '{task}' on this source, `template` {cause.format(field)}")
+    return task
 
 
 def posed(records: list[Record], task: Task) -> list[Record]:
@@ -35,15 +44,17 @@ def _pose(record: Record, task: Task) -> Record:
     if task == "caption":
         asks = record.question or record.choices
         return replace(record, question="", choices=(), answers=record.captions or (() if asks else record.answers))
-    if task == "short" and record.choices:
-        answers = tuple(record.choices[ord(letter) - ord("A")] for letter in record.answers)
-        return replace(record, choices=(), answers=answers)
+    if task in ("short", "open") and record.choices:
+        answers = dict.fromkeys(record.choices[ord(letter) - ord("A")] for letter in record.answers)
+        return replace(record, choices=(), answers=tuple(answers))
+    if task == "open" and not record.question:
+        return replace(record, answers=record.answers or record.captions)
     return record
 
 
 def check_record(record: Record, task: Task, prompt: str | None) -> None:
-    if task == "choice" and not record.choices:
-        raise InputError("it has no options, though other rows do; `task: short` would ignore them all")
+    if task == "choice" and not record.choices and re.fullmatch(r"\(?[A-F]\)?", "".join(record.answers)):
+        raise InputError("it has no options, though its answer is a letter; `task: short` would ignore all options")
     if task != "caption" and not (record.question or prompt):
         raise InputError("the question is empty")
 

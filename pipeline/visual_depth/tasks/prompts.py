@@ -1,6 +1,6 @@
 """How a sample is put to the model."""
 
-from string import ascii_uppercase
+import re
 
 from visual_depth.spec.names import SECTIONS, Form
 from visual_depth.tasks.sample import Sample
@@ -8,11 +8,15 @@ from visual_depth.tasks.sample import Sample
 FORMS: dict[str, tuple[Form, ...]] = {
     "caption": ("caption",),
     "short": ("short",),
+    "open": ("open",),
     "choice": ("letter", "index_answer"),
+    "benchmark": ("benchmark",),
 }
 INSTRUCTIONS: dict[Form, str] = {
     "caption": "Describe the image in one line.",
     "short": "Answer with a single word or number.",
+    "open": "",
+    "benchmark": "",
     "letter": "Answer with the letter.",
     "index_answer": "Answer with the option's letter in brackets, followed by its text.",
     # It shows no empty pair of tags, which a small model would copy.
@@ -25,16 +29,28 @@ INSTRUCTIONS: dict[Form, str] = {
 # Without such a start, a model's next token is seldom a letter at all.
 REPLY_STARTS: dict[Form, str] = {"letter": "Answer:"}
 CONCLUSION_TOKENS = 8
+NEW_TOKENS = {"caption": 32, "short": 16, "open": 128, "choice": 32}
 
 
-def prompt_for(sample: Sample, form: Form, own_prompt: str | None) -> str:
-    """`own_prompt` replaces the instruction, except in a choice form, whose instruction scoring relies on."""
-    if form in ("caption", "short"):
-        lines = [sample.question, own_prompt or INSTRUCTIONS[form]]
+def forms_of(sample: Sample, task: str) -> tuple[Form, ...]:
+    """Among questions with options, one that has none is asked for a short answer."""
+    return FORMS["short" if task == "choice" and not sample.choices else task]
+
+
+def prompt_for(sample: Sample, form: Form, own_prompt: str | None, template: str | None = None) -> str:
+    """`own_prompt` replaces the instruction, except in a choice form, whose instruction scoring relies on.
+
+    `template` replaces the whole prompt, except a chain's, which must ask for its sections.
+    """
+    label = "({}) {}" if form == "index_answer" and not template else "{}. {}"
+    options = "\n".join(map(label.format, sample.letters, filter(None, sample.choices)))
+    if template and form != "chain":
+        fields = {"{question}": sample.question, "{options}": options}
+        return re.sub(r"\{question\}|\{options\}", lambda field: fields[field[0]], template).strip()
+    if options:
+        lines = [sample.question, "Choices:", options, own_prompt or "", INSTRUCTIONS[form]]
     else:
-        label = "({}) {}" if form == "index_answer" else "{}. {}"
-        options = map(label.format, ascii_uppercase, sample.choices)
-        lines = [sample.question, "Choices:", *options, own_prompt or "", INSTRUCTIONS[form]]
+        lines = [sample.question, own_prompt or INSTRUCTIONS[form]]
     return "\n".join(filter(None, lines))
 
 
@@ -47,6 +63,6 @@ def chain_sections(section_tokens: int) -> list[tuple[str, str, int]]:
     ]
 
 
-def written_form(task: str) -> Form:
+def written_form(task: str, sample: Sample | None = None) -> Form:
     """The task's form in which the model writes its reply out: the one to train on and to sample."""
-    return FORMS[task][-1]
+    return (forms_of(sample, task) if sample else FORMS[task])[-1]

@@ -1,7 +1,7 @@
 """What a format's reader returns: its samples, with images named but not loaded."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,10 @@ class Record:
     """With `choices`, the right one's letter."""
     captions: tuple[str, ...] = ()
     subset: str = ""
+    group: str = ""
+    """Equal for a benchmark's rows that are scored together, and so are drawn together."""
+    doc: str = ""
+    """A benchmark's row without its image, as JSON."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,27 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """How a user's table was understood."""
+
+    used: dict[str, list[str]] = field(default_factory=dict)
+    """The headers that serve each role."""
+    ignored: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    system: str | None = None
+    """The system prompt of its chats."""
+    revised: bool = False
+    """Version 0.1.0 read it otherwise, so samples that were stored then must be made again."""
+
+
+@dataclass(frozen=True)
 class Listing:
     evaluation: Part
     training: Callable[[], Part] = lambda: Part([], [])
     """Read only when needed. It is empty for a source without a training split."""
+    reading: Reading = field(default_factory=Reading)
+    completed: Callable[[Record], Record] = lambda record: record
+    """Adds to a drawn record what would be too slow to find for every row."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from hashlib import sha256
+from string import ascii_uppercase
 
 
 @dataclass(frozen=True)
@@ -12,9 +13,18 @@ class Sample:
     question: str
     """With its context, without options or an instruction on how to answer. Empty for a caption."""
     choices: tuple[str, ...]
+    """An empty one is a gap: it is not shown, and the others keep their letters."""
     truth: tuple[str, ...]
     """The right option's letter, or the accepted answers or captions. Empty when hidden or absent."""
     subset: str
+    group: str | None = None
+    """Equal for a benchmark's samples that are scored together."""
+    doc: str | None = field(default=None, repr=False)
+    """A benchmark's row without its image, as JSON."""
+
+    @property
+    def letters(self) -> str:
+        return "".join(letter for letter, option in zip(ascii_uppercase, self.choices, strict=False) if option)
 
     @property
     def image_key(self) -> str:

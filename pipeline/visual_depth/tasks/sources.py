@@ -10,13 +10,16 @@ from visual_depth.errors import InputError
 from visual_depth.spec.entries import Dataset
 from visual_depth.spec.names import Format, Split, Task
 from visual_depth.tasks import posing
+from visual_depth.tasks.benchmarks.definition import definition
 from visual_depth.tasks.draw import Draw, chosen_subsets
 from visual_depth.tasks.faults import Faults
-from visual_depth.tasks.formats import blink, chartqa, demo, flickr8k, folder, m3cot, table
+from visual_depth.tasks.formats import blink, chartqa, demo, flickr8k, folder, lmms_eval, m3cot, table
 from visual_depth.tasks.image_refs import ImageRef, image_reader
 from visual_depth.tasks.origins import Hub, Origin, local_path, locate
+from visual_depth.tasks.prompts import NEW_TOKENS
 from visual_depth.tasks.records import Listing, Part, Record
 from visual_depth.tasks.sample import Sample
+from visual_depth.tasks.survey import Survey, remarks_on
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Published:
     hub_id: str
     task: Task
     training_size: int
-    subsets: tuple[str, ...]
+    subsets: tuple[str, ...] | None
 
 
 OWN_FILES: dict[Format, Callable[[Path, Dataset], Listing]] = {"folder": folder.read, "table": table.read}
@@ -39,42 +42,53 @@ PUBLISHED: dict[Format, Published] = {
 }
 
 
-@dataclass(frozen=True)
-class Survey:
-    task: Task
-    evaluation: int
-    """Samples after the draw. For a Hub source with `size` or `limit`, both counts are upper bounds."""
-    training: int
-    files: list[Path]
-    """The local files that the evaluation samples depend on."""
-    training_files: list[Path]
-    hub: bool
-
-
 def survey(dataset: Dataset, seed: int) -> Survey:
     """What a dataset holds, found without decoding an image."""
     with _naming(dataset):
         hub = _on_hub(dataset)
         if hub and (stated := [count for count in (dataset.size, dataset.limit) if count]):
-            published = PUBLISHED[dataset.format]
+            published = _published(dataset)
             task = posing.settled_task(dataset, published.task)
-            chosen_subsets(dataset.subsets, published.subsets)
-            return Survey(task, min(stated), dataset.train_limit or published.training_size, [], [], hub)
-        task, (evaluation, training) = _select(dataset, seed, "evaluation", "training")
-    counts = len(evaluation.records), len(training.records)
-    if hub or dataset.format == "demo":
-        return Survey(task, *counts, [], [], hub)
-    return Survey(task, *counts, _files(evaluation), _files(training), hub)
+            if published.subsets is not None:
+                chosen_subsets(dataset.subsets, published.subsets)
+            training_size = dataset.train_limit or published.training_size
+            return Survey(task, min(stated), training_size, [], [], hub, _new_tokens(dataset, task))
+        task, (evaluation, training), listing = _select(dataset, seed, "evaluation", "training")
+    local = not hub and dataset.format != "demo"
+    listed = (*listing.evaluation.records, *training.records)
+    return Survey(
+        task,
+        len(evaluation.records),
+        len(training.records),
+        _files(evaluation) if local else [],
+        _files(training) if local else [],
+        hub,
+        _new_tokens(dataset, task),
+        list(remarks_on(evaluation.records, task)),
+        listing.reading,
+        local and not any(isinstance(image, Path) for record in listed for image in record.images),
+    )
+
+
+def local_tables(dataset: Dataset) -> list[Path]:
+    """The files of a local source that could hold images, found without reading any."""
+    with _naming(dataset):
+        if dataset.format in ("demo", "folder") or _on_hub(dataset):
+            return []
+        path = local_path(dataset.source or "")
+    patterns = ("*.parquet", "*/*.parquet", "*/*/*.parquet")
+    return sorted(file for each in patterns for file in path.glob(each) if file.is_file()) if path.is_dir() else [path]
 
 
 def read_samples(dataset: Dataset, seed: int, split: Split) -> Iterator[Sample]:
     """In draw order, with one sample's images in memory at a time."""
     with _naming(dataset):
-        _, (part,) = _select(dataset, seed, split)
+        _, (part,), listing = _select(dataset, seed, split)
         with image_reader(image for record in part.records for image in record.images) as read:
-            for record in part.records:
+            for record in map(listing.completed, part.records):
                 images = tuple(map(read, record.images))
-                yield Sample(record.id, images, record.question, record.choices, record.answers, record.subset)
+                given = record.question, record.choices, record.answers, record.subset
+                yield Sample(record.id, images, *given, record.group or None, record.doc or None)
 
 
 def subset_sizes(dataset: Dataset, seed: int) -> dict[str, int]:
@@ -92,11 +106,11 @@ def check_samples(dataset: Dataset, seed: int, splits: Sequence[Split] = ("evalu
     from visual_depth.tasks.images import open_image
 
     with _naming(dataset), Faults() as faults:
-        _, parts = _select(dataset, seed, *splits)
+        _, parts, listing = _select(dataset, seed, *splits)
         first_use: dict[ImageRef, str] = {}
         for record in (record for part in parts for record in part.records):
             with faults.at(record.where):
-                posing.check_limits(record, dataset.prompt)
+                posing.check_limits(listing.completed(record), dataset.own_question)
                 for number, image in enumerate(record.images, 1):
                     first_use.setdefault(image, _image_label(record, number))
         with image_reader(first_use) as read:
@@ -120,33 +134,44 @@ def _naming(dataset: Dataset) -> Iterator[None]:
         raise InputError(f"dataset '{dataset.name}': {error}") from None
 
 
+def _published(dataset: Dataset) -> Published:
+    if dataset.format != "lmms-eval":
+        return PUBLISHED[dataset.format]
+    return Published(lmms_eval.read, definition(dataset.benchmark_name).config["dataset_path"], "benchmark", 0, None)
+
+
+def _new_tokens(dataset: Dataset, task: Task) -> int:
+    return definition(dataset.benchmark_name).max_new_tokens if task == "benchmark" else NEW_TOKENS[task]
+
+
 def _origin(dataset: Dataset) -> Origin:
-    return locate(dataset.source or PUBLISHED[dataset.format].hub_id, dataset.revision)
+    return locate(dataset.source or _published(dataset).hub_id, dataset.revision)
 
 
 def _on_hub(dataset: Dataset) -> bool:
-    return dataset.format in PUBLISHED and isinstance(_origin(dataset), Hub)
+    return dataset.format not in ("demo", *OWN_FILES) and isinstance(_origin(dataset), Hub)
 
 
 def _listing(dataset: Dataset) -> Listing:
-    if dataset.format in PUBLISHED:
-        return PUBLISHED[dataset.format].read(_origin(dataset), dataset)
-    return OWN_FILES[dataset.format](local_path(dataset.source or ""), dataset)
+    if dataset.format in OWN_FILES:
+        return OWN_FILES[dataset.format](local_path(dataset.source or ""), dataset)
+    return _published(dataset).read(_origin(dataset), dataset)
 
 
-def _select(dataset: Dataset, seed: int, *splits: Split) -> tuple[Task, list[Part]]:
+def _select(dataset: Dataset, seed: int, *splits: Split) -> tuple[Task, list[Part], Listing]:
     """The task, and the drawn records of these splits as that task poses them."""
     if dataset.format == "demo":
         chosen_subsets(dataset.subsets, ())
         task = dataset.task or "caption"
-        return task, [Part(demo.records(dataset, task, seed, split), []) for split in splits]
+        posing.settled_task(dataset, task)
+        return task, [Part(demo.records(dataset, task, seed, split), []) for split in splits], Listing(Part([], []))
     listing = _listing(dataset)
     draw = Draw(listing, dataset, seed)
     drawn = [draw.evaluation if split == "evaluation" else draw.training for split in splits]
     task = posing.settled_task(dataset, posing.implied_task(listing.evaluation.records))
     if not posing.posed(draw.evaluation.records, task):
         raise InputError("no drawn sample has an image to caption")
-    return task, [Part(posing.posed(part.records, task), part.files) for part in drawn]
+    return task, [Part(posing.posed(part.records, task), part.files) for part in drawn], listing
 
 
 def _files(part: Part) -> list[Path]:

@@ -14,9 +14,12 @@ from visual_depth.spec.names import MAIN_METRIC, MATCH_METRICS
 
 MetricSetting = str | Mapping[Any, str] | None
 KEY = "recommendation.metric"
+PROSE_METRICS = ("semantic_similarity", "bleu", "rouge1", "rouge2", "rougeL")
 TASK_METRICS = {
-    "caption": ("semantic_similarity", "bleu", "rouge1", "rouge2", "rougeL"),
-    "short": ("exact_match", "relaxed_accuracy"),
+    "caption": PROSE_METRICS,
+    "open": PROSE_METRICS,
+    "short": ("exact_match", "relaxed_accuracy", "vqa_accuracy", "anls", "yes_no_accuracy"),
+    "benchmark": ("benchmark_score",),
     "choice": ("choice_match", "index_answer_match"),
 }
 
@@ -36,6 +39,8 @@ def check_metric(metric_setting: MetricSetting, tasks: set[str]) -> None:
         metric = metric_for(metric_setting, task)
         if is_own(metric):
             _load(metric)
+        elif metric in ("cider", "yes_no_f1"):
+            raise InputError(f"{KEY}: the promise needs a score from 0 to 1 for each sample, which '{metric}' is not")
         elif metric not in MATCH_METRICS:
             meant = nearest(metric, TASK_METRICS[task])
             raise InputError(

@@ -44,6 +44,6 @@ def _record(row: TableRow) -> Record:
         row.images("image_1", "image_2", "image_3", "image_4"),
         question,
         choices,
-        answer_letter(row.text("answer"), choices, letters_only=True),
+        answer_letter(row.text("answer"), choices, "letters"),
         subset=row.text("sub_task").replace(" ", "_"),
     )

@@ -1,6 +1,7 @@
 """Data that needs no download: the free photos in scikit-image's wheel, and drawings with known answers."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
@@ -41,7 +42,7 @@ PHOTOS: dict[Split, dict[str, str]] = {
 
 def records(dataset: Dataset, task: Task, seed: int, split: Split) -> list[Record]:
     size = (dataset.limit or DEFAULT_SIZE) if split == "evaluation" else (dataset.train_limit or 0)
-    stream = {"caption": _captions, "short": _chart_questions, "choice": _shape_questions}[task]
+    stream = {"caption": _captions, "short": _chart_questions, "open": _descriptions, "choice": _shape_questions}[task]
     return list(islice(stream(seed, split), size))
 
 
@@ -72,6 +73,10 @@ def _captions(seed: int, split: Split) -> Iterator[Record]:
         for name, scene in _drawings(Scene.random, seed, split)
     )
     return chain(_photos(split), scenes)
+
+
+def _descriptions(seed: int, split: Split) -> Iterator[Record]:
+    return (replace(record, question="What does the picture show?") for record in _captions(seed, split))
 
 
 def _caption(scene: Scene) -> str:

@@ -45,7 +45,7 @@ def _record(row: TableRow) -> Record:
         _images(row, name),
         "\n".join(filter(None, (row.text("context"), row.text("question")))),
         choices,
-        answer_letter(row.text("answer"), choices, letters_only=True),
+        answer_letter(row.text("answer"), choices, "letters"),
         subset=row.text("topic"),
     )
 

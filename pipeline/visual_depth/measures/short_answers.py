@@ -1,0 +1,56 @@
+"""The scores that VQAv2, DocVQA and POPE made standard for short answers."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from rapidfuzz.distance import Levenshtein
+
+# With fewer people's answers, even the one that all of them gave would not score 1.
+VQA_FEWEST_ANSWERS = 4
+ANLS_THRESHOLD = 0.5
+YES_OR_NO = r"(?i)^\W*(?:answer\W+)?(yes|no)\b"
+
+_MARKS = ';/[]"{}()=+\\_-><@`,?!'
+_NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+_DIGITS = {word: str(number) for number, word in enumerate(_NUMBERS)} | {"none": "0"}
+_STEMS = {
+    "n't": "ai are ca could did does do had has have is might must need ought sha should was were wo would",
+    "'s": "he how that there what when where who why",
+    "'re": "there they what why you",
+    "'ve": "could might must not should they we what where who would you",
+    "'ll": "how it they what who why you",
+    "'d": "he how it there they where who you",
+    "'clock": "o",
+    "'am": "ma",
+    "'all": "y",
+}
+_CONTRACTIONS = {(stem + end).replace("'", ""): stem + end for end, stems in _STEMS.items() for stem in stems.split()}
+
+
+@lru_cache(2**16)
+def vqa_normalised(answer: str) -> str:
+    text = given = " ".join(answer.split())
+    has_thousands = re.search(r"\d,\d", given)
+    for mark in _MARKS:
+        text = text.replace(mark, "" if has_thousands or f"{mark} " in given or f" {mark}" in given else " ")
+    words = (_DIGITS.get(word, word) for word in re.sub(r"\.(?!\d)", "", text).lower().split())
+    return " ".join(_CONTRACTIONS.get(word, word) for word in words if word not in ("a", "an", "the"))
+
+
+def vqa_accuracy(text: str, answers: Sequence[str]) -> float:
+    """Each answer is left out in turn, and three matches among the others give full marks."""
+    agree = [vqa_normalised(answer) == vqa_normalised(text) for answer in answers]
+    return sum(min(1, (sum(agree) - left_out) / 3) for left_out in agree) / len(answers)
+
+
+def anls(text: str, answers: Sequence[str]) -> float:
+    """One less the edit distance to the nearest answer, as a share of the longer text; 0 below a half."""
+    given, *accepted = (" ".join(each.lower().split()) for each in (text, *answers))
+    similarity = max(Levenshtein.normalized_similarity(given, answer) for answer in accepted)
+    return similarity if similarity >= ANLS_THRESHOLD else 0.0
+
+
+def yes_or_no(text: str) -> str | None:
+    """Which of the two words a reply starts with."""
+    return match[1].lower() if (match := re.match(YES_OR_NO, text)) else None

@@ -1,0 +1,33 @@
+"""Keeps the survey of a large table, so that the workflow need not read through its images at each start."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from visual_depth import tasks
+from visual_depth.spec.entries import Dataset
+from visual_depth.store.atomic import atomic
+from visual_depth.store.parquet import digest_of
+from visual_depth.study.fingerprints import cache_folder, stamp
+from visual_depth.tasks.sources import local_tables, survey
+from visual_depth.tasks.survey import Survey
+
+LARGE_BYTES = 10_000_000
+
+
+def remembered_survey(dataset: Dataset, seed: int) -> Survey:
+    tables = local_tables(dataset)
+    if sum(table.stat().st_size for table in tables) < LARGE_BYTES:
+        return survey(dataset, seed)
+    # Other readers may understand the same table otherwise.
+    readers = sorted(Path(tasks.__file__).parent.rglob("*.py"))
+    key = digest_of([dataset.model_dump(), seed, *map(stamp, (*tables, *readers))])
+    memo, stored = cache_folder() / f"survey-{key}.json", TypeAdapter(Survey)
+    with suppress(OSError, ValueError):
+        return stored.validate_json(memo.read_bytes())
+    found = survey(dataset, seed)
+    if found.self_contained:
+        with suppress(OSError), atomic(memo) as draft:  # A read-only home only costs time.
+            draft.write_bytes(stored.dump_json(found))
+    return found

@@ -1,0 +1,1 @@
+"""Standard benchmarks, as the lmms-eval package defines them."""

@@ -1,0 +1,132 @@
+"""A task's YAML file in lmms-eval. Importing that package loads torch, so the file is read directly."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import yaml
+
+from visual_depth.errors import InputError, nearest
+
+UNSET_LENGTH = 128
+JUDGE = re.compile(r"openai|llm_judge|API_KEY|requests\.post", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a task's YAML file leaves to its code, and a sampler must know."""
+
+    subset: str = ""
+    """The column that tells its categories apart."""
+    group: Callable[[Mapping[str, Any]], str] | None = None
+    """Equal for the rows that are scored together."""
+    of_group: Callable[[list[float]], float] = min
+    images: tuple[str, str, str] | None = None
+    """Where the pictures are kept apart: their config, its key, and the questions' column for that key."""
+
+
+_CIRCULAR = Traits(group=lambda doc: str(int(doc["index"]) % 1_000_000))
+CHECKED = {
+    "gqa": Traits(images=("testdev_balanced_images", "id", "imageId")),
+    "pope": Traits(subset="category"),
+    "mme": Traits(
+        subset="category",
+        group=lambda doc: f"{doc['category']}/{doc['question_id']}",
+        of_group=lambda pair: (fmean(pair) + min(pair)) / 2,
+    ),
+    "textvqa_val": Traits(),
+    "vqav2_val": Traits(),
+    "docvqa_val": Traits(),
+    "scienceqa_img": Traits(),
+    "mmbench_en_dev": _CIRCULAR,
+    "mmbench_en_dev_static": _CIRCULAR,
+    "mmstar": Traits(subset="l2_category"),
+    "ocrbench": Traits(),
+}
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    file: Path
+    config: Mapping[str, Any]
+
+    @property
+    def traits(self) -> Traits:
+        return CHECKED.get(self.name, Traits())
+
+    @property
+    def split(self) -> str:
+        return self.config.get("test_split") or self.config["validation_split"]
+
+    @property
+    def max_new_tokens(self) -> int:
+        return (self.config.get("generation_kwargs") or {}).get("max_new_tokens", UNSET_LENGTH)
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+_Loader.add_constructor("!function", lambda _, node: node.value)
+
+
+@cache
+def definition(name: str) -> Definition:
+    file = _file_of(name)
+    found = Definition(name, file, _with_includes(file))
+    if name not in CHECKED and (obstacle := _obstacle(found)):
+        raise InputError(
+            f"lmms-eval's task '{name}' cannot be studied here, since {obstacle}. "
+            "An exported setting can still run it, from lmms-eval's own command"
+        )
+    return found
+
+
+def _file_of(name: str) -> Path:
+    package = find_spec("lmms_eval")
+    if not package or not package.origin:
+        raise InputError("format 'lmms-eval' needs that package: pip install 'visual-depth[lmms-eval]'")
+    files = sorted(Path(package.origin).with_name("tasks").rglob("*.yaml"), key=lambda file: file.stem != name)
+    names = []
+    for file in files:
+        if stated := re.search(r"""^["']?task["']?: *["']?([\w.-]+)""", file.read_text("utf-8"), re.MULTILINE):
+            if stated[1] == name:
+                return file
+            names.append(stated[1])
+    raise InputError(
+        f"lmms-eval has no single task '{name}'; the nearest is '{nearest(name, names)}'. Name it as `benchmark:`. "
+        f"The checked ones are {', '.join(CHECKED)}"
+    )
+
+
+def _with_includes(file: Path) -> dict[str, Any]:
+    config = yaml.load(file.read_bytes(), _Loader)
+    includes = config.pop("include", [])
+    for name in [includes] if isinstance(includes, str) else includes:
+        config = _with_includes(file.parent / name) | config
+    return config
+
+
+def _obstacle(task: Definition) -> str | None:
+    config = task.config
+    metric = (config.get("metric_list") or [{}])[0]
+    obstacles = {
+        "it does not score generated text": config.get("output_type", "generate_until") != "generate_until",
+        "its score is no plain mean over rows": metric.get("aggregation") != "mean"
+        or metric.get("higher_is_better") is False,
+        "it rewrites its rows, its prompts or the replies": any(
+            config.get(key) for key in ("process_docs", "filter_list", "description", "num_fewshot", "doc_to_choice")
+        ),
+        "its data are not a plain split on the Hub": bool(set(config.get("dataset_kwargs") or ()) - {"token"})
+        or not (config.get("test_split") or config.get("validation_split")),
+        "its code can call a paid judge": any(
+            JUDGE.search(code.read_text("utf-8")) for code in task.file.parent.glob("*.py")
+        ),
+    }
+    return next((obstacle for obstacle, holds in obstacles.items() if holds), None)
