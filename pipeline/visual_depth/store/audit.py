@@ -58,7 +58,8 @@ class Audit:
         provenance = footer.provenance
         if provenance["format_version"] > parquet.FORMAT_VERSION:
             raise InputError(f"{self._root} was written by a newer visual-depth: upgrade to audit it")
-        if not set(footer.schema) <= set(SCHEMAS[provenance["kind"]]):  # An older file lacks the later columns.
+        # An older file lacks the columns that came later.
+        if [each for each in SCHEMAS[provenance["kind"]] if each.name in footer.schema.names] != list(footer.schema):
             return "damaged", f"its columns are not those of {provenance['kind']}"
         present = {name: sum_ for name, sum_ in provenance["inputs"].items() if (self._root / name).exists()}
         if not provenance.get("transient_inputs"):

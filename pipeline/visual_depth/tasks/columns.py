@@ -46,7 +46,8 @@ class Columns:
 
     @property
     def used(self) -> dict[Role, list[str]]:
-        roles = self.roles | {"choices": (*self["choices"], *(name for names in self.options for name in names))}
+        roles = dict(self.roles)
+        roles["choices"] += tuple(name for names in self.options for name in names)
         return {role: list(names) for role, names in roles.items() if names}
 
     @property

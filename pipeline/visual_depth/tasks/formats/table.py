@@ -56,7 +56,7 @@ def _refuse_to_guess(path: Path, records: list[Record], parser: TableParser, dat
     roles = {"question": question}
     if "answer" not in parser.used and (others := [name for name in texts if name != question]):
         roles["answer"] = others[0]
-    given = {role: names[0] for role, names in dataset.columns.items() if names and len(names) == 1}
+    given: dict[str, str] = {role: names[0] for role, names in dataset.columns.items() if names and len(names) == 1}
     examples = "".join(f"\n  {name}: {quoted(example[:60])}" for name, example in texts.items())
     raise InputError(
         f"{path} has no question, and these columns of text would go unread:{examples}\n"
