@@ -9,7 +9,7 @@ from visual_depth.errors import InputError, nearest
 from visual_depth.study.bundle import load_config
 from visual_depth.study.sources import StudyDataset
 from visual_depth.tasks.images import open_image
-from visual_depth.tasks.prompts import REPLY_STARTS, forms_of, prompt_for
+from visual_depth.tasks.prompts import REPLY_STARTS, forms_of
 from visual_depth.tasks.sample import Sample
 from visual_depth.tasks.sources import read_samples
 
@@ -36,17 +36,17 @@ def _show(text: str) -> None:
 
 
 def _described(sample: Sample, source: StudyDataset) -> str:
-    entry = source.entry
+    entry, wording = source.entry, source.wording
     try:
         sizes = ["{} x {}".format(*open_image(data).size) for data in sample.images]
     except InputError as error:
         raise InputError(f"dataset '{entry.name}', sample '{sample.id}': {error}") from None
     lines = [f"Sample {sample.id}" + (f" ({sample.subset})" if sample.subset else "")]
-    if source.system:
-        lines += ["  system:", _quoted(source.system)]
+    if wording.system:
+        lines += ["  system:", _quoted(wording.system)]
     lines.append(f"  images: {', '.join(sizes) or 'none'}")
     for form in forms_of(sample, source.survey.task):
-        lines += [f"  prompt ({form}):", _quoted(prompt_for(sample, form, entry.prompt, entry.template))]
+        lines += [f"  prompt ({form}):", _quoted(wording.text(sample, form))]
         if form in REPLY_STARTS:
             lines.append(f"  the reply starts with: {REPLY_STARTS[form]}")
     lines.append(f"  truth: {', '.join(map(repr, sample.truth)) or 'none'}")

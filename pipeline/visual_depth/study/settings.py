@@ -42,7 +42,7 @@ def for_pair(study: Study, pair: Pair) -> Settings:
 
 def for_model_job(study: Study, pair: Pair) -> Settings:
     loading = study.models[pair.model].entry.model_dump(include={"dtype", "device", "processor"})
-    return for_pair(study, pair) | {"loading": loading, "prompt": study.datasets[pair.dataset].entry.prompt}
+    return for_pair(study, pair) | {"loading": loading} | study.datasets[pair.dataset].wording.settings
 
 
 def for_shard(study: Study, pair: Pair, stage: str, shard: int) -> Settings:

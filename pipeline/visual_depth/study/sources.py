@@ -13,6 +13,7 @@ from visual_depth.spec.entries import Dataset, Model
 from visual_depth.spec.names import Split
 from visual_depth.study.fingerprints import fingerprint
 from visual_depth.study.surveys import remembered_survey
+from visual_depth.tasks.prompts import Wording
 from visual_depth.tasks.survey import Survey
 
 # LLaVA-1.5-7B's config.json leaves its decoder at transformers' defaults.
@@ -84,9 +85,10 @@ class StudyDataset:
         return self.entry.max_new_tokens or self.survey.max_new_tokens
 
     @property
-    def system(self) -> str | None:
-        """The config's system prompt, or else that of the table's chats."""
-        return self.survey.reading.system if self.entry.system is None else self.entry.system or None
+    def wording(self) -> Wording:
+        """The system prompt is the config's, or else that of the table's chats."""
+        system = self.survey.reading.system if self.entry.system is None else self.entry.system or None
+        return Wording(self.entry.prompt, self.entry.template, system)
 
     @cached_property
     def fingerprints(self) -> dict[Split, str | None]:

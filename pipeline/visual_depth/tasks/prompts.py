@@ -1,6 +1,9 @@
 """How a sample is put to the model."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
 
 from visual_depth.spec.names import SECTIONS, Form
 from visual_depth.tasks.sample import Sample
@@ -30,6 +33,27 @@ INSTRUCTIONS: dict[Form, str] = {
 REPLY_STARTS: dict[Form, str] = {"letter": "Answer:"}
 CONCLUSION_TOKENS = 8
 NEW_TOKENS = {"caption": 32, "short": 16, "open": 128, "choice": 32}
+
+
+@dataclass(frozen=True)
+class Wording:
+    """A dataset's own words for the model, as the keys of the config name them."""
+
+    prompt: str | None = None
+    template: str | None = None
+    system: str | None = None
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(settings["prompt"], settings.get("template"), settings.get("system"))
+
+    @property
+    def settings(self) -> dict[str, str | None]:
+        """Without the later keys where they are unset, so that results stored before they existed stay current."""
+        return {key: text for key, text in vars(self).items() if text or key == "prompt"}
+
+    def text(self, sample: Sample, form: Form) -> str:
+        return prompt_for(sample, form, self.prompt, self.template)
 
 
 def forms_of(sample: Sample, task: str) -> tuple[Form, ...]:
