@@ -14,7 +14,7 @@ SCORES = "scores/truncation/deep/questions.parquet"
 
 
 def deep_model(folder: Path) -> Path:
-    with patch.object(tiny_models, "LAYERS", LAYERS):
+    with patch.dict(tiny_models.DECODER, num_hidden_layers=LAYERS):
         return tiny_models.save_tiny_model("llava", folder, 0)
 
 
