@@ -1,5 +1,7 @@
 """The recommended cut, the verdicts on the paper's claims, and the report that leads with them."""
 
+from visual_depth.spec.invocation import Invocation
+
 
 rule recommendation:
     input:
@@ -46,6 +48,7 @@ rule report_page:
         receipt=at(layout.REPORT["receipt"]),
     params:
         job=arguments_for(layout.REPORT),
+        invocation=lambda _: Invocation.of_this_process(study.config).model_dump_json(),
     log:
         at("logs/report.log"),
     benchmark:
@@ -54,4 +57,4 @@ rule report_page:
     resources:
         **cpu_job(),
     shell:
-        COMMAND
+        COMMAND + " --invocation {params.invocation:q}"

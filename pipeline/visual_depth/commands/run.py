@@ -1,9 +1,11 @@
 """Hands a study to Snakemake."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
 
+from visual_depth.spec.invocation import COMMAND_VARIABLE
 from visual_depth.store.atomic import atomic
 from visual_depth.store.parquet import digest_of
 from visual_depth.study.bundle import BUNDLE, load_config
@@ -20,4 +22,5 @@ def main(config: Path | None, profile: str | None, for_snakemake: list[str]) -> 
         profile = str(BUNDLE / "slurm")
     command = [sys.executable, "-m", "snakemake", *for_snakemake, "--snakefile", str(BUNDLE / "Snakefile")]
     command += ["--workflow-profile", str(BUNDLE / "profiles" / "default"), "--configfile", str(copy)]
+    os.environ[COMMAND_VARIABLE] = shlex.join(["visual-depth", *sys.argv[1:]])
     os.execv(sys.executable, command + (["--profile", profile] if profile else []))

@@ -1,6 +1,7 @@
 """Lays panels out in inches, so that they keep their size and the sheet grows with the study."""
 
 import textwrap
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
@@ -13,8 +14,10 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
+from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
+from visual_depth.figures.fonts import OWN_FAMILY, Fonts, fonts_for
 from visual_depth.figures.looks import CHANCE, GREY, INK, LEVELS, SETTLED, Look
 from visual_depth.store.atomic import atomic
 
@@ -92,19 +95,31 @@ def wrapped_rows(panels: Sequence[Panel], columns: int) -> list[Row]:
     return [Row(panels[start : start + columns]) for start in range(0, len(panels), columns)]
 
 
-def save(sheet: Sheet, paths: Sequence[Path]) -> None:
+def save(sheet: Sheet, paths: Sequence[Path]) -> Fonts:
     """Draws the sheet into each path, in the format that its suffix names."""
-    figure = render(sheet)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # `Fonts` names them once, with the cure.
+        figure = render(sheet)
+        fonts = fonts_for("".join(text.get_text() for text in figure.findobj(Text)))
+        with matplotlib.style.context(["default", STYLE, {"font.family": fonts.families}]):
+            _write(figure if fonts.families == [OWN_FAMILY] else render(sheet, fonts.families), paths)
+    return fonts
+
+
+def _write(figure: Figure, paths: Sequence[Path]) -> None:
     dpi = min(DPI, (MOST_PIXELS / figure.get_size_inches().prod()) ** 0.5)
-    with matplotlib.style.context(["default", STYLE]):
-        for path in paths:
-            with atomic(path) as draft:
-                # Without a date, the same tables give the same bytes.
-                figure.savefig(draft, format=path.suffix[1:], dpi=dpi, metadata={"CreationDate": None})
+    for path in paths:
+        with atomic(path) as draft:
+            # Without a date, the same tables give the same bytes.
+            figure.savefig(draft, format=path.suffix[1:], dpi=dpi, metadata={"CreationDate": None})
 
 
-@matplotlib.style.context(["default", STYLE])
-def render(sheet: Sheet) -> Figure:
+def render(sheet: Sheet, families: Sequence[str] = (OWN_FAMILY,)) -> Figure:
+    with matplotlib.style.context(["default", STYLE, {"font.family": list(families)}]):
+        return _lay_out(sheet)
+
+
+def _lay_out(sheet: Sheet) -> Figure:
     blocks = sheet.blocks or [Block("Nothing to draw", "The tables of this stage have no rows.", [])]
     columns = max((len(row.panels) for block in blocks for row in block.rows), default=1)
     crowded = len(blocks) > MOST_STACKED_BLOCKS

@@ -1,23 +1,89 @@
-"""The paper's claims, each with its verdict on every model."""
+"""The paper's claims, each with its bar, its figure and its verdict on every model."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
-STATEMENTS = {
-    "image_stabilises": "The geometry of image tokens settles early, while that of text keeps changing.",
-    "image_interchangeable": "Image tokens of one depth can stand in for those of another.",
-    "text_not_interchangeable": "Text tokens cannot: the wider the gap, the more the output changes.",
-    "task_dependence": "Captions and longer replies need a deeper cut than a single token.",
-    "recovery": "Distillation brings a cut model closer to the unmodified one.",
-    "recovery_grows": "The deeper the cut, the closer the adapted model comes.",
-    "captions_recover_more": "Captions recover further than short answers.",
-    "decoding_stabilises": "After distillation the decoding strategy matters less.",
-    "prefill_saving": "Cost is nearly linear in the cut, and the saving is in prefill.",
-    "frontier_shift": "At equal cost the adapted model is better.",
-    "reasoning_no_rescue": "Reasoning chains do not make up for a cut, and their summaries degrade least.",
-    "across_models": "The first four claims hold in every model; LLaVA bears a cut best and InternVL worst.",
+from visual_depth.verdicts.claims.adapters import SMALLEST_CV_DROP
+from visual_depth.verdicts.claims.cuts import LARGEST_BEND, PREFILL_SHARE
+from visual_depth.verdicts.claims.finding import SMALLEST_EFFECT
+from visual_depth.verdicts.claims.states import FAR_FROM_ONE, NEAR_ONE
+
+
+class Wording(NamedTuple):
+    statement: str
+    bar: str
+    """What support takes."""
+    figure: str
+
+
+CLAIMS = {
+    "image_stabilises": Wording(
+        "The geometry of image tokens settles early, while that of text keeps changing.",
+        "In the second half of the decoder, image entropy must stay within the tolerance of its median, and text "
+        "entropy must not. The value is then above 0.",
+        "geometry",
+    ),
+    "image_interchangeable": Wording(
+        "Image tokens of one depth can stand in for those of another.",
+        f"Agreement with base must stay above {NEAR_ONE} at every gap. Only a value under {FAR_FROM_ONE} contradicts.",
+        "substitution",
+    ),
+    "text_not_interchangeable": Wording(
+        "Text tokens cannot: the wider the gap, the more the output changes.",
+        f"Agreement with base must fall by more than {SMALLEST_EFFECT} from the smallest gap to the largest.",
+        "substitution",
+    ),
+    "task_dependence": Wording(
+        "Captions and longer replies need a deeper cut than a single token.",
+        f"They must need more layers than a single token does, by over {SMALLEST_EFFECT} of the depth.",
+        "truncation",
+    ),
+    "recovery": Wording(
+        "Distillation brings a cut model closer to the unmodified one.",
+        f"The adapters must raise agreement with base by more than {SMALLEST_EFFECT}.",
+        "recovery",
+    ),
+    "recovery_grows": Wording(
+        "The deeper the cut, the closer the adapted model comes.",
+        f"Its agreement must rise by more than {SMALLEST_EFFECT} from the shallowest trained cut to the deepest.",
+        "recovery",
+    ),
+    "captions_recover_more": Wording(
+        "Captions recover further than short answers.",
+        f"The share of their loss that captions regain must exceed that of short answers by over {SMALLEST_EFFECT}.",
+        "recovery",
+    ),
+    "decoding_stabilises": Wording(
+        "After distillation the decoding strategy matters less.",
+        "The spread of agreement across strategies, as a share of its mean (CV), must drop by more than "
+        f"{SMALLEST_CV_DROP}.",
+        "decoding",
+    ),
+    "prefill_saving": Wording(
+        "Cost is nearly linear in the cut, and the saving is in prefill.",
+        f"At least {PREFILL_SHARE} of the saved FLOPs must be prefill, and cost must stay within "
+        f"{LARGEST_BEND:.0%} of the saving from a straight line.",
+        "frontier",
+    ),
+    "frontier_shift": Wording(
+        "At equal cost the adapted model is better.",
+        f"Its quality must beat that of every unadapted cut that costs no more, by over {SMALLEST_EFFECT} on average.",
+        "frontier",
+    ),
+    "reasoning_no_rescue": Wording(
+        "Reasoning chains do not make up for a cut, and their summaries degrade least.",
+        "Chains must regain under half of what direct answers lose, and their summaries must stay closer to base's "
+        "than their captions and reasoning do. The value is then above 0.",
+        "reasoning",
+    ),
+    "across_models": Wording(
+        "The first four claims hold in every model; LLaVA bears a cut best and InternVL worst.",
+        "Every model must support the first four claims. LLaVA must agree most with its base and InternVL least, "
+        "which puts the value above 0.",
+        "truncation",
+    ),
 }
 
 
@@ -25,6 +91,8 @@ STATEMENTS = {
 class Claim:
     name: str
     statement: str
+    bar: str
+    figure: str
     rows: list[dict[str, Any]]
 
     @property
@@ -34,5 +102,5 @@ class Claim:
 
 def gather(claims: pl.DataFrame) -> list[Claim]:
     """In the paper's order."""
-    by_name = {name: claims.filter(claim=name).to_dicts() for name in STATEMENTS}
-    return [Claim(name, STATEMENTS[name], rows) for name, rows in by_name.items() if rows]
+    by_name = {name: claims.filter(claim=name).to_dicts() for name in CLAIMS}
+    return [Claim(name, *CLAIMS[name], rows) for name, rows in by_name.items() if rows]

@@ -1,56 +1,110 @@
-"""The first samples of a dataset, each with what every model said about it at each cut."""
+"""The samples of a dataset that lost most, each with what every model said about it under each setting."""
 
 import io
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 import polars as pl
 
-from visual_depth.store.parquet import row_groups
+from visual_depth.experiments.cases import StoredSamples
+from visual_depth.report.transcripts import FORM_NAMES, ROWS_OF, Transcript, transcripts
+from visual_depth.spec.names import Form
+from visual_depth.store.schemas import SCHEMAS
 from visual_depth.tasks.images import open_image
+from visual_depth.tasks.prompts import Wording, forms_of
+from visual_depth.tasks.sample import Sample
+from visual_depth.verdicts.claims.results import main_metric
 
 SAMPLES_SHOWN = 12
 THUMBNAIL_SIZE = (480, 480)
-FORMS = {"letter": "letter", "index_answer": "index and answer"}
-CONTROLS = {"base": "base", "no_image": "no image", "wrong_image": "wrong image"}
-
-
-@dataclass(frozen=True)
-class Line:
-    label: str
-    text: str
-    same_as_base: bool
-
-
-@dataclass(frozen=True)
-class Transcript:
-    title: str
-    lines: list[Line]
 
 
 @dataclass(frozen=True)
 class Exhibit:
     name: str
-    prompt: str
-    truth: list[str]
+    loss: float | None
+    against: str
+    truth: Sequence[str]
     thumbnails: list[bytes]
     """JPEG files."""
+    prompts: dict[str, str]
+    """By the name of their form."""
     transcripts: list[Transcript]
 
 
-def exhibits(samples: Path, scores: list[Path]) -> list[Exhibit]:
-    """From a dataset's samples and its truncation scores, reading only the rows that are shown."""
-    rows = [
-        row | {"images": [_thumbnail(image) for image in row["images"]]}
-        for group in row_groups(samples, stop=SAMPLES_SHOWN)
-        for row in group.to_pylist()
-    ]
-    said = _said(scores, [row["sample"] for row in rows]) if scores else {}
+def exhibits(samples: Path, wording: Wording, scores: Mapping[str, Sequence[Path]]) -> list[Exhibit]:
+    """From a dataset's samples and its scores by stage. Only the samples that are shown are decoded."""
+    frames = [_scan(stage, scores[stage]) for stage in ROWS_OF if scores.get(stage)]
+    if not frames:
+        return []
+    rows = pl.concat(frames)
+    worst = _worst(_losses(rows))
+    shown = rows.filter(pl.col("sample").is_in(worst["sample"].to_list())).collect(engine="streaming")
+    stored, names = StoredSamples(samples), pl.scan_parquet(samples, glob=False).select("sample").collect()["sample"]
+    places = {name: place for place, name in enumerate(names)}
     return [
-        Exhibit(row["sample"], row["prompt"], row["truth"] or [], row["images"], said.get(row["sample"], []))
-        for row in rows
+        _exhibit(stored[places[name]], loss, against, wording, shown.filter(sample=name))
+        for name, loss, against in worst.select("sample", "loss", "against").iter_rows()
     ]
+
+
+def first_prompts(samples: Path, wording: Wording, task: str, with_chain: bool) -> dict[str, str]:
+    """The first sample's, in each form that was asked of it."""
+    sample = StoredSamples(samples)[0]
+    forms = forms_of(sample, task)
+    return _prompts(sample, wording, (*forms, "chain") if with_chain and sample.choices else forms)
+
+
+def _prompts(sample: Sample, wording: Wording, forms: Iterable[Form]) -> dict[str, str]:
+    system = {"system prompt": wording.system} if wording.system else {}
+    return system | {FORM_NAMES.get(form, ""): wording.text(sample, form) for form in forms}
+
+
+def _scan(stage: str, paths: Sequence[Path]) -> pl.LazyFrame:
+    """An older file may lack the newer columns."""
+    schema = pl.DataFrame(SCHEMAS["scores"].empty_table()).schema
+    rows = pl.scan_parquet(list(paths), glob=False, schema=schema, missing_columns="insert")
+    return rows.filter(ROWS_OF[stage]).with_columns(stage=pl.lit(stage))
+
+
+def _losses(rows: pl.LazyFrame) -> pl.DataFrame:
+    """For each sample, stage and form: how far the settings' scores fall under base's, in total, and their number."""
+    reply = ("stage", "model", "sample", "form", "section")
+    truth = pl.coalesce(main_metric("_truth"), "index_answer_match_truth")
+    agreement = pl.coalesce(main_metric(), "index_answer_match", "semantic_similarity")
+    is_base = pl.col("control").eq_missing("base")
+    scored = (
+        rows.filter(is_base | pl.col("control").is_null())
+        .select(*reply, is_base=is_base, truth=truth, agreement=agreement)
+        .collect(engine="streaming")
+    )
+    has_truth = pl.col("truth").count().over("sample") > 0
+    score = pl.col("score")
+    return (
+        scored.with_columns(score=pl.when(has_truth).then("truth").otherwise("agreement"), has_truth=has_truth)
+        .with_columns(loss=score.filter("is_base").first().over(reply) - score)
+        .filter(~pl.col("is_base"))
+        .group_by("sample", "stage", "form", "has_truth")
+        .agg(total=pl.col("loss").sum(), count=pl.col("loss").count())
+    )
+
+
+def _worst(losses: pl.DataFrame) -> pl.DataFrame:
+    """The samples to show, worst first. A stage or form that only some samples have gets its worst one shown."""
+    mean = (pl.col("total").sum().over("sample") / pl.col("count").sum().over("sample")).round(6).fill_nan(None)
+    against = pl.when("has_truth").then(pl.lit("the truth")).otherwise(pl.lit("base"))
+    ranked = losses.with_columns(loss=mean, against=against).sort(-pl.col("loss"), "sample", nulls_last=True)
+    needed = ranked.unique(["stage", "form"], keep="first", maintain_order=True)["sample"].unique().to_list()
+    samples = ranked.unique("sample", keep="first", maintain_order=True)
+    is_needed = pl.col("sample").is_in(needed)
+    return samples.filter(is_needed | ((~is_needed).cum_sum() <= SAMPLES_SHOWN - len(needed)))
+
+
+def _exhibit(sample: Sample, loss: float | None, against: str, wording: Wording, rows: pl.DataFrame) -> Exhibit:
+    said = transcripts(rows)
+    prompts = _prompts(sample, wording, (each.form for each in said))
+    return Exhibit(sample.id, loss, against, sample.truth, list(map(_thumbnail, sample.images)), prompts, said)
 
 
 def _thumbnail(encoded: bytes) -> bytes:
@@ -58,37 +112,3 @@ def _thumbnail(encoded: bytes) -> bytes:
     image.thumbnail(THUMBNAIL_SIZE)
     image.save(file, "JPEG", quality=82)
     return file.getvalue()
-
-
-def _said(scores: list[Path], samples: list[str]) -> dict[str, list[Transcript]]:
-    rows = (
-        pl.scan_parquet(scores, glob=False)
-        .filter(pl.col("sample").is_in(samples))
-        .select("sample", "model", "form", "control", "cut", "text")
-        .sort("model", pl.col("form") != "letter", "cut")
-        .collect(engine="streaming")
-    )
-    said: dict[str, list[Transcript]] = {}
-    for (sample, model, form), part in rows.group_by("sample", "model", "form", maintain_order=True):
-        title = f"{model}, {FORMS[form]}" if form in FORMS else model
-        said.setdefault(sample, []).append(Transcript(title, _lines(part)))
-    return said
-
-
-def _lines(rows: pl.DataFrame) -> list[Line]:
-    """A line for each run of cuts with the same text, then the controls."""
-    controls = dict(rows.drop_nulls("control").select("control", "text").iter_rows())
-    cuts = rows.filter(pl.col("control").is_null()).select("cut", "text").iter_rows()
-    lines = []
-    for text, run in groupby(cuts, key=lambda row: row[1]):
-        lines.append((_name_cuts([cut for cut, _ in run]), text))
-    lines += [(label, controls[name]) for name, label in CONTROLS.items() if name in controls]
-    return [Line(label, text, text == controls["base"]) for label, text in lines]
-
-
-def _name_cuts(cuts: list[int]) -> str:
-    if len(cuts) == 1:
-        return f"cut {cuts[0]}"
-    # A range would speak for cuts that were never run.
-    unbroken = cuts[-1] - cuts[0] == len(cuts) - 1
-    return f"cuts {cuts[0]}\N{EN DASH}{cuts[-1]}" if unbroken else f"cuts {', '.join(map(str, cuts))}"

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from visual_depth import gpus
@@ -37,13 +38,17 @@ def main() -> int:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    from visual_depth.spec.invocation import Invocation
     from visual_depth.spec.jobs import SETTINGS_OF
     from visual_depth.stages import dispatch
     from visual_depth.store.job import Job
 
     rule, inputs, outputs = arguments.rule, {name: paths for name, *paths in arguments.input}, dict(arguments.output)
     settings = SETTINGS_OF[rule].model_validate_json(arguments.settings)
-    dispatch.run(Job(rule, settings, arguments.root, inputs, outputs, arguments.budget_mb, arguments.source))
+    job = Job(rule, settings, arguments.root, inputs, outputs, arguments.budget_mb, arguments.source)
+    if arguments.invocation:
+        job = replace(job, invocation=Invocation.model_validate_json(arguments.invocation))
+    dispatch.run(job)
 
 
 def _arguments() -> argparse.Namespace:
@@ -55,6 +60,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--input", action="append", nargs="+", default=[])
     parser.add_argument("--output", action="append", nargs=2, required=True)
     parser.add_argument("--source")
+    parser.add_argument("--invocation")
     parser.add_argument("--budget-mb", type=int, default=0)
     parser.add_argument("--gpus", type=int, default=0)
     return parser.parse_args()

@@ -16,6 +16,7 @@ import pyarrow as pa
 from pydantic import ValidationError
 
 from visual_depth.errors import InputError
+from visual_depth.spec.invocation import Invocation
 from visual_depth.spec.jobs import SETTINGS_OF
 from visual_depth.spec.section import Section
 from visual_depth.store import parquet
@@ -48,10 +49,11 @@ class Job(Generic[Settings]):
     root: Path
     inputs: Mapping[str, Sequence[str]]
     outputs: Mapping[str, str]
-    # These two are no settings: they change no result, so they rerun nothing.
+    # These are no settings: they change no result, so they rerun nothing.
     budget_mb: int = 0
     source: str | None = None
     """Where a local model is today."""
+    invocation: Invocation | None = None
 
     def paths(self, name: str) -> list[Path]:
         return [self.root / path for path in self.inputs.get(name, ())]
@@ -115,13 +117,13 @@ class Job(Generic[Settings]):
     def write(self, path: Path, kind: str, batches: Iterable[list[parquet.Row] | pa.Table], **more: Any) -> None:
         parquet.write(path, kind, batches, self.provenance(**more))
 
-    def write_receipt(self) -> None:
+    def write_receipt(self, **more: Any) -> None:
         """Vouches for the other outputs, which have no footer of their own, such as a figure's."""
         receipt = self.output("receipt")
         files = [self.output(name) for name in self.outputs if name != "receipt"]
         attachments = {os.path.relpath(file, receipt.parent): parquet.file_digest(file) for file in files}
         rows = [{"file": file.relative_to(self.root).as_posix()} for file in files]
-        self.write(receipt, "receipt", [rows], attachments=attachments)
+        self.write(receipt, "receipt", [rows], attachments=attachments, **more)
 
 
 def stored_settings(footer: parquet.Footer) -> Section | None:

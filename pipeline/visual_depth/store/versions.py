@@ -25,7 +25,7 @@ RULE_VERSIONS = {
     "recommendation": 1,
     "claims": 1,
     "figure": 1,
-    "report": 1,
+    "report": 2,
 }
 
 

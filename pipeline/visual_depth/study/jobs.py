@@ -180,7 +180,7 @@ class Jobs:
             "models": self._model_cards(),
             **{name: [table_path(name)] for name in ("recommendation", "claims", "controls")},
             **self._tables_of("truncation", "truncation"),
-            "scores": self._scores_of("truncation"),
+            "scores": [path for stage in VARIANT_KEYS for path in self._scores_of(stage)],
             "figures": [layout.figure(FIGURE_OF[stage])["receipt"] for stage in study.stages],
             "samples": [layout.path(layout.SAMPLES, dataset=dataset, split="evaluation") for dataset in datasets],
         }
