@@ -2,6 +2,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pytest
+from scipy import stats
 
 from visual_depth.measures import summaries
 from visual_depth.measures.intervals import summarise
@@ -43,12 +44,26 @@ def test_an_interval_depends_on_the_seed_but_not_on_row_order():
 
 def test_gains_are_paired():
     frame = scores(
-        {"sample": str(index), "cut": 3, "adapted": adapted, "bleu": index / 20 + 0.1 * adapted}
-        for index in range(10)
+        {"sample": str(index), "cut": 3, "adapted": adapted, "bleu": index % 2 * 0.8 + 0.1 * adapted}
+        for index in range(400)
         for adapted in (False, True)
     )
     summary = summaries.with_paired_gains(summaries.summarise_scores(frame, ["control", "cut", "adapted"], 0), frame, 0)
-    assert summary["gain", "gain_low", "gain_high"].rows() == [(None,) * 3, pytest.approx((0.1,) * 3)]
+    # Only what 400 images may have missed is in doubt: up to 0.9% of them could lose or gain everything.
+    paired = pytest.approx((0.1, 0.1 - 0.0092 * 1.1, 0.1 + 0.0092 * 0.9), abs=0.001)
+    assert summary["gain", "gain_low", "gain_high"].rows() == [(None,) * 3, paired]
+
+
+@pytest.mark.parametrize(("matches", "n"), [(0, 8), (8, 8), (15, 16), (50, 100)])
+def test_the_interval_on_matches_is_clopper_pearsons(matches, n):
+    found = summarise(values((np.arange(n) < matches) * 1.0, range(n)), ["group"], 0, limits=(0, 1))
+    exact = stats.binomtest(matches, n).proportion_ci()
+    assert found["low", "high"].row(0) == pytest.approx(tuple(exact), abs=0.02)
+
+
+def test_an_interval_holds_its_mean_when_cosines_are_negative():
+    low, mean, high = summarise(values([-0.2] * 20, range(20)), ["group"], 0, (0, 1))["low", "mean", "high"].row(0)
+    assert low == pytest.approx(mean) and mean < high
 
 
 def test_gap_curves_leave_out_image_cells_at_the_last_state():

@@ -16,7 +16,7 @@ FORMS = {"caption": "caption", "short": "short", "choice": "letter"}
 
 class Study:
     def __init__(self, root: Path, n=200):
-        self.root, self.n, self.files = root, n, {}
+        self.root, self.n, self.files, self.datasets = root, n, {}, {}
         self.rng = np.random.default_rng(0)
 
     def add(self, name, kind, rows):
@@ -37,6 +37,11 @@ class Study:
     def base(self, stage, task, **columns):
         self.scores(stage, task, 1.0, **{"control": "base", "cut": LAYERS, **columns})
 
+    def drawn(self, dataset, subsets, **footer):
+        rows = [{"sample": f"{dataset}{index}", "subset": str(subset)} for index, subset in enumerate(subsets)]
+        parquet.write(self.root / f"samples/{dataset}/evaluation.parquet", "samples", [rows], footer)
+        self.datasets[dataset] = {}
+
     def costs(self, dataset, prefill=lambda cut: 2.0 + cut, decode=lambda cut: 1.0):
         timed = {0: (20.0, 5.0), 6: (50.0, 5.0), LAYERS: (80.0, 10.0)}
         rows = [
@@ -53,7 +58,7 @@ class Study:
         for (name, kind), rows in self.files.items():
             inputs.append(self.root / f"{name}.parquet")
             inputs[-1].parent.mkdir(parents=True, exist_ok=True)
-            parquet.write(inputs[-1], kind, [rows], {"models": {}, "datasets": {}})
+            parquet.write(inputs[-1], kind, [rows], {"models": {}, "datasets": self.datasets})
         output = self.root / f"{rule}.parquet"
         stage.run(Job(rule, {"seed": 0, **settings}, self.root, inputs, [output]))
         return pl.read_parquet(output)

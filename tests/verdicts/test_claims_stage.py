@@ -19,6 +19,8 @@ from verdicts.made_up_claims import (
 )
 from verdicts.made_up_study import LAYERS, Study
 
+# Enough to rule out an effect of 0.02, which a few unseen images could make.
+AMPLE = 600
 RESAMPLED = [
     image_stabilises,
     image_interchangeable,
@@ -41,7 +43,7 @@ def study(tmp_path):
 @pytest.mark.parametrize("make", RESAMPLED)
 @pytest.mark.parametrize(
     ("holds", "n", "verdict"),
-    [(True, 30, "supported"), (False, 30, "contradicted"), (True, 4, "inconclusive")],
+    [(True, AMPLE, "supported"), (False, AMPLE, "contradicted"), (True, 4, "inconclusive")],
 )
 def test_verdicts(tmp_path, make, holds, n, verdict):
     study = Study(tmp_path, n)
@@ -91,7 +93,8 @@ def test_a_missing_task_is_named(study):
     assert "short-answer dataset" in study.claim("captions_recover_more")["note"]
 
 
-def test_noise_in_captions_is_not_depth(study):
+def test_noise_in_captions_is_not_depth(tmp_path):
+    study = Study(tmp_path, AMPLE)
     stepped(study, "choice", 0.5, 4)
     study.base("truncation", "caption")
     for cut in range(0, LAYERS, 2):
@@ -106,7 +109,8 @@ def test_text_that_settles_too_contradicts(study):
     assert study.claim("image_stabilises")["verdict"] == "contradicted"
 
 
-def test_surviving_the_wrong_donor_is_no_support(study):
+def test_surviving_the_wrong_donor_is_no_support(tmp_path):
+    study = Study(tmp_path, 100)
     for control in (None, "wrong_donor"):
         substituted(study, "image", lambda gap: study.near(0.97), control=control)
     row = study.claim("image_interchangeable")
@@ -119,7 +123,7 @@ def test_no_exception_among_few_images_is_not_certainty(tmp_path, n, verdict):
     study = Study(tmp_path, n)
     substituted(study, "image", lambda gap: 1.0)
     row = study.claim("image_interchangeable")
-    assert (row["verdict"], row["low"], row["high"]) == (verdict, 1 - 3 / n, 1)
+    assert (row["verdict"], row["low"], row["high"]) == (verdict, pytest.approx(0.025 ** (1 / n), abs=0.01), 1)
 
 
 def test_images_count_and_not_questions(study):
@@ -128,7 +132,8 @@ def test_images_count_and_not_questions(study):
 
 
 @pytest.mark.parametrize(("case", "verdict"), [({"summary": 0.5}, "contradicted"), ({"direct": 0.8}, "inconclusive")])
-def test_reasoning_needs_both_parts_and_a_loss(study, case, verdict):
+def test_reasoning_needs_both_parts_and_a_loss(tmp_path, case, verdict):
+    study = Study(tmp_path, 100)
     reasoning_no_rescue(study, True, **case)
     assert study.claim("reasoning_no_rescue")["verdict"] == verdict
 
@@ -157,9 +162,9 @@ def test_prefill_saving(study, costs, value, verdict):
     ],
 )
 def test_across_models(tmp_path, families, first_four, verdict):
-    study = Study(tmp_path, 20)
+    study = Study(tmp_path, 100)
     for rank, family in enumerate(families):
-        one = Study(tmp_path, 20)
+        one = Study(tmp_path, 100)
         one.add("models/m", "model", [{"family": family, "layers": LAYERS}])
         for make in (image_stabilises, image_interchangeable, text_not_interchangeable):
             make(one, first_four or rank == 0)
@@ -168,3 +173,14 @@ def test_across_models(tmp_path, families, first_four, verdict):
         for (name, kind), rows in one.files.items():
             study.add(name.replace("/m", f"/{family}"), kind, [row | {"model": family} for row in rows])
     assert study.claim("across_models")["verdict"] == verdict
+
+
+def test_one_narrow_contradiction_among_many_does_not_contradict_them_all(tmp_path):
+    study = Study(tmp_path, 100)
+    for model, matches in (("m", 70), ("other", 100)):
+        for target in (1, 2):
+            agrees = (np.arange(100) < matches) * 1.0
+            study.scores("substitution", "short", agrees, model=model, modality="image", source=0, target=target)
+    verdicts = {(row["model"], row["claim"]): row["verdict"] for row in study.claims().to_dicts()}
+    assert verdicts["m", "image_interchangeable"] == "contradicted"
+    assert verdicts["all models", "across_models"] == "inconclusive"

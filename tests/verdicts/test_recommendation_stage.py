@@ -45,17 +45,26 @@ def test_a_confirmed_cut_comes_with_its_savings_and_the_predictors(tmp_path):
     assert (row["vtw_cut"], row["vtw_retained"]) == (8, 0.5)
 
 
-@pytest.mark.parametrize("n", [1, 8])
-def test_few_samples_give_an_estimate_and_a_count_that_suffices(tmp_path, n):
-    rows = truncated(Study(tmp_path, n), "short", 7).recommend()
-    row = rows["short", False]
-    assert (row["cut"], row["confirmed"], row["flops_saved"]) == (7, False, None)
-    assert f"about {row['n_needed']} samples" in row["note"]
-    assert (rows["all tasks", False]["confirmed"], rows["all tasks", False]["n_needed"]) == (
-        False,
-        row["n_needed"],
-    )
-    assert truncated(Study(tmp_path, row["n_needed"] + 10), "short", 7).recommend()["short", False]["confirmed"]
+@pytest.mark.parametrize("n", [1, 8, 49])
+def test_few_samples_give_an_estimate_but_no_count(tmp_path, n):
+    row = truncated(Study(tmp_path, n), "short", 7).recommend()["short", False]
+    assert (row["cut"], row["confirmed"], row["flops_saved"], row["n_needed"]) == (7, False, None, None)
+    assert "needs 59 images or more" in row["note"]
+
+
+def test_more_samples_give_a_count_that_suffices(tmp_path):
+    rows = truncated(Study(tmp_path, 50), "short", 7).recommend()
+    needed = rows["short", False]["n_needed"]
+    assert f"about {needed:,} samples" in rows["short", False]["note"]
+    assert (rows["all tasks", False]["confirmed"], rows["all tasks", False]["n_needed"]) == (False, needed)
+    assert truncated(Study(tmp_path, needed), "short", 7).recommend()["short", False]["confirmed"]
+
+
+def test_each_look_takes_its_share_of_the_error_rate(tmp_path):
+    study = truncated(Study(tmp_path, 70), "short", 7)
+    assert study.recommend()["short", False]["confirmed"]
+    row = study.recommend(looks=5)["short", False]
+    assert not row["confirmed"] and row["low"] == pytest.approx(0.01 ** (1 / 70), abs=0.01)
 
 
 def test_questions_on_few_images_are_little_evidence(tmp_path):

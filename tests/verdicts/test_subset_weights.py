@@ -1,7 +1,14 @@
 """The draw takes subsets in turn, whatever their sizes. The statistics must undo that."""
 
+import numpy as np
+import polars as pl
+import pytest
+
 from tasks.sample_files import entry, png, write
-from visual_depth.stages import samples
+from verdicts.made_up_study import Study
+from verdicts.simulated_cuts import confirmed_on_subsets
+from visual_depth.measures.weights import Subsets
+from visual_depth.stages import samples, tables
 from visual_depth.stages.job import Job
 from visual_depth.store import parquet
 
@@ -15,3 +22,82 @@ def test_the_samples_file_records_the_size_of_every_subset_drawn_or_not(tmp_path
     samples.run(Job("samples", settings, tmp_path, [], [tmp_path / "samples.parquet"]))
     footer = parquet.verified(tmp_path / "samples.parquet")
     assert (footer.rows, footer.provenance["subset_sizes"]) == (2, sizes)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shares", "n"),
+    [
+        ([9100] + [100] * 9, [0.9] + [1] * 9, 300),
+        # The draw mostly misses the one subset that matters.
+        ([9000] + [5] * 200, [0.5] + [1] * 200, 80),
+    ],
+)
+def test_small_easy_subsets_do_not_confirm_a_bad_cut(sizes, shares, n):
+    assert confirmed_on_subsets(sizes, shares, n, trials=60) <= 0.05
+
+
+def test_a_small_hard_subset_does_not_hide_a_good_cut():
+    assert confirmed_on_subsets([9900, 100], [1, 0.5], n=400, trials=10) == 1
+
+
+def test_weights_follow_the_samples_that_a_stage_ran_on():
+    subsets = Subsets({"d": {"1": "a", "2": "b", "3": "a", "4": "c"}}, {"d": {"a": 8, "b": 2, "c": 5}})
+    rows = pl.LazyFrame({"model": "m", "dataset": list("dddde"), "sample": list("11231")})
+    weighed = subsets.weigh(rows).collect()
+    assert weighed["weight"].to_list() == pytest.approx([1.2, 1.2, 0.6, 1.2, 1])
+    assert weighed["undrawn_weight"].to_list() == pytest.approx([1.5] * 4 + [0])
+
+
+def lopsided(root, subsets=("common", "rare"), **footer):
+    """At cut 6, one in fourteen of the common subset's answers changes, and none of the rare one's."""
+    study = Study(root, 2800)
+    study.base("truncation", "short")
+    study.scores("truncation", "short", (np.arange(study.n) % 28 != 0) * 1.0, cut=6)
+    study.drawn("short", np.resize(subsets, study.n), **footer)
+    return study
+
+
+def old_footer(**keys):
+    return {"settings": {"task": "short", "entry": {"format": "table", "limit": 2800, "size": None} | keys}}
+
+
+def test_the_recommendation_and_the_tables_describe_the_source(tmp_path):
+    study = lopsided(tmp_path, subset_sizes={"common": 18_000, "rare": 2000})
+    row = study.recommend()["short", False]
+    assert not row["confirmed"] and "93.6%" in row["note"]
+    outputs = [tmp_path / f"{name}.parquet" for name in ("truncation", "truncation_samples", "controls")]
+    scores = [tmp_path / "scores/truncation/m/short.parquet"]
+    tables.run(Job("tables", {"stage": "truncation", "seed": 0}, tmp_path, scores, outputs))
+    assert pl.read_parquet(outputs[0])["mean"].item() == pytest.approx(1 - 0.9 / 14)
+
+
+def test_claims_describe_the_source(tmp_path):
+    study = Study(tmp_path, 40)
+    for target in (1, 2):
+        study.scores("substitution", "short", np.arange(40) % 2 * 1.0, modality="image", source=0, target=target)
+    study.drawn("short", np.resize(["common", "rare"], 40), subset_sizes={"common": 900, "rare": 100})
+    assert study.claim("image_interchangeable")["value"] == pytest.approx(0.1)
+    study.drawn("short", np.resize(["common", "rare"], 40), **old_footer(limit=40))
+    assert "sizes are unknown in short" in study.claim("image_interchangeable")["note"]
+
+
+@pytest.mark.parametrize("keys", [{}, {"limit": None, "train_limit": 100}])
+def test_a_samples_file_without_sizes_confirms_nothing_and_says_why(tmp_path, keys):
+    rows = lopsided(tmp_path, **old_footer(**keys)).recommend()
+    assert [(row["cut"], row["confirmed"], row["low"]) for row in rows.values()] == [(6, False, None)] * 2
+    assert "--forcerun samples" in rows["short", False]["note"]
+    assert "sizes are unknown in short" in rows["all tasks", False]["note"]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        old_footer(limit=None),
+        old_footer(limit=5000),
+        old_footer(size=2800),
+        old_footer(format="demo"),
+        old_footer() | {"subsets": [""]},
+    ],
+)
+def test_a_samples_file_that_needs_no_sizes_still_confirms(tmp_path, case):
+    assert lopsided(tmp_path, **case).recommend()["short", False]["confirmed"]

@@ -1,15 +1,24 @@
 """From one model's and dataset's scores to the rows of the tables."""
 
+from collections.abc import Mapping
+
 import polars as pl
 
+from visual_depth.measures.bounds import Limits
 from visual_depth.measures.geometry import stabilisation_layer
 from visual_depth.measures.intervals import summarise
+from visual_depth.measures.weights import UNWEIGHTED, with_default_weights
 from visual_depth.spec.names import MATCH_METRICS, OUTPUT_METRICS, STRATEGIES
 
 PAIR = ("model", "dataset", "task")
 SCORE_COLUMNS = {metric: (metric, "base") for metric in (*MATCH_METRICS, *OUTPUT_METRICS)} | {
     f"{metric}_truth": (metric, "truth") for metric in MATCH_METRICS
 }
+SCORE_LIMITS = (0.0, 1.0)
+# A metric that is not listed has no limits.
+LIMITS = {metric: SCORE_LIMITS for metric in (*MATCH_METRICS, *OUTPUT_METRICS) if metric != "first_token_kl"}
+LIMITS["cider"] = (0.0, 10.0)
+GAIN_LIMITS = {metric: (least - most, most - least) for metric, (least, most) in LIMITS.items()}
 IS_VARIANT = pl.col("control").is_null()
 # Of the last state only the last position is read, so a substitution that leaves that alone changes nothing.
 IS_INERT = (pl.col("target") == pl.col("target").max()) & (
@@ -17,14 +26,17 @@ IS_INERT = (pl.col("target") == pl.col("target").max()) & (
 )
 
 
-def summarise_scores(scores: pl.LazyFrame, keys: list[str], seed: int) -> pl.DataFrame:
+def summarise_scores(
+    scores: pl.LazyFrame, keys: list[str], seed: int, limits: Mapping[str, Limits] = LIMITS
+) -> pl.DataFrame:
     """A row for each group of `keys`, metric and reference."""
-    groups = [*PAIR, *keys]
+    groups, scores = [*PAIR, *keys], with_default_weights(scores)
     return pl.concat(
         summarise(
-            scores.select(*groups, "sample", "image", value=column).drop_nulls("value").collect(),
+            scores.select(*groups, "sample", "image", *UNWEIGHTED, value=column).drop_nulls("value").collect(),
             groups,
             seed,
+            limits.get(metric),
         ).with_columns(against=pl.lit(against), metric=pl.lit(metric))
         for column, (metric, against) in SCORE_COLUMNS.items()
     )
@@ -40,16 +52,18 @@ def with_paired_gains(summary: pl.DataFrame, scores: pl.LazyFrame, seed: int) ->
         .with_columns(pl.col(column) - pl.col(f"{column}_before") for column in SCORE_COLUMNS)
     )
     on = ["control", "cut", "adapted", "against", "metric"]
-    gains = summarise_scores(differences, on[:3], seed).select(*on, gain="mean", gain_low="low", gain_high="high")
+    gains = summarise_scores(differences, on[:3], seed, GAIN_LIMITS)
+    gains = gains.select(*on, gain="mean", gain_low="low", gain_high="high")
     return summary.join(gains, on=on, how="left", nulls_equal=True, maintain_order="left")
 
 
 def chance(scores: pl.LazyFrame, summary: pl.DataFrame, seed: int) -> pl.DataFrame:
     """What a guess among each question's options would score, for the choice metrics in `summary`."""
     guesses = (
-        scores.filter(control="base", task="choice")
+        with_default_weights(scores)
+        .filter(control="base", task="choice")
         .unique("sample")
-        .select(*PAIR, "sample", "image", value=1 / pl.col("choices").list.len())
+        .select(*PAIR, "sample", "image", *UNWEIGHTED, value=1 / pl.col("choices").list.len())
     )
     scored = summary.filter(pl.col("metric").is_in(["choice_match", "index_answer_match"]))
     metrics = scored.select("against", "metric", control=pl.lit("chance")).unique(maintain_order=True)

@@ -1,6 +1,7 @@
 """Writes the verdicts on the paper's claims."""
 
 from visual_depth.stages.job import Job
+from visual_depth.stages.subsets import subsets_of
 from visual_depth.store.schemas import VARIANT_KEYS
 from visual_depth.verdicts.claims.results import Results
 from visual_depth.verdicts.claims.table import claim_rows
@@ -16,5 +17,7 @@ INPUTS = {
 
 def run(job: Job) -> None:
     frames = {name: job.scan(pattern, kind) for name, (pattern, kind) in INPUTS.items()}
-    results = Results(frames, job.settings["seed"], job.settings["tolerance"])
+    subsets = subsets_of(job)
+    frames |= {name: subsets.weigh(frames[name]) for name in (*VARIANT_KEYS, "geometry")}
+    results = Results(frames, job.settings["seed"], job.settings["tolerance"], subsets.unknown)
     job.write(job.outputs[0], "claims", [claim_rows(results)])

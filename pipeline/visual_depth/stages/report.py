@@ -17,6 +17,7 @@ def run(job: Job) -> None:
     scores = job.paths("scores/truncation/*/*.parquet")
     html = page.render(
         settings=job.settings,
+        looks=job.footers[job.paths("tables/recommendation.parquet")[0]].provenance.get("settings", {}).get("looks", 1),
         advice=advice.advise(tables["recommendation"], layers),
         unsure_of_letters=advice.unsure_of_letters(tables["controls"], tables["truncation"], layers),
         claims=claims.gather(tables["claims"]),

@@ -10,6 +10,7 @@ from visual_depth.measures import summaries
 from visual_depth.measures.intervals import summarise
 from visual_depth.measures.summaries import IS_VARIANT
 from visual_depth.stages.job import Job
+from visual_depth.stages.subsets import subsets_of
 from visual_depth.store import parquet
 from visual_depth.store.schemas import SCHEMAS, VARIANT_KEYS
 
@@ -31,8 +32,9 @@ def _all_rows(job: Job) -> Iterator[pa.Table]:
 def _geometry(job: Job) -> None:
     summary_path, samples_path, stabilisation_path = job.outputs
     keys = [*summaries.PAIR, "modality", "layer", "metric"]
+    subsets = subsets_of(job)
     geometry = pl.concat(
-        summarise(pl.read_parquet(list(shards), glob=False), keys, job.settings["seed"])
+        summarise(subsets.weigh(pl.scan_parquet(list(shards), glob=False)).collect(), keys, job.settings["seed"])
         for _, shards in groupby(job.inputs, lambda shard: shard.parent)
     )
     job.write(summary_path, "geometry", [geometry.to_arrow()])
@@ -42,7 +44,8 @@ def _geometry(job: Job) -> None:
 
 def _generating(job: Job, stage: str) -> None:
     summary_path, samples_path, controls_path, *derived = job.outputs
-    seed, by_pair = job.settings["seed"], [pl.scan_parquet(path, glob=False) for path in job.inputs]
+    seed, subsets = job.settings["seed"], subsets_of(job)
+    by_pair = [subsets.weigh(pl.scan_parquet(path, glob=False)) for path in job.inputs]
     everything = pl.concat((_summary(scores, stage, seed) for scores in by_pair), how="diagonal")
     variants = everything.filter(IS_VARIANT)
     controls = everything.filter(~IS_VARIANT).with_columns(stage=pl.lit(stage))

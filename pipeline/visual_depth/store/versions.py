@@ -17,9 +17,9 @@ RULE_VERSIONS = {
     "pruning": 1,
     "cost": 1,
     "score": 2,
-    "tables": 1,
-    "recommendation": 1,
-    "claims": 1,
+    "tables": 2,
+    "recommendation": 2,
+    "claims": 2,
     "figure": 1,
-    "report": 1,
+    "report": 2,
 }

@@ -6,14 +6,17 @@ from functools import cache
 import polars as pl
 
 from visual_depth.errors import InputError
+from visual_depth.measures.weights import SUMS, UNWEIGHTED
 from visual_depth.verdicts.metric import KEY, is_own, own_score
 from visual_depth.verdicts.retention import Totals
+
+KEYS = ("stage", "sample", "image", *UNWEIGHTED, "control", "cut", "adapted")
 
 
 @dataclass(frozen=True)
 class Quality:
     against: str
-    # Columns: stage, sample, image, control, cut, adapted, value and, beside each value, the `reference`.
+    # Columns: the KEYS, value and, beside each value, the `reference`.
     scores: pl.DataFrame
 
     def of_cuts(self, stage: str, adapted: bool, layers: int) -> tuple[list[int], Totals]:
@@ -23,30 +26,28 @@ class Quality:
         by_image = (
             rows.filter(pl.len().over("sample") == len(cuts))
             .group_by("image", "cut")
-            .agg(pl.col("value", "reference").sort().sum(), samples=pl.len().cast(pl.Float64))
+            .agg(**SUMS, base=(pl.col("reference") * pl.col("weight")).sort().sum(), samples=pl.len())
             .sort("image", "cut")
         )
-        kept, base, samples = (
-            by_image[column].to_numpy().reshape(-1, max(len(cuts), 1)) for column in ("value", "reference", "samples")
+        kept, base, heaviest, samples = (
+            by_image[column].to_numpy().reshape(-1, max(len(cuts), 1))
+            for column in ("total", "base", "heaviest", "samples")
         )
-        return cuts, Totals(kept, base[:, 0], samples[:, 0])
+        return cuts, Totals(kept, base[:, 0], heaviest.max(initial=0), int(samples[:, 0].sum()))
 
     def without_image(self) -> float | None:
         """The share of base's quality that the no-image control keeps."""
-        value, reference = self.scores.filter(control="no_image").select("value", "reference").sum().row(0)
+        blind = self.scores.filter(control="no_image")
+        value, reference = blind.select(pl.col("value", "reference") * pl.col("weight")).sum().row(0)
         return value / reference if reference else None
 
 
 def quality_of(scores: pl.LazyFrame, metric: str, dataset: str) -> Quality:
-    """`scores` holds the truncation and recovery rows, told apart by a column `stage`."""
+    """`scores` holds the weighted truncation and recovery rows, told apart by a column `stage`."""
     scores = scores.with_columns(pl.col("adapted").fill_null(False))
     against, scored = _own_values(scores, metric) if is_own(metric) else _stored_values(scores, metric)
     # A cosine can dip below 0, and the bound needs a floor.
-    values = (
-        scored.select("stage", "sample", "image", "control", "cut", "adapted", pl.col("value").clip(0, 1))
-        .drop_nulls("value")
-        .collect()
-    )
+    values = scored.select(*KEYS, pl.col("value").clip(0, 1)).drop_nulls("value").collect()
     if values.is_empty():
         raise InputError(f"{KEY}: dataset '{dataset}' has no '{metric}' scores; does it have answers?")
     if against == "truth":
@@ -65,9 +66,7 @@ def _stored_values(scores: pl.LazyFrame, metric: str) -> tuple[str, pl.LazyFrame
 
 def _own_values(scores: pl.LazyFrame, metric: str) -> tuple[str, pl.LazyFrame]:
     rows = (
-        scores.filter(pl.col("form").ne_missing("index_answer"))
-        .select("stage", "sample", "image", "control", "cut", "adapted", "text", "truth", "base_text")
-        .collect()
+        scores.filter(pl.col("form").ne_missing("index_answer")).select(*KEYS, "text", "truth", "base_text").collect()
     )
     answered = rows.filter(pl.col("truth").list.len() > 0)
     against, rows = ("truth", answered) if len(answered) else ("base", rows)

@@ -1,18 +1,19 @@
 """The rows of the recommendation: a cut per dataset, with and without an adapter, and one for all tasks."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import polars as pl
 
+from visual_depth.measures.weights import weighted_mean
 from visual_depth.spec.names import ALL_TASKS
 from visual_depth.spec.settings import Recommendation
 from visual_depth.store.parquet import Row
 from visual_depth.verdicts.metric import metric_for
 from visual_depth.verdicts.quality import quality_of
-from visual_depth.verdicts.retention import Retention, assess
+from visual_depth.verdicts.retention import Promise, Retention, Totals, assess
+from visual_depth.verdicts.sample_size import FEWEST_IMAGES, fewest_images, samples_needed
 from visual_depth.verdicts.savings import SAVINGS, savings
 
 VTW_FIRST_CUT = 5
@@ -26,6 +27,7 @@ class Advice:
     curve: dict[int, tuple[float, float]]
     cost: pl.DataFrame
     layers: int
+    weighted: bool = True
 
     def at(self, cut: int | None) -> tuple[float, float] | tuple[None, None]:
         return (None, None) if cut is None else self.curve.get(cut, (None, None))
@@ -36,9 +38,13 @@ def recommend(
     costs: pl.DataFrame,
     stabilisation: pl.DataFrame,
     settings: Recommendation,
+    unweighted: Collection[str],
     seed: int,
 ) -> list[Row]:
-    """`scores` holds the truncation and recovery rows, told apart by a column `stage`."""
+    """`scores` holds the weighted truncation and recovery rows, told apart by a column `stage`.
+
+    Nothing is confirmed on the `unweighted` datasets, whose subsets' sizes are unknown.
+    """
     pairs = scores.filter(control="base").select("model", "dataset", "task", layers="cut").unique().collect()
     settled = stabilisation.filter(modality="image", metric="entropy")
     rows = []
@@ -47,7 +53,8 @@ def recommend(
         for model, dataset, task, layers in datasets.iter_rows():
             pair = {"model": model, "dataset": dataset}
             shared = {**pair, "task": task, "stabilisation_cut": settled.filter(**pair)["layer"].first()}
-            advice += _advise(shared, scores.filter(**pair), costs.filter(**pair), layers, settings, seed)
+            for each in _advise(shared, scores.filter(**pair), costs.filter(**pair), layers, settings, seed):
+                advice.append(_withheld(each) if dataset in unweighted else each)
         rows += [each.row for each in advice]
         rows += [_for_all_tasks(advice, adapted) for adapted in sorted({a.row["adapted"] for a in advice})]
     return rows
@@ -64,18 +71,18 @@ def _advise(
         sources[True] = "recovery"
     vtw_cut = _vtw_cut(scores.filter(stage=sources[False]), settings.vtw_threshold, layers)
     blind = quality.without_image()
+    promise = Promise(settings.retain, settings.confidence, settings.looks)
 
     for adapted, stage in sources.items():
         cuts, totals = quality.of_cuts(stage, adapted, layers)
-        samples = int(totals.samples.sum())
         curve = {layers: (1.0, 1.0)}
         if not cuts:
             choice = _no_cut(layers, "No cut short of the full depth was scored.")
         elif not totals.base.any():
             choice, curve = _no_cut(layers, f"Base scores 0 on {metric}, so there is no quality to keep."), {}
         else:
-            retention = assess(totals, settings.retain, settings.confidence, seed)
-            choice = _choose(retention, cuts, layers, samples, settings.retain)
+            retention = assess(totals, promise, seed)
+            choice = _choose(retention, totals, cuts, layers, promise, seed)
             curve |= zip(cuts, zip(retention.retained.tolist(), retention.low.tolist(), strict=True), strict=True)
             if adapted and choice["cut"] == layers:
                 choice["note"] += " Or add a deeper cut to recovery.cuts: this row knows only the trained ones."
@@ -84,7 +91,7 @@ def _advise(
                 f" With no image the model keeps {blind:.0%} of base's quality:"
                 " by this metric the task does not need the image."
             )
-        described = {"adapted": adapted, "metric": metric, "against": quality.against, "n": samples}
+        described = {"adapted": adapted, "metric": metric, "against": quality.against, "n": totals.samples}
         advice = Advice(shared | described | choice | {"vtw_cut": vtw_cut}, curve, cost, layers)
         advice.row.update(_outcome([advice], advice.row))
         yield advice
@@ -94,42 +101,52 @@ def _no_cut(layers: int, why: str) -> Row:
     return {"cut": layers, "confirmed": False, "n_needed": None, "note": f"{why} Keep all {layers} layers."}
 
 
-def _choose(retention: Retention, cuts: list[int], layers: int, samples: int, retain: float) -> Row:
+def _choose(retention: Retention, totals: Totals, cuts: list[int], layers: int, promise: Promise, seed: int) -> Row:
     confirmed, estimated = retention.confirmed_from, retention.estimated_from
     if estimated == len(cuts):
         return _no_cut(
             layers,
-            f"On {samples} samples even the deepest cut tried, {cuts[-1]}, keeps only "
-            f"{retention.retained[-1]:.1%} of base's quality, short of {100 * retain:g}%.",
+            f"On {totals.samples} samples even the deepest cut tried, {cuts[-1]}, keeps only "
+            f"{retention.retained[-1]:.1%} of base's quality, short of {100 * promise.retain:g}%.",
         )
-    needed = _round_up(retention.needed[estimated], samples)
-    outlook = f"about {needed:,} samples would confirm it" if needed else "it is too near the bar to confirm"
+    needed = samples_needed(totals, estimated, promise, seed) if estimated < confirmed else None
+    outlook = _outlook(needed, len(totals.base), promise)
     if confirmed == len(cuts):
         note = (
-            f"Too few samples ({samples}) to confirm a cut. Cut {cuts[estimated]} is the best estimate; "
+            f"Too few samples ({totals.samples}) to confirm a cut. Cut {cuts[estimated]} is the best estimate; "
             f"{outlook}. Only the uncut model is sure to keep its quality."
         )
         return {"cut": cuts[estimated], "confirmed": False, "n_needed": needed, "note": note}
-    note = "Confirmed on held-out images."
+    note = f"Confirmed on {len(totals.base):,} images."
     if estimated < confirmed:
         note += f" Cut {cuts[estimated]} may do as well; {outlook}."
     return {"cut": cuts[confirmed], "confirmed": True, "n_needed": None, "note": note}
 
 
-def _round_up(needed: float, samples: int) -> int | None:
-    """To two digits, and to clearly more than the samples that did not suffice."""
-    if math.isinf(needed):
-        return None
-    needed = max(needed, 1.25 * samples)
-    step = 10 ** max(int(math.log10(needed)) - 1, 0)
-    return math.ceil(needed / step) * step
+def _outlook(needed: int | None, images: int, promise: Promise) -> str:
+    if needed:
+        return f"about {needed:,} samples would confirm it"
+    if (fewest := fewest_images(promise)) and images < fewest:
+        return f"even a cut that changes nothing needs {fewest:,} images or more"
+    if images < FEWEST_IMAGES:
+        return f"it takes {FEWEST_IMAGES} images to tell how many would confirm it"
+    return "it is too near the bar to tell how many samples would confirm it"
+
+
+def _withheld(advice: Advice) -> Advice:
+    note = (
+        "Nothing can be confirmed: the samples file does not say how large each subset is in the source, so small "
+        "subsets may count for too much. Run the study again with --forcerun samples, which records the sizes."
+    )
+    withheld = {"confirmed": False, "low": None, "n_needed": None, "note": note}
+    return replace(advice, row=advice.row | withheld, weighted=False)
 
 
 def _vtw_cut(scores: pl.LazyFrame, threshold: float, layers: int) -> int | None:
     divergence = (
         scores.filter(pl.col("control").is_null(), pl.col("adapted").ne_missing(True))
         .group_by("cut")
-        .agg(pl.col("first_token_kl").mean())
+        .agg(weighted_mean(pl.col("first_token_kl")))
         .drop_nulls()
         .collect()
     )
@@ -167,6 +184,8 @@ def _for_all_tasks(advice: list[Advice], adapted: bool) -> Row:
     notes = [f"The deepest cut is needed by {hardest['dataset']}."]
     if cut == layers:
         notes.append(f"No cut tried serves every task. Keep all {layers} layers.")
+    elif unweighted := [each.row["dataset"] for each in served if not each.weighted]:
+        notes.append(f"It cannot be confirmed while the subsets' sizes are unknown in {', '.join(unweighted)}.")
     elif unconfirmed:
         notes.append(f"Too few samples to confirm it on {', '.join(row['dataset'] for row in unconfirmed)}.")
     if adapted:
@@ -188,4 +207,4 @@ def _for_all_tasks(advice: list[Advice], adapted: bool) -> Row:
         row[name] = ", ".join(sorted({each[name] for each in rows}))
     for name in ("stabilisation_cut", "vtw_cut"):
         row[name] = max(_if_all_known([each[name] for each in rows]), default=None)
-    return row | _outcome(served, row)
+    return row | _outcome(served, row) | ({} if all(each.weighted for each in served) else {"low": None})

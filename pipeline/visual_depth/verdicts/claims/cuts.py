@@ -5,19 +5,19 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from visual_depth.measures.intervals import Floats
+from visual_depth.measures.bounds import Floats
 from visual_depth.verdicts.claims.finding import (
     CONTRADICTED,
     INCONCLUSIVE,
     SMALLEST_EFFECT,
     SUPPORTED,
     Finding,
-    Means,
     Untestable,
     curve_mean,
     dataset_names,
     ratio,
 )
+from visual_depth.verdicts.claims.means import At, Means
 from visual_depth.verdicts.claims.results import (
     AGREEMENT_OF_ANY_FORM,
     IS_BASE,
@@ -37,24 +37,31 @@ def task_dependence(results: Results) -> Finding:
     ceiling = pl.when(noise_floor.any().over("dataset", "form")).then(noise_floor).otherwise(IS_BASE)
     scores = results["truncation"].filter(IS_CUT | ceiling, pl.col("task") != "short")
     needs = "truncation on a caption dataset and on a choice dataset"
-    means = Means(scores.with_columns(value=AGREEMENT_OF_ANY_FORM), ["form", "cut"], results.seed, needs)
-    letter, caption = _depth_needed(means, "letter"), _depth_needed(means, "caption")
-    if np.isnan(letter[0] + caption[0]):
+    means = Means(results, scores.with_columns(value=AGREEMENT_OF_ANY_FORM), ["form", "cut"], needs)
+    letter, caption = (_depth_needed(means, means.observed, form)[0] for form in ("letter", "caption"))
+    if np.isnan(letter + caption):
         raise Untestable("Captions or single tokens agree with base at the shallowest cut already.")
-    shallower, note = caption, f"Depth needed: single token {letter[0]:.0%}, caption {caption[0]:.0%}"
-    if "index_answer" in means.levels("form") and not np.isnan((index := _depth_needed(means, "index_answer"))[0]):
-        shallower, note = np.minimum(caption, index), f"{note}, index and answer {index[0]:.0%}."
-    else:
+    longer, note = ["caption"], f"Depth needed: single token {letter:.0%}, caption {caption:.0%}"
+    index = (
+        _depth_needed(means, means.observed, "index_answer")[0] if "index_answer" in means.levels("form") else np.nan
+    )
+    if np.isnan(index):
         note += ". Index-and-answer replies are left out: their scores do not climb with the cut."
-    return means.judge(shallower - letter, above=SMALLEST_EFFECT).noting(note)
+    else:
+        longer, note = [*longer, "index_answer"], f"{note}, index and answer {index:.0%}."
+
+    def margins(at: At) -> list[Floats]:
+        return [_depth_needed(means, at, form) - _depth_needed(means, at, "letter") for form in longer]
+
+    return means.judge(margins, above=SMALLEST_EFFECT).noting(note)
 
 
-def _depth_needed(means: Means, form: str) -> Floats:
+def _depth_needed(means: Means, at: At, form: str) -> Floats:
     """The share of depth at which agreement arrives, on average: for a step at cut k, about k / layers.
 
     Scaling each curve from its shallowest cut to base puts metrics with different chance levels on one scale.
     """
-    curves, cuts = means.at(form=form), means.levels("cut", form=form)
+    curves, cuts = at(form=form), means.levels("cut", form=form)
     if len(cuts) < 3:
         raise Untestable("Needs at least two cuts short of the full depth.")
     arrived = ratio(curve_mean(curves, cuts) - curves[:, 0], curves[:, -1] - curves[:, 0], LEAST_CLIMB)
@@ -66,16 +73,24 @@ def reasoning_no_rescue(results: Results) -> Finding:
     scores = results["reasoning"].with_columns(uncut=IS_BASE, value=pl.coalesce(answer, "semantic_similarity"))
     compared = scores.filter(IS_CUT | (IS_BASE & (pl.col("section") == "answer")))
     needs = "the reasoning stage, with every section of the chain scored at some cut"
-    means = Means(compared, ["section", "uncut"], results.seed, needs)
-    direct, chain, summary, caption, reasoning = (
-        means.at(section=section, uncut=False)[:, 0]
-        for section in ("answer", "conclusion", "summary", "caption", "reasoning")
-    )
-    lost, regained = means.at(uncut=True)[:, 0] - direct, chain - direct
-    lead = summary - np.maximum(caption, reasoning)
-    finding = means.judge(np.minimum(lost / 2 - regained, lead), above=0).noting(
+    means = Means(results, compared, ["section", "uncut"], needs)
+
+    def effects(at: At) -> tuple[Floats, Floats, list[Floats]]:
+        """What direct answers lose, what chains regain, and the summary's lead over each other section."""
+        direct, chain, summary, *others = (
+            at(section=section, uncut=False)[:, 0]
+            for section in ("answer", "conclusion", "summary", "caption", "reasoning")
+        )
+        return at(uncut=True)[:, 0] - direct, chain - direct, [summary - other for other in others]
+
+    def margins(at: At) -> list[Floats]:
+        lost, regained, leads = effects(at)
+        return [lost / 2 - regained, *leads]
+
+    lost, regained, leads = effects(means.observed)
+    finding = means.judge(margins, above=0).noting(
         f"Cuts cost direct answers {lost[0]:.2f} and chains regain {regained[0]:.2f}; "
-        f"summaries lead the next section by {lead[0]:.2f}."
+        f"summaries lead the next section by {np.min(leads):.2f}."
     )
     if lost[0] < SMALLEST_EFFECT:
         return replace(finding, verdict=INCONCLUSIVE).noting("The cuts leave chains nothing to make up for.")

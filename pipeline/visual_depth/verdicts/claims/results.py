@@ -1,6 +1,6 @@
 """A study's results as the claims read them: lazily, and only the columns that they need."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -29,11 +29,15 @@ QUALITY = truth_or_base(main_metric("_truth"), AGREEMENT)
 
 @dataclass(frozen=True)
 class Results:
-    # Each generating stage's scores under its name, and geometry, stabilisation, costs and models.
+    # Each generating stage's scores under its name and geometry, all weighted; stabilisation, costs and models.
     # What did not run is an empty frame.
     frames: Mapping[str, pl.LazyFrame]
     seed: int
     tolerance: float
+    unweighted: Sequence[str] = ()
+    """The datasets whose subsets' sizes are unknown."""
+    parts_of: int = 1
+    """How many claims make up the one at stake, any of which would contradict it."""
 
     def __getitem__(self, name: str) -> pl.LazyFrame:
         return self.frames[name]

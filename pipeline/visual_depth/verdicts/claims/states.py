@@ -5,17 +5,11 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from visual_depth.measures.intervals import Floats
+from visual_depth.measures.bounds import Floats
 from visual_depth.measures.summaries import IS_INERT, IS_VARIANT
-from visual_depth.verdicts.claims.finding import (
-    INCONCLUSIVE,
-    SMALLEST_EFFECT,
-    SUPPORTED,
-    Finding,
-    Means,
-    ratio,
-    rise,
-)
+from visual_depth.measures.weights import weighted_mean
+from visual_depth.verdicts.claims.finding import INCONCLUSIVE, SMALLEST_EFFECT, SUPPORTED, Finding, ratio, rise
+from visual_depth.verdicts.claims.means import At, Means
 from visual_depth.verdicts.claims.results import AGREEMENT, Results
 
 NEAR_ONE, FAR_FROM_ONE = 0.9, 0.8
@@ -27,12 +21,17 @@ def image_stabilises(results: Results) -> Finding:
     entropy = results["geometry"].filter(pl.col("modality").is_in(modalities), metric="entropy")
     layers = entropy.select(pl.col("layer").max()).collect(engine="streaming").item() or 0
     second_half = entropy.filter(pl.col("layer").is_between(layers // 2, layers, closed="left"))
-    means = Means(second_half, ["modality", "layer"], results.seed, "the geometry stage")
+    means = Means(results, second_half, ["modality", "layer"], "the geometry stage", limits=None)
 
-    image, text = (_drift(means.at(modality=modality)) for modality in modalities)
-    finding = means.judge(np.minimum(results.tolerance - image, text - results.tolerance), above=0).noting(
-        f"From state {layers // 2} on, image entropy strays {image[0]:.1%} from its median and text entropy "
-        f"{text[0]:.1%}; the tolerance is {results.tolerance:.1%}."
+    def margins(at: At) -> list[Floats]:
+        """Image entropy is within the tolerance in every state, and text entropy outside it in some state."""
+        image, text = (_drift(at(modality=modality)) for modality in modalities)
+        return [*(results.tolerance - image).T, text - results.tolerance]
+
+    image, text = (_drift(means.observed(modality=modality)).max() for modality in modalities)
+    finding = means.judge(margins, above=0).noting(
+        f"From state {layers // 2} on, image entropy strays {image:.1%} from its median and text entropy "
+        f"{text:.1%}; the tolerance is {results.tolerance:.1%}."
     )
     settled = results["stabilisation"].filter(modality="image", metric="entropy").sort("dataset")
     for dataset, layer in settled.select("dataset", "layer").drop_nulls().collect().iter_rows():
@@ -41,15 +40,15 @@ def image_stabilises(results: Results) -> Finding:
 
 
 def _drift(curves: Floats) -> Floats:
-    """The farthest that each curve strays from its median, as a share of it."""
-    median = np.median(curves, axis=1)
-    return ratio(np.abs(curves - median[:, None]).max(1), median)
+    """How far each point strays from its curve's median, as a share of it."""
+    median = np.median(curves, axis=1, keepdims=True)
+    return ratio(np.abs(curves - median), median)
 
 
 def image_interchangeable(results: Results) -> Finding:
     scores = _substitutions(results, "image")
-    means = Means(scores.filter(IS_VARIANT), ["gap"], results.seed, "image substitutions before the last state")
-    finding = means.judge(means.at().min(1), above=NEAR_ONE, below=FAR_FROM_ONE)
+    means = Means(results, scores.filter(IS_VARIANT), ["gap"], "image substitutions before the last state")
+    finding = means.judge(lambda at: list(at().T), above=NEAR_ONE, below=FAR_FROM_ONE)
     donor = _control_curve(scores, "wrong_donor")["value"].to_numpy()
     if len(donor):
         finding = finding.noting(f"With another image's states it is {donor.min():.2f}.")
@@ -60,8 +59,8 @@ def image_interchangeable(results: Results) -> Finding:
 
 def text_not_interchangeable(results: Results) -> Finding:
     scores = _substitutions(results, "text")
-    means = Means(scores.filter(IS_VARIANT), ["gap"], results.seed, "the substitution stage")
-    finding = means.judge(-rise(means.at(), means.levels("gap"), "gaps"), above=SMALLEST_EFFECT)
+    means = Means(results, scores.filter(IS_VARIANT), ["gap"], "the substitution stage")
+    finding = means.judge(lambda at: [-rise(at(), means.levels("gap"), "gaps")], above=SMALLEST_EFFECT)
     for control in ("keep_last", "keep_sink"):
         if len(curve := _control_curve(scores, control)) > 1:
             fall = -rise(curve["value"].to_numpy(), curve["gap"].to_list(), "gaps")
@@ -75,5 +74,5 @@ def _substitutions(results: Results, modality: str) -> pl.LazyFrame:
 
 
 def _control_curve(scores: pl.LazyFrame, control: str) -> pl.DataFrame:
-    by_gap = scores.filter(control=control).group_by("gap").agg(pl.col("value").mean())
+    by_gap = scores.filter(control=control).group_by("gap").agg(value=weighted_mean(pl.col("value")))
     return by_gap.drop_nulls().sort("gap").collect(engine="streaming")

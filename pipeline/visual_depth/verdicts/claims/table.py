@@ -23,18 +23,20 @@ STATISTICS = {
     adapters.frontier_shift: "adapted quality less the best unadapted cut's at no more cost",
     cuts.reasoning_no_rescue: "margin by which chains regain under half the loss and summaries degrade least",
 }
-FIRST_FOUR = [test.__name__ for test in STATISTICS][:4]
+FIRST_FOUR = list(STATISTICS)[:4]
 RANKING = "margin by which LLaVA agrees most under a cut and InternVL least"
 
 
 def claim_rows(results: Results) -> list[dict[str, Any]]:
-    rows = []
+    rows, first_four = [], {}
     for model in results.models():
         for test, statistic in STATISTICS.items():
             try:
                 finding = test(results.of(model))
             except Untestable as why:
                 finding = Finding(note=str(why))
+            if test in FIRST_FOUR:
+                first_four[model, test] = finding.verdict
             rows.append({"model": model, "claim": test.__name__, "statistic": statistic, **asdict(finding)})
-    finding = across_models(results, [row["verdict"] for row in rows if row["claim"] in FIRST_FOUR])
+    finding = across_models(results, first_four)
     return [*rows, {"model": ALL_MODELS, "claim": "across_models", "statistic": RANKING, **asdict(finding)}]

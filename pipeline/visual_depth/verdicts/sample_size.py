@@ -1,0 +1,56 @@
+"""How large a study would confirm a cut that this one could not."""
+
+import math
+from bisect import bisect_left
+from statistics import NormalDist
+
+import numpy as np
+
+from visual_depth.measures.bounds import Floats
+from visual_depth.verdicts.retention import Promise, Totals
+
+FEWEST_IMAGES = 50
+# The chance of confirming that is aimed for: over four in five, as some cuts only looked good enough.
+POWER = 0.85
+STUDIES = 500
+ROUND_SIZES = [step * 10**power for power in range(3) for step in (12, 15, 20, 25, 30, 40, 50, 60, 80, 100)]
+
+
+def fewest_images(promise: Promise) -> int | None:
+    """That confirm a cut which always matches base."""
+    return math.ceil(math.log(promise.error) / math.log(promise.retain)) if promise.retain < 1 else None
+
+
+def samples_needed(totals: Totals, first: int, promise: Promise, seed: int) -> int | None:
+    """About how many samples would confirm the cuts from index `first` on; None if 10,000 are not likely to.
+
+    Each simulated study draws its images from a population of its own, resampled from these and the worst image.
+    So the answer allows for these images having been lucky.
+    """
+    images = len(totals.base)
+    if images < FEWEST_IMAGES:
+        return None
+    surplus = totals.kept[:, first:] - promise.retain * totals.base[:, None]
+    surplus = np.vstack([surplus, np.full(surplus.shape[1], -promise.retain * totals.heaviest)])
+    rng = np.random.default_rng(seed)
+    populations = rng.dirichlet(np.ones(len(surplus)), STUDIES)
+
+    def suffices(samples: int) -> bool:
+        counts = rng.multinomial(round(samples * images / totals.samples), populations)
+        counts[:, -1] += 1  # That study's own worst image.
+        return bool((_bound_on_surplus(counts.astype(float), surplus, promise.error) >= 0).all(1).mean() >= POWER)
+
+    sizes = [size for size in ROUND_SIZES if size >= 1.2 * totals.samples]
+    found = bisect_left(sizes, True, key=suffices)
+    return sizes[found] if found < len(sizes) else None
+
+
+def _bound_on_surplus(counts: Floats, surplus: Floats, error: float) -> Floats:
+    """[studies, cuts], and not negative where `assess` would pass the cut.
+
+    Its bootstrap gives each image an exponential weight. Cornish and Fisher's expansion finds the quantile of such
+    a sum from three cumulants, at a cost that does not grow with the study.
+    """
+    mean, variance, third = (counts @ surplus**power for power in (1, 2, 3))
+    z = NormalDist().inv_cdf(error)
+    return mean + z * np.sqrt(variance) + (z**2 - 1) * third / (3 * variance)
