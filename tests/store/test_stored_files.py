@@ -9,13 +9,14 @@ import polars as pl
 import pytest
 import torch
 from safetensors.torch import load_file
-from visual_depth.stages.job import Job
 
 from visual_depth import InputError
 from visual_depth.cli import main
+from visual_depth.spec.jobs import Scoring
 from visual_depth.store import parquet, tensors
 from visual_depth.store.adapter_record import read_record
 from visual_depth.store.audit import Audit
+from visual_depth.store.job import Job
 from visual_depth.store.schemas import SCHEMAS
 from visual_depth.store.versions import RULE_VERSIONS
 
@@ -100,7 +101,7 @@ def test_show_gives_provenance_lineage_rows_and_a_way_to_rebuild(results, capsys
 def test_no_job_computes_from_a_damaged_input(results):
     (results / SHARD).write_bytes((results / SHARD).read_bytes().replace(b"PAR1", b"PAR2", 1))
     with pytest.raises(InputError, match=r"0\.parquet is damaged"):
-        Job("score", {}, results, [results / SHARD], []).provenance()
+        Job("score", Scoring(), results, {"generations": [SHARD]}, {}).provenance()
 
 
 def test_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):

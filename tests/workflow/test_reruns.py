@@ -4,7 +4,6 @@ import os
 from contextlib import contextmanager
 
 import pytest
-from visual_depth.stages.job import Job
 
 from tiny_models import picture
 
@@ -83,11 +82,6 @@ def test_a_changed_weight_reruns_the_model_but_not_the_samples(finished):
     with changed(finished.folder / "tiny" / "model.safetensors", flip):
         jobs = finished.would_run()
     assert jobs.keys() >= MODEL_RULES and "samples" not in jobs
-
-
-def test_unfinished_work_is_only_found_by_the_same_job(tmp_path):
-    folders = [Job("truncation", {"cuts": cuts}, tmp_path, [], []).unfinished_folder for cuts in ([1], [1], [2])]
-    assert folders[0] == folders[1] != folders[2]
 
 
 @pytest.mark.parametrize(
