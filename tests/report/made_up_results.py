@@ -6,7 +6,9 @@ from pathlib import Path
 
 from PIL import Image
 
+from visual_depth.spec.invocation import Invocation
 from visual_depth.spec.jobs import Drawing, Reporting
+from visual_depth.spec.names import MAIN_METRIC
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 from visual_depth.study import layout
@@ -17,6 +19,9 @@ PROVENANCE = {
     "models": {MODEL: {"source": f"~/{MARKUP}", "dtype": "float32"}},
     "datasets": {"photos": {"format": "folder", "fingerprint": "f00d"}, "shapes": {}},
 }
+TASKS = {"photos": "caption", "shapes": "choice"}
+ENTRIES = {"photos": {"prompt": "Describe it.", "system": "Be brief."}, "shapes": {"prompt": None}}
+INVOCATION = Invocation(command="visual-depth run --config 'my study.yaml'", config={"seed": 7, "results": MARKUP})
 SETTINGS = {
     "stages": ["geometry", "truncation"],
     "left_out": ["recovery"],
@@ -53,15 +58,16 @@ def png(colour, size=(900, 600)):
     return file.getvalue()
 
 
-def sample(name, prompt, images=1, truth=None):
-    return {"sample": name, "prompt": prompt, "truth": truth, "images": [png("teal")] * images}
+def sample(name, question="", images=1, truth=(), choices=()):
+    pictures = [png("teal")] * images
+    return {"sample": name, "question": question, "truth": truth, "choices": choices, "images": pictures}
 
 
 def outputs(dataset, name, form, by_cut, **controls):
-    shared = {"model": MODEL, "dataset": dataset, "sample": name, "form": form}
-    return [shared | {"cut": cut, "text": text} for cut, text in by_cut.items()] + [
-        shared | {"cut": LAYERS, "control": control, "text": text} for control, text in controls.items()
-    ]
+    shared = {"model": MODEL, "dataset": dataset, "task": TASKS[dataset], "sample": name, "form": form}
+    rows = [shared | {"cut": cut, "text": text} for cut, text in by_cut.items()]
+    rows += [shared | {"cut": LAYERS, "control": control, "text": text} for control, text in controls.items()]
+    return [row | {MAIN_METRIC[row["task"]]: float(row["text"] == controls["base"])} for row in rows]
 
 
 def letter_mass(mean, **keys):
@@ -69,12 +75,12 @@ def letter_mass(mean, **keys):
 
 
 def files():
-    """Path -> (kind, rows)."""
+    """Path -> (kind, rows), and perhaps more for its footer."""
     captions = dict(enumerate(["", MARKUP, "A cat.", "A cat.", "A dog.", "A dog.", "A dog."]))
     photos = [
         row
         for index in range(20)
-        for row in outputs("photos", f"p{index}", "caption", captions, base="A dog.", no_image="A man.")
+        for row in outputs("photos", f"p{index:02}", "caption", captions, base="A dog.", no_image="A man.")
     ]
     shapes = outputs("shapes", MARKUP, "index_answer", {0: "(A) no", 3: "(B) yes", 6: "(B) yes"}, base="(B) yes")
     shapes += outputs("shapes", MARKUP, "letter", {0: "B", 3: "A", 6: "B"}, base="B")
@@ -85,11 +91,8 @@ def files():
     ]
     return {
         f"models/{MODEL}.parquet": ("model", [{"model": MODEL, "family": "idefics3", "layers": LAYERS}]),
-        "samples/photos/evaluation.parquet": (
-            "samples",
-            [sample(f"p{i}", "Describe it.") for i in range(20)],
-        ),
-        "samples/shapes/evaluation.parquet": ("samples", [sample(MARKUP, MARKUP, images=2, truth=[MARKUP])]),
+        "samples/photos/evaluation.parquet": ("samples", [sample(f"p{index:02}") for index in range(20)]),
+        "samples/shapes/evaluation.parquet": ("samples", [sample(MARKUP, MARKUP, 2, [MARKUP], ["no", "yes"])]),
         f"scores/truncation/{MODEL}/photos.parquet": ("scores", photos),
         f"scores/truncation/{MODEL}/shapes.parquet": ("scores", shapes),
         "tables/recommendation.parquet": ("recommendation", [ADVICE, ALL_TASKS]),
@@ -99,16 +102,21 @@ def files():
 
 
 def report_job(root, stored, **settings):
-    for path, (kind, rows) in stored.items():
-        parquet.write(root / path, kind, [[row] for row in rows] if kind == "samples" else [rows], PROVENANCE)
+    for path, (kind, rows, *noted) in stored.items():
+        if kind == "samples":
+            dataset = Path(path).parent.name
+            draw = {"settings": {"entry": ENTRIES[dataset], "task": TASKS[dataset]}}
+            parquet.write(root / path, kind, [[row] for row in rows], PROVENANCE | draw)
+        else:
+            parquet.write(root / path, kind, [rows], PROVENANCE | dict(*noted))
     inputs = defaultdict(list)
     for path in stored:
         inputs[Path(path).stem if path.startswith("tables/") else path.partition("/")[0]].append(path)
     (root / "figures").mkdir()
     for name in ("truncation", "geometry"):
-        figure = Job("figure", Drawing(name=name), root, {}, layout.figure(name))
+        figure = Job("figure", Drawing(name=name), root, {"controls": inputs["controls"]}, layout.figure(name))
         figure.output("png").write_bytes(png("silver", (1800, 300)))
         figure.output("pdf").touch()
-        figure.write_receipt()
+        figure.write_receipt(warnings=["A font is missing."] * (name == "geometry"))
         inputs["figures"].append(figure.outputs["receipt"])
-    return Job("report", Reporting(**SETTINGS | settings), root, inputs, layout.REPORT)
+    return Job("report", Reporting(**SETTINGS | settings), root, inputs, layout.REPORT, invocation=INVOCATION)

@@ -1,16 +1,35 @@
+import base64
+import csv
 import html
 import re
+from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
+import yaml
 
-from report.made_up_results import ADVICE, ALL_TASKS, LAYERS, MODEL, files, letter_mass, report_job
+from report.made_up_results import (
+    ADVICE,
+    ALL_TASKS,
+    INVOCATION,
+    LAYERS,
+    MARKUP,
+    MODEL,
+    files,
+    letter_mass,
+    outputs,
+    report_job,
+)
 from visual_depth.figures.captions import CAPTIONS
-from visual_depth.report import gallery
-from visual_depth.report.claims import STATEMENTS
+from visual_depth.report import downloads, gallery
+from visual_depth.report.claims import CLAIMS
+from visual_depth.spec.invocation import COMMAND_VARIABLE, Invocation
+from visual_depth.spec.jobs import Drawing
 from visual_depth.stages import report
 from visual_depth.verdicts.claims.table import STATISTICS
 
 RECOMMENDATION, CONTROLS = "tables/recommendation.parquet", "tables/controls.parquet"
+PHOTOS = f"scores/truncation/{MODEL}/photos.parquet"
 
 
 def sections(root, stored, **settings):
@@ -29,7 +48,7 @@ def page(tmp_path_factory):
 
 
 def test_the_recommendation_comes_first_in_plain_words(page):
-    assert list(page) == ["recommendation", "claims", "figures", "outputs", "prompts", "provenance"]
+    assert list(page) == ["recommendation", "checks", "claims", "figures", "outputs", "prompts", "provenance"]
     text = page["recommendation"]
     assert "with 97.5% confidence, it keeps 90% of base's quality" in text
     assert "For all tasks, drop the image tokens after layer 4 of 6." in text
@@ -70,11 +89,46 @@ def test_only_a_low_letter_mass_of_base_is_warned_of(tmp_path, path, kind, row, 
 
 
 def test_disagreements_with_the_paper_are_named(page):
-    summary = page["claims"].partition("Claim Model Verdict")[0]
+    summary = page["claims"].partition("The geometry of")[0]
     assert "1 supported, 1 contradicted, 1 inconclusive." in summary
     assert f"deeper cut than a single token. Contradicted on {MODEL}." in summary
-    assert "settles early" not in summary
-    assert "contradicted -0.200 -0.300 to -0.100 20" in page["claims"]
+    assert summary.count("Contradicted on") == 1
+    assert f"contradicted {MODEL} -0.200 (-0.300 to -0.100) 20 samples of photos" in page["claims"]
+
+
+def test_a_claim_states_its_bar_and_links_to_its_figure_if_that_was_drawn(page):
+    assert "by over 0.02 of the depth. See the truncation figure." in page["claims"]
+    assert "raise agreement with base by more than 0.02. This run drew no recovery figure." in page["claims"]
+
+
+def test_lengths_and_warnings_of_every_stage_are_shown(tmp_path, page):
+    stored, noted = files(), {"lengths": "64 to 320 image tokens a sample", "warnings": ["the truths: too long"]}
+    rows = stored[PHOTOS][1]
+    stored[PHOTOS] = stored[PHOTOS.replace("truncation", "decoding")] = ("scores", rows, noted)
+    stored[PHOTOS.replace("truncation", "substitution")] = ("scores", rows, {"lengths": "64 image tokens a sample"})
+    text = sections(tmp_path, stored)["checks"]
+    assert f"Doubt the scores of {MODEL} on photos. In truncation, decoding, the truths: too long" in text
+    assert "photos (truncation, decoding) : 64 to 320 image tokens a sample." in text
+    assert "photos (substitution) : 64 image tokens a sample." in text
+    assert page["checks"] == "Checks Scoring gave no warning."
+
+
+def saved(root, name):
+    """The text of a file that the page offers."""
+    link = re.search(rf'download="{name}" href="data:[\w/]+;base64,([^"]*)"', (root / "report.html").read_text("utf-8"))
+    return base64.b64decode(link[1]).decode("utf-8-sig")
+
+
+def test_a_figures_tables_can_be_saved_and_names_stay_text_in_a_spreadsheet(tmp_path):
+    rows = [letter_mass(-0.25, model="=1+1", dataset='猫, "a"', control="no_image")]
+    sections(tmp_path, files() | {CONTROLS: ("controls", rows)})
+    (row,) = csv.DictReader(saved(tmp_path, "controls.csv").splitlines())
+    assert (row["model"], row["dataset"], row["mean"]) == ("'=1+1", '猫, "a"', "-0.25")
+
+
+def test_a_table_too_large_for_the_page_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(downloads, "LARGEST_BYTES", 10)
+    assert "tables/controls.parquet in the results folder" in sections(tmp_path, files())["figures"]
 
 
 def test_figures_follow_the_study_and_missing_stages_are_named(page):
@@ -82,6 +136,7 @@ def test_figures_follow_the_study_and_missing_stages_are_named(page):
     assert text.index(CAPTIONS["geometry"]) < text.index(CAPTIONS["truncation"])
     assert CAPTIONS["recovery"] not in text
     assert "took part in them: recovery." in text
+    assert text.count("A font is missing.") == 1
 
 
 def test_cuts_with_one_text_share_a_line(page):
@@ -91,28 +146,79 @@ def test_cuts_with_one_text_share_a_line(page):
     assert "cuts 3, 6 (B) yes" in text
 
 
+def test_chains_adapters_and_prunings_are_shown_with_their_prompts(tmp_path):
+    def rows(form, by_cut, base, **columns):
+        return [row | columns for row in outputs("shapes", MARKUP, form, by_cut, base=base)]
+
+    chain = rows("chain", {3: "Look."}, "Look.", section="summary") + rows("chain", {3: "A"}, "B", section="conclusion")
+    adapted = rows("letter", {3: "A"}, "B", adapted=False) + rows("letter", {3: "B"}, "B", adapted=True)[:1]
+    pruned = rows("letter", {3: "A"}, "B", method="cut") + rows("letter", {3: "B", 4: "B"}, "B", method="fastv")[:2]
+    more = {"reasoning": chain + rows("letter", {3: "direct"}, "B"), "recovery": adapted, "cost": pruned}
+    stored = files() | {f"scores/{stage}/{MODEL}/shapes.parquet": ("scores", each) for stage, each in more.items()}
+    page = sections(tmp_path, stored)
+    text = page["outputs"].replace("\N{EN DASH}", "-")
+    assert "reasoning chain cut 3 Summary: Look. Conclusion: A base Summary: Look. Conclusion: B" in text
+    assert "cuts with adapters, letter cut 3 B base B" in text
+    assert "pruning, letter FastV at the cost of cuts 3-4 B base B" in text
+    assert "direct" not in text
+    for prompt in ("A. no B. yes Answer with the letter.", "(B) yes Answer with the option's", "After <SUMMARY>"):
+        assert prompt in text and prompt in page["prompts"]
+
+
+def test_the_worst_losses_come_first_and_only_they_are_decoded(tmp_path):
+    def scored(name, base, *cuts):
+        rows = outputs("photos", name, "caption", dict.fromkeys(range(len(cuts)), "A cat."), base="A dog.", no_image="")
+        return [row | {"semantic_similarity_truth": score} for row, score in zip(rows, (*cuts, base, 0), strict=True)]
+
+    # p00 scores least, but so does base. p01 gains. The others lose a hundredth for each of their number.
+    rows = scored("p00", 0.1, 0.1, 0.1) + scored("p01", 0.2, 0.9, 0.9)
+    rows += [row for index in range(2, 20) for row in scored(f"p{index:02}", 0.9, 0.9, 0.9 - index / 50)]
+    adapted = [row | {"adapted": True} for row in scored("p01", 0.2, 0.9)]
+    stored = files() | {PHOTOS: ("scores", rows), PHOTOS.replace("truncation", "recovery"): ("scores", adapted)}
+    # The one sample that has adapters' replies takes the last place.
+    expected = [(f"p{index:02}", f"{index / 100:.2f}") for index in range(19, 20 - gallery.SAMPLES_SHOWN, -1)]
+    expected.append(("p01", "-0.70"))
+    for row in stored["samples/photos/evaluation.parquet"][1]:
+        row["images"] = row["images"] if row["sample"] in dict(expected) else [b"not an image"]
+    text = sections(tmp_path, stored)["outputs"]
+    assert re.findall(r"(p\d+) Loss (\S+), scored against the truth", text) == expected
+
+
+def test_without_a_truth_the_loss_is_disagreement_with_base(page):
+    assert "p00 Loss 0.57, scored against base" in page["outputs"]  # Four of seven cuts differ.
+
+
+def test_provenance_gives_the_date_seed_command_and_config(tmp_path):
+    before = datetime.now(UTC).replace(second=0, microsecond=0)
+    text = sections(tmp_path, files())["provenance"]
+    written = datetime.strptime(re.search(r"written on (.*?) UTC", text)[1], "%Y-%m-%d at %H:%M").replace(tzinfo=UTC)
+    assert before <= written <= datetime.now(UTC)
+    assert "The seed is 7." in text and INVOCATION.command in text
+    assert yaml.safe_load(saved(tmp_path, "config.yaml")) == INVOCATION.config
+
+
+def test_the_command_and_config_do_not_name_the_home_folder(monkeypatch):
+    monkeypatch.setenv(COMMAND_VARIABLE, f"visual-depth run --config {Path.home()}/my.yaml")
+    invocation = Invocation.of_this_process(Drawing(name=f"{Path.home()}/a{Path.home()}/b"))
+    assert invocation.command == "visual-depth run --config ~/my.yaml"
+    assert invocation.config == {"name": f"~/a{Path.home()}/b"}
+
+
 def test_prompts_and_provenance(page):
-    assert "photos Describe it." in page["prompts"]
+    assert "photos System prompt Be brief. Describe it." in page["prompts"]
     assert "idefics3 6 float32 \N{EN DASH}" in page["provenance"]
     assert "photos folder \N{EN DASH} f00d" in page["provenance"]
     assert re.search(r"polars \d", page["provenance"])
-
-
-def test_samples_beyond_the_first_are_never_decoded(tmp_path):
-    stored = files()
-    for row in stored["samples/photos/evaluation.parquet"][1][gallery.SAMPLES_SHOWN :]:
-        row["images"] = [b"not an image"]
-    shown = re.findall(r"\bp\d+\b", sections(tmp_path, stored)["outputs"])
-    assert shown == [f"p{index}" for index in range(gallery.SAMPLES_SHOWN)]
 
 
 def test_a_study_of_geometry_alone(tmp_path):
     stored = {path: file for path, file in files().items() if file[0] in ("model", "samples", "claims")}
     page = sections(tmp_path, stored | {RECOMMENDATION: ("recommendation", [])}, stages=["geometry"])
     assert "There is none" in page["recommendation"]
-    assert page["outputs"].endswith("it needs the truncation stage.")
+    assert page["outputs"].endswith("such as truncation.")
     assert "Describe it." in page["prompts"]
 
 
-def test_every_claim_that_is_tested_has_a_statement():
-    assert [*STATEMENTS] == [*(test.__name__ for test in STATISTICS), "across_models"]
+def test_every_claim_that_is_tested_has_a_statement_and_a_figure():
+    assert {wording.figure for wording in CLAIMS.values()} <= CAPTIONS.keys()
+    assert [*CLAIMS] == [*(test.__name__ for test in STATISTICS), "across_models"]

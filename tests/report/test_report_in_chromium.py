@@ -20,19 +20,44 @@ FLAGS = [
     "--disable-sync",
     *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
 ]
-# The report allows no script, so this one looks at it from a page that frames it at two widths.
+# The report allows no script, so this one looks at it from a page that frames it at two widths, and in the dark.
 INSPECT = """
 addEventListener("load", () => {
-  const [page, phone] = [...document.querySelectorAll("iframe")].map(frame => frame.contentDocument);
+  const [page, phone, dark] = [...document.querySelectorAll("iframe")].map(frame => frame.contentDocument);
   const all = selector => [...page.querySelectorAll(selector)];
   const opened = () => all("details[open] h4").map(heading => heading.textContent);
   const atFirst = opened();
-  all("summary")[2].click();
+  all(".gallery summary")[2].click();
   const box = selector => page.querySelector(`details[open] ${selector}`).getBoundingClientRect();
+  const button = phone.querySelector(".zoom button"), widths = [];
+  for (const _ of "123") {
+    widths.push(button.querySelector("img").width);
+    if (widths.length < 3) button.click();
+  }
+  const focusable = element => (element.focus(), element.ownerDocument.activeElement === element);
+  const scrolls = element => element.scrollWidth > element.clientWidth && element.checkVisibility();
+  const brightness = colour => colour.match(/\\d+/g).slice(0, 3)
+    .map((value, index) => [0.2126, 0.7152, 0.0722][index] * ((value / 255 + 0.055) / 1.055) ** 2.4)
+    .reduce((sum, part) => sum + part);
+  const ground = element => {
+    const colour = getComputedStyle(element).backgroundColor;
+    return colour === "rgba(0, 0, 0, 0)" ? ground(element.parentElement) : brightness(colour);
+  };
+  const contrast = element => {
+    const ratio = (brightness(getComputedStyle(element).color) + 0.05) / (ground(element) + 0.05);
+    return Math.max(ratio, 1 / ratio);
+  };
+  const texts = root => [...root.querySelectorAll("body *")].filter(element => element.textContent.trim());
   document.body.textContent = JSON.stringify({
     format: page.querySelector("meta[name=visual-depth-format]").content,
     images: all("img").map(image => [image.src.slice(0, 11), image.naturalWidth]),
-    links: all("[href]").map(link => page.querySelector(link.getAttribute("href")) !== null),
+    links: all("[href]:not([download])").map(link => page.querySelector(link.getAttribute("href")) !== null),
+    files: all("[download]").map(link => [link.download, link.protocol]),
+    widths,
+    focusable: [...phone.querySelectorAll(".zoom button, summary")].every(focusable),
+    scrolling: texts(phone).filter(scrolls).map(element => element.getAttribute("tabindex")),
+    grounds: [page, dark].map(root => ground(root.body)),
+    contrasts: [page, dark].map(root => Math.min(...texts(root).map(contrast))),
     active: all("script, [onerror], link, iframe").length,
     texts: all(".text, h4, small").map(element => element.textContent),
     same: all("details[open] .same th").map(label => label.textContent).slice(0, 2),
@@ -53,7 +78,8 @@ def seen(tmp_path_factory):
     root = tmp_path_factory.mktemp("results")
     report.run(report_job(root, files()))
     source = html.escape((root / "report.html").read_text(encoding="utf-8"))
-    frames = "".join(f'<iframe width="{width}" srcdoc="{source}"></iframe>' for width in (1200, 375))
+    styles = ("width: 1200px", "width: 375px", "width: 1200px; color-scheme: dark")
+    frames = "".join(f'<iframe style="{style}" srcdoc="{source}"></iframe>' for style in styles)
     framing = root / "framing.html"
     framing.write_text(f'<meta charset="utf-8"><script>{INSPECT}</script><body>{frames}', encoding="utf-8")
     command = [chromium, *FLAGS, f"--user-data-dir={root / 'profile'}", "--dump-dom", framing.as_uri()]
@@ -64,22 +90,40 @@ def seen(tmp_path_factory):
 def test_the_file_stands_alone(seen):
     assert seen["format"] == "1"
     assert seen["images"] == [["data:image/", 1800]] * 2 + [["data:image/", 480]] * 14
-    assert seen["links"] == [True] * 6
+    assert seen["links"] == [True] * 10  # Seven sections, a contradicted claim, and two claims' figures.
+    assert seen["files"] == [["controls.csv", "data:"]] * 2 + [["config.yaml", "data:"]]
 
 
 def test_markup_in_outputs_and_names_stays_text(seen):
     assert seen["active"] == 0
-    # Twelve captions, a sample's name, its prompt in two places, and a claim's note.
-    assert seen["texts"].count(MARKUP) == 16
+    # Twelve captions, a sample's name and a claim's note; then two prompts in two places.
+    assert seen["texts"].count(MARKUP) == 14
+    assert sum(text.startswith(f"{MARKUP}\nChoices:") for text in seen["texts"]) == 4
     assert {f"Truth: {MARKUP}", f"~/{MARKUP}"} <= set(seen["texts"])
 
 
 def test_picking_an_image_shows_its_outputs_beside_it(seen):
-    assert seen["atFirst"] == ["p0", MARKUP]
-    assert seen["afterClick"] == ["p2", MARKUP]
+    assert seen["atFirst"] == ["p00", MARKUP]
+    assert seen["afterClick"] == ["p02", MARKUP]
     assert seen["beside"]
     assert seen["same"] == ["cuts 4\N{EN DASH}6", "base"]
 
 
 def test_the_page_fits_a_desktop_and_a_phone(seen):
     assert seen["overflow"] == [0, 0]
+
+
+def test_a_figure_opens_at_full_size_and_closes(seen):
+    fitted, full, fitted_again = seen["widths"]
+    assert fitted == fitted_again < 375 and full == 1800
+
+
+def test_the_keyboard_reaches_all_that_opens_or_scrolls(seen):
+    assert seen["focusable"]
+    assert set(seen["scrolling"]) == {"0"}
+
+
+def test_all_text_is_readable_in_light_and_dark(seen):
+    light, dark = seen["grounds"]
+    assert light > 0.9 and dark < 0.05
+    assert min(seen["contrasts"]) >= 4.5
