@@ -35,7 +35,7 @@ def main(results: Path, as_json: bool, config: Path | None = None, strict: bool 
     if not findings:
         raise InputError(f"{results} holds no stored files")
     findings = list(_beside_config(findings, jobs)) if jobs else findings
-    states = Counter(finding.state for finding in findings)
+    states = Counter[str](finding.state for finding in findings)
     if as_json:
         print(json.dumps([vars(finding) | {"mend": MENDS.get(finding.state)} for finding in findings], indent=2))
     else:

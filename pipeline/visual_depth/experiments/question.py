@@ -54,8 +54,8 @@ class Question:
 
     def ask(self, method: Method, columns: Mapping[str, Any], **changes: Any) -> Asked:
         """Its greedy reply, unless `changes` to the request say otherwise."""
-        request = {"turn": self.turn, "strategy": self.greedy, "reference": self.turn} | changes
-        return Asked(self.form, columns, Request(method=method, **request))
+        request = Request(turn=self.turn, method=method, strategy=self.greedy, reference=self.turn)
+        return Asked(self.form, columns, replace(request, **changes) if changes else request)
 
     def base(self, model: Outline, **columns: Any) -> Asked:
         return self.ask(Cut(model.layers), {"control": "base", **columns})

@@ -12,7 +12,7 @@ TABLES = {
     "frontier": ("cost", "frontier", "recovery"),
     "reasoning": ("reasoning", "controls/reasoning"),
 }
-FIGURE_OF = {stage: "frontier" if stage == "cost" else stage for stage in STAGES}
+FIGURE_OF: dict[str, str] = {stage: "frontier" if stage == "cost" else stage for stage in STAGES}
 
 
 def input_name(table: str) -> str:

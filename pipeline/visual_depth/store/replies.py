@@ -142,4 +142,5 @@ def _row(key: str, reply: Reply) -> parquet.Row:
 
 
 def _reply(row: parquet.Row) -> Reply:
-    return Reply(**row | {"trace": row["trace"] and Trace(**json.loads(row["trace"]))})
+    trace = row.pop("trace")
+    return Reply(**row, trace=trace and Trace(**json.loads(trace)))

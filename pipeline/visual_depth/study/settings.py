@@ -36,7 +36,7 @@ def for_samples(study: Study, name: str, split: Split) -> jobs.Draw:
 
 def for_shard(study: Study, pair: Pair, stage: str, shard: int) -> jobs.Shard:
     samples = study.shards(pair.dataset, stage)[shard]
-    values = _on_model(study, pair) | {"samples": (samples.start, samples.stop)}
+    values: dict[str, Any] = _on_model(study, pair) | {"samples": (samples.start, samples.stop)}
     if stage == "geometry":
         return jobs.Shard(**values)
     values["max_new_tokens"] = study.datasets[pair.dataset].max_new_tokens
