@@ -4,10 +4,15 @@
 # submitit-partition: cpu        # without it, the cluster's default partition
 # submitit-gpu-partition: gpu    # for jobs that ask for a GPU
 
+# max-threads: 2                 # the most that any job asks for: CPUs,
+# resources:
+#   mem_mb: 30000                # memory
+#   runtime: 240                 # and minutes
+
 default-resources:               # for every job whose rule does not set them
   runtime: 60                    # minutes
   # slurm_account: my-lab
-  # slurm_qos: normal
+  # qos: normal
   # slurm_extra: "'--mail-type=FAIL --exclude=node07'"
 
 # set-resources:                 # per rule; wins over the rule and the model's entry
@@ -17,6 +22,8 @@ default-resources:               # for every job whose rule does not set them
 #     constraint: a100
 
 jobs: 100                        # queued or running at once
+seconds-between-status-checks: 30
+submitit-submissions-per-minute: 60
 
 executor: submitit
 retries: 2                       # each with more memory

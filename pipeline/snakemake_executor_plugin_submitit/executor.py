@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import pickle
 import re
 import shlex
 import shutil
@@ -10,21 +9,20 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
+import yaml
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 from snakemake_interface_executor_plugins.jobs import JobExecutorInterface
 
-from snakemake_executor_plugin_submitit import slurm
+from snakemake_executor_plugin_submitit import adoption, slurm, waiting
 from snakemake_executor_plugin_submitit.node import supervise
-from snakemake_executor_plugin_submitit.options import submitit_parameters
-from snakemake_executor_plugin_submitit.runs import Run, cancel_abandoned_runs
-
-if TYPE_CHECKING:
-    from submitit.core.utils import JobPaths
+from snakemake_executor_plugin_submitit.options import ignored_resources, submitit_parameters
+from snakemake_executor_plugin_submitit.runs import Run
+from snakemake_executor_plugin_submitit.submission import Submission, describe
 
 # What sbatch says of a request that it will never accept. Any other failure may pass.
 REFUSAL = re.compile(
@@ -34,43 +32,72 @@ REFUSAL = re.compile(
 )
 # The SLURM_ variables that say which cluster to talk to. The rest describe an allocation.
 CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-
-
-@dataclass(kw_only=True)
-class Submission(SubmittedJobInfo):
-    external_jobid: str
-    name: str
-    paths: "JobPaths"
-    state: str = "PENDING"
+CONFIG = "config.yaml"
 
 
 class Executor(RemoteExecutor):
-    # Read by the polling thread, which starts before __post_init__.
-    last_submission = 0.0
-
     def __post_init__(self) -> None:
         if not shutil.which("sbatch"):
             raise WorkflowError("sbatch is not on the PATH: run this on a SLURM cluster, or without --profile.")
         if "SLURM_JOB_ID" in os.environ:
             _forget_own_allocation()
-        cancel_abandoned_runs()
-        self.run: Run | None = None
         # Names of submissions that were given up. One that turns out to be alive is cancelled.
         self.given_up: set[str] = set()
+        self.warned: set[str] = set()
+        self.next_sbatch = self.next_report = 0.0
+        self.ending = False
+        # The runs whose jobs end with this one: those that it took over, and its own.
+        self.runs: list[Run] = []
+        self.adopted: dict[JobExecutorInterface, Submission] = {}
+        for run in Run.abandoned():
+            self._take_over(run)
+
+    def _take_over(self, run: Run) -> None:
+        adopted = adoption.adopt(run, self.dag.ready_jobs - self.adopted.keys(), self._parameters)
+        if not adopted:
+            run.close()
+            return
+        run.cancel(sparing={submission.external_jobid for submission in adopted.values()})
+        self.runs.append(run)
+        self.adopted |= adopted
+        for job in adopted:  # They are in the queue already, so they must be the first to count against --jobs.
+            self.dag._priority[job] = job.HIGHEST_PRIORITY
+
+    @cached_property
+    def own_run(self) -> Run:
+        self.runs.append(run := Run.begin())
+        # A job reads the config when it starts, which may be after an edit, or in the run that adopts it.
+        (run.folder / CONFIG).write_text(yaml.safe_dump(_plain(self.workflow.config), sort_keys=False))
+        return run
+
+    def additional_general_args(self) -> str:
+        return shlex.join(["--configfiles", str(self.own_run.folder / CONFIG)])
 
     def get_python_executable(self) -> str:
         return shlex.quote(sys.executable)
 
     def run_job(self, job: JobExecutorInterface) -> None:
+        if self.ending:
+            return
+        if submission := self.adopted.pop(job, None):
+            self.logger.info(f"Adopted {describe(job)} as SLURM job {submission.external_jobid}.")
+            self.report_job_submission(submission)
+            return
+        for warning in sorted(set(ignored_resources(dict(job.resources.items()))) - self.warned):
+            self.logger.warning(warning)
+            self.warned.add(warning)
         self.workflow.async_run(self._record_in_advance(job))
         try:
             submission = self._submit(job)
         except slurm.SlurmError as error:
-            self._fail(SubmittedJobInfo(job), f"SLURM did not accept {_describe(job)}: {error}")
+            self._fail(SubmittedJobInfo(job), f"SLURM did not accept {describe(job)}: {error}")
             return
-        self.logger.info(f"Submitted {_describe(job)} as SLURM job {submission.external_jobid}.")
-        self.last_submission = time.monotonic()
+        adoption.leave_record(submission)
+        self.logger.info(f"Submitted {describe(job)} as SLURM job {submission.external_jobid}.")
         self.report_job_submission(submission)
+
+    def _parameters(self, job: JobExecutorInterface) -> dict[str, Any]:
+        return submitit_parameters(dict(job.resources.items()), job.threads, self.executor_settings)
 
     async def _record_in_advance(self, job: Any) -> None:
         """Only the controlling Snakemake records a job's params, and only when it sees the job end.
@@ -86,73 +113,95 @@ class Executor(RemoteExecutor):
         from submitit import SlurmExecutor
         from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-        self.run = self.run or Run()
-        submitter = SlurmExecutor(self.run.folder)
-        parameters = submitit_parameters(dict(job.resources.items()), job.threads, self.executor_settings)
+        folder, parameters = self.own_run.folder, self._parameters(job)
+        submitter = SlurmExecutor(folder)
         command = self.format_job_exec(job)
         for _ in slurm.attempts(longest_pause=60):
-            name = self.run.new_job_name(job.name)
+            name = self.own_run.new_job_name(job.name)
             submitter.update_parameters(job_name=name, **parameters)
+            self._await_turn()
             try:
                 queued = submitter.submit(supervise, command, self.executor_settings.max_requeues)
-                return Submission(job, external_jobid=queued.job_id, name=name, paths=queued.paths)
+                return Submission(job, external_jobid=queued.job_id, name=name, folder=folder, parameters=parameters)
             except (FailedJobError, FailedSubmissionError) as error:
                 # The job may be queued all the same. It cannot write: submitit hands a job its
                 # command only once sbatch has answered with an id.
                 self.given_up.add(name)
                 reason = str(error)
             if REFUSAL.search(reason):
-                break
-            self.logger.warning(f"sbatch failed for {_describe(job)}; trying again.")
+                raise slurm.SlurmError(f"{reason}\n{waiting.too_large(parameters, parameters['partition'])}".strip())
+            self.logger.warning(f"sbatch failed for {describe(job)}; trying again.")
         raise slurm.SlurmError(reason)
 
+    def _await_turn(self) -> None:
+        if rate := self.executor_settings.submissions_per_minute:
+            time.sleep(max(0, self.next_sbatch - time.monotonic()))
+            self.next_sbatch = time.monotonic() + 60 / rate
+
     async def check_active_jobs(self, active_jobs: list[Submission]) -> AsyncIterator[Submission]:
+        for submission in self._poll(active_jobs) if active_jobs else []:
+            yield submission
+
+    def _poll(self, submissions: list[Submission]) -> list[Submission]:
+        """Reports the jobs that have ended, and returns the others."""
         try:
-            queue = slurm.queue() if active_jobs else {}
+            queue = slurm.queue()
         except slurm.SlurmError as error:
             self.logger.warning(f"Cannot read SLURM's queue; trying again: {error}")
-            for submission in active_jobs:
-                yield submission
-            return
+            return submissions
         if strays := [entry.id for entry in queue.values() if entry.name in self.given_up and not entry.ended]:
             with suppress(slurm.SlurmError):  # the next round tries again
                 slurm.cancel(strays)
-        for submission in active_jobs:
-            entry = queue.get(submission.external_jobid)
-            if entry is None:
-                self._finish(submission, _state_after_leaving(submission))
-            elif entry.ended:
-                self._finish(submission, entry.state)
-            else:
-                if entry.state == "PENDING" and submission.state != "PENDING":
-                    self.logger.info(f"SLURM job {entry.id}, {_describe(submission.job)}, was requeued.")
-                submission.state = entry.state
-                yield submission
+        active = [each for each in submissions if self._follow(each, queue.get(each.external_jobid))]
+        interval = self.executor_settings.report_seconds
+        if time.monotonic() >= self.next_report and (report := waiting.long_waits(active, queue, interval)):
+            self.logger.warning(report)
+            self.next_report = time.monotonic() + interval
+        return active
+
+    def _follow(self, submission: Submission, entry: slurm.QueueEntry | None) -> bool:
+        """Whether the job is still to be waited for."""
+        if entry is None or entry.ended:
+            self._finish(submission, entry.state if entry else submission.state_after_leaving())
+            return False
+        if entry.state == "PENDING" and submission.state != "PENDING":
+            self.logger.info(f"{submission}, was requeued.")
+        submission.observe(entry)
+        if hopeless := waiting.why_hopeless(submission, entry, self.executor_settings.hopeless_seconds):
+            self._abandon(submission, hopeless)
+        return not hopeless
+
+    def _abandon(self, submission: Submission, message: str) -> None:
+        if submission.job.attempt > 1:  # Only its grown memory is at fault, so the other jobs go on.
+            self._disown(submission)
+            with suppress(slurm.SlurmError):
+                slurm.cancel([submission.external_jobid])
+            self._fail(submission, message)
+        elif not self.ending:
+            self.ending = True
+            self.workflow.scheduler.executor_error_callback(WorkflowError(message))
 
     def _finish(self, submission: Submission, state: str) -> None:
-        # Without its command, a job that someone requeues from now on cannot write beside its retry.
-        submission.paths.submitted_pickle.unlink(missing_ok=True)
-        self.given_up.add(submission.name)
+        self._disown(submission)
         if state == "COMPLETED":
             self.report_job_success(submission)
         else:
-            self._fail(
-                submission,
-                f"SLURM job {submission.external_jobid}, {_describe(submission.job)}, ended as {state}. "
-                f"Log: {submission.paths.stdout}",
-            )
+            self._fail(submission, f"{submission}, ended as {state}. Log: {submission.paths.stdout}")
+
+    def _disown(self, submission: Submission) -> None:
+        adoption.remove_record(submission)
+        # Without its command, a job that someone requeues from now on cannot write beside its retry.
+        submission.paths.submitted_pickle.unlink(missing_ok=True)
+        self.given_up.add(submission.name)
 
     def _fail(self, info: SubmittedJobInfo, message: str) -> None:
         self.logger.error(message)  # `--quiet rules` hides Snakemake's own account of a failed job
         self.report_job_error(info)
 
     async def sleep(self) -> None:
-        """Polls every second after a submission, and then less and less often."""
-        start = time.monotonic()
-        while self.wait:
-            pause = min(max(1, (start - self.last_submission) / 5), self.next_seconds_between_status_checks)
-            if time.monotonic() - start >= pause:
-                return
+        """Unlike Snakemake's own, this pause ends with the run."""
+        end = time.monotonic() + self.next_seconds_between_status_checks
+        while self.wait and time.monotonic() < end:
             await asyncio.sleep(0.1)
 
     def cancel_jobs(self, active_jobs: list[SubmittedJobInfo]) -> None:
@@ -160,18 +209,15 @@ class Executor(RemoteExecutor):
 
     def shutdown(self) -> None:
         super().shutdown()
-        run, self.run = self.run, None
-        if run:
-            run.close()
+        while self.runs:
+            self.runs.pop().close()
 
 
-def _state_after_leaving(submission: Submission) -> str:
-    """SLURM forgets a job some minutes after its end."""
-    with suppress(FileNotFoundError):
-        outcome, _ = pickle.loads(submission.paths.result_pickle.read_bytes())
-        if outcome == "success":
-            return "COMPLETED"
-    return slurm.recorded_state(submission.external_jobid) or f"UNKNOWN (last seen {submission.state})"
+def _plain(value: Any) -> Any:
+    """Snakemake reads JSON into ordered dictionaries, which YAML's safe writer refuses."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return [_plain(each) for each in value] if isinstance(value, list) else value
 
 
 def _forget_own_allocation() -> None:
@@ -179,8 +225,3 @@ def _forget_own_allocation() -> None:
     for name in list(os.environ):
         if name.startswith(("SLURM_", "SRUN_")) and name not in CLUSTER_VARIABLES:
             del os.environ[name]
-
-
-def _describe(job: JobExecutorInterface) -> str:
-    wildcards = [f"{name}={value}" for spec in job.get_target_spec() for name, value in spec.wildcards_dict.items()]
-    return f"{job.name} ({', '.join(wildcards)})" if wildcards else job.name

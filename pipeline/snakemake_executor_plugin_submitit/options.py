@@ -9,6 +9,20 @@ from snakemake_interface_executor_plugins.settings import ExecutorSettingsBase
 
 DEFAULT_MINUTES = 60
 
+ONE_TASK = "every job is one task on one node"
+ONE_CLUSTER = "set SLURM_CLUSTERS in the environment instead"
+# What the official executor (2.8.0) reads and we do not, then what older profiles call the resources that we read.
+IGNORED = {
+    **dict.fromkeys(("nodes", "tasks", "tasks_per_node", "tasks_per_gpu", "mpi"), ONE_TASK),
+    **dict.fromkeys(("cluster", "clusters", "slurm_cluster"), ONE_CLUSTER),
+    "cpus_per_gpu": "set `cpus_per_task` instead",
+    "partition": "call it `slurm_partition`",
+    "account": "call it `slurm_account`",
+    "time": "call it `runtime`",
+    "gpus": "call it `gpu`",
+}
+SLURM_NAMES = ("slurm_partition", "slurm_account", "slurm_qos", "slurm_extra")
+
 
 @dataclass
 class ExecutorSettings(ExecutorSettingsBase):
@@ -20,20 +34,25 @@ class ExecutorSettings(ExecutorSettingsBase):
     )
     warning_seconds: int = field(default=90, metadata={"help": "How long before its time limit a job is told to save."})
     max_requeues: int = field(default=20, metadata={"help": "How often a job may requeue itself."})
+    submissions_per_minute: int = field(default=60, metadata={"help": "The most calls of sbatch; 0 for no limit."})
+    hopeless_seconds: int = field(
+        default=60, metadata={"help": "How long SLURM must say that a job can never start before the run ends."}
+    )
+    report_seconds: int = field(default=600, metadata={"help": "How often jobs that still wait are reported."})
 
 
 def submitit_parameters(resources: Mapping[str, Any], threads: int, settings: ExecutorSettings) -> dict[str, Any]:
-    given = {name: value for name, value in resources.items() if value not in (None, "")}
+    given = _given(resources)
     gres = _generic_resources(given)
     partition = (settings.gpu_partition if _has_gpu(gres) else None) or settings.partition
-    cpus = max(1, int(given.get("cpus_per_task", threads)))
+    cpus = max(0, int(given.get("cpus_per_task", 0))) or max(1, threads)
     minutes = int(given.get("runtime", DEFAULT_MINUTES))
     extra = shlex.split(given.get("slurm_extra", ""))
     memory = {"mem_per_cpu": given["mem_mb_per_cpu"]} if "mem_mb_per_cpu" in given else {"mem": given.get("mem_mb")}
     return {
         "partition": given.get("slurm_partition", partition),
         "account": given.get("slurm_account"),
-        "qos": given.get("slurm_qos"),
+        "qos": given.get("slurm_qos", given.get("qos")),
         "constraint": given.get("constraint"),
         "gres": ",".join(gres) or None,
         "time": minutes,
@@ -48,6 +67,23 @@ def submitit_parameters(resources: Mapping[str, Any], threads: int, settings: Ex
         "setup": [f"#SBATCH {shlex.join(['--requeue', *extra])}"],
         "additional_parameters": {name: f"{int(mb)}M" for name, mb in memory.items() if mb},
     }
+
+
+def ignored_resources(resources: Mapping[str, Any]) -> list[str]:
+    """A warning for each resource that was meant for SLURM and does not reach it."""
+    given = _given(resources)
+    unknown = [name for name in given if name.startswith("slurm_") and name not in SLURM_NAMES]
+    advice = dict.fromkeys(unknown, "pass it to sbatch in `slurm_extra`")
+    advice |= {name: why for name, why in IGNORED.items() if name in given and (why, given[name]) != (ONE_TASK, 1)}
+    if "qos" in given and given.get("slurm_qos", given["qos"]) != given["qos"]:
+        advice["qos"] = "`slurm_qos` is set too, and wins"
+    if int(given.get("cpus_per_task", 0)) < 0:
+        advice["cpus_per_task"] = "it is negative, and a job always states its CPUs"
+    return [f"The resource `{name}` is ignored: {why}." for name, why in advice.items()]
+
+
+def _given(resources: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in resources.items() if value not in (None, "")}
 
 
 def _generic_resources(given: Mapping[str, Any]) -> list[str]:

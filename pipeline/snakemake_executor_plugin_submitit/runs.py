@@ -1,13 +1,15 @@
 """Which SLURM jobs belong to which run of Snakemake, also after that run has died.
 
-A run's id is part of its jobs' names. Its marker file exists while it may have jobs, and is locked while
-its Snakemake lives: a marker that is not locked belongs to an abandoned run.
+A run's id is part of its jobs' names. Its marker file exists while it may have jobs, and is locked by the
+Snakemake that answers for them: a marker that is not locked belongs to an abandoned run.
 """
 
 import fcntl
 import itertools
 import secrets
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import IO, Self
 
 from snakemake.logging import logger
 from snakemake_interface_common.exceptions import WorkflowError
@@ -19,55 +21,82 @@ MARKER = "active"
 
 
 class Run:
-    def __init__(self) -> None:
-        self.folder = RUNS.absolute() / secrets.token_hex(4)
-        self.folder.mkdir(parents=True)
+    def __init__(self, folder: Path, locked_marker: IO[str]) -> None:
+        self.folder = folder
+        self._marker = locked_marker
         self._numbers = itertools.count(1)
+
+    @classmethod
+    def begin(cls) -> Self:
+        folder = RUNS.absolute() / secrets.token_hex(4)
+        folder.mkdir(parents=True)
         # Locked before it gets its name, so that a run starting beside it never sees it unlocked.
-        draft = self.folder / f"{MARKER}.new"
-        self._marker = draft.open("w")
-        fcntl.flock(self._marker, fcntl.LOCK_EX)
-        draft.rename(self.folder / MARKER)
+        draft = folder / f"{MARKER}.new"
+        marker = draft.open("w")
+        fcntl.flock(marker, fcntl.LOCK_EX)
+        draft.rename(folder / MARKER)
+        return cls(folder, marker)
+
+    @classmethod
+    def abandoned(cls) -> Iterator[Self]:
+        """The runs that a dead Snakemake left in this folder. This process answers for them from now on."""
+        for path in RUNS.absolute().glob(f"*/{MARKER}"):
+            try:
+                marker = path.open("r+")
+            except FileNotFoundError:
+                continue  # that run has just ended
+            try:
+                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                marker.close()  # that run is alive
+            else:
+                yield cls(path.parent, marker)
 
     def new_job_name(self, rule: str) -> str:
         return f"{rule}.{self.folder.name}.{next(self._numbers)}"
 
+    def jobs(self) -> list[slurm.QueueEntry]:
+        """Those that are queued or running."""
+        for _ in slurm.attempts(longest_pause=10):
+            try:
+                return self._jobs_now()
+            except slurm.SlurmError as error:
+                logger.warning(f"Cannot list the jobs of run {self.folder.name} yet: {error}")
+        raise self._unsure()
+
+    def cancel(self, sparing: Collection[str] = ()) -> None:
+        """Returns when the jobs have saved and left their nodes."""
+        cancelled: set[str] = set()
+        for _ in slurm.attempts(longest_pause=10):
+            try:
+                left = {job.id for job in self._jobs_now() if job.id not in sparing}
+                if not left:
+                    return
+                if not left <= cancelled:
+                    logger.warning(f"Cancelling SLURM jobs {', '.join(sorted(left))} of run {self.folder.name}.")
+                slurm.cancel(left)
+                cancelled |= left
+            except slurm.SlurmError as error:
+                logger.warning(f"Cannot end the jobs of run {self.folder.name} yet: {error}")
+        raise self._unsure()
+
     def close(self) -> None:
         with self._marker:
-            _end_run(self.folder)
+            self.cancel()
+            (self.folder / MARKER).unlink(missing_ok=True)
+
+    def _jobs_now(self) -> list[slurm.QueueEntry]:
+        own = (job for job in slurm.queue().values() if f".{self.folder.name}." in job.name)
+        return [job for job in own if not job.ended and job.state != "PREEMPTED"]
+
+    def _unsure(self) -> WorkflowError:
+        return WorkflowError(
+            f"SLURM jobs with {self.folder.name} in their names may still be writing. "
+            f"If you know that they have ended, delete {self.folder / MARKER}."
+        )
 
 
 def cancel_abandoned_runs() -> None:
-    """Ends the jobs that a dead Snakemake left in this folder. Calls no SLURM command if there was none."""
-    for path in RUNS.glob(f"*/{MARKER}"):
-        try:
-            with path.open("r+") as marker:
-                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                _end_run(path.parent)
-        except (BlockingIOError, FileNotFoundError):
-            continue  # that run is alive, or has just ended
-
-
-def _end_run(folder: Path) -> None:
-    """Cancels a run's jobs, and returns when they have saved and left their nodes."""
-    cancelled: set[str] = set()
-    for _ in slurm.attempts(longest_pause=2):
-        try:
-            left = {
-                job.id
-                for job in slurm.queue().values()
-                if f".{folder.name}." in job.name and not job.ended and job.state != "PREEMPTED"
-            }
-            if not left:
-                (folder / MARKER).unlink(missing_ok=True)
-                return
-            if not left <= cancelled:
-                logger.warning(f"Cancelling SLURM jobs {', '.join(sorted(left))} of run {folder.name}.")
-            slurm.cancel(left)
-            cancelled |= left
-        except slurm.SlurmError as error:
-            logger.warning(f"Cannot end the jobs of run {folder.name} yet: {error}")
-    raise WorkflowError(
-        f"SLURM jobs with {folder.name} in their names may still be writing. "
-        f"If you know that they have ended, delete {folder / MARKER}."
-    )
+    """Ends the jobs that a dead Snakemake left and that nobody adopted. Calls no SLURM command if there was none."""
+    for run in Run.abandoned():
+        run.close()

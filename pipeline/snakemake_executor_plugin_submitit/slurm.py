@@ -1,11 +1,14 @@
-"""Asking SLURM about jobs, and telling it to end or requeue them."""
+"""Asking SLURM about jobs and nodes, and telling it to end or requeue jobs."""
 
+import math
 import os
+import re
 import subprocess
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 
 COMMAND_SECONDS = 60
 PATIENCE_SECONDS = 600
@@ -24,6 +27,9 @@ class SlurmError(Exception):
 class QueueEntry:
     id: str
     state: str
+    partition: str
+    start: str  # Expected, while it waits. Empty if unknown.
+    reason: str
     name: str
 
     @property
@@ -31,11 +37,38 @@ class QueueEntry:
         return self.state in FINAL_STATES
 
 
+@dataclass(frozen=True)
+class NodeKind:
+    """The most that one job can have of a partition's like nodes."""
+
+    partition: str  # The default one ends in *.
+    cpus: float
+    megabytes: float
+    gpus: int
+    minutes: float
+
+    def is_in(self, partitions: str | None) -> bool:
+        return self.partition.rstrip("*") in partitions.split(",") if partitions else self.partition.endswith("*")
+
+
 def queue() -> dict[str, QueueEntry]:
     """This user's jobs by id, with those that ended in the last minutes."""
-    listing = _call("squeue", f"--user={os.getuid()}", "--all", "--states=all", "--noheader", "--format=%i|%T|%j")
-    entries = (QueueEntry(*line.split("|", 2)) for line in listing.splitlines() if line.count("|") >= 2)
-    return {entry.id: entry for entry in entries}
+    rows = _table("squeue", f"--user={os.getuid()}", "--states=all", fields="iTPSrj")
+    return {row[0]: QueueEntry(*("" if field == "N/A" else field for field in row)) for row in rows}
+
+
+@cache
+def node_kinds() -> list[NodeKind]:
+    return [
+        NodeKind(partition, min(_amount(cpus), _amount(allowed)), _amount(memory), gpus_in(gres), _minutes(limit))
+        for partition, cpus, allowed, memory, limit, gres in _table("sinfo", "--exact", fields="PcBmlG")
+    ]
+
+
+def gpus_in(gres: str) -> int:
+    """Of a list such as `gpu:a100:4(S:0-1),scratch:10G`."""
+    entries = (entry.split(":") for entry in re.sub(r"\(.*?\)", "", gres).split(","))
+    return sum(int(parts[-1]) if parts[-1].isdecimal() else 1 for parts in entries if parts[0] == "gpu")
 
 
 def recorded_state(job_id: str) -> str | None:
@@ -64,9 +97,26 @@ def attempts(longest_pause: float) -> Iterator[None]:
         pause = min(2 * pause, longest_pause)
 
 
+def _amount(field: str) -> float:
+    return int(field) if field.isdecimal() else math.inf  # "UNLIMITED"
+
+
+def _minutes(limit: str) -> float:
+    if not (parts := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", limit)):
+        return math.inf  # "infinite"
+    days, hours, minutes = map(int, parts.groups("0"))
+    return (24 * days + hours) * 60 + minutes
+
+
+def _table(*command: str, fields: str) -> list[list[str]]:
+    listing = _call(*command, "--all", "--noheader", "--format=" + "|".join(f"%{field}" for field in fields))
+    rows = (line.split("|", len(fields) - 1) for line in listing.splitlines())
+    return [row for row in rows if len(row) == len(fields)]
+
+
 def _call(*command: str) -> str:
     # A user's SQUEUE_PARTITION and the like would hide jobs.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))}
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", env=env, timeout=COMMAND_SECONDS

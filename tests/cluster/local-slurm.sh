@@ -83,6 +83,7 @@ NodeName=local NodeHostname=${host%%.*} NodeAddr=127.0.0.1 CPUs=16 RealMemory=25
 Gres=gpu:2 Features=fast
 PartitionName=main Nodes=local Default=YES MaxTime=INFINITE State=UP
 PartitionName=gpu Nodes=local MaxTime=INFINITE State=UP
+PartitionName=small Nodes=local MaxCPUsPerNode=2 MaxMemPerNode=150 MaxTime=100 State=UP
 CONF
 }
 

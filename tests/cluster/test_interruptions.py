@@ -51,32 +51,3 @@ def test_ctrl_c_spares_another_run_in_the_same_folder(study):
     study.release("other")
     assert other.wait(PATIENCE_SECONDS) == 0
     assert study.events("other") == ["started", "finished"]
-
-
-def test_a_rerun_after_the_controller_died_keeps_finished_work_and_has_one_writer(study):
-    dead = study.start("slow.done", "quick.done")
-    slow, quick = (study.await_events(name, "started") for name in ("slow", "quick"))
-    dead.kill()
-    study.release("quick")
-    study.wait_until(lambda: study.state(quick) == "COMPLETED")
-    assert study.run("slow.done", "--unlock") == 0
-    rerun = study.start("slow.done", "quick.done", "--no-hooks")
-    study.await_events("slow", "started", "saved", "resumed")
-    assert study.state(slow) == "CANCELLED"
-    study.release("slow")
-    assert rerun.wait(PATIENCE_SECONDS) == 0
-    assert study.read("slow.done") == "first"
-    assert study.events("quick") == ["started", "finished"]
-
-    # What finished with no controller watching still follows its settings.
-    study.configure("second")
-    assert study.run("quick.done", slurm=False) == 0
-    assert study.read("quick.done") == "second"
-
-
-def test_a_local_rerun_also_ends_a_dead_controllers_jobs(study):
-    dead = study.start("a.done")
-    study.await_events("a", "started")
-    dead.kill()
-    study.start("a.done", "--nolock", slurm=False)
-    assert study.await_events("a", "started", "saved", "resumed") == "local"

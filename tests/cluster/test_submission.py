@@ -11,6 +11,7 @@ def test_resources_reach_slurm(study):
             "set-resources:\n"
             "  resumable:\n"
             "    {slurm_partition: gpu, slurm_account: lab, runtime: 90, mem_mb: 321, cpus_per_task: 3,\n"
+            "     qos: high, cpus_per_gpu: 2,\n"
             """     gres: "gpu:2", constraint: fast, slurm_extra: "'--comment=\\"a b\\" --nice=7'"}\n"""
         )
     study.release("named")
@@ -26,6 +27,9 @@ def test_resources_reach_slurm(study):
     assert {"Partition=gpu", "Account=lab", "TimeLimit=01:30:00", "MinMemoryNode=321M"} <= named
     assert {"CPUs/Task=3", "TresPerNode=gres:gpu:2", "Features=fast", "Comment=a", "Nice=7"} <= named
     assert study.read("named.done") == "first"
+    # A cluster without accounting does not show a job's QOS.
+    assert sum("--qos=high" in script.read_text() for script in study.folder.rglob("*_submission.sh")) == 1
+    assert re.findall(r"The resource `(\w+)` is ignored", study.read("output")) == ["cpus_per_gpu"]
 
 
 def test_a_failing_job_is_reported_and_retried_with_more_memory(study):
@@ -36,9 +40,11 @@ def test_a_failing_job_is_reported_and_retried_with_more_memory(study):
 
 
 def test_a_refused_request_fails_with_the_reason(study):
-    assert study.run("cpu.threads", "--submitit-partition=nowhere") == 1
+    assert study.run("cpu.threads", "--submitit-partition=nowhere", "--retries=0") == 1
     assert re.search(r"did not accept threads \(name=cpu\): .*invalid partition", study.read("output"))
     assert "trying again" not in study.read("output")
+    assert study.run("cpu.threads", "--retries=0", "--set-resources", "threads:mem_mb=300000") == 1
+    assert "300000 MB, and the most on offer is 256000. Ask for less `mem_mb`" in study.read("output")
 
 
 def test_passing_failures_of_sbatch_and_squeue_leave_one_writer(study):

@@ -1,6 +1,8 @@
 """Runs the toy workflow as the installed command runs the real one: from a folder of its own."""
 
+import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,7 +11,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 45
 
 
 class ToyStudy:
@@ -25,13 +27,14 @@ class ToyStudy:
         self.shims.mkdir()
         self.configure("first")
 
-    def configure(self, word):
-        (self.folder / "my study.yaml").write_text(f"word: {word}")
+    def configure(self, word, **more):
+        (self.folder / "my study.yaml").write_text(json.dumps({"word": word, **more}))
 
-    def start(self, *arguments, slurm=True):
+    def start(self, *arguments, slurm=True, brisk=True):
         command = [sys.executable, "-m", "snakemake", "--snakefile", self.package / "Snakefile"]
         command += ["--workflow-profile", self.package / "profiles/default"]
         command += ["--profile", self.package / "slurm"] if slurm else []
+        command += ["--seconds-between-status-checks=1"] if brisk else []
         command += [*arguments, "--configfile", "my study.yaml"]
         with (self.folder / "output").open("a") as log:
             self.controllers.append(
@@ -70,6 +73,12 @@ class ToyStudy:
         self.wait_until(lambda: len(self.events(name)) >= len(events))
         assert self.events(name) == list(events)
         return self.read(f"{name}.job")
+
+    def await_submissions(self, name, count=1):
+        """The ids of the SLURM jobs that were submitted for a name, once there are this many."""
+        pattern = re.compile(rf"Submitted .*name={name}\) as SLURM job (\d+)")
+        self.wait_until(lambda: len(pattern.findall(self.read("output"))) >= count)
+        return pattern.findall(self.read("output"))
 
     def release(self, *names):
         for name in names:
