@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from visual_depth.errors import InputError
-from visual_depth.families.checkpoint import NEEDED_FILES, local_folder, read_config
+from visual_depth.families.checkpoint import checkpoint_files, local_folder, read_config
 from visual_depth.families.registry import family_of, text_config
 from visual_depth.spec.entries import Dataset, Model
 from visual_depth.spec.names import Split
-from visual_depth.study.fingerprints import fingerprint
-from visual_depth.tasks.sources import Survey, survey
+from visual_depth.store.fingerprints import fingerprint
+from visual_depth.study.surveys import remembered_survey
+from visual_depth.tasks.prompts import Wording
+from visual_depth.tasks.survey import Survey
 
 # LLaVA-1.5-7B's config.json leaves its decoder at transformers' defaults.
 LLAMA_DEFAULTS = {"num_hidden_layers": 32, "hidden_size": 4096}
@@ -62,13 +63,6 @@ class StudyModel:
             raise InputError(f"model '{self.entry.name}': {self.entry.source} holds no weights")
 
 
-def checkpoint_files(source: str) -> list[Path]:
-    """Empty for a Hub id, whose revision stands for its content."""
-    folder = local_folder(source)
-    patterns = [*NEEDED_FILES, "pytorch_model*.bin"]
-    return sorted(file for pattern in patterns for file in folder.glob(pattern)) if folder else []
-
-
 @dataclass(frozen=True)
 class StudyDataset:
     entry: Dataset
@@ -76,11 +70,17 @@ class StudyDataset:
 
     @cached_property
     def survey(self) -> Survey:
-        return survey(self.entry, self.seed)
+        return remembered_survey(self.entry, self.seed)
 
     @property
     def max_new_tokens(self) -> int:
-        return self.entry.max_new_tokens or (16 if self.survey.task == "short" else 32)
+        return self.entry.max_new_tokens or self.survey.max_new_tokens
+
+    @property
+    def wording(self) -> Wording:
+        """The system prompt is the config's, or else that of the table's chats."""
+        system = self.survey.reading.system if self.entry.system is None else self.entry.system or None
+        return Wording(self.entry.prompt, self.entry.template, system)
 
     @cached_property
     def fingerprints(self) -> dict[Split, str | None]:
