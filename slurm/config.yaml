@@ -30,4 +30,3 @@ retries: 2                       # each with more memory
 keep-going: true
 latency-wait: 60                 # seconds for an output to show on a shared file system
 rerun-incomplete: true
-rerun-triggers: [mtime, params, input]

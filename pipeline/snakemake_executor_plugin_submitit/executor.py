@@ -86,7 +86,6 @@ class Executor(RemoteExecutor):
         for warning in sorted(set(ignored_resources(dict(job.resources.items()))) - self.warned):
             self.logger.warning(warning)
             self.warned.add(warning)
-        self.workflow.async_run(self._record_in_advance(job))
         try:
             submission = self._submit(job)
         except slurm.SlurmError as error:
@@ -98,16 +97,6 @@ class Executor(RemoteExecutor):
 
     def _parameters(self, job: JobExecutorInterface) -> dict[str, Any]:
         return submitit_parameters(dict(job.resources.items()), job.threads, self.executor_settings)
-
-    async def _record_in_advance(self, job: Any) -> None:
-        """Only the controlling Snakemake records a job's params, and only when it sees the job end.
-
-        Without a record, the output of a job that outlives it would ignore every later change of settings.
-        """
-        for member in job.jobs if job.is_group() else [job]:
-            await member.check_protected_output()
-            await member.remove_existing_output()
-            await self.workflow.persistence.finished(member)
 
     def _submit(self, job: JobExecutorInterface) -> Submission:
         from submitit import SlurmExecutor

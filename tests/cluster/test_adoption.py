@@ -28,11 +28,6 @@ def test_unchanged_jobs_are_adopted_and_changed_ones_have_one_writer(study):
     assert study.events("slow") == study.events("quick") == study.events("held") == ["started", "finished"]
     assert not list(study.folder.glob(".snakemake/submitit/*/active"))
 
-    # What finished with no controller watching, or under a second one, still follows its settings.
-    study.configure("third")
-    assert study.run("quick.done", "slow.done", slurm=False) == 0
-    assert study.read("quick.done") == study.read("slow.done") == "third"
-
 
 def test_a_waiting_job_keeps_its_place_through_two_deaths_unless_its_input_or_request_changes(study):
     names = ("held_touched", "held_edited", "held_longer", "held_unwanted")
