@@ -1,11 +1,15 @@
 """A small results folder, and the report's job on it."""
 
 import io
+from collections import defaultdict
+from pathlib import Path
 
 from PIL import Image
-from visual_depth.stages.job import Job
 
+from visual_depth.spec.jobs import Drawing, Reporting
 from visual_depth.store import parquet
+from visual_depth.store.job import Job
+from visual_depth.study import layout
 
 MODEL, LAYERS = "smol v1.5", 6
 MARKUP = "</td></script><img src=x onerror=\"document.title='run'\"><b>{{ 7 * 7 }}</b> &amp; é\n  猫"
@@ -97,9 +101,14 @@ def files():
 def report_job(root, stored, **settings):
     for path, (kind, rows) in stored.items():
         parquet.write(root / path, kind, [[row] for row in rows] if kind == "samples" else [rows], PROVENANCE)
+    inputs = defaultdict(list)
+    for path in stored:
+        inputs[Path(path).stem if path.startswith("tables/") else path.partition("/")[0]].append(path)
     (root / "figures").mkdir()
-    figures = [root / "figures" / f"{name}.png" for name in ("truncation", "geometry")]
-    for figure in figures:
-        figure.write_bytes(png("silver", (1800, 300)))
-    inputs = [root / path for path in stored] + figures
-    return Job("report", SETTINGS | settings, root, inputs, [root / "report.html"])
+    for name in ("truncation", "geometry"):
+        figure = Job("figure", Drawing(name=name), root, {}, layout.figure(name))
+        figure.output("png").write_bytes(png("silver", (1800, 300)))
+        figure.output("pdf").touch()
+        figure.write_receipt()
+        inputs["figures"].append(figure.outputs["receipt"])
+    return Job("report", Reporting(**SETTINGS | settings), root, inputs, layout.REPORT)

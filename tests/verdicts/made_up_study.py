@@ -1,14 +1,16 @@
 """A results folder filled with made-up scores."""
 
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-from visual_depth.stages.job import Job
 
+from visual_depth.spec.jobs import SETTINGS_OF
 from visual_depth.spec.names import MAIN_METRIC
 from visual_depth.stages import claims, recommendation
 from visual_depth.store import parquet
+from visual_depth.store.job import Job
 
 LAYERS = 12
 FORMS = {"caption": "caption", "short": "short", "choice": "letter"}
@@ -16,7 +18,7 @@ FORMS = {"caption": "caption", "short": "short", "choice": "letter"}
 
 class Study:
     def __init__(self, root: Path, n=200):
-        self.root, self.n, self.files = root, n, {}
+        self.root, self.n, self.files, self.datasets = root, n, {}, {}
         self.rng = np.random.default_rng(0)
 
     def add(self, name, kind, rows):
@@ -37,6 +39,11 @@ class Study:
     def base(self, stage, task, **columns):
         self.scores(stage, task, 1.0, **{"control": "base", "cut": LAYERS, **columns})
 
+    def drawn(self, dataset, subsets, **footer):
+        rows = [{"sample": f"{dataset}{index}", "subset": str(subset)} for index, subset in enumerate(subsets)]
+        parquet.write(self.root / f"samples/{dataset}/evaluation.parquet", "samples", [rows], footer)
+        self.datasets[dataset] = {}
+
     def costs(self, dataset, prefill=lambda cut: 2.0 + cut, decode=lambda cut: 1.0):
         timed = {0: (20.0, 5.0), 6: (50.0, 5.0), LAYERS: (80.0, 10.0)}
         rows = [
@@ -49,17 +56,17 @@ class Study:
         self.add(f"costs/m/{dataset}", "cost", rows)
 
     def _run(self, stage, rule, settings):
-        inputs = []
+        inputs = defaultdict(list)
         for (name, kind), rows in self.files.items():
-            inputs.append(self.root / f"{name}.parquet")
-            inputs[-1].parent.mkdir(parents=True, exist_ok=True)
-            parquet.write(inputs[-1], kind, [rows], {"models": {}, "datasets": {}})
-        output = self.root / f"{rule}.parquet"
-        stage.run(Job(rule, {"seed": 0, **settings}, self.root, inputs, [output]))
-        return pl.read_parquet(output)
+            folder, second, *_ = name.split("/")
+            inputs[second if folder in ("scores", "tables") else folder].append(f"{name}.parquet")
+            parquet.write(self.root / f"{name}.parquet", kind, [rows], {"models": {}, "datasets": self.datasets})
+        job = Job(rule, SETTINGS_OF[rule](**{"seed": 0, **settings}), self.root, inputs, {"table": f"{rule}.parquet"})
+        stage.run(job)
+        return pl.read_parquet(job.output())
 
     def recommend(self, **settings):
-        defaults = {"retain": 0.95, "confidence": 0.95, "metric": None, "vtw_threshold": 0.003, "extra": 1}
+        defaults = {"retain": 0.95, "confidence": 0.95, "metric": None, "vtw_threshold": 0.003}
         table = self._run(recommendation, "recommendation", defaults | settings)
         return table.rows_by_key(["dataset", "adapted"], named=True, unique=True)
 
