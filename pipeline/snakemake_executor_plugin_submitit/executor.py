@@ -7,8 +7,8 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -108,9 +108,9 @@ class Executor(RemoteExecutor):
         for _ in slurm.attempts(longest_pause=60):
             name = self.own_run.new_job_name(job.name)
             submitter.update_parameters(job_name=name, **parameters)
-            self._await_turn()
             try:
-                queued = submitter.submit(supervise, command, self.executor_settings.max_requeues)
+                with self._turn():
+                    queued = submitter.submit(supervise, command, self.executor_settings.max_requeues)
                 return Submission(job, external_jobid=queued.job_id, name=name, folder=folder, parameters=parameters)
             except (FailedJobError, FailedSubmissionError) as error:
                 # The job may be queued all the same. It cannot write: submitit hands a job its
@@ -122,10 +122,15 @@ class Executor(RemoteExecutor):
             self.logger.warning(f"sbatch failed for {describe(job)}; trying again.")
         raise slurm.SlurmError(reason)
 
-    def _await_turn(self) -> None:
-        if rate := self.executor_settings.submissions_per_minute:
-            time.sleep(max(0, self.next_sbatch - time.monotonic()))
-            self.next_sbatch = time.monotonic() + 60 / rate
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """The pause starts when sbatch has answered, so a SLURM that is slow gets its rest too."""
+        time.sleep(max(0, self.next_sbatch - time.monotonic()))
+        try:
+            yield
+        finally:
+            if rate := self.executor_settings.submissions_per_minute:
+                self.next_sbatch = time.monotonic() + 60 / rate
 
     async def check_active_jobs(self, active_jobs: list[Submission]) -> AsyncIterator[Submission]:
         for submission in self._poll(active_jobs) if active_jobs else []:

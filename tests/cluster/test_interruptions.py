@@ -26,8 +26,10 @@ def test_requeued_jobs_save_and_resume(study):
 def test_cancelled_killed_and_worn_out_jobs_are_reported(study):
     controller = study.start("a.done", "b.done", "c.done", "--retries=0", "--submitit-max-requeues=0")
     cancelled, killed, worn_out = (study.await_events(name, "started") for name in "abc")
-    study.slurm("scancel", "--signal=USR2", cancelled)  # cancelled while it saves
-    study.slurm("scancel", cancelled)
+    (stall := study.folder / "a.stall").touch()
+    study.slurm("scancel", "--signal=USR2", cancelled)
+    study.slurm("scancel", cancelled)  # while it saves
+    stall.unlink()
     study.slurm("scancel", "--batch", "--signal=KILL", killed)
     study.slurm("scancel", "--signal=USR2", worn_out)
     assert controller.wait(PATIENCE_SECONDS) == 1

@@ -1,6 +1,7 @@
 import subprocess
 import time
 
+from cluster.toy_study import BRISK
 from tiny_study import SHORT, SHORT_TARGETS, TinyStudy
 
 
@@ -8,8 +9,7 @@ def test_a_study_requeued_in_mid_training_equals_a_local_one(cluster, unbroken, 
     study = TinyStudy(tmp_path / "my study", tiny_folder("llava"), **SHORT)
     # One thread each, as in the local run; the pretend node claims more cores than there are.
     threads = ["--set-threads", *(f"{rule}=1" for rule in ("truncation", "teacher", "distil", "recovery"))]
-    brisk = ["--seconds-between-status-checks", "1"]
-    process = study.start(*SHORT_TARGETS, "--profile", "slurm", "--jobs", "2", *brisk, *threads, env=cluster)
+    process = study.start(*SHORT_TARGETS, "--profile", "slurm", "--jobs", "2", *BRISK, *threads, env=cluster)
     logs = [study.results / f"logs/distil/tiny/questions/cut-{cut}.log" for cut in (0, 2)]
 
     def logged():

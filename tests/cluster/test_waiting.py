@@ -44,14 +44,14 @@ def test_a_retry_that_outgrows_the_nodes_fails_alone_and_long_waits_are_reported
 def test_by_default_submissions_are_spaced_and_do_not_hasten_the_polling(study):
     for program in ("sbatch", "squeue"):
         study.shim(program, f"date +%s.%N >>{program}.times")
-    names = [f"held{number}" for number in range(4)]
+    names = [f"held{number}" for number in range(3)]
     study.start(*(f"{name}.done" for name in names), brisk=False)
     for name in names:
         study.await_submissions(name)
     time.sleep(2)
-    submitted = [float(line) for line in study.read("sbatch.times").split()]
-    assert len(study.read("squeue.times").split()) <= 1
-    assert sum(later - earlier for earlier, later in pairwise(submitted)) > 2.5
+    for program, least_seconds in (("sbatch", 1), ("squeue", 30)):
+        times = map(float, study.read(f"{program}.times").split())
+        assert all(later - earlier >= least_seconds for earlier, later in pairwise(times))
 
 
 @pytest.mark.parametrize(

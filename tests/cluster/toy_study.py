@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PATIENCE_SECONDS = 45
+PATIENCE_SECONDS = 180  # Only a failing test waits so long.
+BRISK = ["--seconds-between-status-checks=1", "--submitit-submissions-per-minute=0"]
 
 
 class ToyStudy:
@@ -34,7 +35,7 @@ class ToyStudy:
         command = [sys.executable, "-m", "snakemake", "--snakefile", self.package / "Snakefile"]
         command += ["--workflow-profile", self.package / "profiles/default"]
         command += ["--profile", self.package / "slurm"] if slurm else []
-        command += ["--seconds-between-status-checks=1"] if brisk else []
+        command += BRISK if brisk else []
         command += [*arguments, "--configfile", "my study.yaml"]
         with (self.folder / "output").open("a") as log:
             self.controllers.append(

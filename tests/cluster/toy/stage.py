@@ -1,4 +1,4 @@
-"""Works until NAME.go appears. On a signal it saves, slowly, and exits with 75. NAME.events tells all."""
+"""Works until NAME.go appears. On a signal it saves, once no NAME.stall is there. NAME.events tells all."""
 
 import fcntl
 import os
@@ -23,7 +23,9 @@ with Path(f"{name}.events").open("a", buffering=1) as events:
     print("resumed" if checkpoint.exists() else "started", file=events)
     while not Path(f"{name}.go").exists():
         if signals:
-            time.sleep(2)
+            time.sleep(1)
+            while Path(f"{name}.stall").exists():
+                time.sleep(0.05)
             checkpoint.touch()
             print("saved", file=events)
             sys.exit(75)
