@@ -1,5 +1,6 @@
 """Every claim, tested on every model."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -28,7 +29,8 @@ RANKING = "margin by which LLaVA agrees most under a cut and InternVL least"
 
 
 def claim_rows(results: Results) -> list[dict[str, Any]]:
-    rows, first_four = [], {}
+    rows = []
+    first_four: dict[tuple[str, Callable[[Results], Finding]], str] = {}
     for model in results.models():
         for test, statistic in STATISTICS.items():
             try:
