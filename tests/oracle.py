@@ -65,6 +65,7 @@ class Oracle:
             "input_ids": tokens,
             "attention_mask": [1] * len(tokens),
             "mm_token_type_ids": [0] * len(tokens),
+            "token_type_ids": [0] * len(tokens),
         }
         return {
             name: torch.cat([value, value.new_tensor([more[name]])], 1) if name in more else value
@@ -102,7 +103,10 @@ class Oracle:
         """No layer after `depth` attends to `hidden_tokens`."""
         with ExitStack() as hooks:
             for layer in self.decoder.layers[depth:]:
-                hook = _masker(hidden_tokens)
+                window = getattr(
+                    layer.self_attn, "sliding_window", getattr(self.decoder.config, "sliding_window", None)
+                )
+                hook = _masker(hidden_tokens, window)
                 hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
             yield
 
@@ -130,17 +134,20 @@ class Oracle:
             yield
 
 
-def _masker(hidden_tokens):
+def _masker(hidden_tokens, window):
+    """Narrows the mask that the stock model made, and so keeps its windows and its images that attend both ways."""
     seen = 0
 
     def mask(_, args, kwargs):
         nonlocal seen
-        queries = args[0].shape[1]
+        queries, stock = args[0].shape[1], kwargs["attention_mask"]
         seen = queries if queries > 1 else seen + 1
         keys = torch.arange(seen, device=args[0].device)
+        if queries == 1 and window:  # The cache of a sliding layer holds no more.
+            keys = keys[-window:]
         own = keys[-queries:, None]
-        hidden = torch.nn.functional.pad(hidden_tokens, (0, seen - len(hidden_tokens)))
-        visible = (keys <= own) & (~hidden | (keys == own))
-        return args, {**kwargs, "attention_mask": visible[None, None]}
+        hidden = torch.nn.functional.pad(hidden_tokens, (0, seen - len(hidden_tokens)))[keys]
+        allowed = (keys <= own)[None, None] if stock is None else stock
+        return args, {**kwargs, "attention_mask": allowed & (~hidden | (keys == own))}
 
     return mask

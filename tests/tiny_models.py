@@ -200,12 +200,25 @@ def internvl():
     )
 
 
-BUILDERS = {build.__name__: build for build in (smolvlm, llava, llava_next, qwen2_5_vl, qwen2_vl, internvl)}
-NEWER = {build.__name__: build for build in (qwen3_vl, qwen3_vl_moe, gemma3, llava_onevision)}
+BUILDERS = {
+    build.__name__: build
+    for build in (
+        smolvlm,
+        llava,
+        llava_next,
+        llava_onevision,
+        qwen2_5_vl,
+        qwen2_vl,
+        qwen3_vl,
+        qwen3_vl_moe,
+        gemma3,
+        internvl,
+    )
+}
 
 
 def save_tiny_model(family, folder, seed=0):
-    processor, config = (BUILDERS | NEWER)[family]()
+    processor, config = BUILDERS[family]()
     torch.manual_seed(seed)
     model = hf.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():

@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText
 
-from tiny_models import NEWER, WINDOW
+from tiny_models import BUILDERS, WINDOW
 from visual_depth import InputError, decoder_flops
 from visual_depth.measures.flops import DecoderShape
 
@@ -48,7 +48,7 @@ def test_a_cut_beyond_the_depth_is_refused():
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe", "gemma3", "llava_onevision"])
 def test_experts_and_windows_cost_what_torch_counts_in_the_stock_model(family):
-    config = NEWER[family]()[1]
+    config = BUILDERS[family]()[1]
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager", experts_implementation="eager")
     prompt = torch.ones(1, 3 * WINDOW, dtype=torch.long)
 

@@ -33,10 +33,10 @@ class Decoder:
         self.shape = DecoderShape.of(config)
         self.layers = list(self.module.layers)
         self.layer_types: list[str] = getattr(config, "layer_types", None) or [""] * len(self.layers)
-        self.windows = [family.window(config, layer) for layer in range(len(self.layers))]
+        self.windows = self.shape.windows
         self.images_attend_both_ways = family.images_attend_both_ways
         self.embedding = self.module.get_input_embeddings()
-        self._model = model
+        self.head = model.get_output_embeddings()
         self._family = family
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -70,4 +70,4 @@ class Decoder:
         return found[0]
 
     def logits(self, last_state: Tensor) -> Tensor:
-        return self._family.logits(self._model, self.module.norm(last_state))
+        return self.head(self.module.norm(last_state))

@@ -12,6 +12,7 @@ from torch import Tensor
 from visual_depth.engine.attention import without_cudnn
 from visual_depth.engine.decoder import Decoder
 from visual_depth.engine.finite import check_finite
+from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.methods.tokens import Tokens
 
@@ -69,9 +70,16 @@ class Encoder:
         if not is_image.any():
             return Prompt(_text(states, positions, 0))
         features = self.vision_cache(self._vision_key(inputs), lambda: self.see(inputs)).to(states)
+        if features.shape[1] != is_image.sum():
+            raise InputError(
+                f"the processor made room for {int(is_image.sum()):,} image tokens, and the vision tower gave "
+                f"{features.shape[1]:,}: a `processor` option, or the checkpoint's processor, does not suit this model"
+            )
         tokens = _text(states, positions, len(features) - 1)
         tokens.states[is_image], tokens.late[is_image] = features[0], features[1:].transpose(0, 1)
-        tokens.image[is_image], tokens.cell[is_image] = self._family.cells(self._model, inputs)
+        tiles = self._family.cells(self._model, inputs)
+        tokens.image[is_image] = torch.repeat_interleave(torch.tensor([len(tile) for tile in tiles]))
+        tokens.cell[is_image] = torch.cat(tiles)
         return Prompt(tokens)
 
     def see(self, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from visual_depth.families.cells import square
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -21,6 +23,8 @@ class Family:
     """The defaults fit a model that puts image features in place of placeholder tokens, and counts positions."""
 
     model_types: tuple[str, ...] = ()
+    # The `model_type` of each decoder that it may have. Others could differ in ways that the engine does not know.
+    decoders: tuple[str, ...] = ("llama", "mistral", "qwen2", "qwen3")
     decoder_attribute = "language_model"
     # The processor's outputs that `get_image_features` takes.
     vision_inputs: tuple[str, ...] = ("pixel_values",)
@@ -33,14 +37,11 @@ class Family:
     def see(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
         return Features(one_matrix(model.model.get_image_features(**pixels, return_dict=True).pooler_output))
 
-    def cells(self, model: Any, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """For each image token, the number of its image or tile, and its row and column there from 0 to 1.
-
-        By default each unbroken run of image tokens is an image, and places are unknown, which is NaN.
-        """
-        is_image = inputs["input_ids"][0] == model.config.image_token_id
-        runs = (~is_image).cumsum(0)[is_image].unique(return_inverse=True)[1]
-        return runs, runs.float().new_full((len(runs), 2), float("nan"))
+    def cells(self, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        """For each image or tile, in the prompt's order, where its tokens lie. By default all are equal squares."""
+        tokens = int((inputs["input_ids"] == model.config.image_token_id).sum())
+        tiles = inputs["pixel_values"].shape[:-3].numel()
+        return [square(tokens // tiles)] * tiles
 
     def positions(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         """Each prompt token's position: [tokens, axes]."""
@@ -50,14 +51,6 @@ class Family:
     def rotary(self, decoder: Any, layer: int, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """For `positions` of [rows, tokens, axes]. It may depend on `layer` only through the layer's type."""
         return decoder.rotary_emb(hidden, positions[..., 0])
-
-    def window(self, config: Any, layer: int) -> int | None:
-        """How many tokens back a query sees in that layer of the decoder, its own included. None is all."""
-        return None
-
-    def logits(self, model: Any, normed: Tensor) -> Tensor:
-        """From the last state, after the final norm."""
-        return model.get_output_embeddings()(normed)
 
 
 def one_matrix(features: Sequence[Tensor]) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from visual_depth.families.cells import grid
 from visual_depth.families.family import Family
 
 if TYPE_CHECKING:
@@ -12,8 +13,13 @@ if TYPE_CHECKING:
 
 
 class QwenVL(Family):
-    model_types = ("qwen2_vl", "qwen2_5_vl")
+    model_types: tuple[str, ...] = ("qwen2_vl", "qwen2_5_vl")
+    decoders: tuple[str, ...] = ("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text")
     vision_inputs = ("pixel_values", "image_grid_thw")
+
+    def cells(self, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        merged = inputs["image_grid_thw"][:, 1:] // model.config.vision_config.spatial_merge_size
+        return [grid(rows, columns) for rows, columns in merged.tolist()]
 
     def positions(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         token_ids = inputs["input_ids"]

@@ -5,31 +5,25 @@ from typing import Any
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
+from visual_depth.families.gemma import Gemma3
 from visual_depth.families.internvl import InternVL
 from visual_depth.families.llava import Llava, LlavaNext
+from visual_depth.families.onevision import LlavaOnevision
 from visual_depth.families.qwen import QwenVL
+from visual_depth.families.qwen3 import Qwen3VL
 from visual_depth.families.smolvlm import SmolVLM
 
 FAMILIES = {
     model_type: family
-    for family in (InternVL(), Llava(), LlavaNext(), QwenVL(), SmolVLM())
+    for family in (Gemma3(), InternVL(), Llava(), LlavaNext(), LlavaOnevision(), QwenVL(), Qwen3VL(), SmolVLM())
     for model_type in family.model_types
 }
-# Dense causal decoders with a plain output head: no soft caps, multipliers or experts.
-DECODERS = (
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "qwen2_vl",
-    "qwen2_vl_text",
-    "qwen2_5_vl",
-    "qwen2_5_vl_text",
-)
 REFUSED = {
-    "it injects image features at later layers": ("qwen3_vl", "qwen3_vl_moe"),
     "it reads images through cross-attention": ("mllama", "idefics"),
-    "its image tokens attend in both directions": ("paligemma", "gemma3", "gemma3n"),
+    "its whole prompt attends in both directions": ("paligemma",),
+    "its layers have inputs of their own, and share keys and values": ("gemma3n", "gemma4"),
+    "most of its layers are recurrent": ("qwen3_5", "qwen3_5_moe"),
+    "it has no vision tower": ("gemma3_text",),
     "it needs remote code; use the checkpoint whose name ends in -hf": ("internvl_chat",),
 }
 
@@ -42,7 +36,10 @@ def family_of(config: Mapping[str, Any], source: str) -> Family:
     """`config` is the content of the checkpoint's config.json."""
     model_type = config.get("model_type")
     if reason := _refusal(config):
-        raise InputError(f"{source} is a '{model_type}' model, which is not supported: {reason}")
+        raise InputError(
+            f"{source} is a '{model_type}' model, which is not supported: {reason}. "
+            f"The supported types are {', '.join(sorted(FAMILIES))}; docs/families.md says how to add one"
+        )
     return FAMILIES[config["model_type"]]
 
 
@@ -53,10 +50,10 @@ def _refusal(config: Mapping[str, Any]) -> str | None:
     if "mm_vision_tower" in config and "vision_config" not in config:
         return "it has the original LLaVA layout; use a converted checkpoint, such as those of llava-hf"
     if config.get("model_type") not in FAMILIES:
-        return f"the supported types are {', '.join(sorted(FAMILIES))}"
-    text = text_config(config)
-    if text.get("sliding_window") and text.get("use_sliding_window", True):
-        return "its decoder uses sliding-window attention"
-    if text is not config and text.get("model_type", "llama") not in DECODERS:
-        return f"its '{text['model_type']}' decoder is not one of {', '.join(DECODERS)}"
+        return "no family serves it"
+    text, decoders = text_config(config), FAMILIES[config["model_type"]].decoders
+    if text is not config and text.get("model_type", decoders[0]) not in decoders:
+        return f"its '{text['model_type']}' decoder is not one of {', '.join(decoders)}"
+    if text.get("use_bidirectional_attention"):
+        return "its whole prompt attends in both directions"
     return None
