@@ -14,7 +14,8 @@ from benchmarks.serving import replies_per_second
 from benchmarks.subjects import PHOTOS, SUBJECTS, pictures
 from benchmarks.workloads import WORKLOADS, Work
 from oracle import Oracle
-from visual_depth.engine.meter import count_flops, timed
+from visual_depth.engine.counting import count_flops
+from visual_depth.engine.meter import timed
 
 WORK = ("distil", "serve", *WORKLOADS)
 COLUMNS = (

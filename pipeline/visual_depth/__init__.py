@@ -6,12 +6,22 @@ from typing import TYPE_CHECKING, Any
 from visual_depth.errors import InputError
 from visual_depth.measures.flops import decoder_flops
 from visual_depth.methods.cut import Cut
+from visual_depth.methods.dart import Dart
+from visual_depth.methods.divprune import DivPrune
 from visual_depth.methods.fastv import FastV
+from visual_depth.methods.freeze import Freeze
 from visual_depth.methods.keep_random import KeepRandom
 from visual_depth.methods.keep_top import KeepTop
+from visual_depth.methods.merge_similar import MergeSimilar
 from visual_depth.methods.method import Method, Step
+from visual_depth.methods.pool import Pool
+from visual_depth.methods.pyramid_drop import PyramidDrop
+from visual_depth.methods.resolution import Resolution
+from visual_depth.methods.shortv import ShortV
 from visual_depth.methods.substitute import Substitute
+from visual_depth.methods.then import Then
 from visual_depth.methods.tokens import Tokens
+from visual_depth.methods.visionzip import VisionZip
 
 if TYPE_CHECKING:
     from visual_depth.engine.loading import load_model
@@ -19,14 +29,24 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Cut",
+    "Dart",
+    "DivPrune",
     "FastV",
+    "Freeze",
     "InputError",
     "KeepRandom",
     "KeepTop",
+    "MergeSimilar",
     "Method",
+    "Pool",
+    "PyramidDrop",
+    "Resolution",
+    "ShortV",
     "Step",
     "Substitute",
+    "Then",
     "Tokens",
+    "VisionZip",
     "decoder_flops",
     "load_cut",
     "load_model",

@@ -3,7 +3,8 @@ import torch
 
 from tiny_models import LAYERS
 from visual_depth import Cut, decoder_flops
-from visual_depth.engine.meter import count_flops, measure_decoder
+from visual_depth.engine.counting import count_flops
+from visual_depth.engine.meter import measure_decoder
 from visual_depth.spec.requests import Turn
 
 TEXT = "What is this?"
@@ -13,7 +14,7 @@ TEXT = "What is this?"
 def test_the_formula_agrees_with_a_counter(vlm, images, cut, monkeypatch):
     monkeypatch.setattr(vlm, "end_tokens", [])
     prompt = vlm.encode(Turn(tuple(images), TEXT))
-    monkeypatch.setattr(vlm, "encoder", lambda inputs: prompt)
+    monkeypatch.setattr(vlm, "encoder", lambda *_: prompt)
     prefill, whole = (count_flops(lambda n=n: vlm.sweep(images, TEXT, [Cut(cut)], n)) for n in (1, 6))
     flops = decoder_flops(vlm.model.config.text_config, prompt.image_tokens, prompt.text_tokens, 6, cut)
     assert (flops.prefill, flops.decode) == pytest.approx((prefill, whole - prefill), rel=0.01)

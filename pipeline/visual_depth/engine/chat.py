@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,11 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from visual_depth.engine.guard import guarded_pictures
 from visual_depth.engine.processing import process
 from visual_depth.errors import InputError
-from visual_depth.families.family import Family
-from visual_depth.methods.method import ImageStep, Pictures
+from visual_depth.families.family import Family, Pictures
+from visual_depth.methods.method import ImageStep
 from visual_depth.spec.requests import Turn
 from visual_depth.tasks.images import open_image, upright_rgb
 
@@ -31,8 +33,10 @@ class Chat:
     def __call__(self, turn: Turn, image_steps: Sequence[ImageStep] = (), new_tokens: int = 1) -> Inputs:
         pictures = Pictures([_opened(image) for image in turn.images], self._image_options)
         for step in image_steps if turn.images else ():
-            pictures = step(pictures, self._family, self._processor)
-        inputs = process(self._processor, self.text(turn), *pictures)
+            pictures = guarded_pictures(step, pictures, self._family, self._processor)
+        processor = copy(self._processor)
+        vars(processor).update(pictures.attributes)
+        inputs = process(processor, self.text(turn), pictures.images, pictures.options)
         if (tokens := inputs["input_ids"].shape[1]) + new_tokens - 1 > self._context:
             raise InputError(
                 f"{turn.name or 'the prompt'} has {tokens:,} tokens with its images, and up to {new_tokens:,} follow; "

@@ -1,4 +1,4 @@
-"""Teaching a cut model's adapter to write what base writes, one optimiser step at a time."""
+"""Teaching an adapter to write under a method what base writes, one optimiser step at a time."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -57,6 +57,7 @@ class Distiller:
         return cross_entropy(logits.float(), targets.to(logits.device), reduction="sum")
 
     def _base_log_probabilities(self, examples: Sequence[Example]) -> Tensor:
+        examples = [Example(each.base_prompt or each.prompt, each.target) for each in examples]
         with self._adapted.disable_adapter(), torch.inference_mode():
             logits = target_logits(self._decoder, examples, Method())
         return logits.float().log_softmax(-1)

@@ -3,20 +3,19 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from visual_depth.engine.attention import without_cudnn
 from visual_depth.engine.decoder import Decoder
-from visual_depth.engine.finite import check_finite
+from visual_depth.engine.tower import TowerAttention, TowerPass
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.methods.tokens import Tokens
 
-# (key, compute) -> features of [main and late, image tokens, width]
+# (key, compute) -> a tensor of three dimensions, such as features of [main and late, image tokens, width]
 VisionCache = Callable[[str, Callable[[], Tensor]], Tensor]
 
 
@@ -26,6 +25,8 @@ class Prompt:
     donor_states: Mapping[int, Tensor] = field(default_factory=dict)
     taught: int = 0
     """In training, how many of the tokens are a reply that follows the prompt."""
+    vision_flops: int = 0
+    tower_attention: TowerAttention | None = None
 
     @cached_property
     def image_tokens(self) -> int:
@@ -59,9 +60,11 @@ class Encoder:
         self._model = model
         self._family = family
         self._decoder = decoder
+        self._known_flops: dict[str, int] = {}
 
     @torch.inference_mode()
-    def __call__(self, inputs: Mapping[str, Tensor]) -> Prompt:
+    def __call__(self, inputs: Mapping[str, Tensor], watched: bool = False) -> Prompt:
+        """If the tower is `watched`, the prompt also holds its attention."""
         token_ids = inputs["input_ids"][0]
         is_image = token_ids == self._model.config.image_token_id
         # In some vocabularies the placeholder has no embedding.
@@ -69,7 +72,9 @@ class Encoder:
         positions = self._family.positions(self._model, inputs)
         if not is_image.any():
             return Prompt(_text(states, positions, 0))
-        features = self.vision_cache(self._vision_key(inputs), lambda: self.see(inputs)).to(states)
+        tower, key = self._tower(inputs, watched), self._vision_key(inputs)
+        vision_flops = self._flops("features", inputs, tower.features_flops)
+        features = self.vision_cache(key, lambda: tower.features).to(states)
         if features.shape[1] != is_image.sum():
             raise InputError(
                 f"the processor made room for {int(is_image.sum()):,} image tokens, and the vision tower gave "
@@ -80,15 +85,31 @@ class Encoder:
         tiles = self._family.cells(self._model, inputs)
         tokens.image[is_image] = torch.repeat_interleave(torch.tensor([len(tile) for tile in tiles]))
         tokens.cell[is_image] = torch.cat(tiles)
-        return Prompt(tokens)
+        if not watched:
+            return Prompt(tokens, vision_flops=vision_flops)
+        flops = self._flops("attention", inputs, tower.attention_flops)
+        (attention,) = self.vision_cache(f"{key}-attention", lambda: tower.attention).to(states.device)
+        rows = attention.new_zeros(len(tokens), attention.shape[1])
+        rows[is_image] = attention
+        return Prompt(tokens, vision_flops=vision_flops, tower_attention=TowerAttention(rows[:, 0], rows[:, 1:], flops))
 
-    def see(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """Runs the vision tower."""
-        with without_cudnn():
-            main, late = self._family.see(self._model, self.on_device(self._pixels(inputs)))
-        features = torch.stack([main, *(level.to(main.device) for level in late)])
-        check_finite(features, "the image features")
-        return features
+    def see(self, inputs: Mapping[str, Tensor], watched: bool = False) -> Tensor:
+        """Runs the vision tower, past any cache."""
+        tower = self._tower(inputs, watched)
+        if watched:
+            _ = tower.attention
+        return tower.features
+
+    def _tower(self, inputs: Mapping[str, Tensor], watched: bool) -> TowerPass:
+        return TowerPass(self._model, self._family, cache(lambda: self.on_device(self._pixels(inputs))), watched)
+
+    def _flops(self, of: str, inputs: Mapping[str, Tensor], count: Callable[[], int]) -> int:
+        """Counting slows the tower, so it is done once for each layout of images, and cached like the features."""
+        layout = [part.shape if "pixel" in name else part.tolist() for name, part in self._pixels(inputs).items()]
+        key = f"{hashlib.sha256(str(layout).encode()).hexdigest()[:24]}-{of}-flops"
+        if key not in self._known_flops:
+            self._known_flops[key] = int(self.vision_cache(key, lambda: torch.full((1, 1, 1), float(count()))))
+        return self._known_flops[key]
 
     def on_device(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {

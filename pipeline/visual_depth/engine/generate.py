@@ -20,7 +20,7 @@ from visual_depth.engine.search import search
 from visual_depth.engine.states import base_states
 from visual_depth.engine.waves import Entry, Packer, Processed, one_ahead
 from visual_depth.methods.cut import Cut
-from visual_depth.methods.method import steps_of
+from visual_depth.methods.method import check_suits, reads_tower, steps_of
 from visual_depth.spec.requests import Adapter, Reply, Request, Turn
 from visual_depth.spec.strategies import Greedy, Letter
 
@@ -35,6 +35,7 @@ def generate(vlm: VLM, requests: Iterable[Request], keep_logits: bool = False) -
     requests = list(requests)
     for request in requests:
         steps_of(request.method, vlm.layers)
+        check_suits(request.method, vlm.family, vlm.layers)
     wanted = dict.fromkeys(requests)
     # Base's first logits come first, and are kept for the divergences of later waves.
     references = [Request(each.reference, Cut(vlm.layers), Greedy(1)) for each in wanted if each.reference]
@@ -84,7 +85,7 @@ class _WaveRunner:
             request: numbers.setdefault(Path(prompts[processed], request.method), len(numbers))
             for request, processed in wave
         }
-        prefilled = prefill(vlm.decoder, list(numbers))
+        prefilled = prefill(vlm.decoder, list(numbers), traced=True)
         logits = first_logits(vlm.decoder, prefilled)
         asked = [(path, request.strategy) for request, path in path_of.items()]
         written = search(vlm.decoder, vlm.writers, prefilled, logits, asked)
@@ -102,8 +103,10 @@ class _WaveRunner:
         vlm, reads = self._vlm, defaultdict[Processed, set[int]](set)
         for request, processed in wave:
             reads[processed].update(*(step.reads for step in steps_of(request.method, vlm.layers)))
+        watched = {processed for request, processed in wave if reads_tower(request.method, vlm.layers)}
         # In no fixed order, so that jobs side by side fill the vision cache for each other instead of in step.
-        prompts = {each: vlm.encoder(each.inputs) for each in random.Random().sample(list(reads), len(reads))}
+        shuffled = random.Random().sample(list(reads), len(reads))
+        prompts = {each: vlm.encoder(each.inputs, each in watched) for each in shuffled}
         donors = {each: (vlm.encoder(each.donor), states) for each, states in reads.items() if each.donor and states}
         for each, states in zip(donors, base_states(vlm.decoder, list(donors.values())), strict=True):
             prompts[each] = replace(prompts[each], donor_states=states)

@@ -2,17 +2,17 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import astuple, dataclass
+from typing import TypeVar
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from visual_depth.engine.decode import DecodingBatch, Move
 from visual_depth.engine.encoder import Prompt
 from visual_depth.engine.prefill import Path, Prefilled, first_logits, prefill
 from visual_depth.engine.vlm import VLM
-from visual_depth.methods.method import Method
+from visual_depth.methods.method import Method, reads_tower
+from visual_depth.spec.requests import Turn
 
 Result = TypeVar("Result")
 TIMED_STEPS = 4
@@ -23,6 +23,12 @@ class DecoderCost:
     first_token_ms: float
     token_ms: float
     cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Cost(DecoderCost):
+    vision_ms: float
+    """It comes before `first_token_ms`, which includes the method's own steps."""
 
 
 def timed(work: Callable[[], Result]) -> tuple[Result, float]:
@@ -52,19 +58,10 @@ def measure_decoder(vlm: VLM, prompt: Prompt, method: Method) -> DecoderCost:
     return DecoderCost(first_token_ms, min(steps), prefilled.cache.nbytes)
 
 
-def count_flops(work: Callable[[], object]) -> int:
-    """By torch's counter, which is told here about the two CPU kernels that it does not know."""
-    formulas: dict[Any, Any] = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
-    if torch.backends.mkldnn.is_available():
-        formulas[torch.ops.mkldnn._linear_pointwise] = _linear_flops
-    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
-        work()
-    return counter.get_total_flops()
-
-
-def _attention_flops(query: torch.Size, key: torch.Size, *_: Any, **__: Any) -> int:
-    return 4 * query.numel() * key[2]
-
-
-def _linear_flops(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
-    return 2 * rows.numel() * weight[0]
+def measure(vlm: VLM, turn: Turn, method: Method) -> Cost:
+    """One setting alone, with the tower really run. The fastest of a few calls leaves out warming up."""
+    inputs = vlm.chat(turn, method.image_steps())
+    watched = reads_tower(method, vlm.layers)
+    prompt = vlm.encoder(inputs, watched)
+    vision_ms = timed(lambda: vlm.encoder.see(inputs, watched))[1] if turn.images else 0.0
+    return Cost(*astuple(measure_decoder(vlm, prompt, method)), vision_ms)

@@ -47,24 +47,33 @@ class Prefilled:
     paths: Sequence[Path]
     last_states: list[Tensor]  # For each path: [tokens, width].
     cache: PromptCache
-    counts: np.ndarray  # [paths, keys and queries, layers]
+    counts: np.ndarray  # [paths, keys and queries and image tokens, layers]
+    scoring_flops: np.ndarray | None  # For each path.
 
     def trace(self, path: int) -> Trace:
-        return Trace(*self.counts[path].tolist())
+        assert self.scoring_flops is not None, "the prefill was not traced"
+        keys, queries, images = self.counts[path].tolist()
+        return Trace(keys, queries, images, self.paths[path].prompt.vision_flops, int(self.scoring_flops[path]))
 
 
-def prefill(decoder: Decoder, paths: Sequence[Path], *, decoding: bool = True, recompute: bool = False) -> Prefilled:
-    """Keys and values are kept only for `decoding`. `recompute` saves memory in training."""
+def prefill(
+    decoder: Decoder, paths: Sequence[Path], *, decoding: bool = True, recompute: bool = False, traced: bool = False
+) -> Prefilled:
+    """Keys and values are kept only for `decoding`. `recompute` saves memory in training.
+
+    If it is `traced`, the steps' FLOPs are counted, which takes time that a latency must not include.
+    """
     layers = len(decoder.layers)
     steps = {method: steps_of(method, layers) for method in dict.fromkeys(path.method for path in paths)}
     roots: dict[Prompt, dict[int, tuple[Step, ...]]] = defaultdict(dict)
     for number, path in enumerate(paths):
         roots[path.prompt][number] = steps[path.method]
     nodes = [Node(prompt, prompt.tokens, waiting) for prompt, waiting in roots.items()]
-    cache, counts = PromptCache(layers, len(paths)), np.zeros((len(paths), 2, layers), np.int64)
+    cache, counts = PromptCache(layers, len(paths)), np.zeros((len(paths), 3, layers), np.int64)
+    scoring = np.array([_tower_scoring(path.prompt, steps[path.method]) for path in paths]) if traced else None
 
     for layer in range(layers):
-        parted = [branch for node in nodes for branch in _branches(decoder, paths, node, layer)]
+        parted = [branch for node in nodes for branch in _branches(decoder, paths, scoring, node, layer)]
         nodes = []
         for bucket in _buckets(parted):
             block = Block([(node.tokens.order, len(node.prompt.tokens)) for node in bucket]) if decoding else None
@@ -72,15 +81,22 @@ def prefill(decoder: Decoder, paths: Sequence[Path], *, decoding: bool = True, r
             if block:
                 cache.add(layer, block, [list(node.waiting) for node in bucket])
         for node in parted:
-            counts[list(node.waiting), :, layer] = len(node.tokens), len(node.tokens) - int(node.tokens.frozen.sum())
+            own = node.tokens
+            counts[list(node.waiting), :, layer] = len(own), int((~own.frozen).sum()), int(own.is_image.sum())
 
-    ends = (branch for node in nodes for branch in _branches(decoder, paths, node, layers))
+    ends = (branch for node in nodes for branch in _branches(decoder, paths, scoring, node, layers))
     last_states = {path: end.tokens.states for end in ends for path in end.waiting}
-    return Prefilled(paths, [last_states[path] for path in range(len(paths))], cache, counts)
+    return Prefilled(paths, [last_states[path] for path in range(len(paths))], cache, counts, scoring)
 
 
-def _branches(decoder: Decoder, paths: Sequence[Path], node: Node, state: int) -> list[Node]:
-    """`node` after the steps that are due at `state`. Each distinct step is taken once."""
+def _tower_scoring(prompt: Prompt, steps: Sequence[Step]) -> int:
+    return prompt.tower_attention.flops if prompt.tower_attention and any(step.reads_tower for step in steps) else 0
+
+
+def _branches(
+    decoder: Decoder, paths: Sequence[Path], scoring: np.ndarray | None, node: Node, state: int
+) -> list[Node]:
+    """`node` after the steps due at `state`. Each distinct step is taken once, and added to its paths' `scoring`."""
     if state not in node.earlier and any(state in step.reads for steps in node.waiting.values() for step in steps):
         node = replace(node, earlier={**node.earlier, state: node.tokens})
     if not node.steps_due(state):
@@ -94,11 +110,13 @@ def _branches(decoder: Decoder, paths: Sequence[Path], node: Node, state: int) -
             staying[path] = steps
     for step, waiting in leaving.items():
         asked, taught = node.prompt.split(node.tokens)
-        seen = Seen(state, decoder, node.prompt, asked, node.attended, node.earlier)
+        seen = Seen(step, decoder, node.prompt, asked, node.attended, node.earlier)
         # Here tokens leave. Rows that a step does not return are never computed again.
-        left = guarded(step, asked, seen, paths[next(iter(waiting))].method)
+        left, flops = guarded(step, asked, seen, paths[next(iter(waiting))].method, counted=scoring is not None)
+        if scoring is not None:
+            scoring[list(waiting)] += flops
         tokens = node.tokens if left is asked else Tokens.joined([left, taught]) if taught else left
-        for branch in _branches(decoder, paths, replace(node, tokens=tokens, waiting=waiting), state):
+        for branch in _branches(decoder, paths, scoring, replace(node, tokens=tokens, waiting=waiting), state):
             if branch.tokens is node.tokens:
                 staying |= branch.waiting
             else:

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from visual_depth.engine.decoder import Decoder
 from visual_depth.engine.encoder import Prompt
+from visual_depth.engine.tower import TowerAttention
 from visual_depth.measures.flops import DecoderShape
+from visual_depth.methods.method import Step
 from visual_depth.methods.tokens import Tokens
 
 
@@ -25,13 +27,17 @@ class Attended(NamedTuple):
 class Seen:
     """Each answer has a row for each token that is present, and comes from the method's own pass, not from base's."""
 
-    after: int
-    """How many layers have run."""
+    _step: Step
     _decoder: Decoder
     _prompt: Prompt
     _tokens: Tokens
     _attended: Attended | None
     _earlier: Mapping[int, Tokens]
+
+    @property
+    def after(self) -> int:
+        """How many layers have run."""
+        return self._step.after
 
     @property
     def shape(self) -> DecoderShape:
@@ -59,23 +65,58 @@ class Seen:
         """The keys of the layer just run, after rotation: [tokens, key heads, head width]."""
         return self._present(self._last_layer.keys.transpose(0, 1), self._last_layer.order)
 
+    def final_norm(self, states: Tensor) -> Tensor:
+        """`states` through the norm that follows the decoder's last layer."""
+        return self._decoder.module.norm(states).to(states.device)
+
+    def grid(self, tile: int) -> tuple[int, int]:
+        """The rows and columns that an image or tile started with."""
+        whole = self._prompt.tokens
+        cells = whole.cell[whole.image == tile].nan_to_num(1)
+        rows, columns = (0.5 / cells.amin(0)).round().long().tolist()
+        return rows, columns
+
+    def tower_attention(self) -> Tensor:
+        """The attention that each image token's patches got in the vision tower. The step must set `reads_tower`."""
+        return self._present(self._tower.weights, self._prompt.tokens.order)
+
+    def tower_keys(self) -> Tensor:
+        """Their keys there, averaged over heads: [tokens, head width]."""
+        return self._present(self._tower.keys, self._prompt.tokens.order)
+
     def state(self, after: int) -> Tensor:
         """An earlier state, which the step must list in `reads`."""
-        if after not in self._earlier:
-            raise ValueError(f"state {after} is not among the step's `reads`")
+        self._check_read(after)
         return self._present(self._earlier[after].states, self._earlier[after].order)
 
     def donor_state(self, after: int) -> Tensor:
         """Base's state for the same prompt with the donor's images. The step must list it in `reads`."""
+        self._check_read(after)
         if after not in self._prompt.donor_states:
             raise ValueError("it needs `donor` images")
         return self._present(self._prompt.donor_states[after], self._prompt.tokens.order)
+
+    def _check_read(self, after: int) -> None:
+        """By the step's own word, or it would work only beside some other method that reads the same."""
+        if after not in self._step.reads or after > self.after:
+            raise ValueError(f"state {after} is not an earlier one among the step's `reads`")
 
     @property
     def _last_layer(self) -> Attended:
         if self._attended is None:
             raise ValueError("no layer has run yet, so there is no attention to read")
         return self._attended
+
+    @property
+    def _tower(self) -> TowerAttention:
+        if not self._step.reads_tower:
+            raise ValueError("a step that reads the tower's attention sets `reads_tower = True`")
+        if not self._prompt.image_tokens:
+            nothing = torch.zeros(len(self._prompt.tokens), 1)
+            return TowerAttention(nothing[:, 0], nothing, 0)
+        if self._prompt.tower_attention is None:
+            raise ValueError("the prompt was encoded without the tower's attention")
+        return self._prompt.tower_attention
 
     def _weights(self, attended: Attended, layer: int) -> Tensor:
         order, keys, query = attended

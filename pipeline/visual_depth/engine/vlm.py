@@ -10,6 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from visual_depth.engine.attention import IMPLEMENTATION
+from visual_depth.engine.calibration import layer_order
 from visual_depth.engine.chat import Chat
 from visual_depth.engine.decoder import Decoder
 from visual_depth.engine.encoder import Encoder, Prompt
@@ -32,13 +33,14 @@ class States:
 
 
 class VLM:
-    """Made by `load_model`. `sweep`, `states`, `layers`, `model` and `processor` are its public part."""
+    """Made by `load_model`. `sweep`, `states`, `layer_order`, `layers`, `model` and `processor` are public."""
 
     def __init__(
         self, model: Any, processor: Any, family: Family, image_options: Mapping[str, Any], budget: int | None
     ) -> None:
         self.model = model.eval().requires_grad_(False)
         self.processor = processor
+        self.family = family
         self.budget = budget
         self.decoder = Decoder(model, family)
         self.chat = Chat(processor, image_options, family, self.decoder.module.config.max_position_embeddings)
@@ -63,6 +65,10 @@ class VLM:
         """The greedy reply under each method, in order. `donor` images serve the `wrong_donor` control."""
         turn, greedy = Turn(tuple(images), prompt, donor=tuple(donor)), Greedy(max_new_tokens)
         return replies_to(self, [Request(turn, method, greedy) for method in variants], keep_logits=True)
+
+    def layer_order(self, training_examples: Sequence[tuple[Sequence[Image], str]]) -> tuple[int, ...]:
+        """The `order` that ShortV needs, from (images, prompt) pairs that it will not be evaluated on."""
+        return layer_order(self, [Turn(tuple(images), prompt) for images, prompt in training_examples])
 
     def states(self, images: Sequence[Image], prompt: str) -> States:
         return self.states_of(Turn(tuple(images), prompt))

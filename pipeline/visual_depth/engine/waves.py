@@ -13,6 +13,7 @@ import torch
 from visual_depth.engine.chat import Inputs
 from visual_depth.engine.decoder import Decoder
 from visual_depth.engine.writers import rows_of
+from visual_depth.errors import InputError
 from visual_depth.methods.method import ImageStep, Method, steps_of
 from visual_depth.spec.requests import Request, Turn
 
@@ -87,7 +88,12 @@ class Packer:
             turn, steps = key = request.turn, tuple(request.method.image_steps())
             if key not in done:
                 longest = max(map(vlm.writers.longest, {each.strategy for each in requests if each.turn == turn}))
-                inputs = vlm.chat(turn, steps, longest)
+                try:
+                    inputs = vlm.chat(turn, steps, longest)
+                except InputError as error:
+                    if not steps:
+                        raise
+                    raise InputError(f"{request.method}: {error}") from error
                 donor = vlm.chat.with_donor(turn, inputs, steps) if turn.donor else None
                 done[key] = Processed(
                     inputs, donor, int((inputs["input_ids"] == vlm.model.config.image_token_id).sum())

@@ -24,3 +24,12 @@ def square(tokens: int, after: int = 0) -> Tensor:
 
     side = isqrt(tokens)
     return torch.nn.functional.pad(grid(side, side), (0, 0, tokens - side**2, after), value=torch.nan)
+
+
+def pooled(patches: Tensor, tokens: int) -> Tensor:
+    """A square tile's [patches, values], averaged down to as many rows as `square(tokens)` has."""
+    import torch
+
+    side, fewer = isqrt(len(patches)), isqrt(tokens)
+    means = torch.nn.functional.adaptive_avg_pool2d(patches[-(side**2) :].T.unflatten(1, (side, side)), fewer)
+    return torch.cat([patches[: tokens - fewer**2], means.flatten(1).T])

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from visual_depth.families.cells import square
+from visual_depth.families.cells import pooled, square
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
 
 
@@ -17,6 +18,22 @@ class Features(NamedTuple):
     main: Tensor
     late: Sequence[Tensor] = ()
     """Added to those tokens after the first decoder layer, the second, and so on."""
+
+
+class Pictures(NamedTuple):
+    """What the processor is about to be given."""
+
+    images: Sequence[Image]
+    options: Mapping[str, Any]
+    attributes: Mapping[str, Any] = {}
+    """Of the processor itself, which its call cannot set."""
+
+    def option(self, name: str, processor: Any) -> Any:
+        """The value that is in force."""
+        return self.options.get(name, getattr(processor.image_processor, name))
+
+    def with_options(self, **options: Any) -> Pictures:
+        return self._replace(options={**self.options, **options})
 
 
 class Family:
@@ -30,6 +47,9 @@ class Family:
     vision_inputs: tuple[str, ...] = ("pixel_values",)
     # Whether an image token also sees the later tokens of its own image.
     images_attend_both_ways = False
+    # A family that defines `shrunk` or `tower_attention` sets the reason for its absence to None.
+    why_fixed_resolution: str | None = "its processor scales every image to one size"
+    why_no_tower_attention: str | None = "its family does not say where to read the vision tower's attention"
 
     def decoder(self, model: Any) -> Any:
         return getattr(model.model, self.decoder_attribute)
@@ -42,6 +62,21 @@ class Family:
         tokens = int((inputs["input_ids"] == model.config.image_token_id).sum())
         tiles = inputs["pixel_values"].shape[:-3].numel()
         return [square(tokens // tiles)] * tiles
+
+    def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
+        """Such that the tower sees each side of an image at about `scale` of what it would have."""
+        raise NotImplementedError(self.why_fixed_resolution)
+
+    def tower_attention(self, model: Any) -> Any:
+        """The attention module of the last layer of the tower whose output is used."""
+        raise NotImplementedError(self.why_no_tower_attention)
+
+    def has_class_token(self, model: Any) -> bool:
+        return model.config.vision_config.model_type in ("clip_vision_model", "internvl_vision")
+
+    def per_token(self, model: Any, pixels: Mapping[str, Tensor], tiles: Sequence[Tensor], tokens: int) -> Tensor:
+        """From each tile's [patches, values] to the means over each image token's patches: [`tokens`, values]."""
+        return one_matrix([pooled(tile, tokens // len(tiles)) for tile in tiles])
 
     def positions(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         """Each prompt token's position: [tokens, axes]."""
@@ -58,3 +93,9 @@ def one_matrix(features: Sequence[Tensor]) -> Tensor:
     import torch
 
     return torch.cat([part.flatten(end_dim=-2) for part in features])
+
+
+def feature_layer(model: Any, layers: Sequence[Any]) -> Any:
+    """The last of the tower's `layers` that the config's `vision_feature_layer` names. State 0 precedes them all."""
+    named = model.config.vision_feature_layer
+    return layers[max(state % (len(layers) + 1) for state in ([named] if isinstance(named, int) else named)) - 1]

@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from visual_depth.families.cells import grid, square
-from visual_depth.families.family import Family
+from visual_depth.families.family import Family, Pictures, feature_layer, one_matrix
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
 
 
 class Llava(Family):
-    model_types = ("llava",)
+    model_types: tuple[str, ...] = ("llava",)
+    why_no_tower_attention = None
+
+    def tower_attention(self, model: Any) -> Any:
+        return feature_layer(model, model.model.vision_tower.encoder.layers).self_attn
 
 
-class LlavaNext(Family):
+class LlavaNext(Llava):
     """An image is a thumbnail, and then its tiles as one grid with a separator after each row."""
 
     model_types: tuple[str, ...] = ("llava_next",)
     vision_inputs: tuple[str, ...] = ("pixel_values", "image_sizes")
+    why_fixed_resolution = None
 
     def cells(self, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         import torch
-        from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
 
         config, pieces = model.config, []
         per_tile = (config.vision_config.image_size // config.vision_config.patch_size) ** 2
-        for size in inputs["image_sizes"]:
-            tiles = image_size_to_num_patches(size, config.image_grid_pinpoints, config.vision_config.image_size)
+        for size, tiles in zip(inputs["image_sizes"], self._tile_counts(config, inputs["image_sizes"]), strict=True):
             # The model lays out zeros for patches and ones for separators, so its trimming need not be repeated here.
             (marks,), _ = model.model.pack_image_features(
                 [torch.zeros(tiles, per_tile, 1)], [size], image_newline=torch.ones(1), **self._packing(config)
@@ -37,6 +41,34 @@ class LlavaNext(Family):
             rows = int(marks.sum())
             pieces += [square(per_tile), grid(rows, (len(marks) - per_tile) // rows - 1 if rows else 0, separated=True)]
         return pieces
+
+    def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
+        """By smaller images, which take smaller grids of tiles. The grids on offer are fixed in the model's config."""
+        from transformers.image_processing_utils import select_best_resolution
+
+        def smaller(image: Image) -> Image:
+            height, width = select_best_resolution(image.size[::-1], processor.image_processor.image_grid_pinpoints)
+            factor = scale * min(1, height / image.height, width / image.width)
+            return image.resize((max(1, int(factor * image.width)), max(1, int(factor * image.height))))
+
+        return pictures._replace(images=[smaller(image) for image in pictures.images])
+
+    def per_token(self, model: Any, pixels: Mapping[str, Tensor], tiles: Sequence[Tensor], tokens: int) -> Tensor:
+        import torch
+
+        config, sizes = model.config, pixels["image_sizes"]
+        patches = torch.stack(list(tiles))[:, self.has_class_token(model) :].split(self._tile_counts(config, sizes))
+        separator = torch.zeros_like(tiles[0][0])
+        return one_matrix(
+            model.model.pack_image_features(patches, sizes, image_newline=separator, **self._packing(config))[0]
+        )
+
+    def _tile_counts(self, config: Any, sizes: Tensor) -> list[int]:
+        """For each image, with its thumbnail."""
+        from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
+
+        grids, side = config.image_grid_pinpoints, config.vision_config.image_size
+        return [image_size_to_num_patches(size, grids, side) for size in sizes]
 
     def _packing(self, config: Any) -> dict[str, Any]:
         return {"vision_feature_select_strategy": config.vision_feature_select_strategy}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from visual_depth.families.cells import square
+from visual_depth.families.family import Pictures
 from visual_depth.families.llava import LlavaNext
 
 if TYPE_CHECKING:
@@ -21,6 +22,13 @@ class LlavaOnevision(LlavaNext):
             return super().cells(model, inputs)
         tokens = int((inputs["input_ids"] == model.config.image_token_id).sum())
         return [square(tokens // images - 1, after=1)] * images
+
+    def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
+        """Each of several images is one tile already, and would only be blurred."""
+        return super().shrunk(pictures, processor, scale) if len(pictures.images) == 1 else pictures
+
+    def _tile_counts(self, config: Any, sizes: Tensor) -> list[int]:
+        return super()._tile_counts(config, sizes) if len(sizes) == 1 else [1] * len(sizes)
 
     def _packing(self, config: Any) -> dict[str, Any]:
         return {"vision_aspect_ratio": config.vision_aspect_ratio}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from visual_depth.families.cells import grid
-from visual_depth.families.family import Family
+from visual_depth.families.family import Family, Pictures, one_matrix
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
 
 
@@ -16,10 +17,39 @@ class QwenVL(Family):
     model_types: tuple[str, ...] = ("qwen2_vl", "qwen2_5_vl")
     decoders: tuple[str, ...] = ("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text")
     vision_inputs = ("pixel_values", "image_grid_thw")
+    why_fixed_resolution = why_no_tower_attention = None
 
     def cells(self, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         merged = inputs["image_grid_thw"][:, 1:] // model.config.vision_config.spatial_merge_size
         return [grid(rows, columns) for rows, columns in merged.tolist()]
+
+    def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
+        """By smaller images, under a lower limit that keeps the processor from enlarging them again."""
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        limits = pictures.option("size", processor)
+        token = pictures.option("patch_size", processor) * pictures.option("merge_size", processor)
+
+        def smaller(image: Image) -> Image:
+            sides = smart_resize(image.height, image.width, token, limits["shortest_edge"], limits["longest_edge"])
+            height, width = (token * max(1, int(scale * side / token + 0.5)) for side in sides)
+            return image.resize((width, height))
+
+        size = {"shortest_edge": token**2, "longest_edge": limits["longest_edge"]}
+        return pictures._replace(images=[smaller(image) for image in pictures.images]).with_options(size=size)
+
+    def tower_attention(self, model: Any) -> Any:
+        return model.model.visual.blocks[-1].attn
+
+    def per_token(self, model: Any, pixels: Mapping[str, Tensor], tiles: Sequence[Tensor], tokens: int) -> Tensor:
+        """A token's patches follow each other. Qwen2.5-VL's tower holds the tokens window by window."""
+        from transformers.vision_utils import get_vision_window_index
+
+        means, tower = one_matrix(tiles).unflatten(0, (tokens, -1)).mean(1), model.model.visual
+        if model.config.model_type != "qwen2_5_vl":
+            return means
+        layout = {name: getattr(tower, name) for name in ("spatial_merge_size", "window_size", "patch_size")}
+        return means[get_vision_window_index(pixels["image_grid_thw"], **layout)[0].argsort().to(means.device)]
 
     def positions(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         token_ids = inputs["input_ids"]

@@ -6,12 +6,23 @@ from typing import Any
 
 from visual_depth.errors import InputError
 from visual_depth.families.windows import window_of
+from visual_depth.spec.requests import Trace
 
 
 @dataclass(frozen=True)
 class Flops:
     prefill: int
     decode: int
+
+
+@dataclass(frozen=True)
+class ReplyFlops(Flops):
+    vision: int
+    scoring: int
+
+    @property
+    def total(self) -> int:
+        return self.vision + self.scoring + self.prefill + self.decode
 
 
 @dataclass(frozen=True)
@@ -53,14 +64,21 @@ class DecoderShape:
 
     def flops(self, before: int, after: int, depth: int, new_tokens: int) -> Flops:
         """A prompt that has `before` tokens in the first `depth` layers and `after` tokens in the rest."""
-        counts = list(enumerate([before] * depth + [after] * (self.layers - depth)))
-        head = 2 * self.width * self.vocabulary
-        prefill = head + sum(self.layer_flops(tokens, tokens, layer) for layer, tokens in counts)
+        counts = [before] * depth + [after] * (self.layers - depth)
+        flops = self.reply_flops(Trace(counts, counts), new_tokens)
+        return Flops(flops.prefill, flops.decode)
+
+    def reply_flops(self, trace: Trace, new_tokens: int) -> ReplyFlops:
+        """All that a greedy reply costs when it runs alone. `new_tokens` counts an end token too."""
+        prefill = head = 2 * self.width * self.vocabulary
+        for layer, keys, queries in zip(range(self.layers), trace.keys, trace.queries, strict=True):
+            # A frozen token costs its key and its value.
+            prefill += self.layer_flops(queries, keys, layer) + (keys - queries) * 4 * self.width * self.key_width
         decode = sum(
-            head + sum(self.step_flops(tokens + step, layer) for layer, tokens in counts)
+            head + sum(self.step_flops(keys + step, layer) for layer, keys in enumerate(trace.keys))
             for step in range(1, new_tokens)
         )
-        return Flops(prefill, decode)
+        return ReplyFlops(prefill, decode, trace.vision_flops, trace.scoring_flops)
 
     def cached_values(self, before: int, after: int, depth: int) -> int:
         """How many numbers the prompt's keys and values hold."""

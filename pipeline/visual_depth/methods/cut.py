@@ -18,6 +18,10 @@ class Cut(Method):
 
     layer: int
 
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        return [cls(layer) for layer in dict.fromkeys(layers * eighths // 8 for eighths in (6, 4, 2, 1, 0))]
+
     def steps(self, layers: int) -> list[Step]:
         return [] if self.layer == layers else [DropImages(self.layer)]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from visual_depth.errors import InputError
-from visual_depth.methods.keep_top import KeepTop, check_share
-from visual_depth.methods.method import Method, Step
+from visual_depth.methods.keep_top import KeepTop
+from visual_depth.methods.method import SHARES, Method, Step
+from visual_depth.methods.parameters import check_count, check_share
 from visual_depth.methods.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -25,8 +25,11 @@ class FastV(Method):
 
     def __post_init__(self) -> None:
         check_share(self, self.share)
-        if self.layer < 1:
-            raise InputError(f"{self}: needs a layer's attention, so `layer` starts at 1")
+        check_count(self, "layer", self.layer, 1)
+
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        return [cls(share) for share in SHARES]
 
     def steps(self, layers: int) -> list[Step]:
         return [KeepTop(self.layer, self.share, last_token_attention)]

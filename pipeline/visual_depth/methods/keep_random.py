@@ -6,8 +6,9 @@ import random
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from visual_depth.methods.keep_top import KeepTop, check_share
-from visual_depth.methods.method import Method, Step
+from visual_depth.methods.keep_top import KeepTop
+from visual_depth.methods.method import SHARES, Method, Step
+from visual_depth.methods.parameters import check_share
 from visual_depth.methods.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -25,6 +26,10 @@ class KeepRandom(Method):
 
     def __post_init__(self) -> None:
         check_share(self, self.share)
+
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        return [cls(share) for share in SHARES]
 
     def steps(self, layers: int) -> list[Step]:
         return [KeepTop(0, self.share, RandomRank(self.seed))]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from visual_depth.errors import InputError
 from visual_depth.methods.method import Step
+from visual_depth.methods.parameters import check_share
 from visual_depth.methods.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -39,7 +39,12 @@ class KeepTop(Step):
 
 def keep_highest(tokens: Tokens, scores: Tensor, count: int) -> Tokens:
     """The text, and `count` image tokens. Of equal scores, the earlier token stays."""
-    if getattr(scores, "shape", None) != tokens.order.shape:
+    return tokens.keep(highest(tokens, scores, count))
+
+
+def highest(tokens: Tokens, scores: Tensor, count: int) -> Tensor:
+    """The mask of what `keep_highest` keeps."""
+    if getattr(scores, "shape", None) != tokens.order.shape or not hasattr(scores, "cpu"):
         raise ValueError(f"a score is a tensor with one number for each of the {len(tokens)} tokens")
     rows = tokens.is_image.nonzero()[:, 0]
     scores = scores.cpu()[rows]
@@ -47,9 +52,4 @@ def keep_highest(tokens: Tokens, scores: Tensor, count: int) -> Tokens:
         raise ValueError("some scores are NaN")
     kept = ~tokens.is_image
     kept[rows[scores.argsort(descending=True, stable=True)[:count]]] = True
-    return tokens.keep(kept)
-
-
-def check_share(owner: object, share: float) -> None:
-    if not 0 <= share <= 1:
-        raise InputError(f"{owner}: the share runs from 0 to 1")
+    return kept

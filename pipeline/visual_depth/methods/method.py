@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from visual_depth.errors import InputError
-from visual_depth.families.family import Family
+from visual_depth.families.family import Family, Pictures
 from visual_depth.methods.tokens import Tokens
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
     from visual_depth.engine.seen import Seen
+
+# What a method's own range keeps of the image tokens.
+SHARES = (0.75, 0.5, 0.25, 0.1)
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,13 @@ class Step:
     after: int
     """How many layers run before it."""
 
-    # The engine hands a step a copy of the tokens and checks what comes back, unless it is trusted.
+    # The engine hands a step a copy of the tokens, counts its FLOPs and checks what comes back, unless it is trusted.
     trusted: ClassVar[bool] = False
+    # Whether it will ask `seen` for the vision tower's attention, which has to be noted while the tower runs.
+    reads_tower: ClassVar[bool] = False
 
     def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
-        raise NotImplementedError
+        raise NotImplementedError("a step defines __call__(self, tokens, seen)")
 
     @property
     def reads(self) -> frozenset[int]:
@@ -36,15 +41,8 @@ class Step:
 
     @property
     def share_left(self) -> float:
-        """At most this share of the image tokens that reach it go on. It serves to plan memory."""
+        """About this share of the image tokens that reach it go on, or fewer. It serves to plan memory."""
         return 1.0
-
-
-class Pictures(NamedTuple):
-    """What the processor is about to be given."""
-
-    images: Sequence[Image]
-    options: Mapping[str, Any]
 
 
 class ImageStep(Protocol):
@@ -55,7 +53,7 @@ class ImageStep(Protocol):
 
 @dataclass(frozen=True)
 class Method:
-    """Subclass it as a frozen dataclass whose fields are its parameters."""
+    """Subclass it as a frozen dataclass whose fields are its parameters. An instance is a setting."""
 
     def steps(self, layers: int) -> Sequence[Step]:
         """What it does to the tokens, in a decoder of this many layers."""
@@ -65,19 +63,73 @@ class Method:
         """What it does to the images."""
         return ()
 
+    @classmethod
+    def settings(cls, layers: int) -> Sequence[Method]:
+        """Its own range, from the costliest setting to the cheapest."""
+        return [cls()]
+
+    def unsuited(self, family: Family) -> str | None:
+        """Why it cannot run on this family of models, if so."""
+        return None
+
+    @property
+    def label(self) -> str:
+        """Like `FastV(0.5, layer=3)`: the first parameter, and the others where they are not at their defaults."""
+        values = [(field, getattr(self, field.name)) for field in fields(self)]
+        shown = [repr(value) for _, value in values[:1]]
+        shown += [f"{field.name}={value!r}" for field, value in values[1:] if value != field.default]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    @property
+    def needs_layer_order(self) -> bool:
+        """Whether it waits for `with_layer_order`."""
+        return False
+
+    def with_layer_order(self, order: Sequence[int]) -> Method:
+        """Calibrated with what `VLM.layer_order` found on training samples. Its label stays."""
+        return self
+
 
 def steps_of(method: Method, layers: int) -> tuple[Step, ...]:
     """Its steps in the order in which they act, checked."""
     if not isinstance(method, Method):
         raise InputError(f"{method!r} is not a method such as Cut(12)")
-    steps = tuple(method.steps(layers))
+    try:
+        steps, image_steps = tuple(method.steps(layers)), tuple(method.image_steps())
+    except Exception as error:
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"{method} could not list its steps: {cause}") from error
     for step in steps:
         if not isinstance(step, Step):
             raise InputError(f"{method}: {step!r} is not a step such as KeepTop")
-        if step.after not in range(layers + 1):
+        if not isinstance(step.after, Integral):
+            raise InputError(f"{method}: a step comes after a whole number of layers, not {step.after!r}")
+        if not 0 <= step.after <= layers:
             raise InputError(f"{method} is outside this model's depth of 0..{layers} layers")
+    for part in (method, *steps, *image_steps):
+        _check_comparable(method, part)
+    return tuple(sorted(steps, key=lambda step: step.after))
+
+
+def _check_comparable(method: Method, part: object) -> None:
+    """What compares equal is computed once, so a parameter that is no field would mix settings up."""
     try:
-        hash((method, steps, *method.image_steps()))
+        hash(part)
     except TypeError as error:
         raise InputError(f"{method}: methods and steps are frozen dataclasses without lists ({error})") from None
-    return tuple(sorted(steps, key=lambda step: step.after))
+    if isinstance(part, Method | Step):
+        own = [name for name in vars(part) if not isinstance(getattr(type(part), name, None), cached_property)]
+        if strays := set(own) - {field.name for field in fields(part)}:
+            raise InputError(
+                f"{method}: `{min(strays)}` is not a field of {type(part).__name__}; "
+                "declare it in a class with @dataclass(frozen=True)"
+            )
+
+
+def check_suits(method: Method, family: Family, layers: int) -> None:
+    if reason := method.unsuited(family) or (reads_tower(method, layers) and family.why_no_tower_attention):
+        raise InputError(f"{method.label} does not suit this model: {reason}")
+
+
+def reads_tower(method: Method, layers: int) -> bool:
+    return any(step.reads_tower for step in steps_of(method, layers))

@@ -36,6 +36,11 @@ class Tokens:
     def is_image(self) -> Tensor:
         return self.image >= 0
 
+    def rows_by_tile(self) -> dict[int, Tensor]:
+        """The rows of each image or tile, without its separators."""
+        placed = self.image.where(self.cell[:, 0].isfinite(), -1)
+        return {tile: (placed == tile).nonzero()[:, 0] for tile in placed.unique().tolist() if tile >= 0}
+
     def replace(self, **fields: Any) -> Tokens:
         return replace(self, **fields)
 
@@ -49,6 +54,30 @@ class Tokens:
             )
         rows = mask.cpu().nonzero()[:, 0]
         return self if len(rows) == len(self) else self.map(lambda field: field[rows])
+
+    def merge(self, into: Tensor, weights: Tensor | None = None) -> Tokens:
+        """Row `i` joins row `into[i]`, which must join itself, and whose order, position and cell the group takes.
+
+        The group's state is its members' mean, or with `weights` their weighted sum.
+        """
+        import torch
+
+        if into.dtype != torch.long or into.shape != self.order.shape or into.min() < 0 or into.max() >= len(self):
+            raise ValueError(f"merge takes a row from 0 to {len(self) - 1} for each of {len(self)} tokens")
+        into = into.cpu()
+        if not torch.equal(into[into], into):
+            raise ValueError("merge was told to join a row that itself joins another")
+        targets, group, sizes = into.unique(return_inverse=True, return_counts=True)
+        if weights is None and len(targets) == len(self):
+            return self
+        each = (1 / sizes[group] if weights is None else weights).float()
+
+        def summed(field: Tensor) -> Tensor:
+            weighted = field.float() * each.to(field.device).view(-1, *[1] * (field.dim() - 1))
+            sums = weighted.new_zeros(len(targets), *field.shape[1:])
+            return sums.index_add(0, group.to(field.device), weighted).to(field.dtype)
+
+        return self.map(lambda field: field[targets]).replace(states=summed(self.states), late=summed(self.late))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Tokens:
         return Tokens(**{name: change(field) for name, field in vars(self).items()})

@@ -77,6 +77,12 @@ class Trace:
     """The tokens that were present."""
     queries: list[int]
     """Those of them that were not frozen."""
+    images: list[int] = field(default_factory=list)
+    """Those of them that were image tokens."""
+    vision_flops: int = 0
+    """Of the tower and the projector, whether or not their output was at hand."""
+    scoring_flops: int = 0
+    """Of the method's own products."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from statistics import fmean
 import pyarrow.parquet as pq
 import torch
 
-from visual_depth.engine.meter import count_flops, measure_cut, timed
+from visual_depth.engine.counting import count_flops
+from visual_depth.engine.meter import measure_cut, timed
 from visual_depth.stages.cases import Case
 from visual_depth.stages.job import Job
 from visual_depth.stages.question import Question

@@ -1,0 +1,30 @@
+"""Ranking the layers by how much image tokens need them, as ShortV does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from visual_depth.engine.generate import replies_to
+from visual_depth.errors import InputError
+from visual_depth.methods.shortv import ShortV
+from visual_depth.spec.requests import Request, Turn
+from visual_depth.spec.strategies import Greedy
+
+if TYPE_CHECKING:
+    from visual_depth.engine.vlm import VLM
+
+
+def layer_order(vlm: VLM, training_turns: Sequence[Turn]) -> tuple[int, ...]:
+    """Layers from 1, by how little the first token's distribution moves when image tokens are frozen in that one.
+
+    An order that was found on the evaluation samples would flatter the method.
+    """
+    turns = [turn for turn in training_turns if turn.images]
+    if not turns:
+        raise InputError("ranking the layers needs at least one training sample with an image")
+    divergence = dict.fromkeys(range(1, vlm.layers + 1), 0.0)
+    asked = [(layer, Request(turn, ShortV(1, (layer,)), Greedy(1), turn)) for turn in turns for layer in divergence]
+    for (layer, _), reply in zip(asked, replies_to(vlm, [request for _, request in asked]), strict=True):
+        divergence[layer] += reply.first_token_kl or 0.0
+    return tuple(sorted(divergence, key=divergence.__getitem__))

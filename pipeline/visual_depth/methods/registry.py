@@ -1,0 +1,76 @@
+"""The built-in methods by name, and any setting as the JSON entry that names it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, fields
+from typing import Any, NamedTuple
+
+from visual_depth.errors import InputError, nearest
+from visual_depth.families.family import Family
+from visual_depth.methods.cut import Cut
+from visual_depth.methods.dart import Dart
+from visual_depth.methods.divprune import DivPrune
+from visual_depth.methods.fastv import FastV
+from visual_depth.methods.keep_random import KeepRandom
+from visual_depth.methods.method import Method
+from visual_depth.methods.pool import Pool
+from visual_depth.methods.pyramid_drop import PyramidDrop
+from visual_depth.methods.resolution import Resolution
+from visual_depth.methods.shortv import ShortV
+from visual_depth.methods.then import Then
+from visual_depth.methods.visionzip import VisionZip
+
+BUILT_IN: dict[str, type[Method]] = {
+    method.__name__: method
+    for method in (Cut, KeepRandom, FastV, Resolution, Pool, DivPrune, Dart, PyramidDrop, ShortV, VisionZip, Then)
+}
+
+
+class Suited(NamedTuple):
+    settings: list[Method]
+    left_out: dict[str, str]
+    """Why, by the method's name."""
+
+
+def built_in(name: str) -> type[Method]:
+    if name not in BUILT_IN:
+        raise InputError(f"unknown method '{name}'; the nearest built-in one is '{nearest(name, BUILT_IN)}'")
+    return BUILT_IN[name]
+
+
+def suited_settings(family: Family, layers: int) -> Suited:
+    """The range of every built-in method that suits a model."""
+    reasons = {each: each.unsuited(family) for method in BUILT_IN.values() for each in method.settings(layers)}
+    return Suited(
+        [setting for setting, reason in reasons.items() if not reason],
+        {type(setting).__name__: reason for setting, reason in reasons.items() if reason},
+    )
+
+
+def as_entry(setting: Method, name: Callable[[type[Method]], str] = lambda method: method.__name__) -> dict[str, Any]:
+    """Like `{"use": "FastV", "share": 0.5, "layer": 2}`. It equals itself once saved as JSON and read back."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Method):
+            return as_entry(value, name)
+        return [plain(each) for each in value] if isinstance(value, tuple) else value
+
+    return {"use": name(type(setting))} | {field.name: plain(getattr(setting, field.name)) for field in fields(setting)}
+
+
+def from_entry(entry: Mapping[str, Any], find: Callable[[str], type[Method]] = built_in) -> Method:
+    """The reverse of `as_entry`. Parameters that have defaults may be left out."""
+
+    def frozen(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return from_entry(value, find)
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    if "use" not in entry:
+        raise InputError(f"{dict(entry)} names no method: add `use`")
+    method, given = find(entry["use"]), {key: frozen(value) for key, value in entry.items() if key != "use"}
+    required = {field.name: field.default is field.default_factory is MISSING for field in fields(method)}
+    for key in sorted(given.keys() - required.keys()):
+        raise InputError(f"{entry['use']} has no parameter '{key}'; it has {', '.join(required) or 'none'}")
+    if missing := [key for key in required if required[key] and key not in given]:
+        raise InputError(f"{entry['use']} needs {' and '.join(missing)}")
+    return method(**given)

@@ -1,0 +1,53 @@
+"""Two methods as one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from visual_depth.errors import InputError
+from visual_depth.families.family import Family
+from visual_depth.methods.fastv import FastV
+from visual_depth.methods.method import ImageStep, Method, Step, steps_of
+from visual_depth.methods.resolution import Resolution
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass(frozen=True)
+class Then(Method):
+    """Each step acts at its own depth, on the tokens that reach it. At equal depths, `first` goes first."""
+
+    first: Method
+    second: Method
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.first, Method) and isinstance(self.second, Method)):
+            raise InputError(f"{self}: takes two methods, such as Resolution(0.5) and FastV(0.5)")
+
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        """One saving in the tower, and one in the decoder."""
+        return [cls(resolution, FastV(0.5)) for resolution in Resolution.settings(layers)]
+
+    def unsuited(self, family: Family) -> str | None:
+        return self.first.unsuited(family) or self.second.unsuited(family)
+
+    @property
+    def label(self) -> str:
+        return f"{self.first.label}+{self.second.label}"
+
+    @property
+    def needs_layer_order(self) -> bool:
+        return self.first.needs_layer_order or self.second.needs_layer_order
+
+    def with_layer_order(self, order: Sequence[int]) -> Method:
+        return Then(self.first.with_layer_order(order), self.second.with_layer_order(order))
+
+    def image_steps(self) -> list[ImageStep]:
+        return [*self.first.image_steps(), *self.second.image_steps()]
+
+    def steps(self, layers: int) -> list[Step]:
+        return [*steps_of(self.first, layers), *steps_of(self.second, layers)]

@@ -1,0 +1,177 @@
+"""Each built-in method from its definition, in plain loops, as masks and edits on the stock model.
+
+It takes two things from the engine, which have tests of their own: the tokens' cells and the tower's attention.
+"""
+
+import math
+import random
+from contextlib import ExitStack, contextmanager
+from fractions import Fraction
+from unittest.mock import patch
+
+import torch
+from torch.nn import functional
+
+import visual_depth as vd
+
+
+class MethodOracle:
+    def __init__(self, oracle, inputs, prompt):
+        self.oracle, self.inputs, self.prompt = oracle, inputs, prompt
+        self.layers = len(oracle.decoder.layers)
+        self.length = inputs["input_ids"].shape[1]
+        self.present = oracle.is_image(inputs).nonzero()[:, 0].tolist()
+        self._hooks = ExitStack()
+
+    def reply(self, method, max_new_tokens):
+        """Its tokens and its first logits."""
+        with self._hooks:
+            self._apply(method)
+            return self.oracle.generate(self.inputs, None, max_new_tokens), self.oracle.logits(self.inputs)[-1].cpu()
+
+    def _apply(self, method):
+        match method:
+            case vd.Cut(layer):
+                self._keep([], layer)
+            case vd.KeepRandom(share, seed):
+                self._keep(random.Random(seed).sample(self.present, len(self.present))[: self._count(share)], 0)
+            case vd.FastV(share, layer):
+                self._keep_top(self._attention(layer)[0], share, layer)
+            case vd.PyramidDrop(share):
+                for after in (self.layers // 4, self.layers // 2, 3 * self.layers // 4):
+                    self._keep_top(self._attention(after + 1)[0], share, after)
+            case vd.DivPrune(share):
+                self._keep(self._diverse(share), 0)
+            case vd.Dart(share, layer):
+                self._keep(self._unlike_pivots(share, layer), layer)
+            case vd.ShortV(frozen, order):
+                for layer in order[:frozen]:
+                    self._hooks.enter_context(self.oracle.decoder.layers[layer - 1].register_forward_hook(self._undo))
+            case vd.Pool(scale):
+                self._mix(self._pooled(scale))
+            case vd.VisionZip(share):
+                self._mix(self._zipped(share))
+            case vd.Then(first, second):
+                self._apply(first)
+                self._apply(second)
+            case _:
+                assert isinstance(method, vd.Resolution), "which is in the inputs"
+
+    def _count(self, share):
+        return round(share * len(self.present))
+
+    def _keep(self, rows, after):
+        hidden = torch.tensor([row in self.present and row not in rows for row in range(self.length)])
+        self._hooks.enter_context(self.oracle.hiding(hidden.to(self.oracle.model.device), after))
+        self.present = sorted(rows)
+
+    def _keep_top(self, scores, share, after):
+        self._keep(sorted(self.present, key=lambda row: -scores[row])[: self._count(share)], after)
+
+    def _undo(self, _, args, output):
+        if output.shape[1] == self.length:
+            is_image = self.oracle.is_image(self.inputs)
+            return torch.where(is_image[:, None], args[0], output)
+        return None
+
+    def _attention(self, layer):
+        """The last token's weights in `layer`, as what it reads from one-hot values, and the keys' L1 norms."""
+        with _spying_on_attention() as calls:
+            self.oracle.logits(self.inputs)
+        (query, key, _), options = calls[layer - 1 - self.layers]
+        one_hot = torch.eye(self.length, device=key.device).expand(*key.shape[:2], -1, -1)
+        weights = functional.scaled_dot_product_attention(query, key, one_hot, **options)
+        return weights[0, :, -1].mean(0).tolist(), key[0].abs().sum((0, 2)).tolist()
+
+    def _diverse(self, share):
+        cosine = _cosines(self.oracle.states(self.inputs)[0])
+
+        def farthest(rows, others):
+            return max(rows, key=lambda row: min(1 - cosine[row][other] for other in others if other != row))
+
+        chosen = [farthest(self.present, self.present)]
+        while len(chosen) < self._count(share):
+            chosen.append(farthest([row for row in self.present if row not in chosen], chosen))
+        return chosen
+
+    def _unlike_pivots(self, share, layer):
+        norms = self._attention(layer)[1]
+        cosine = _cosines(self.oracle.decoder.norm(self.oracle.states(self.inputs)[layer]))
+        chosen = sorted(self.present, key=lambda row: -norms[row])[: min(4, self._count(share))]
+        pivots = chosen + sorted(range(self.present[-1] + 1, self.length), key=lambda row: -norms[row])[:4]
+        for turn, pivot in enumerate(pivots):
+            quota = math.ceil((self._count(share) - len(chosen)) / (len(pivots) - turn))
+            chosen += sorted(set(self.present) - set(chosen), key=cosine[pivot].__getitem__)[:quota]
+        return chosen
+
+    def _tiles(self):
+        """Each as its rows, and those rows as lists by row of the grid."""
+        tiles = {}
+        for row in self.present:
+            if not math.isnan(height := float(self.prompt.tokens.cell[row, 0])):
+                tiles.setdefault(int(self.prompt.tokens.image[row]), {}).setdefault(height, []).append(row)
+        return [list(tile.values()) for tile in tiles.values()]
+
+    def _pooled(self, scale):
+        sums = {}
+        for grid in self._tiles():
+            windows = {}
+            for y, line in enumerate(grid):
+                for x, row in enumerate(line):
+                    place = [
+                        Fraction(2 * at + 1, 2 * side) * max(1, math.floor(scale * side + 0.5))
+                        for at, side in ((y, len(grid)), (x, len(line)))
+                    ]
+                    off_centre = sum(abs(at % 1 - Fraction(1, 2)) for at in place)
+                    windows.setdefault(tuple(map(int, place)), []).append((off_centre, row))
+            for members in windows.values():
+                sums[min(members)[1]] = {row: 1 / len(members) for _, row in members}
+        return sums
+
+    def _zipped(self, share):
+        attention, cosine = self.prompt.tower_attention.weights.tolist(), _cosines(self.prompt.tower_attention.keys)
+        sums = {}
+        for grid in self._tiles():
+            rows = [row for line in grid for row in line]
+            contextual = round(round(share * len(rows)) * 10 / 64)
+            dominant = sorted(rows, key=lambda row: -attention[row])[: round(share * len(rows)) - contextual]
+            rest = [row for row in rows if row not in dominant]
+            targets = [rest[index * (len(rest) // contextual)] for index in range(contextual)]
+            sums |= {row: {row: 1} for row in dominant}
+            for target in targets:
+                joining = [r for r in rest if r not in targets and max(targets, key=cosine[r].__getitem__) == target]
+                sums[target] = {target: 1} | {row: 1 / len(joining) for row in joining}
+        return sums
+
+    def _mix(self, sums):
+        """Row `r` of the decoder's input becomes the weighted sum `sums[r]`, and the tiles' other rows are hidden."""
+        mixing, is_image = torch.eye(self.length, device=self.oracle.model.device), self.oracle.is_image(self.inputs)
+        for row, weights in sums.items():
+            mixing[row, list(weights)] = mixing.new_tensor(list(weights.values()))
+
+        def mix(_, args, kwargs):
+            if kwargs["inputs_embeds"].shape[1] == self.length:
+                kwargs["inputs_embeds"] = mixing @ kwargs["inputs_embeds"]
+                if late := kwargs.get("deepstack_visual_embeds"):
+                    kwargs["deepstack_visual_embeds"] = [mixing[is_image][:, is_image] @ level for level in late]
+            return args, kwargs
+
+        self._hooks.enter_context(self.oracle.decoder.register_forward_pre_hook(mix, with_kwargs=True))
+        separators = [row for row in self.present if self.prompt.tokens.cell[row].isnan().any()]
+        self._keep([*sums, *separators], 0)
+
+
+def _cosines(rows):
+    return functional.cosine_similarity(rows[:, None], rows[None], dim=-1).tolist()
+
+
+@contextmanager
+def _spying_on_attention():
+    calls, attend = [], functional.scaled_dot_product_attention
+
+    def spy(*args, **options):
+        calls.append((args, options))
+        return attend(*args, **options)
+
+    with patch.object(functional, "scaled_dot_product_attention", spy):
+        yield calls

@@ -1,0 +1,109 @@
+"""Every built-in method on every family that it suits."""
+
+import pytest
+import torch
+
+from method_oracle import MethodOracle
+from oracle import Oracle
+from tiny_models import LAYERS, picture
+from visual_depth import (
+    Cut,
+    Dart,
+    DivPrune,
+    FastV,
+    InputError,
+    KeepRandom,
+    Pool,
+    PyramidDrop,
+    Resolution,
+    ShortV,
+    Then,
+    VisionZip,
+)
+from visual_depth.engine.counting import count_flops
+from visual_depth.methods.registry import BUILT_IN
+from visual_depth.spec.requests import Turn
+
+TEXT = "What is this?"
+IMAGE = picture(1, 72, 48)
+SEVERAL = [picture(2, 70, 24), picture(3, 24, 50)]
+SETTINGS = [
+    Cut(1),
+    KeepRandom(0.5, seed=3),
+    FastV(0.4),
+    Resolution(0.5),
+    Pool(0.5),
+    DivPrune(0.4),
+    Dart(0.7),
+    PyramidDrop(0.6),
+    ShortV(2, (3, 1, 4, 2)),
+    VisionZip(0.6),
+    Then(Resolution(0.5), FastV(0.5, layer=1)),
+    Then(Pool(0.7), Then(ShortV(2, (2, 3)), PyramidDrop(0.7))),
+]
+LOSSLESS = [
+    Cut(LAYERS),
+    ShortV(0),
+    *(method(1) for method in (KeepRandom, FastV, Resolution, Pool, DivPrune, Dart, PyramidDrop, VisionZip)),
+    Then(Pool(1), FastV(1)),
+]
+# What half of each side of IMAGE comes to, worked from each tiny processor's limits: the image's size, and options.
+HALVED = {
+    "smolvlm": ((72, 48), {"do_image_splitting": False}),
+    "internvl": ((72, 48), {"max_patches": 1}),
+    "llava_next": ((18, 12), {}),
+    "llava_onevision": ((36, 24), {}),
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"], ((24, 16), {})),
+}
+
+
+def suited(settings, vlm):
+    return [setting for setting in settings if not setting.unsuited(vlm.family)]
+
+
+def test_the_lists_leave_no_method_out():
+    assert {type(each) for each in SETTINGS} == {type(each) for each in LOSSLESS} == set(BUILT_IN.values())
+
+
+def test_replies_equal_stock_generate_under_masks_and_edits(family, tiny_vlm, tiny_folder):
+    vlm = tiny_vlm(family)
+    oracle, settings = Oracle.load(tiny_folder(family), vlm.model.device), suited(SETTINGS, vlm)
+    prompt = vlm.encoder(vlm.chat(Turn((IMAGE,), TEXT)), watched=True)
+    base, *replies = vlm.sweep([IMAGE], TEXT, [Cut(LAYERS), *settings], 5)
+    for setting, reply in zip(settings, replies, strict=True):
+        inputs = oracle.inputs([IMAGE], TEXT)
+        if setting.image_steps():
+            size, options = HALVED[family]
+            with pytest.MonkeyPatch.context() as patch:
+                for name, value in options.items():
+                    patch.setattr(oracle.processor.image_processor, name, value)
+                inputs = oracle.inputs([IMAGE.resize(size)], TEXT)
+        with oracle.keeping_vision():
+            tokens, logits = MethodOracle(oracle, inputs, prompt).reply(setting, 5)
+        torch.testing.assert_close(reply.first_logits, logits, atol=2e-4, rtol=0, msg=f"{setting} differs")
+        assert reply.token_ids == tokens, setting
+        assert not torch.allclose(logits, base.first_logits, atol=1e-3), f"{setting} changes nothing"
+
+
+def test_lossless_settings_give_base_and_no_setting_needs_an_image(family, tiny_vlm):
+    vlm = tiny_vlm(family)
+    for images, settings in ((SEVERAL, LOSSLESS), ([], SETTINGS)):
+        base, *replies = vlm.sweep(images, TEXT, [Cut(LAYERS), *suited(settings, vlm)], 5)
+        for reply in replies:
+            assert reply.token_ids == base.token_ids
+            torch.testing.assert_close(reply.first_logits, base.first_logits, atol=2e-4, rtol=0)
+
+
+def test_recorded_flops_equal_the_counters_for_a_setting_alone(family, tiny_vlm, monkeypatch):
+    vlm = tiny_vlm(family)
+    monkeypatch.setattr(vlm, "end_tokens", [])
+    settings = suited(SETTINGS, vlm)
+    for setting, reply in zip(settings, vlm.sweep([IMAGE], TEXT, settings, 2), strict=True):
+        counted = count_flops(lambda setting=setting: vlm.sweep([IMAGE], TEXT, [setting], 2))
+        assert vlm.decoder.shape.reply_flops(reply.trace, 2).total == pytest.approx(counted, rel=0.002), setting
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma3"])
+def test_a_method_that_cannot_suit_a_family_says_why(family, tiny_vlm):
+    with pytest.raises(InputError, match=r"Resolution\(0.5\)\+Cut\(1\) does not suit.*one size"):
+        tiny_vlm(family).sweep([IMAGE], TEXT, [Then(Resolution(0.5), Cut(1))])
