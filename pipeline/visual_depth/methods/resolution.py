@@ -13,8 +13,6 @@ from visual_depth.families.family import Family, Pictures
 from visual_depth.methods.method import ImageStep, Method
 from visual_depth.methods.parameters import check_scale
 
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

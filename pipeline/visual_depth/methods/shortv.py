@@ -11,8 +11,6 @@ from visual_depth.methods.freeze import Freeze
 from visual_depth.methods.method import Method, Step
 from visual_depth.methods.parameters import check_count
 
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

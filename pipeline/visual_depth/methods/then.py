@@ -12,8 +12,6 @@ from visual_depth.methods.fastv import FastV
 from visual_depth.methods.method import ImageStep, Method, Step, steps_of
 from visual_depth.methods.resolution import Resolution
 
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)
