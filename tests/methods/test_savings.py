@@ -14,7 +14,9 @@ def test_frozen_tokens_meet_only_the_key_and_value_projections_and_dropped_ones_
     rows, hooks = {}, []
     for name, module in llava.decoder.layers[2].named_modules():
         if name.endswith(("k_proj", "v_proj", "o_proj", "up_proj")):
-            hook = module.register_forward_hook(lambda _, args, __, name=name: rows.setdefault(name, []).append(args[0]))
+            hook = module.register_forward_hook(
+                lambda _, args, __, name=name: rows.setdefault(name, []).append(args[0])
+            )
             hooks.append(hook)
     (reply,) = llava.sweep([picture(1)], TEXT, [Then(FastV(1 / 3), ShortV(1, (3,)))], 1)
     for hook in hooks:
@@ -60,7 +62,9 @@ def test_the_tower_runs_once_and_a_cached_image_still_costs_what_it_did(tiny_fol
     stored, runs, traces = {}, [], []
     for _ in range(2):
         vlm = load_model(tiny_folder("qwen2_vl"))
-        vlm.encoder.vision_cache = lambda key, compute: stored[key] if key in stored else stored.setdefault(key, compute())
+        vlm.encoder.vision_cache = lambda key, compute: (
+            stored[key] if key in stored else stored.setdefault(key, compute())
+        )
         vlm.model.model.visual.register_forward_hook(lambda *_: runs.append(1))
         traces.append([reply.trace for reply in vlm.sweep([picture(1)], TEXT, [Cut(1), VisionZip(0.5)], 1)])
     assert len(runs) == 1 and traces[0] == traces[1] and traces[1][0].vision_flops > 0

@@ -7,12 +7,11 @@ We shrink the size at which the processor would have shown the image, in whole t
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from visual_depth.families.family import Family, Pictures
 from visual_depth.methods.method import ImageStep, Method
 from visual_depth.methods.parameters import check_scale
-
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from visual_depth.errors import InputError
 from visual_depth.methods.freeze import Freeze
 from visual_depth.methods.method import Method, Step
 from visual_depth.methods.parameters import check_count
-
 
 
 @dataclass(frozen=True)

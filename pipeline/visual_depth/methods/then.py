@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.methods.fastv import FastV
 from visual_depth.methods.method import ImageStep, Method, Step, steps_of
 from visual_depth.methods.resolution import Resolution
-
 
 
 @dataclass(frozen=True)

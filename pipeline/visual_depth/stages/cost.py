@@ -8,8 +8,8 @@ from statistics import fmean
 import pyarrow.parquet as pq
 import torch
 
-from visual_depth.engine.encoder import Prompt
 from visual_depth.engine.counting import count_flops
+from visual_depth.engine.encoder import Prompt
 from visual_depth.engine.meter import measure_decoder, timed
 from visual_depth.engine.vlm import VLM
 from visual_depth.experiments.cases import StoredSamples, turn_of
