@@ -31,7 +31,8 @@ def test_it_equals_the_eager_towers_weights(family, tiny_vlm, tiny_folder):
 def test_a_spot_changes_the_keys_of_the_tokens_whose_features_it_changes(family, tiny_vlm, others):
     plain = Image.new("RGB", (144, 96), "grey")
     spotted = plain.copy()
-    spotted.paste("red", (126, 3, 141, 18))
+    left = 102 if family == "llava" else 126  # LLaVA crops to the middle square.
+    spotted.paste("red", (left, 3, left + 15, 18))
     before, after = (watched(tiny_vlm(family), [*others, image]) for image in (plain, spotted))
     states = (after.tokens.states - before.tokens.states).norm(dim=1)
     keys = (after.tower_attention.keys - before.tower_attention.keys).norm(dim=1)

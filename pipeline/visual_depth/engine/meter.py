@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -64,4 +64,4 @@ def measure(vlm: VLM, turn: Turn, method: Method) -> Cost:
     watched = reads_tower(method, vlm.layers)
     prompt = vlm.encoder(inputs, watched)
     vision_ms = timed(lambda: vlm.encoder.see(inputs, watched))[1] if turn.images else 0.0
-    return Cost(*astuple(measure_decoder(vlm, prompt, method)), vision_ms)
+    return Cost(**vars(measure_decoder(vlm, prompt, method)), vision_ms=vision_ms)
