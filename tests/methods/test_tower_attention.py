@@ -36,5 +36,4 @@ def test_a_spot_changes_the_keys_of_the_tokens_whose_features_it_changes(family,
     before, after = (watched(tiny_vlm(family), [*others, image]) for image in (plain, spotted))
     states = (after.tokens.states - before.tokens.states).norm(dim=1)
     keys = (after.tower_attention.keys - before.tower_attention.keys).norm(dim=1)
-    # A tiled image holds the spot twice: in a tile and in the thumbnail.
-    assert keys.argmax() in states.topk(2).indices
+    assert torch.stack([states, keys])[:, after.tokens.is_image.to(keys.device)].corrcoef()[0, 1] > 0.7
