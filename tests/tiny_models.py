@@ -47,7 +47,7 @@ def _decoder(tokenizer, model_type, **more):
     return {"model_type": model_type, "vocab_size": len(tokenizer), **ids, **DECODER, **more}
 
 
-def _llava(processor_class, config_class, image_processor, **more):
+def _llava(processor_class, config_class, image_processor, decoder, **more):
     tokenizer = _tokenizer(image_token="<image>")
     processor = processor_class(
         image_processor,
@@ -58,7 +58,7 @@ def _llava(processor_class, config_class, image_processor, **more):
         chat_template=TEMPLATE.replace("IMAGE", "<image>\n"),
     )
     return processor, config_class(
-        text_config=_decoder(tokenizer, "llama", num_key_value_heads=4),
+        text_config=_decoder(tokenizer, **decoder, num_key_value_heads=4),
         vision_config={"model_type": "clip_vision_model", "image_size": 24, "patch_size": 8, **TOWER},
         image_token_index=tokenizer.image_token_id,
         **more,
@@ -69,12 +69,14 @@ CLIP_SIZE = {"size": {"shortest_edge": 24}, "crop_size": {"height": 24, "width":
 
 
 def llava():
-    return _llava(hf.LlavaProcessor, hf.LlavaConfig, hf.CLIPImageProcessor(**CLIP_SIZE))
+    return _llava(hf.LlavaProcessor, hf.LlavaConfig, hf.CLIPImageProcessor(**CLIP_SIZE), {"model_type": "llama"})
 
 
 def llava_next():
     grids = {"image_grid_pinpoints": [[24, 48], [48, 24]]}
-    return _llava(hf.LlavaNextProcessor, hf.LlavaNextConfig, hf.LlavaNextImageProcessor(**CLIP_SIZE, **grids), **grids)
+    images = hf.LlavaNextImageProcessor(**CLIP_SIZE, **grids)
+    decoder = {"model_type": "mistral", "sliding_window": WINDOW}
+    return _llava(hf.LlavaNextProcessor, hf.LlavaNextConfig, images, decoder, **grids)
 
 
 def smolvlm():
@@ -115,7 +117,9 @@ def qwen2_5_vl():
 
 
 def qwen2_vl():
-    return _qwen(hf.Qwen2VLProcessor, hf.Qwen2VLConfig, "qwen2_vl_text", {"embed_dim": 32, "hidden_size": 64})
+    tower = {"embed_dim": 32, "hidden_size": 64}
+    late_windows = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 2}
+    return _qwen(hf.Qwen2VLProcessor, hf.Qwen2VLConfig, "qwen2_vl_text", tower, **late_windows)
 
 
 def _qwen3(config_class, model_type, **more):
@@ -143,6 +147,9 @@ def gemma3():
     decoder = {
         "head_dim": 32,
         "query_pre_attn_scalar": 24,
+        # The stock model ignores both. If a release applies them, the tests against it fail.
+        "final_logit_softcapping": 2.0,
+        "attn_logit_softcapping": 2.0,
         "sliding_window": WINDOW,
         "layer_types": ["sliding_attention", "full_attention"] * (LAYERS // 2),
         "rope_parameters": {

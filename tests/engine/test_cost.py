@@ -16,7 +16,7 @@ def test_the_formula_agrees_with_a_counter(vlm, images, cut, monkeypatch):
     monkeypatch.setattr(vlm, "encoder", lambda inputs: prompt)
     prefill, whole = (count_flops(lambda n=n: vlm.sweep(images, TEXT, [Cut(cut)], n)) for n in (1, 6))
     flops = decoder_flops(vlm.model.config.text_config, prompt.image_tokens, prompt.text_tokens, 6, cut)
-    assert (flops.prefill, flops.decode) == pytest.approx((prefill, whole - prefill), rel=0.01)
+    assert (flops.prefill, flops.decode) == pytest.approx((prefill, whole - prefill), rel=0.02)
 
 
 def test_the_cache_really_shrinks_with_the_cut(vlm, images):

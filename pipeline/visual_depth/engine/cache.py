@@ -20,6 +20,7 @@ class Block:
         """Each row is given as its tokens' indices in the prompt, and that prompt's whole length."""
         self._rows = rows
         self._longest = max(len(order) for order, _ in rows)
+        self._farthest = max(length for _, length in rows)
 
     def fill(self, start: int, part: KeysValues) -> None:
         rows, heads, tokens, width = part.keys.shape
@@ -28,11 +29,15 @@ class Block:
         for whole, new in zip(self.stored, part, strict=True):
             whole[start : start + rows, :, :tokens] = new
 
-    def bias(self, step: int, window: int | None) -> Tensor | None:
-        """Hides the padding, and the tokens that have left the window by decoding step `step`."""
-        if window is None:
-            return self._padding_bias
-        return bias_hiding((self._distances == 0) | (self._distances + step >= window), self.stored.keys)
+    def in_view(self, step: int, window: int | None) -> tuple[KeysValues, Tensor | None]:
+        """What decoding step `step` attends to, and a bias that hides the padding and what has left the window."""
+        if window is None or window > self._farthest + step:
+            return self.stored, self._padding_bias
+        visible = (self._distances > 0) & (self._distances + step < window)
+        # The columns that every row has left behind are skipped. The kernel needs one, even if it is hidden.
+        first = int(visible.any(0).int().argmax()) if visible.any() else -1
+        keys, values = (part[:, :, first:] for part in self.stored)
+        return KeysValues(keys, values), bias_hiding(~visible[:, first:], keys)
 
     @cached_property
     def _padding_bias(self) -> Tensor | None:
@@ -44,8 +49,7 @@ class Block:
     @cached_property
     def _distances(self) -> Tensor:
         """How far each token lies before the first new one; 0 for padding."""
-        distances = pad_sequence([length - order for order, length in self._rows], batch_first=True)
-        return distances.to(self.stored.keys.device)
+        return pad_sequence([length - order for order, length in self._rows], batch_first=True)
 
 
 class PromptCache:

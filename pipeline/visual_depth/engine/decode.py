@@ -95,7 +95,7 @@ class DecodingBatch:
 
         for number, route in plan.prompts.items():
             block = self._cache.blocks[layer][number]
-            part, part_log_sum = _attend_along(route, query, block.stored, block.bias(step, window), scale)
+            part, part_log_sum = _attend_along(route, query, *block.in_view(step, window), scale)
             share = (part_log_sum - log_sum[route.members]).sigmoid().to(part.dtype)
             output[route.members] = output[route.members].lerp(part, share)
         return output

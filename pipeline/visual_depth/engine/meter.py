@@ -53,8 +53,11 @@ def measure_decoder(vlm: VLM, prompt: Prompt, method: Method) -> DecoderCost:
 
 
 def count_flops(work: Callable[[], object]) -> int:
-    """By torch's counter, which is told here about the two CPU kernels that it does not know."""
-    formulas: dict[Any, Any] = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+    """By torch's counter, which is told here about the kernels that it does not know."""
+    formulas: dict[Any, Any] = {
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
+        torch.ops.aten._grouped_mm: _expert_flops,
+    }
     if torch.backends.mkldnn.is_available():
         formulas[torch.ops.mkldnn._linear_pointwise] = _linear_flops
     with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
@@ -64,6 +67,10 @@ def count_flops(work: Callable[[], object]) -> int:
 
 def _attention_flops(query: torch.Size, key: torch.Size, *_: Any, **__: Any) -> int:
     return 4 * query.numel() * key[2]
+
+
+def _expert_flops(rows: torch.Size, experts: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * rows.numel() * experts[-1]
 
 
 def _linear_flops(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
