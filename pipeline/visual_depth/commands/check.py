@@ -1,0 +1,37 @@
+"""Holds the engine against the stock model, as a study does before its first reply."""
+
+from pathlib import Path
+
+from PIL import Image
+
+from visual_depth.spec.requests import Turn
+from visual_depth.tasks.images import open_image_file
+
+PROMPT = "What is shown here?"
+
+
+def main(
+    model: str, images: list[Path] | None, revision: str | None, dtype: str, device: str, quantization: str | None
+) -> None:
+    if images:
+        turns = [Turn(tuple(map(open_image_file, images)), PROMPT, name="your images")]
+    else:  # Several images are laid out in another way than one.
+        wide, tall = _pattern(640, 320), _pattern(300, 450)
+        turns = [Turn((wide,), PROMPT, name="one image"), Turn((tall, wide), PROMPT, name="two images")]
+
+    from visual_depth.engine.loading import load_model  # After the images, whose faults should show at once.
+    from visual_depth.engine.self_check import TOLERANCES, check
+
+    vlm = load_model(model, revision=revision, dtype=dtype, device=device, quantization=quantization)
+    precision = str(vlm.model.dtype).removeprefix("torch.")
+    print(f"{model}: {vlm.model.config.model_type}, {vlm.layers} layers, {precision} on {vlm.model.device.type}")
+    for turn in turns:
+        print(f"  {turn.name}: the largest difference is {check(vlm, turn, f'model {model!r}')}", flush=True)
+    print(f"The engine agrees with the stock model: {precision} allows {TOLERANCES[vlm.model.dtype]}.")
+
+
+def _pattern(width: int, height: int) -> Image.Image:
+    """No two patches are alike, so one that is out of place shows."""
+    fractal = Image.effect_mandelbrot((width, height), (-2, -1, 1, 1), 30)
+    shades = (gradient("L").resize(fractal.size) for gradient in (Image.linear_gradient, Image.radial_gradient))
+    return Image.merge("RGB", [fractal, *shades])
