@@ -16,7 +16,8 @@ from benchmarks.serving import replies_per_second
 from benchmarks.workloads import WORKLOADS, Work
 from oracle import Oracle
 from visual_depth import Cut
-from visual_depth.engine.meter import count_flops, timed
+from visual_depth.engine.counting import count_flops
+from visual_depth.engine.meter import timed
 from visual_depth.engine.vlm import VLM
 
 WORK = ("stage", "distil", "serve", *WORKLOADS)

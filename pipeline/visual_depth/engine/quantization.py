@@ -19,8 +19,15 @@ def nf4(family: Family, dtype: torch.dtype) -> Any:
     )
 
 
-def is_quantised(module: Any) -> bool:
-    return hasattr(module, "quant_state")
+def is_quantised(module_or_weight: Any) -> bool:
+    return hasattr(module_or_weight, "quant_state")
+
+
+def some_signs(weight: Any, count: int) -> torch.Tensor:
+    """Of about `count` evenly spaced values. A byte holds two 4-bit codes, and NF4's code for zero is 7."""
+    flat = weight.data.flatten().view(torch.uint8) if is_quantised(weight) else weight.data.flatten()
+    sample = flat[:: max(1, len(flat) // count)]
+    return ((sample >> 4).short() - 7 if is_quantised(weight) else sample).sign()
 
 
 def keep_layout(model: Any) -> None:

@@ -10,11 +10,13 @@ from PIL.Image import Image
 from torch import Tensor
 
 from visual_depth.engine.attention import IMPLEMENTATION
+from visual_depth.engine.calibration import layer_order
 from visual_depth.engine.chat import Chat
 from visual_depth.engine.decoder import Decoder
 from visual_depth.engine.encoder import Encoder, Prompt
 from visual_depth.engine.generate import replies_to
 from visual_depth.engine.packing import pack_linear_layers
+from visual_depth.engine.quantization import some_signs
 from visual_depth.engine.states import base_states
 from visual_depth.engine.writers import Writers
 from visual_depth.families.family import Family
@@ -32,13 +34,14 @@ class States:
 
 
 class VLM:
-    """Made by `load_model`. `sweep`, `states`, `layers`, `model` and `processor` are its public part."""
+    """Made by `load_model`. `sweep`, `states`, `layer_order`, `layers`, `model` and `processor` are public."""
 
     def __init__(
         self, model: Any, processor: Any, family: Family, image_options: Mapping[str, Any], budget: int | None
     ) -> None:
         self.model = model.eval().requires_grad_(False)
         self.processor = processor
+        self.family = family
         self.budget = budget
         self.decoder = Decoder(model, family)
         self.chat = Chat(processor, image_options, family, self.decoder.module.config.max_position_embeddings)
@@ -64,6 +67,10 @@ class VLM:
         turn, greedy = Turn(tuple(images), prompt, donor=tuple(donor)), Greedy(max_new_tokens)
         return replies_to(self, [Request(turn, method, greedy) for method in variants], keep_logits=True)
 
+    def layer_order(self, training_examples: Sequence[tuple[Sequence[Image], str]]) -> tuple[int, ...]:
+        """The `order` that ShortV needs, from (images, prompt) pairs that it will not be evaluated on."""
+        return layer_order(self, [Turn(tuple(images), prompt) for images, prompt in training_examples])
+
     def states(self, images: Sequence[Image], prompt: str) -> States:
         return self.states_of(Turn(tuple(images), prompt))
 
@@ -86,9 +93,8 @@ class VLM:
 
 
 def _signature(model: Any) -> str:
-    """Tells models apart by a sample of every weight, wherever they are stored and at any precision."""
+    """Tells models apart by a sample of every weight, wherever they are stored and in any dtype."""
     digest = hashlib.sha256()
     for weight in model.parameters():
-        sample = weight.flatten()[:: max(1, weight.numel() // 64)]
-        digest.update(sample.sign().to("cpu", torch.int8).numpy().tobytes())
+        digest.update(some_signs(weight, 64).to("cpu", torch.int8).numpy().tobytes())
     return digest.hexdigest()[:20]
