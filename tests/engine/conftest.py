@@ -1,4 +1,4 @@
-"""Every engine test runs on each family, on a GPU if there is one."""
+"""Unless it names some, an engine test runs on each family, on a GPU if there is one."""
 
 import pytest
 import torch

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 import torch
 
+from some_families import on_families, on_one_family
 from tiny_models import LAYERS
 from visual_depth import Cut
 from visual_depth.engine.candidates import sample
@@ -22,6 +23,7 @@ def replies(vlm, images, variants, strategies):
 
 
 @pytest.mark.parametrize(("beams", "length"), [(4, 12), (2, 30)])
+@on_families("smolvlm", "qwen3_vl", "gemma3")
 def test_beams_equal_stock_beam_search_at_every_cut(vlm, oracle, images, beams, length):
     inputs = oracle.inputs(images, TEXT)
     expected = [
@@ -31,6 +33,7 @@ def test_beams_equal_stock_beam_search_at_every_cut(vlm, oracle, images, beams, 
     assert any(greedy != beam for greedy, beam in expected)
 
 
+@on_one_family
 def test_a_sampled_output_depends_on_its_seed_alone(vlm, images):
     samplers = [Sampling(8, seed, top_k=50) for seed in "abc"]
     together = replies(vlm, images, CUTS, [Beams(8, 2), *samplers])[2][1:]
@@ -55,6 +58,7 @@ def test_samplers_draw_from_the_stated_distribution(options, expected):
     assert all(counts[token] == 0 for token in range(4) if expected[token] == 0)
 
 
+@on_families("smolvlm", "qwen3_vl", "gemma3")
 def test_staged_chains_equal_prefilling_again_at_each_stage(vlm, oracle, images):
     tokenizer = vlm.processor.tokenizer
     tag = re.compile("[A-Z]")  # Something that a random model does write now and then.

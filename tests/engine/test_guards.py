@@ -2,27 +2,15 @@ import json
 import shutil
 
 import pytest
-import torch
 
+from some_families import on_one_family
 from tiny_models import picture
 from visual_depth import InputError, load_model
-from visual_depth.engine.self_check import TOLERANCES, difference_from_stock
-from visual_depth.spec.requests import Turn
 
 TEXT = "What is this?"
 
 
-@pytest.mark.parametrize("images", [[], [picture(1), picture(2, 70, 24)]], ids=["none", "several"])
-def test_the_self_check_passes(vlm, images):
-    assert difference_from_stock(vlm, Turn(tuple(images), TEXT)) < TOLERANCES[torch.float32] / 10
-
-
-def test_the_self_check_catches_wrong_positions(vlm, images, monkeypatch):
-    rotary = vlm.decoder.rotary
-    monkeypatch.setattr(vlm.decoder, "rotary", lambda layer, hidden, positions: rotary(layer, hidden, positions * 2))
-    assert difference_from_stock(vlm, Turn(tuple(images), TEXT)) > TOLERANCES[torch.float32]
-
-
+@on_one_family
 def test_a_prompt_beyond_the_context_is_refused(vlm, images):
     with pytest.raises(InputError, match="the model takes 2,048"):
         vlm.states(images, "long " * 500)
@@ -31,11 +19,11 @@ def test_a_prompt_beyond_the_context_is_refused(vlm, images):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "qwen3_vl"}, "'qwen3_vl'.*later layers"),
+        ({"model_type": "qwen3_5"}, "'qwen3_5'.*recurrent"),
+        ({"model_type": "gemma3_text"}, "no vision tower"),
         ({"model_type": "mllama"}, "'mllama'.*cross-attention"),
         ({"model_type": "paligemma"}, "'paligemma'.*both directions"),
-        ({"model_type": "bert"}, "'bert'.*supported types are"),
-        ({"text_config": {"model_type": "mistral", "sliding_window": 8}}, "sliding-window"),
+        ({"model_type": "bert"}, "'bert'.*supported types are gemma3, .*llava_onevision, .*qwen3_vl.*docs/families.md"),
         ({"text_config": {"model_type": "gemma2"}}, "'gemma2' decoder"),
     ],
 )

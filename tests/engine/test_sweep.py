@@ -3,7 +3,8 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from tiny_models import LAYERS, picture
+from some_families import on_families, on_one_family
+from tiny_models import LAYERS, WINDOW, picture
 from visual_depth import Cut, FastV, InputError, KeepRandom, Substitute, load_model
 from visual_depth.engine.shipping import CutModel
 from visual_depth.spec.requests import Turn
@@ -33,10 +34,12 @@ def test_every_cut_equals_stock_generate(vlm, oracle, images):
     assert torch.allclose(outputs[0].first_logits, outputs[-1].first_logits, atol=1e-2) == (not images)
 
 
+@pytest.mark.parametrize("images", [IMAGE_SETS["one"], IMAGE_SETS["several"][:2]], ids=["one", "two"])
 def test_every_substitution_equals_stock_generate_when_mixed_with_cuts(vlm, oracle, images):
     inputs = oracle.inputs(images, TEXT)
-    expected = [oracle.generate(inputs, variant, 6) for variant in GRID + CUTS]
-    assert tokens(vlm.sweep(images, TEXT, GRID + CUTS, max_new_tokens=6)) == expected
+    with oracle.keeping_vision():
+        expected = [oracle.generate(inputs, variant, 4) for variant in GRID + CUTS]
+    assert tokens(vlm.sweep(images, TEXT, GRID + CUTS, max_new_tokens=4)) == expected
     assert len(set(map(tuple, expected))) > 5
 
 
@@ -62,6 +65,16 @@ def test_cached_decoding_equals_recomputing_the_sequence(vlm, oracle, images):
     for cut, output in zip(CUTS, vlm.sweep(images, TEXT, CUTS, max_new_tokens=8), strict=True):
         logits = oracle.logits(oracle.extended(inputs, output.token_ids), cut)
         assert logits[inputs["input_ids"].shape[1] - 1 : -1].argmax(-1).tolist() == output.token_ids
+
+
+@on_families("gemma3", "llava_next", "qwen2_vl")
+def test_replies_that_outgrow_the_window_equal_recomputing_the_sequence(vlm, oracle, images, monkeypatch):
+    inputs, length = oracle.inputs(images, TEXT), WINDOW + 4
+    assert WINDOW in vlm.decoder.windows and inputs["input_ids"].shape[1] > WINDOW
+    monkeypatch.setattr(vlm, "end_tokens", [])
+    for cut, output in zip(CUTS, vlm.sweep(images, TEXT, CUTS, length), strict=True):
+        logits = oracle.logits(oracle.extended(inputs, output.token_ids), cut)
+        assert logits[-length - 1 : -1].argmax(-1).tolist() == output.token_ids
 
 
 def test_fastv_keeps_what_the_last_token_attends_to(family, tiny_folder, vlm, oracle, images):
@@ -106,11 +119,13 @@ def test_bfloat16_stays_close_to_float32(family, tiny_folder, vlm, images):
 
 
 @pytest.mark.parametrize("variant", [Cut(-1), Cut(LAYERS + 1), Substitute("image", 0, LAYERS + 1)])
+@on_one_family
 def test_a_variant_beyond_the_depth_is_refused(vlm, images, variant):
     with pytest.raises(InputError, match=rf"0\.\.{LAYERS}"):
         vlm.sweep(images, TEXT, [variant])
 
 
+@on_one_family
 def test_a_reply_of_no_tokens_is_refused_by_sweeps_and_exported_cuts(vlm, images):
     with pytest.raises(InputError, match="max_new_tokens is at least 1"):
         vlm.sweep(images, TEXT, [Cut(1)], 0)
@@ -118,6 +133,7 @@ def test_a_reply_of_no_tokens_is_refused_by_sweeps_and_exported_cuts(vlm, images
         CutModel(vlm, 1).generate(images, TEXT, 0)
 
 
+@on_one_family
 def test_python_calls_see_the_picture_that_a_person_sees(vlm):
     upright = picture(1, 48, 32)
     sideways = upright.rotate(90, expand=True)

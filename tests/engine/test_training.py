@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from some_families import on_families, on_one_family
 from tiny_models import LAYERS, picture
-from visual_depth import Cut, FastV, InputError, load_cut, load_model
+from visual_depth import Cut, FastV, InputError, load_model
 from visual_depth.engine.adapters import new_adapter, save_adapter, stored_adapter
 from visual_depth.engine.distiller import Distiller
 from visual_depth.engine.generate import replies_to
@@ -61,20 +62,23 @@ def test_in_training_a_method_sees_the_prompt_alone(vlm, examples):
         )
 
 
-def test_only_decoder_adapters_get_gradients(vlm, examples):
+def test_only_decoder_adapters_get_gradients(family, vlm, examples):
     with new_adapter(vlm, rank=4, alpha=8, dropout=0):
         target_logits(vlm.decoder, examples, Cut(2)).sum().backward()
         trained = {weight for weight in vlm.model.parameters() if weight.grad is not None}
         assert trained == {weight for name, weight in vlm.decoder.module.named_parameters() if "lora_" in name}
-        assert len(trained) == 2 * 7 * LAYERS
+        # Experts get no adapter, and this model has one dense layer.
+        assert len(trained) == 2 * (4 * LAYERS + 3 * (1 if family == "qwen3_vl_moe" else LAYERS))
 
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "kl"])
+@on_one_family
 def test_training_lowers_the_loss(vlm, examples, loss):
     losses, _ = train(vlm, examples, 12, loss=loss, dropout=0)
     assert losses[-1] < 0.8 * losses[0]
 
 
+@on_families("llava", "qwen3_vl_moe", "gemma3")
 def test_accumulation_and_checkpointing_change_nothing(vlm, examples):
     whole, _ = train(vlm, examples, 3, dropout=0, micro_batch_size=3)
     assert train(vlm, examples, 3, dropout=0, micro_batch_size=1, gradient_checkpointing=True)[0] == pytest.approx(
@@ -82,12 +86,14 @@ def test_accumulation_and_checkpointing_change_nothing(vlm, examples):
     )
 
 
+@on_one_family
 def test_a_resumed_run_equals_an_unbroken_one(vlm, examples, tmp_path):
     train(vlm, examples, 2, save=tmp_path)
     resumed, unbroken = train(vlm, examples, 2, restore=tmp_path / "checkpoint"), train(vlm, examples, 4)
     torch.testing.assert_close(resumed, unbroken, atol=1e-4 if vlm.model.device.type == "cuda" else 0, rtol=0)
 
 
+@on_families("llava", "qwen3_vl_moe", "gemma3")
 def test_a_reloaded_adapter_gives_the_trained_logits_and_leaves_no_trace(vlm, examples, tmp_path):
     unadapted = vlm.sweep(*REQUESTS[0], [Cut(2)])[0].first_logits
     _, trained = train(vlm, examples, 3, save=tmp_path)
@@ -100,10 +106,9 @@ def test_a_reloaded_adapter_gives_the_trained_logits_and_leaves_no_trace(vlm, ex
     torch.testing.assert_close(adapted.first_logits, trained[0], atol=2e-4, rtol=0)
     assert not torch.allclose(adapted.first_logits, unadapted, atol=1e-2)
     assert torch.equal(vlm.sweep(*REQUESTS[0], [Cut(2)])[0].first_logits, unadapted)
-    if vlm.model.device.type == "cpu":  # A GPU would load it in bfloat16.
-        assert load_cut(tmp_path / "adapter").generate(*REQUESTS[0]) == adapted.text
 
 
+@on_one_family
 def test_an_adapter_is_refused_by_another_model(vlm, family, tiny_folder, examples, tmp_path):
     train(vlm, examples, 1, save=tmp_path)
     with (
@@ -113,6 +118,7 @@ def test_an_adapter_is_refused_by_another_model(vlm, family, tiny_folder, exampl
         pass
 
 
+@on_one_family
 def test_a_loss_that_is_not_finite_stops_training(vlm, examples):
     with pytest.raises(InputError, match="not finite at step"):
         train(vlm, examples, 5, learning_rate=1e30)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from some_families import on_one_family
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, FastV, InputError, Substitute, load_model
 from visual_depth.engine import generate as generating
@@ -44,6 +45,7 @@ def test_tokens_equal_the_oracles_whatever_the_waves_size_and_order(vlm, expecte
     assert (len(waves) > 1) == several
 
 
+@on_one_family
 def test_out_of_memory_halves_the_wave_and_loses_nothing(vlm, expected, monkeypatch):
     sizes, prefill = [], generating.prefill
 
@@ -67,6 +69,7 @@ def test_strategies_and_methods_mix_in_one_wave(vlm):
     assert replies_to(vlm, requests) == [replies_to(vlm, [request])[0] for request in requests]
 
 
+@on_one_family
 def test_a_replica_never_shares_a_wave_with_its_original(vlm):
     base = Request(TURNS[0], Cut(LAYERS), Greedy(3), reference=TURNS[0])
     again = replace(base, replica=1)

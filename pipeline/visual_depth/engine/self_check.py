@@ -106,7 +106,7 @@ def _against_stock(vlm: VLM, run: Run, fed: Sequence[int], ours: Recording) -> l
                 found.append(Difference(float(sizes[members[present]].mean()), place, name, run.name))
 
     def steer(place: Place, stock: Tensor) -> Tensor:
-        present = ~is_image if place.layers_before >= run.cut else torch.ones_like(is_image)
+        present = ~is_image | (place.layers_before < run.cut) | (run.cut == vlm.layers)
         own, steered = ours.values[place].to(stock), stock.clone()
         compare(place, own, stock[0, present], present)
         steered[0, present] = own
