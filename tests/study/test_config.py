@@ -12,7 +12,8 @@ from visual_depth.spec.config import Config, read_yaml
 from visual_depth.spec.cuts import resolve_cuts, substitution_pairs
 from visual_depth.spec.reference import reference
 from visual_depth.study.bundle import BUNDLE, DEMO, load_config
-from visual_depth.study.estimate import estimates
+from visual_depth.study.jobs import Jobs
+from visual_depth.study.plan import work_of
 from visual_depth.study.study import Study
 
 PAPER = BUNDLE / "workflow/configs/paper.yaml"
@@ -89,9 +90,9 @@ def test_the_grid_always_reaches_the_last_state(layers, step):
     assert all(source % step == 0 and source < target for source, target in pairs)
 
 
-def test_the_papers_study_is_planned_without_a_download(monkeypatch, capsys):
+def test_the_papers_study_is_planned_without_a_download(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr("visual_depth.study.sources.read_config", None)
-    planned = {(stage, model): estimate for stage, model, estimate in estimates(Study(load_config(PAPER)))}
+    planned = {(stage, model): work for stage, model, work in work_of(Jobs(Study(load_config(PAPER))), tmp_path)}
     truncation = planned["truncation", "llava-1.5-7b"]
     assert (truncation.model_jobs, truncation.generations) == (2 * 15, 3 * 1901 * (33 + 4))
     assert {model for stage, model in planned if stage == "reasoning"} == {"llava-1.5-7b", "qwen2.5-vl-7b"}
