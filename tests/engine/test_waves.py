@@ -49,11 +49,11 @@ def test_tokens_equal_the_oracles_whatever_the_waves_size_and_order(vlm, expecte
 def test_out_of_memory_halves_the_wave_and_loses_nothing(vlm, expected, monkeypatch):
     sizes, prefill = [], generating.prefill
 
-    def cramped(decoder, paths):
+    def cramped(decoder, paths, **options):
         sizes.append(len(paths))
         if len(paths) > 6:
             raise torch.OutOfMemoryError
-        return prefill(decoder, paths)
+        return prefill(decoder, paths, **options)
 
     monkeypatch.setattr(generating, "prefill", cramped)
     assert [reply.token_ids for reply in replies_to(vlm, list(expected))] == list(expected.values())

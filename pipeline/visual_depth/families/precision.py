@@ -23,4 +23,4 @@ def check_quantization(config: Mapping[str, Any], quantization: str | None, sour
     elif quantization and text_config(config).get("moe_intermediate_size"):
         raise InputError(f"model '{source}' has most of its weights in experts, which bitsandbytes cannot quantise")
     if (stored or quantization) and not find_spec("bitsandbytes"):
-        raise InputError(f"the 4-bit weights of model '{source}' need a package: pip install 'visual-depth[nf4]'")
+        raise InputError(f"the 4-bit weights of model '{source}' need the nf4 extra: pip install bitsandbytes")

@@ -36,7 +36,7 @@ class Model(Section):
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
     """`auto` is bfloat16 on a GPU that has it, else float32."""
     quantization: Annotated[Literal["nf4"], AnyCase] | None = None
-    """`nf4` holds the decoder's layers in 4 bits, in sweeps and in distillation. It needs `visual-depth[nf4]`."""
+    """`nf4` holds the decoder's layers in 4 bits, in sweeps and in distillation. It needs the `nf4` extra."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     """`auto` and `cuda` spread the model over the job's GPUs; `auto` falls back to the CPU."""
     processor: dict[str, Any] = {}  # noqa: RUF012
