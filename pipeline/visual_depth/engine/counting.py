@@ -34,3 +34,8 @@ def _expert_flops(rows: torch.Size, experts: torch.Size, *_: Any, **__: Any) -> 
 
 def _linear_flops(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
     return 2 * rows.numel() * weight[0]
+
+
+def _expert_flops(rows: torch.Size, weights: torch.Size, *_: Any, **__: Any) -> int:
+    """Each row meets one of the [experts, inputs, outputs] weights."""
+    return 2 * rows.numel() * weights[-1]
