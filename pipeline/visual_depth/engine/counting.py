@@ -28,10 +28,6 @@ def _attention_flops(query: torch.Size, key: torch.Size, *_: Any, **__: Any) -> 
     return 4 * query.numel() * key[2]
 
 
-def _expert_flops(rows: torch.Size, experts: torch.Size, *_: Any, **__: Any) -> int:
-    return 2 * rows.numel() * experts[-1]
-
-
 def _linear_flops(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
     return 2 * rows.numel() * weight[0]
 
