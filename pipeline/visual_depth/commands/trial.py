@@ -2,16 +2,12 @@
 
 from pathlib import Path
 
-from visual_depth.errors import InputError
 from visual_depth.methods.cut import Cut
-from visual_depth.tasks.images import open_image
+from visual_depth.tasks.images import open_image_file
 
 
 def main(image: Path, prompt: str, model: str, max_new_tokens: int) -> None:
-    try:
-        picture = open_image(image.read_bytes())
-    except InputError as error:
-        raise InputError(f"{image}: {error}") from None
+    picture = open_image_file(image)
 
     from visual_depth.engine.loading import load_model  # After the image, whose faults should show at once.
 

@@ -16,6 +16,7 @@ from visual_depth.engine.decoder import Decoder
 from visual_depth.engine.encoder import Encoder, Prompt
 from visual_depth.engine.generate import replies_to
 from visual_depth.engine.packing import pack_linear_layers
+from visual_depth.engine.quantization import some_signs
 from visual_depth.engine.states import base_states
 from visual_depth.engine.writers import Writers
 from visual_depth.families.family import Family
@@ -92,9 +93,8 @@ class VLM:
 
 
 def _signature(model: Any) -> str:
-    """Tells models apart by a sample of every weight, wherever they are stored and at any precision."""
+    """Tells models apart by a sample of every weight, wherever they are stored and in any dtype."""
     digest = hashlib.sha256()
     for weight in model.parameters():
-        sample = weight.flatten()[:: max(1, weight.numel() // 64)]
-        digest.update(sample.sign().to("cpu", torch.int8).numpy().tobytes())
+        digest.update(some_signs(weight, 64).to("cpu", torch.int8).numpy().tobytes())
     return digest.hexdigest()[:20]
