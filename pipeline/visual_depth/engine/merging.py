@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
@@ -58,9 +59,12 @@ def _keep_beside(layer: Any, folder: Path) -> None:
     if not isinstance(layer, LoraLayer) or layer.lora_variant or layer.lora_bias[NAME]:
         raise InputError(f"the adapter in {folder} is not plain LoRA, so it cannot be used with 4-bit weights")
     base = layer.base_layer
-    base.update_in = nn.Parameter(layer.lora_A[NAME].weight.detach(), requires_grad=False)
-    base.update_out = nn.Parameter(layer.lora_B[NAME].weight.detach() * layer.scaling[NAME], requires_grad=False)
-    base.register_forward_hook(_add_update)
+    inward, outward = layer.lora_A[NAME].weight.detach(), layer.lora_B[NAME].weight.detach() * layer.scaling[NAME]
+    if hasattr(base, "update_in"):  # A cut's adapter, on a model that is an adapter itself. Their ranks add.
+        inward, outward = torch.cat([base.update_in, inward]), torch.cat([base.update_out, outward], 1)
+    else:
+        base.register_forward_hook(_add_update)
+    base.update_in, base.update_out = (nn.Parameter(each, requires_grad=False) for each in (inward, outward))
     layer.delete_adapter(NAME)
 
 

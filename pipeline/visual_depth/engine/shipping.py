@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from peft import PeftModel
 from PIL.Image import Image
 
 from visual_depth.engine.adapters import checked_record
 from visual_depth.engine.generate import replies_to
 from visual_depth.engine.loading import load_model
+from visual_depth.engine.merging import merge_adapter
 from visual_depth.engine.vlm import VLM
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import checkpoint_files
@@ -51,5 +51,5 @@ def load_cut(
     vlm = load_model(source, device=device, **{key: record[key] for key in LOADING if key in record})
     checked_record(vlm, folder)
     if (folder / "adapter_config.json").exists():
-        PeftModel.from_pretrained(vlm.model, folder).merge_and_unload()
+        merge_adapter(vlm.model, folder)
     return CutModel(vlm, record["cut"])

@@ -7,7 +7,7 @@ RULE_VERSIONS = {
     "model": 1,
     "samples": 1,
     "vision": 1,
-    "self_check": 1,
+    "self_check": 2,
     "replies": 1,  # The engine's. Raise the generating rules' with it.
     "activations": 1,
     "geometry": 1,
