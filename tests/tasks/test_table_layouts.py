@@ -249,6 +249,15 @@ def test_only_a_table_that_was_misread_asks_for_new_samples():
         assert survey(document([ASKED | changed]), 0).reading.revised
 
 
+def test_columns_that_captions_do_not_use_change_nothing():
+    for unused in ({"gt": "dog"}, {"label": "dog", "prompt": "oil on canvas"}):
+        dataset = document([{"image": "x.png", "caption": "A dog."} | unused])
+        assert truths(dataset) == [("A dog.",)]
+        assert not survey(dataset, 0).reading.revised
+    ambiguous = ASKED | {"choices": ["2", "0", "1"], "answer": "0"}
+    assert truths(document([ambiguous], task="caption")) == [()]
+
+
 SHARED_CASES = {
     "question-in-text-column": ("short", ["yes", "no"]),
     "conversations": ("short", ["Red", "Blue"]),

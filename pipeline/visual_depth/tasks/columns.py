@@ -70,10 +70,12 @@ def find_columns(table: Table, dataset: Dataset) -> Columns:
             roles[role] = tuple(names)
             joined.add(role)
 
-    fall_back("answer", _present(OTHER_ANSWERS, free)[:1])
+    if roles["question"] or not roles["caption"] or _present(OTHER_QUESTIONS, free):
+        fall_back("answer", _present(OTHER_ANSWERS, free)[:1])
     if not _present(HEADERS["question"], free) and not roles["caption"]:
         fall_back("answer", _present(REPLIES, free)[:1] if roles["question"] or _present(OTHER_QUESTIONS, free) else ())
-    if roles["answer"] or not roles["caption"]:
+    # Beside a caption and a class `label`, a `prompt` is likelier what the picture was made from.
+    if set(roles["answer"]) - {"label"} or not roles["caption"]:
         question = _present(OTHER_QUESTIONS, free)[:1]
         fall_back("question", question + _present(["input"], free) if question == ("instruction",) else question)
     fall_back("caption", [name for name in free if re.fullmatch(OTHER_CAPTIONS, name)])

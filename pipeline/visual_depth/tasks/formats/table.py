@@ -72,14 +72,15 @@ def _with_truths(
     style = dataset.answers_are
     with faults.at(str(path)):
         answered = (("".join(record.answers), record.choices) for record in records if record.choices)
-        style = style or style_of(answered, numbered=columns.options_are_numbered)
+        if not style and dataset.task != "caption":
+            style = style_of(answered, numbered=columns.options_are_numbered)
         if style and style.startswith("indexes") and not dataset.answers_are:
             parser.notes[f"the answers can only be {style}"] = sum(bool(record.choices) for record in records)
         for record in records:
             with faults.at(record.where):
                 if further := tuple(parser.further_captions.get(record.id, ())):
                     record = replace(record, captions=(record.captions or record.answers) + further)
-                if record.choices:
+                if record.choices and dataset.task != "caption":
                     answer = "".join(record.answers)
                     # VLMEvalKit's answers are always letters, even where an option's text is a letter too.
                     lettered = {"index", "a"} <= set(columns.headers) and re.fullmatch("[A-Z]", answer)
