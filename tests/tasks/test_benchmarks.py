@@ -10,13 +10,13 @@ import polars as pl
 import pytest
 from PIL import ImageFile
 from pydantic import ValidationError
+from visual_depth.stages.job import Job
 
 from tasks.benchmark_copies import COPIES, GQA_IMAGES, ROWS, reply, write_copy
 from tasks.sample_files import by_id, entry, refusal, samples, write_parquet
 from visual_depth.measures.short_answers import anls, vqa_accuracy
 from visual_depth.stages import samples as samples_stage
 from visual_depth.stages import score
-from visual_depth.stages.job import Job
 from visual_depth.tasks.benchmarks.definition import definition
 from visual_depth.tasks.images import open_image
 from visual_depth.tasks.prompts import prompt_for

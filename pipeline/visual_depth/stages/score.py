@@ -8,17 +8,18 @@ import pyarrow.parquet as pq
 
 from visual_depth.measures.cider import Cider
 from visual_depth.spec.entries import Dataset
+from visual_depth.spec.jobs import Scoring
 from visual_depth.stages.benchmark_scores import BenchmarkScores
-from visual_depth.stages.job import Job
+from visual_depth.stages.lengths import lengths_of
 from visual_depth.stages.progress import report, with_progress
 from visual_depth.stages.reply_scores import Context, scored
 from visual_depth.store import parquet
+from visual_depth.store.job import Job
 from visual_depth.store.parquet import Row
 
 
-def run(job: Job) -> None:
-    embedder = job.settings["embedder"]
-    shards = [path for path in job.inputs if job.footers[path].provenance["kind"] == "generations"]
+def run(job: Job[Scoring]) -> None:
+    embedder, shards = job.settings.embedder, job.paths("generations")
     described = _base_descriptions(shards)
     references = [row["truth"] for row in described if row["truth"]]
     context = Context(
@@ -29,8 +30,11 @@ def run(job: Job) -> None:
     warnings = _warnings(described, embedder)
     for warning in warnings:
         report(job, f"warning: {warning}")
+    if lengths := lengths_of({shard: job.footers[shard] for shard in shards}):
+        report(job, lengths)
     batches = (rows for shard in with_progress(job, shards, "shards") for rows in _batches(shard))
-    job.write(job.outputs[0], "scores", (scored(rows, embedder, context) for rows in batches), warnings=warnings)
+    scores = (scored(rows, embedder, context) for rows in batches)
+    job.write(job.output(), "scores", scores, warnings=warnings, lengths=lengths)
 
 
 def _base_descriptions(shards: list[Path]) -> list[Row]:
@@ -40,11 +44,11 @@ def _base_descriptions(shards: list[Path]) -> list[Row]:
     return list({row["sample"]: row for table in tables for row in table.to_pylist()}.values())
 
 
-def _benchmark(job: Job, shards: list[Path]) -> BenchmarkScores | None:
-    for path, footer in job.footers.items():
-        if footer.provenance["kind"] == "samples":
-            entry = Dataset(**footer.provenance["settings"]["entry"])
-            return BenchmarkScores(entry.benchmark_name, path, shards) if entry.format == "lmms-eval" else None
+def _benchmark(job: Job[Scoring], shards: list[Path]) -> BenchmarkScores | None:
+    """Only a benchmark's job is given the samples."""
+    for path in job.paths("samples"):
+        entry = Dataset(**job.footers[path].provenance["settings"]["entry"])
+        return BenchmarkScores(entry.benchmark_name, path, shards)
     return None
 
 
