@@ -8,13 +8,15 @@ import polars as pl
 import pytest
 from matplotlib.transforms import Bbox
 from PIL import Image
-from visual_depth.stages.job import Job
 
 from figures.made_up_tables import kind_of, made_up, rise
 from visual_depth.figures.captions import CAPTIONS
 from visual_depth.figures.sheet import render
+from visual_depth.spec.jobs import Drawing
 from visual_depth.stages import figure as stage
 from visual_depth.store import parquet
+from visual_depth.store.job import Job
+from visual_depth.study import layout
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -177,19 +179,20 @@ def test_a_single_cut_is_a_point_with_a_bar(name):
 @pytest.mark.parametrize("name", stage.TABLES)
 def test_absent_tables_give_a_figure_that_says_so(name, tmp_path):
     assert "Nothing to draw" in words(draw(name, {key: table.clear() for key, table in made_up().items()}))
-    stage.run(Job("figure", {"name": name}, tmp_path, [], [tmp_path / "figure.png"]))
-    assert Image.open(tmp_path / "figure.png").format == "PNG"
+    stage.run(Job("figure", Drawing(name=name), tmp_path, {}, layout.figure(name)))
+    assert Image.open(tmp_path / "figures" / f"{name}.png").format == "PNG"
 
 
 def test_the_stage_writes_the_same_png_and_pdf_each_time(tmp_path):
     tables = made_up({r"$\nope$": 8}, SHAPES)
-    inputs = {tmp_path / "tables" / f"{key}.parquet": key for key in stage.TABLES["truncation"]}
-    for path, key in inputs.items():
-        parquet.write(path, kind_of(key), [tables[key].to_arrow()], {})
+    inputs = {stage.input_name(key): [layout.table_path(key)] for key in stage.TABLES["truncation"]}
+    for key in stage.TABLES["truncation"]:
+        origin = {"models": {}, "datasets": {}}
+        parquet.write(tmp_path / layout.table_path(key), kind_of(key), [tables[key].to_arrow()], origin)
     outputs = [tmp_path / "figures" / f"truncation.{suffix}" for suffix in ("pdf", "png")]
     written = []
     for _ in range(2):
-        stage.run(Job("figure", {"name": "truncation"}, tmp_path, [*inputs], outputs))
+        stage.run(Job("figure", Drawing(name="truncation"), tmp_path, inputs, layout.figure("truncation")))
         written.append([path.read_bytes() for path in outputs])
     assert written[0] == written[1]
     assert written[0][0].startswith(b"%PDF")

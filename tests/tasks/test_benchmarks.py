@@ -10,13 +10,15 @@ import polars as pl
 import pytest
 from PIL import ImageFile
 from pydantic import ValidationError
-from visual_depth.stages.job import Job
 
 from tasks.benchmark_copies import COPIES, GQA_IMAGES, ROWS, reply, write_copy
 from tasks.sample_files import by_id, entry, refusal, samples, write_parquet
 from visual_depth.measures.short_answers import anls, vqa_accuracy
+from visual_depth.spec.jobs import Draw, Scoring
+from visual_depth.spec.section import Section
 from visual_depth.stages import samples as samples_stage
 from visual_depth.stages import score
+from visual_depth.store.job import Job
 from visual_depth.tasks.benchmarks.definition import definition
 from visual_depth.tasks.images import open_image
 from visual_depth.tasks.prompts import prompt_for
@@ -78,22 +80,24 @@ def their_scores(task, replies):
 def our_scores(dataset, replies, shard_size=5):
     """Through the stages, with shards that part the groups."""
     root = Path("results").absolute()
-    stored, scores = root / "samples/mine/evaluation.parquet", root / "scores/truncation/m/mine.parquet"
-    settings = {"entry": dataset.model_dump(), "split": "evaluation", "task": "benchmark", "seed": 0}
-    samples_stage.run(Job("samples", settings, root, [], [stored]))
+    stored, scores = "samples/mine/evaluation.parquet", "scores/truncation/m/mine.parquet"
+    draw = Draw(entry=dataset, split="evaluation", task="benchmark", seed=0)
+    samples_stage.run(Job("samples", draw, root, {}, {"samples": stored}))
     pair = {"model": "m", "dataset": "mine", "task": "benchmark", "form": "benchmark"}
     rows = [
         [row | pair | {"text": replies[row["sample"]], "cut": 4, "control": control} for control in ("base", None)]
-        for row in pl.read_parquet(stored, columns=["sample", "image", "truth"]).to_dicts()
+        for row in pl.read_parquet(root / stored, columns=["sample", "image", "truth"]).to_dicts()
         if row["sample"] in replies
     ]
-    shards = [root / f"generations/truncation/m/mine/{start}.parquet" for start in range(0, len(rows), shard_size)]
+    shards = [f"generations/truncation/m/mine/{start}.parquet" for start in range(0, len(rows), shard_size)]
     for number, shard in enumerate(shards):
-        Job("truncation", {}, root, [stored], [shard]).write(
-            shard, "generations", rows[number * shard_size :][:shard_size]
+        Job("truncation", Section(), root, {"samples": [stored]}, {}).write(
+            root / shard, "generations", rows[number * shard_size :][:shard_size]
         )
-    score.run(Job("score", {"embedder": "unused"}, root, [*shards, stored], [scores]))
-    return pl.read_parquet(scores).filter(pl.col("control").is_null())
+    score.run(
+        Job("score", Scoring(embedder="unused"), root, {"generations": shards, "samples": [stored]}, {"scores": scores})
+    )
+    return pl.read_parquet(root / scores).filter(pl.col("control").is_null())
 
 
 MEANS = {"pope": ("pope_accuracy", 1), "docvqa_val": ("anls", 1), "mmbench_en_dev": ("gpt_eval_score", 100)}
