@@ -14,11 +14,12 @@ from pydantic import ValidationError
 from tasks.benchmark_copies import COPIES, GQA_IMAGES, ROWS, reply, write_copy
 from tasks.sample_files import by_id, entry, refusal, samples, write_parquet
 from visual_depth.measures.short_answers import anls, vqa_accuracy
-from visual_depth.spec.jobs import Draw, Scoring
+from visual_depth.spec.jobs import Draw, Scoring, Tabling
 from visual_depth.spec.section import Section
 from visual_depth.stages import samples as samples_stage
-from visual_depth.stages import score
+from visual_depth.stages import score, tables
 from visual_depth.store.job import Job
+from visual_depth.study import layout
 from visual_depth.tasks.benchmarks.definition import definition
 from visual_depth.tasks.images import open_image
 from visual_depth.tasks.prompts import prompt_for
@@ -100,8 +101,29 @@ def our_scores(dataset, replies, shard_size=5):
     return pl.read_parquet(root / scores).filter(pl.col("control").is_null())
 
 
-MEANS = {"pope": ("pope_accuracy", 1), "docvqa_val": ("anls", 1), "mmbench_en_dev": ("gpt_eval_score", 100)}
-MEANS |= {"ocrbench": ("ocrbench_accuracy", ROWS / 1000)}
+def our_table():
+    """Of the last scores: each metric's row against the truth."""
+    root, outputs = Path("results").absolute(), layout.stage_tables("truncation")
+    inputs = {"results": ["scores/truncation/m/mine.parquet"]}
+    tables.run(Job("tables", Tabling(stage="truncation", seed=0), root, inputs, outputs))
+    rows = pl.read_parquet(root / outputs["summary"]).filter(against="truth")
+    return rows.rows_by_key("metric", named=True, unique=True)
+
+
+# For each of our metrics, lmms-eval's name for it and its value for our 1.
+THEIRS = {
+    "pope": {
+        "benchmark_score": ("pope_accuracy", 1),
+        "precision": ("pope_precision", 1),
+        "recall": ("pope_recall", 1),
+        "f1": ("pope_f1_score", 1),
+    },
+    "mme": {"mme_perception": ("mme_perception_score", 1), "mme_cognition": ("mme_cognition_score", 1)},
+    "mmstar": {"mmstar_average": ("average", 1)},
+    "docvqa_val": {"benchmark_score": ("anls", 1)},
+    "mmbench_en_dev": {"benchmark_score": ("gpt_eval_score", 100)},
+    "ocrbench": {"benchmark_score": ("ocrbench_accuracy", ROWS / 1000)},
+}
 
 
 @pytest.mark.parametrize("name", COPIES)
@@ -121,12 +143,40 @@ def test_prompts_images_and_scores_are_lmms_evals(name, hub):
 
     random = Random(0)
     replies = {number: reply(sample.truth, random) for number, sample in found.items()}
-    theirs, ours = their_scores(task, replies), our_scores(dataset, replies)
-    mean = ours["benchmark_score_truth"].mean()
-    assert 0 < mean < 1
-    if name not in ("mme", "mmstar"):
-        metric, scale = MEANS.get(name, ("exact_match", 1))
-        assert mean * scale == pytest.approx(theirs[metric])
+    our_scores(dataset, replies)
+    theirs, ours = their_scores(task, replies), our_table()
+    assert 0 < ours["benchmark_score"]["mean"] < 1
+    for metric, (their_name, scale) in THEIRS.get(name, {"benchmark_score": ("exact_match", 1)}).items():
+        assert ours[metric]["mean"] * scale == pytest.approx(theirs[their_name])
+        assert ours[metric]["low"] < ours[metric]["high"]
+
+
+@pytest.mark.parametrize(("name", "groups"), [("mme", 12), ("mmbench_en_dev", 9)])
+def test_intervals_count_groups_and_not_rows(name, groups):
+    """With every reply right, the lower end is Clopper and Pearson's for that many trials."""
+    our_scores(local(name), {sample.id: sample.truth[0] for sample in samples(local(name))})
+    row = our_table()["benchmark_score"]
+    assert (row["mean"], row["n"]) == (1, groups)
+    assert row["low"] == pytest.approx(0.025 ** (1 / groups), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("keys", "totals"),
+    [
+        ({}, {"mme_perception": 400, "mme_cognition": 200, "mme_total": 600}),
+        ({"limit": 6}, {"mme_perception": 400, "mme_cognition": 200, "mme_total": 600}),
+        ({"limit": 2, "subsets": ["code_reasoning"]}, {}),
+    ],
+)
+def test_mme_has_totals_only_over_all_their_categories(keys, totals):
+    dataset = local("mme", **keys)
+    our_scores(dataset, {sample.id: sample.truth[0] for sample in samples(dataset)})
+    assert {metric: row["mean"] for metric, row in our_table().items() if "mme" in metric} == totals
+
+
+def test_a_total_is_left_out_until_the_draw_reaches_each_category():
+    our_scores(local("mme"), {each.id: each.truth[0] for each in samples(local("mme")) if each.subset != "count"})
+    assert [metric for metric in our_table() if "mme" in metric] == ["mme_cognition"]
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("mme", {2}), ("mmbench_en_dev", {2, 3})])

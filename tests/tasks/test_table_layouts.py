@@ -91,6 +91,16 @@ def test_json_lines_in_a_json_file_keep_their_row_numbers():
     assert "row 3: not valid JSON" in refusal(table(f"{json.dumps(ASKED)}\n" * 2 + "{", "t.json"))
 
 
+def test_a_list_in_a_json_lines_file_is_read():
+    assert len(samples(table(json.dumps([ASKED] * 2, indent=1), "t.jsonl"))) == 2
+
+
+@pytest.mark.parametrize(("reference", "noted"), [("plum", True), ("A ripe plum.", False), ("一个李子", False)])
+def test_labels_are_not_taken_for_captions_in_silence(reference, noted):
+    summary = survey(table(f"image,question,answer\nx.png,,{reference}"), 0).describe("mine")
+    assert ("look like answers" in summary) == noted
+
+
 @pytest.mark.parametrize(
     "content",
     [

@@ -2,18 +2,21 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
 from visual_depth.errors import InputError
-from visual_depth.spec.names import ALL_TASKS
+from visual_depth.spec.names import ALL_TASKS, STAGES
 from visual_depth.store import parquet
 from visual_depth.store.adapter_record import read_record, write_record
 from visual_depth.store.atomic import atomic
 from visual_depth.store.audit import Audit, Finding
+from visual_depth.study import layout
 
 # How the model ran in the study. The last two let `load_cut` notice other weights.
 RECORDED = ("source", "revision", "base_revision", "dtype", "processor", "quantization", "fingerprint", "signature")
+ASKING = ("task", "prompt", "template", "system", "max_new_tokens")
 
 
 def main(
@@ -42,8 +45,11 @@ def main(
         raise InputError(f"cut {cut} is outside the 0..{layers} layers of '{model}'")
     adapter = adapters / f"cut-{cut}" if adapters and (adapters / f"cut-{cut}").is_dir() else None
 
-    ran_as = _sound_shard(audit, results, model, dataset).provenance["models"][model]
-    record = {key: ran_as[key] for key in RECORDED if key in ran_as}
+    ran = [
+        _sound_shard(audit, results, model, each).provenance for each in ([dataset] if dataset else sorted(datasets))
+    ]
+    ran_as = ran[0]["models"][model]
+    record = {key: ran_as[key] for key in RECORDED if key in ran_as} | {"asking": _asking(ran)}
     with atomic(folder.resolve()) as draft:
         draft.mkdir()
         if adapter:
@@ -58,6 +64,14 @@ def main(
     )
 
 
+def _asking(provenances: list[dict[str, Any]]) -> dict[str, Any]:
+    """How the datasets put their samples to the model, as far as they agree."""
+    first, *others = ({key: each["settings"].get(key) for key in ASKING} for each in provenances)
+    if any(other["system"] != first["system"] for other in others):
+        raise InputError("the datasets have different system prompts, and an export has one: choose a --dataset")
+    return first if all(other == first for other in others) else {"system": first["system"]}
+
+
 def _sound(audit: Audit, results: Path, name: str) -> Finding:
     finding = audit.of(name)
     if finding.state != "sound":
@@ -68,11 +82,11 @@ def _sound(audit: Audit, results: Path, name: str) -> Finding:
     return finding
 
 
-def _sound_shard(audit: Audit, results: Path, model: str, dataset: str | None) -> Finding:
+def _sound_shard(audit: Audit, results: Path, model: str, dataset: str) -> Finding:
     """Generations that say how the model ran. Those of a stage that has left the study may be stale."""
-    shards = [path for path in sorted(results.glob("generations/*/*/*/0.parquet")) if path.parts[-3] == model]
-    names = [path.relative_to(results).as_posix() for path in shards if dataset in (None, path.parent.name)]
-    if not names:
+    stages = dict.fromkeys(["truncation", *STAGES])
+    shards = (layout.path(layout.generations(stage), model=model, dataset=dataset, shard=0) for stage in stages)
+    if not (names := [name for name in shards if (results / name).exists()]):
         raise InputError(f"{results} holds no generations of '{model}': run the study again")
     return _sound(audit, results, next((name for name in names if audit.of(name).state == "sound"), names[0]))
 

@@ -46,6 +46,8 @@ class Chat:
         system = [{"role": "system", "content": [self._as_text(turn.system)]}] if turn.system else []
         messages = [*system, {"role": "user", "content": content}]
         text = self._processor.apply_chat_template(messages, add_generation_prompt=True)
+        if turn.system and self._as_text(turn.system)["text"].strip() not in text:
+            raise InputError("this model's chat template drops a system prompt: put its words in `template` instead")
         if turn.reply_start:
             text += turn.reply_start if text[-1].isspace() else f" {turn.reply_start}"
         return text

@@ -1,8 +1,10 @@
 """Running an exported cut."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from peft import PeftModel
 from PIL.Image import Image
@@ -15,9 +17,12 @@ from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import checkpoint_files
 from visual_depth.methods.cut import Cut
 from visual_depth.spec.requests import Request, Turn
-from visual_depth.spec.strategies import Greedy
+from visual_depth.spec.strategies import Greedy, Strategy
 from visual_depth.store.adapter_record import read_record
 from visual_depth.store.fingerprints import fingerprint
+from visual_depth.tasks.posing import check_question
+from visual_depth.tasks.prompts import Wording, forms_of, likeliest
+from visual_depth.tasks.sample import Sample
 
 LOADING = ("revision", "base_revision", "dtype", "processor", "quantization")
 
@@ -25,18 +30,41 @@ LOADING = ("revision", "base_revision", "dtype", "processor", "quantization")
 class CutModel:
     """A model whose image tokens leave after `cut` layers."""
 
-    def __init__(self, vlm: VLM, cut: int) -> None:
+    def __init__(self, vlm: VLM, cut: int, asking: Mapping[str, Any] | None = None) -> None:
         self.cut = cut
-        self._vlm = vlm
+        self._vlm, self._asking = vlm, asking or {}
+        self._wording = Wording.of(self._asking)
 
     def generate(self, images: Sequence[Image], prompt: str, max_new_tokens: int = 32) -> str:
         return self.generate_batch([(images, prompt)], max_new_tokens)[0]
 
     def generate_batch(self, requests: Sequence[tuple[Sequence[Image], str]], max_new_tokens: int = 32) -> list[str]:
-        """The greedy reply to each (images, prompt), decoded as one batch."""
+        """The greedy reply to each (images, prompt), under the study's system prompt, decoded as one batch."""
         greedy = Greedy(max_new_tokens)
-        asked = [Request(Turn(tuple(images), prompt), Cut(self.cut), greedy) for images, prompt in requests]
-        return [reply.text for reply in replies_to(self._vlm, asked)]
+        return self.replies((Turn(tuple(images), prompt), greedy) for images, prompt in requests)
+
+    def answer(self, images: Sequence[Image], question: str = "", options: Sequence[str] = ()) -> str:
+        return self.answer_batch([(images, question, options)])[0]
+
+    def answer_batch(self, questions: Iterable[Sequence[Any]]) -> list[str]:
+        """Each (images, question, options) is worded and answered as in the study. With options, that is a letter."""
+        return self.replies(self._as_studied(*each) for each in questions)
+
+    def replies(self, asked: Iterable[tuple[Turn, Strategy]]) -> list[str]:
+        system, method = self._wording.system, Cut(self.cut)
+        requests = [Request(replace(turn, system=system), method, strategy) for turn, strategy in asked]
+        return [reply.text for reply in replies_to(self._vlm, requests)]
+
+    def _as_studied(
+        self, images: Sequence[Image], question: str = "", options: Sequence[str] = ()
+    ) -> tuple[Turn, Strategy]:
+        if not (task := self._asking.get("task")):
+            raise InputError("this export holds no dataset's prompt: call `generate`, or export again with --dataset")
+        check_question(task, self._wording, question, options)
+        sample = Sample("", (), question, tuple(options), (), "")
+        form = forms_of(sample, task)[0]
+        turn = replace(self._wording.turn(sample, form), images=tuple(images))
+        return turn, likeliest(sample, form, self._asking["max_new_tokens"])
 
 
 def load_cut(
@@ -52,4 +80,4 @@ def load_cut(
     checked_record(vlm, folder)
     if (folder / "adapter_config.json").exists():
         PeftModel.from_pretrained(vlm.model, folder).merge_and_unload()
-    return CutModel(vlm, record["cut"])
+    return CutModel(vlm, record["cut"], record.get("asking"))

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from visual_depth.spec.jobs import OnModel
 from visual_depth.spec.names import Form
 from visual_depth.spec.requests import Turn
-from visual_depth.tasks.prompts import REPLY_STARTS, Wording, forms_of
+from visual_depth.tasks.prompts import Wording, forms_of
 from visual_depth.tasks.sample import Sample
 
 
@@ -55,9 +55,7 @@ class Case:
 
 
 def turn_of(sample: Sample, form: Form, settings: OnModel) -> Turn:
-    wording = Wording(settings.prompt, settings.template, settings.system)
-    text, start = wording.text(sample, form), REPLY_STARTS.get(form, "")
-    return Turn(sample.images, text, start, wording.system, name=f"sample '{sample.id}' of '{settings.dataset}'")
+    return Wording.of(vars(settings)).turn(sample, form, f"sample '{sample.id}' of '{settings.dataset}'")
 
 
 def plain_turn(sample: Sample, settings: OnModel) -> Turn:

@@ -11,8 +11,8 @@ from visual_depth.methods.method import Method
 from visual_depth.spec.jobs import Generating
 from visual_depth.spec.names import Form
 from visual_depth.spec.requests import Adapter, Request, Turn
-from visual_depth.spec.strategies import Greedy, Letter, Strategy
-from visual_depth.tasks.prompts import forms_of, written_form
+from visual_depth.spec.strategies import Strategy
+from visual_depth.tasks.prompts import forms_of, likeliest, written_form
 
 
 class Outline(NamedTuple):
@@ -50,7 +50,7 @@ class Question:
 
     @cached_property
     def greedy(self) -> Strategy:
-        return Letter(self.case.sample.letters) if self.form == "letter" else Greedy(self.settings.max_new_tokens)
+        return likeliest(self.case.sample, self.form, self.settings.max_new_tokens)
 
     def ask(self, method: Method, columns: Mapping[str, Any], **changes: Any) -> Asked:
         """Its greedy reply, unless `changes` to the request say otherwise."""

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 
+from visual_depth.measures.totals import Benchmark
 from visual_depth.measures.weights import Subsets
+from visual_depth.spec.entries import Dataset
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 
@@ -16,7 +19,7 @@ def subsets_of(job: Job[Any]) -> Subsets:
     for name in sorted(job.provenance()["datasets"]):
         if name.endswith(" (training)"):
             continue
-        path = job.root / "samples" / name / "evaluation.parquet"
+        path = _samples(job, name)
         if not path.exists():
             unknown.append(name)
             continue
@@ -28,6 +31,21 @@ def subsets_of(job: Job[Any]) -> Subsets:
         elif len(known) > 1:
             of_sample[name], sizes[name] = dict(zip(drawn["sample"], drawn["subset"], strict=True)), known
     return Subsets(of_sample, sizes, unknown)
+
+
+def benchmark_of(job: Job[Any], dataset: str) -> Benchmark | None:
+    if not (path := _samples(job, dataset)).exists():
+        return None
+    facts = parquet.read_footer(path).provenance
+    if facts["settings"]["task"] != "benchmark":
+        return None
+    entry, drawn = Dataset(**facts["settings"]["entry"]), pq.read_table(path, columns=["sample", "subset"]).to_pydict()
+    subset_of = dict(zip(drawn["sample"], drawn["subset"], strict=True))
+    return Benchmark(entry.benchmark_name, subset_of, () if entry.subsets else list(facts["subset_sizes"]))
+
+
+def _samples(job: Job[Any], dataset: str) -> Path:
+    return job.root / "samples" / dataset / "evaluation.parquet"
 
 
 def _implied_sizes(settings: Mapping[str, Any], subsets: list[str]) -> Mapping[str, int] | None:

@@ -9,8 +9,9 @@ import pyarrow as pa
 from visual_depth.measures import summaries
 from visual_depth.measures.intervals import summarise
 from visual_depth.measures.summaries import IS_VARIANT
+from visual_depth.measures.totals import Benchmark, summarise_totals
 from visual_depth.spec.jobs import Tabling
-from visual_depth.stages.subsets import subsets_of
+from visual_depth.stages.subsets import benchmark_of, subsets_of
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 from visual_depth.store.schemas import SCHEMAS, VARIANT_KEYS
@@ -50,7 +51,11 @@ def _geometry(job: Job[Tabling]) -> None:
 def _generating(job: Job[Tabling], stage: str) -> None:
     seed, subsets = job.settings.seed, subsets_of(job)
     by_pair = [subsets.weigh(pl.scan_parquet(path, glob=False)) for path in job.paths("results")]
-    everything = pl.concat((_summary(scores, stage, seed) for scores in by_pair), how="diagonal")
+    benchmarks = [benchmark_of(job, path.stem) for path in job.paths("results")]
+    everything = pl.concat(
+        (_summary(scores, stage, seed, benchmark) for scores, benchmark in zip(by_pair, benchmarks, strict=True)),
+        how="diagonal",
+    )
     variants = everything.filter(IS_VARIANT)
     controls = everything.filter(~IS_VARIANT).with_columns(stage=pl.lit(stage))
     all_columns = pl.DataFrame(SCHEMAS["controls"].empty_table())
@@ -65,8 +70,10 @@ def _generating(job: Job[Tabling], stage: str) -> None:
         _write(job, "stability", [summaries.variation(variants).to_arrow()])
 
 
-def _summary(scores: pl.LazyFrame, stage: str, seed: int) -> pl.DataFrame:
-    summary = summaries.summarise_scores(scores, ["control", *VARIANT_KEYS[stage]], seed)
+def _summary(scores: pl.LazyFrame, stage: str, seed: int, benchmark: Benchmark | None) -> pl.DataFrame:
+    keys = ["control", *VARIANT_KEYS[stage]]
+    summary = summaries.summarise_scores(scores, keys, seed)
     if stage == "recovery":
         summary = summaries.with_paired_gains(summary, scores, seed)
-    return pl.concat([summary, summaries.chance(scores, summary, seed)], how="diagonal")
+    totals = summarise_totals(scores, keys, seed, benchmark)
+    return pl.concat([summary, totals, summaries.chance(scores, summary, seed)], how="diagonal")

@@ -1,11 +1,14 @@
 """Fitting a source's records to the task that a study asks of them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from string import ascii_uppercase
 
 from visual_depth.errors import InputError
 from visual_depth.spec.entries import Dataset
 from visual_depth.spec.names import Task
+from visual_depth.tasks.prompts import Wording
 from visual_depth.tasks.records import Record
 
 MAX_IMAGES = 64
@@ -57,6 +60,19 @@ def check_record(record: Record, task: Task, prompt: str | None) -> None:
         raise InputError("it has no options, though its answer is a letter; `task: short` would ignore all options")
     if task != "caption" and not (record.question or prompt):
         raise InputError("the question is empty")
+
+
+def check_question(task: Task, wording: Wording, question: str, options: Sequence[str]) -> None:
+    """Refuses what the task's prompt would leave out, or cannot do without."""
+    if options and task != "choice":
+        raise InputError(f"the task '{task}' shows no options")
+    if options and (isinstance(options, str) or not 2 <= len(options) <= len(ascii_uppercase)):
+        raise InputError(f"options are a list of 2 to {len(ascii_uppercase)} texts")
+    has_place = "{question}" in wording.template if wording.template else task != "caption"
+    if question and not has_place:
+        raise InputError("the study's prompt has no place for a question")
+    if not question and has_place and (wording.template or not wording.prompt):
+        raise InputError(f"the task '{task}' needs a question")
 
 
 def check_limits(record: Record, prompt: str | None) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from visual_depth.spec.names import SECTIONS, Form
+from visual_depth.spec.requests import Turn
+from visual_depth.spec.strategies import Greedy, Letter, Strategy
 from visual_depth.tasks.sample import Sample
 
 FORMS: dict[str, tuple[Form, ...]] = {
@@ -45,7 +47,7 @@ class Wording:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
-        return cls(settings["prompt"], settings.get("template"), settings.get("system"))
+        return cls(*map(settings.get, ("prompt", "template", "system")))
 
     @property
     def settings(self) -> dict[str, str | None]:
@@ -54,6 +56,14 @@ class Wording:
 
     def text(self, sample: Sample, form: Form) -> str:
         return prompt_for(sample, form, self.prompt, self.template)
+
+    def turn(self, sample: Sample, form: Form, name: str = "") -> Turn:
+        """For the study, the training of adapters and an export alike."""
+        return Turn(sample.images, self.text(sample, form), REPLY_STARTS.get(form, ""), self.system, name=name)
+
+
+def likeliest(sample: Sample, form: Form, max_new_tokens: int) -> Strategy:
+    return Letter(sample.letters) if form == "letter" else Greedy(max_new_tokens)
 
 
 def forms_of(sample: Sample, task: str) -> tuple[Form, ...]:

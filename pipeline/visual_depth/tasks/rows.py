@@ -155,6 +155,12 @@ def _json_lines(path: Path, headers: set[str]) -> Rows:
                 yield number, InputError(f"not valid JSON: {error.msg} (column {error.colno})")
 
 
+def _lines_or_list(path: Path, headers: set[str]) -> Rows:
+    with open_text(path) as file:
+        is_list = file.read(1024).lstrip().startswith("[")
+    return (_json if is_list else _json_lines)(path, headers)
+
+
 def _json(path: Path, headers: set[str]) -> Rows:
     with open_text(path) as file:
         try:
@@ -195,8 +201,8 @@ READERS: dict[str, Callable[[Path, set[str]], Rows]] = {
     ".csv": _delimited,
     ".tsv": _delimited,
     ".txt": _delimited,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
+    ".jsonl": _lines_or_list,
+    ".ndjson": _lines_or_list,
     ".json": _json,
     ".xlsx": _workbook,
     ".parquet": _parquet,

@@ -57,6 +57,10 @@ def remarks_on(records: list[Record], task: Task) -> Iterator[str]:
     for lack, count in counts.items():
         if count:
             yield f"{count:,} of {len(records):,} samples {'has' if count == 1 else 'have'} {lack}"
+    answers = (answer for record in records for answer in record.answers)
     lengths = [min(len(answer.split()) for answer in record.answers) for record in records if record.answers]
     if task == "short" and lengths and median(lengths) >= LONG_ANSWER_WORDS:
         yield f"answers of {median(lengths):.0f} words will seldom match exactly; `task: open` suits them"
+    # In a script without spaces, a whole caption would count as one word.
+    if task == "caption" and lengths and median(lengths) == 1 and all(each.isascii() for each in answers):
+        yield "references of one word look like answers; to ask for them, give `task: short` and a question as `prompt`"

@@ -39,7 +39,7 @@ def check_metric(metric_setting: MetricSetting, tasks: set[str]) -> None:
         metric = metric_for(metric_setting, task)
         if is_own(metric):
             _load(metric)
-        elif metric in ("cider", "yes_no_f1"):
+        elif metric in ("cider", "precision", "recall", "f1"):
             raise InputError(f"{KEY}: the promise needs a score from 0 to 1 for each sample, which '{metric}' is not")
         elif metric not in MATCH_METRICS:
             meant = nearest(metric, TASK_METRICS[task])

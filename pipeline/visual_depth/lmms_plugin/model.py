@@ -1,0 +1,64 @@
+"""Answers lmms-eval's requests with an export."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lmms_eval.api.model import lmms
+from PIL.Image import Image
+from tqdm import tqdm
+
+from visual_depth.engine.shipping import load_cut
+from visual_depth.errors import InputError
+from visual_depth.spec.requests import Turn
+from visual_depth.spec.strategies import Beams, Greedy, Sampling, Strategy
+from visual_depth.tasks.benchmarks.definition import UNSET_LENGTH
+from visual_depth.tasks.placeholders import without_placeholders
+
+# lmms-eval gives this stop to every task that names none, and its own models pass over it.
+DEFAULT_STOP = "\n\n"
+
+
+class Exported(lmms):
+    def __init__(self, export: str, source: str | None = None, device: str = "auto", batch_size: int | str = 1) -> None:
+        super().__init__()
+        if not str(batch_size).isdecimal() or int(batch_size) < 1:
+            raise InputError(f"--batch_size is a whole number above 0, not '{batch_size}'")
+        self.batch_size = int(batch_size)
+        self._model = load_cut(str(export), source=source, device=device)
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        replies: list[str] = []
+        for start in tqdm(range(0, len(requests), self.batch_size), desc="Model Responding"):
+            batch = [request.args for request in requests[start : start + self.batch_size]]
+            texts = self._model.replies(self._asked(*each) for each in batch)
+            replies += [_stopped(text, options) for text, (_, options, *_) in zip(texts, batch, strict=True)]
+        return replies
+
+    def _asked(
+        self, prompt: str, options: Mapping[str, Any], doc_to_visual: Any, doc_id: int, task: str, split: str
+    ) -> tuple[Turn, Strategy]:
+        name, images = f"document {doc_id} of '{task}'", doc_to_visual(self.task_dict[task][split][doc_id]) or ()
+        if not all(isinstance(image, Image) for image in images):
+            raise InputError(f"{name} shows something other than images, such as a video")
+        return Turn(tuple(images), without_placeholders(prompt, len(images)), name=name), _strategy(options, seed=name)
+
+    def loglikelihood(self, requests: Sequence[Any]) -> Any:
+        raise InputError("an export writes replies, so it cannot run a task that scores likelihoods")
+
+    def generate_until_multi_round(self, requests: Sequence[Any]) -> Any:
+        raise InputError("an export answers one turn, so it cannot run a task of several rounds")
+
+
+def _strategy(options: Mapping[str, Any], seed: str) -> Strategy:
+    length, temperature = options.get("max_new_tokens") or UNSET_LENGTH, options.get("temperature") or 0
+    if temperature and options.get("do_sample", True):
+        return Sampling(length, seed, temperature, options.get("top_k") or None, options.get("top_p") or 1.0)
+    return Beams(length, width) if (width := options.get("num_beams") or 1) > 1 else Greedy(length)
+
+
+def _stopped(text: str, options: Mapping[str, Any]) -> str:
+    stops = options.get("until") or []
+    for stop in [stops] if isinstance(stops, str) else stops:
+        if stop and stop != DEFAULT_STOP:
+            text = text.partition(stop)[0]
+    return text
