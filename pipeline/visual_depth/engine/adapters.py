@@ -56,7 +56,10 @@ def save_adapter(vlm: VLM, adapted: Any, folder: Path, cut: int, source: str) ->
     adapted.peft_config["default"].base_model_name_or_path = source
     adapted.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # An empty model card.
-    write_record(folder, source=source, signature=vlm.signature, cut=cut)
+    # Four-bit weights have a signature of their own, so `load_cut` must load them as such.
+    kind = getattr(getattr(vlm.model.config, "quantization_config", None), "bnb_4bit_quant_type", None)
+    loading = {"quantization": kind, "dtype": str(vlm.model.dtype).removeprefix("torch.")} if kind == "nf4" else {}
+    write_record(folder, source=source, signature=vlm.signature, cut=cut, **loading)
 
 
 def checked_record(vlm: VLM, folder: Path) -> dict[str, Any]:
