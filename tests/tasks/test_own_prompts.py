@@ -32,8 +32,9 @@ def test_the_study_its_training_and_its_export_word_a_sample_alike(tiny_folder):
     seen, text_of = {}, Chat.text
 
     def watched(chat, turn):
-        seen.setdefault(step, set()).add(text := text_of(chat, turn))
-        return text
+        if turn.images:  # The engine's self-check also asks without them.
+            seen.setdefault(step, set()).add(text_of(chat, turn))
+        return text_of(chat, turn)
 
     with patch.object(Chat, "text", watched):
         for step in ("generations/teacher/tiny/pets/0", "adapters/tiny/pets/cut-2/loss", "tables/recovery"):
