@@ -31,8 +31,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--profile", help="`slurm`, or a Snakemake profile of your own")
     run.usage = "%(prog)s [--config CONFIG] [--profile PROFILE] [TARGET ...] [Snakemake's options, such as -n]"
 
-    init = command("init", "init", "write a commented config to start from")
+    init = command("init", "init", "write a config: a short one for your model and data, or else the demo's")
     init.add_argument("path", type=Path, nargs="?", default=Path("config.yaml"))
+    init.add_argument("--model", help="a Hub id or a folder")
+    init.add_argument("--data", help="a table of questions, a folder, or a name such as pope or chartqa")
+    command("schema", "schema", "print the config's JSON schema, for an editor")
     command("plan", "plan", "print the jobs, generations, disk and device memory of a study", with_config=True)
     preview = command("preview", "preview", "print the first samples as the model will get them", with_config=True)
     preview.add_argument("--dataset", help="by default, each of them")
@@ -50,12 +53,15 @@ def _parser() -> argparse.ArgumentParser:
     show = command("show", "show", "print a stored file's provenance, lineage and first rows")
     show.add_argument("file", type=Path)
 
-    export = command("export", "export", "write a folder that `load_cut` runs: a cut, and its adapter")
+    export = command("export", "export", "write a folder that `load_cut` runs, with its prompt and a card")
     export.add_argument("results", type=Path)
     export.add_argument("folder", type=Path)
     export.add_argument("--model", help="needed if the study has several")
     export.add_argument("--dataset", help="whose recommendation and adapter to take; by default, all tasks'")
-    export.add_argument("--cut", type=int, help="by default, the recommended one")
+    which = export.add_mutually_exclusive_group()
+    which.add_argument("--best", action="store_true", help="the best confirmed setting of any method")
+    which.add_argument("--setting", metavar="LABEL", help="any setting that was tried, such as 'FastV(0.5)'")
+    which.add_argument("--cut", type=int, help="a cut; with none of these three, the recommended one")
     export.add_argument("--no-adapter", action="store_true", help="leave out the adapter even if there is one")
 
     check = command("check", "check", "compare the engine with the stock model, layer by layer; exit 1 if they differ")

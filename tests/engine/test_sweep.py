@@ -130,7 +130,7 @@ def test_a_reply_of_no_tokens_is_refused_by_sweeps_and_exported_cuts(vlm, images
     with pytest.raises(InputError, match="max_new_tokens is at least 1"):
         vlm.sweep(images, TEXT, [Cut(1)], 0)
     with pytest.raises(InputError, match="max_new_tokens is at least 1"):
-        CutModel(vlm, 1).generate(images, TEXT, 0)
+        CutModel(vlm, Cut(1)).generate(images, TEXT, 0)
 
 
 @on_one_family
@@ -145,4 +145,4 @@ def test_python_calls_see_the_picture_that_a_person_sees(vlm):
     for given, seen in ((sideways, upright), (hidden, Image.new("RGB", upright.size, "white")), (deep, grey)):
         assert torch.equal(vlm.states([given], TEXT).image, vlm.states([seen.convert("RGB")], TEXT).image)
     assert torch.equal(*(vlm.sweep([image], TEXT, [Cut(2)], 1)[0].first_logits for image in (sideways, upright)))
-    assert len(set(CutModel(vlm, 2).generate_batch([([sideways], TEXT), ([upright], TEXT)], 6))) == 1
+    assert len(set(CutModel(vlm, Cut(2)).generate_batch([([sideways], TEXT), ([upright], TEXT)], 6))) == 1

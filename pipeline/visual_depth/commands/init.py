@@ -1,14 +1,61 @@
-"""Writes the demo's config, comments and all."""
+"""Writes a config: a short one that looks for a saving on a user's model and data, or else the demo's."""
 
+import re
+import unicodedata
 from pathlib import Path
 from shlex import quote
 
+import yaml
+
 from visual_depth.errors import InputError
-from visual_depth.study.bundle import DEMO
+from visual_depth.spec.entries import Model
+from visual_depth.study.bundle import DEMO, load_config
+from visual_depth.study.sources import StudyDataset, StudyModel
+from visual_depth.tasks.recognise import recognised
+
+LIMIT = 500
+SHORT = """\
+models:
+  - {model}
+datasets:
+  - {dataset}
+    limit: {limit}  # a seeded draw; `plan` says if that is too few to confirm a setting
+    stages: [methods]
+methods: auto  # every built-in method that suits the model
+recommendation: {{retain: 0.95}}  # the share of the unchanged model's quality to keep
+"""
 
 
-def main(path: Path) -> None:
+def main(path: Path, model: str | None, data: str | None) -> None:
     if path.exists():
         raise InputError(f"{path} exists already: name another file")
-    path.write_bytes(DEMO.read_bytes())
-    print(f"Wrote {path}. Edit it, then: visual-depth run --config {quote(str(path))}")
+    option = f"--config {quote(str(path))}"
+    if model is None and data is None:
+        path.write_bytes(DEMO.read_bytes())
+        print(f"Wrote {path}. Edit it, then: visual-depth run {option}")
+        return
+    if not (model and data):
+        raise InputError("give both --model and --data, or neither for the demo's config")
+
+    dataset, entry = recognised(data), {"name": _name(Path(model).resolve().name, "model"), "source": model}
+    dataset["name"] = _name(dataset["name"], "data")
+    StudyModel(Model(**entry)).check_against_checkpoint()
+    path.write_text(SHORT.format(model=_yaml(entry, True), dataset=_yaml(dataset, False), limit=LIMIT), "utf-8")
+    print(f"Wrote {path}.")
+    # After writing it, since what a reader asks for, such as `columns:`, goes into that file.
+    config = load_config(path)
+    print(StudyDataset(config.datasets[0], config.seed).survey.describe(dataset["name"]))
+    steps = {"preview": "the first samples, as the model gets them", "plan": "the time that it will take"}
+    print("Next:", *(f"  visual-depth {step} {option}   # {what}" for step, what in steps.items()), sep="\n")
+    print(f"  visual-depth run {option}")
+
+
+def _name(text: str, otherwise: str) -> str:
+    """One that can name a folder."""
+    letters = (each if each.isalnum() or unicodedata.category(each)[0] == "M" or each in "._" else " " for each in text)
+    return re.sub(r"^\W+", "", "-".join("".join(letters).lower().split()))[:60] or otherwise
+
+
+def _yaml(entry: dict[str, str], on_one_line: bool) -> str:
+    text = yaml.safe_dump(entry, default_flow_style=on_one_line, sort_keys=False, allow_unicode=True, width=2**20)
+    return text.strip().replace("\n", "\n    ")

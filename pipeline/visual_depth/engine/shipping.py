@@ -1,4 +1,4 @@
-"""Running an exported cut."""
+"""Running an exported setting."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +15,11 @@ from visual_depth.engine.merging import merge_adapter
 from visual_depth.engine.vlm import VLM
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import checkpoint_files
+from visual_depth.methods import own
 from visual_depth.methods.cut import Cut
+from visual_depth.methods.method import Method
+from visual_depth.methods.registry import built_in, from_entry
+from visual_depth.spec import plugins
 from visual_depth.spec.requests import Request, Turn
 from visual_depth.spec.strategies import Greedy, Strategy
 from visual_depth.store.adapter_record import read_record
@@ -24,14 +28,16 @@ from visual_depth.tasks.posing import check_question
 from visual_depth.tasks.prompts import Wording, forms_of, likeliest
 from visual_depth.tasks.sample import Sample
 
+Place = str | PathLike[str]
 LOADING = ("revision", "base_revision", "dtype", "processor", "quantization")
 
 
 class CutModel:
-    """A model whose image tokens leave after `cut` layers."""
+    """A model that runs one setting of a method."""
 
-    def __init__(self, vlm: VLM, cut: int, asking: Mapping[str, Any] | None = None) -> None:
-        self.cut = cut
+    def __init__(self, vlm: VLM, method: Method, asking: Mapping[str, Any] | None = None) -> None:
+        self.method = method
+        self.cut = method.layer if isinstance(method, Cut) else None
         self._vlm, self._asking = vlm, asking or {}
         self._wording = Wording.of(self._asking)
 
@@ -51,7 +57,7 @@ class CutModel:
         return self.replies(self._as_studied(*each) for each in questions)
 
     def replies(self, asked: Iterable[tuple[Turn, Strategy]]) -> list[str]:
-        system, method = self._wording.system, Cut(self.cut)
+        system, method = self._wording.system, self.method
         requests = [Request(replace(turn, system=system), method, strategy) for turn, strategy in asked]
         return [reply.text for reply in replies_to(self._vlm, requests)]
 
@@ -68,11 +74,15 @@ class CutModel:
 
 
 def load_cut(
-    folder: str | PathLike[str], *, source: str | PathLike[str] | None = None, device: str = "auto"
+    folder: Place, *, source: Place | None = None, device: str = "auto", code: Place | Sequence[Place] = ()
 ) -> CutModel:
-    """Loads what `visual-depth export` wrote. `source` says where a local base model has moved to."""
+    """Loads what `visual-depth export` wrote.
+
+    `source` says where a local base model has moved to. `code` names the files or modules of a method of your own.
+    """
     folder = Path(folder).expanduser()
     record = read_record(folder)
+    method = _method(record, [code] if isinstance(code, str | PathLike) else code)
     source = str(source or record["source"])
     if record.get("fingerprint") and fingerprint(checkpoint_files(source)) not in (None, record["fingerprint"]):
         raise InputError(f"{folder} was made for other weights: the files in {source} are not those that were studied")
@@ -80,4 +90,23 @@ def load_cut(
     checked_record(vlm, folder)
     if (folder / "adapter_config.json").exists():
         merge_adapter(vlm.model, folder)
-    return CutModel(vlm, record["cut"], record.get("asking"))
+    return CutModel(vlm, method, record.get("asking"))
+
+
+def _method(record: Mapping[str, Any], code: Sequence[Place]) -> Method:
+    """A folder may come from anyone, so no code runs but what the caller names."""
+    if "cut" in record:
+        return Cut(record["cut"])
+    given = {plugins.source_hash(plugins.load(str(each))): each for each in code}
+
+    def find(use: str) -> type[Method]:
+        origin, _, name = use.rpartition(":")
+        if not origin:
+            return built_in(name)
+        if not given:
+            raise InputError(f"{name} is a method of your own. Name its code: load_cut(folder, code={origin!r})")
+        if (studied := record.get("sources", {}).get(name)) not in given:
+            raise InputError(f"none of the given code is the {origin} that was studied: was it edited since?")
+        return own.find(f"{given[studied]}:{name}")
+
+    return from_entry(record["method"], find)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from visual_depth.families.cells import pooled, square
@@ -10,6 +11,9 @@ from visual_depth.families.cells import pooled, square
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
+
+# Images, and options for the processor.
+Shrunk = tuple[Sequence["Image"], dict[str, Any]]
 
 
 class Features(NamedTuple):
@@ -47,7 +51,7 @@ class Family:
     vision_inputs: tuple[str, ...] = ("pixel_values",)
     # Whether an image token also sees the later tokens of its own image.
     images_attend_both_ways = False
-    # A family that defines `shrunk` or `tower_attention` sets the reason for its absence to None.
+    # A family that defines `shrunk`, `shrinker` or `tower_attention` sets the reason for its absence to None.
     why_fixed_resolution: str | None = "its processor scales every image to one size"
     why_no_tower_attention: str | None = "its family does not say where to read the vision tower's attention"
 
@@ -65,7 +69,14 @@ class Family:
 
     def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
         """Such that the tower sees each side of an image at about `scale` of what it would have."""
-        raise NotImplementedError(self.why_fixed_resolution)
+        if not (shrinker := self.shrinker(pictures, processor, scale)):
+            raise NotImplementedError(self.why_fixed_resolution)
+        images, options = shrinker(pictures.images)
+        return pictures._replace(images=images).with_options(**options)
+
+    def shrinker(self, pictures: Pictures, processor: Any, scale: float) -> partial[Shrunk] | None:
+        """`shrunk`, where that depends on the images. An export prints the function, so it must stand alone."""
+        return None
 
     def tower_attention(self, model: Any) -> Any:
         """The attention module of the last layer of the tower whose output is used."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from visual_depth.families.cells import grid, square
-from visual_depth.families.family import Family, Pictures, feature_layer, one_matrix
+from visual_depth.families.family import Family, Pictures, Shrunk, feature_layer, one_matrix
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -27,6 +28,7 @@ class LlavaNext(Llava):
     model_types: tuple[str, ...] = ("llava_next",)
     vision_inputs: tuple[str, ...] = ("pixel_values", "image_sizes")
     why_fixed_resolution = None
+    tiles_several = True
 
     def cells(self, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         import torch
@@ -42,16 +44,9 @@ class LlavaNext(Llava):
             pieces += [square(per_tile), grid(rows, (len(marks) - per_tile) // rows - 1 if rows else 0, separated=True)]
         return pieces
 
-    def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
-        """By smaller images, which take smaller grids of tiles. The grids on offer are fixed in the model's config."""
-        from transformers.image_processing_utils import select_best_resolution
-
-        def smaller(image: Image) -> Image:
-            height, width = select_best_resolution(image.size[::-1], processor.image_processor.image_grid_pinpoints)
-            factor = scale * min(1, height / image.height, width / image.width)
-            return image.resize((max(1, int(factor * image.width)), max(1, int(factor * image.height))))
-
-        return pictures._replace(images=[smaller(image) for image in pictures.images])
+    def shrinker(self, pictures: Pictures, processor: Any, scale: float) -> partial[Shrunk]:
+        grids = [list(each) for each in processor.image_processor.image_grid_pinpoints]
+        return partial(smaller, scale=scale, grids=grids, tiles_several=self.tiles_several)
 
     def per_token(self, model: Any, pixels: Mapping[str, Tensor], tiles: Sequence[Tensor], tokens: int) -> Tensor:
         import torch
@@ -72,3 +67,17 @@ class LlavaNext(Llava):
 
     def _packing(self, config: Any) -> dict[str, Any]:
         return {"vision_feature_select_strategy": config.vision_feature_select_strategy}
+
+
+def smaller(images: Sequence[Image], scale: float, grids: list[list[int]], tiles_several: bool) -> Shrunk:
+    """Smaller images take smaller grids of tiles. The grids on offer are fixed in the model's config."""
+    from transformers.image_processing_utils import select_best_resolution
+
+    if len(images) > 1 and not tiles_several:  # Each is one tile already, and would only be blurred.
+        return images, {}
+    resized = []
+    for image in images:
+        height, width = select_best_resolution(image.size[::-1], grids)
+        factor = scale * min(1, height / image.height, width / image.width)
+        resized.append(image.resize((max(1, int(factor * image.width)), max(1, int(factor * image.height)))))
+    return resized, {}

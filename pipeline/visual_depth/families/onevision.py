@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from visual_depth.families.cells import square
-from visual_depth.families.family import Pictures
 from visual_depth.families.llava import LlavaNext
 
 if TYPE_CHECKING:
@@ -16,16 +15,13 @@ if TYPE_CHECKING:
 class LlavaOnevision(LlavaNext):
     model_types = ("llava_onevision",)
     vision_inputs = ("pixel_values", "image_sizes", "batch_num_images")
+    tiles_several = False
 
     def cells(self, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         if (images := len(inputs["image_sizes"])) == 1:
             return super().cells(model, inputs)
         tokens = int((inputs["input_ids"] == model.config.image_token_id).sum())
         return [square(tokens // images - 1, after=1)] * images
-
-    def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
-        """Each of several images is one tile already, and would only be blurred."""
-        return super().shrunk(pictures, processor, scale) if len(pictures.images) == 1 else pictures
 
     def _tile_counts(self, config: Any, sizes: Tensor) -> list[int]:
         return super()._tile_counts(config, sizes) if len(sizes) == 1 else [1] * len(sizes)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from visual_depth.families.cells import grid
-from visual_depth.families.family import Family, Pictures, one_matrix
+from visual_depth.families.family import Family, Pictures, Shrunk, one_matrix
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -23,20 +24,10 @@ class QwenVL(Family):
         merged = inputs["image_grid_thw"][:, 1:] // model.config.vision_config.spatial_merge_size
         return [grid(rows, columns) for rows, columns in merged.tolist()]
 
-    def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
-        """By smaller images, under a lower limit that keeps the processor from enlarging them again."""
-        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
-
+    def shrinker(self, pictures: Pictures, processor: Any, scale: float) -> partial[Shrunk]:
         limits = pictures.option("size", processor)
         token = pictures.option("patch_size", processor) * pictures.option("merge_size", processor)
-
-        def smaller(image: Image) -> Image:
-            sides = smart_resize(image.height, image.width, token, limits["shortest_edge"], limits["longest_edge"])
-            height, width = (token * max(1, int(scale * side / token + 0.5)) for side in sides)
-            return image.resize((width, height))
-
-        size = {"shortest_edge": token**2, "longest_edge": limits["longest_edge"]}
-        return pictures._replace(images=[smaller(image) for image in pictures.images]).with_options(size=size)
+        return partial(smaller, scale=scale, token=token, least=limits["shortest_edge"], most=limits["longest_edge"])
 
     def tower_attention(self, model: Any) -> Any:
         return model.model.visual.blocks[-1].attn
@@ -62,3 +53,15 @@ class QwenVL(Family):
 
     def rotary(self, decoder: Any, layer: int, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         return decoder.rotary_emb(hidden, positions.permute(2, 0, 1))
+
+
+def smaller(images: Sequence[Image], scale: float, token: int, least: int, most: int) -> Shrunk:
+    """Under a lower limit that keeps the processor from enlarging them again."""
+    from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+    resized = []
+    for image in images:
+        sides = smart_resize(image.height, image.width, token, least, most)
+        height, width = (token * max(1, int(scale * side / token + 0.5)) for side in sides)
+        resized.append(image.resize((width, height)))
+    return resized, {"size": {"shortest_edge": token**2, "longest_edge": most}}

@@ -1,17 +1,19 @@
-"""The file that says which model and cut an adapter or an export belongs to."""
+"""The file that says which model and setting an adapter or an export belongs to."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from visual_depth.errors import InputError
-from visual_depth.store.parquet import FORMAT_VERSION
 
 RECORD = "visual_depth.json"
+# Releases that read version 1 know only cuts, and would leave out a system prompt without a word.
+VERSION = 2
 
 
 def write_record(folder: Path, **fields: Any) -> None:
-    (folder / RECORD).write_text(json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=2))
+    version = VERSION if "method" in fields or fields.get("asking", {}).get("system") else 1
+    (folder / RECORD).write_text(json.dumps({"format_version": version, **fields}, indent=2))
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -19,6 +21,6 @@ def read_record(folder: Path) -> dict[str, Any]:
         record = json.loads((folder / RECORD).read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{folder} has no readable {RECORD}: {error}") from None
-    if record["format_version"] > FORMAT_VERSION:
+    if record["format_version"] > VERSION:
         raise InputError(f"{folder} was written by a newer visual-depth: upgrade to read it")
     return record

@@ -1,0 +1,1 @@
+"""Making a folder that runs one setting of a study."""

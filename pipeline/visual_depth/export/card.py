@@ -1,0 +1,108 @@
+"""An export's README: what was measured, the prompt, and the lines that run it."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from visual_depth.export.choice import Choice
+from visual_depth.export.results import Results
+from visual_depth.spec.names import ALL_TASKS, BASE, OUTPUT_METRICS
+from visual_depth.spec.requests import Turn
+from visual_depth.store.parquet import Row
+from visual_depth.study import layout
+from visual_depth.study.layout import table_path
+from visual_depth.tasks.prompts import Wording, forms_of
+from visual_depth.tasks.sample import Sample
+
+if TYPE_CHECKING:
+    from visual_depth.export.any_engine import AnyEngine
+
+
+def card(results: Results, choice: Choice, record: Mapping[str, Any], folder: Path, engine: "AnyEngine | None") -> str:
+    environment = Environment(
+        loader=PackageLoader("visual_depth.export"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"repr": repr, "code": _code, "share": "{:.1%}".format}
+    run, asking = results.runs(choice.stage)[0], record["asking"]
+    samples = results.root / layout.path(layout.SAMPLES, dataset=run["settings"]["dataset"], split="evaluation")
+    asks = any(pl.read_parquet(samples, columns=["question"], glob=False)["question"])
+    return environment.get_template("card.md").render(
+        model=results.model,
+        label=choice.label,
+        has_adapter=choice.adapter is not None,
+        record=record,
+        asking=asking,
+        turn=asking.get("task") and _example_turn(asking, asks),
+        asks=asks,
+        folder=str(folder),
+        code=_code_files(record.get("method", {})),
+        engine=engine,
+        device=run["models"][results.model].get("device"),
+        packages=run["packages"],
+        verdict=verdict(results, choice),
+        scores=_scores(results, choice),
+        costs=_costs(results, choice),
+    )
+
+
+def verdict(results: Results, choice: Choice) -> Row | None:
+    """The study's row that confirms it, with the promise that was asked for."""
+    table = table_path("best_setting" if choice.stage == "methods" else "recommendation")
+    if not results.is_sound(table):
+        return None
+    keys = choice.keys if choice.stage == "methods" else {"adapted": False} | choice.keys
+    rows = results.rows(table).filter("confirmed", dataset=results.dataset or ALL_TASKS, **keys).to_dicts()
+    return results.provenance(table)["settings"] | rows[0] if rows else None
+
+
+def _scores(results: Results, choice: Choice) -> list[Row]:
+    summary, controls = (layout.stage_tables(choice.stage)[name] for name in ("summary", "controls"))
+    if not (results.is_sound(summary) and results.is_sound(controls)):
+        return []
+    keys = ["dataset", "metric", "against"]
+    base = results.rows(controls).filter(control=BASE).select(*keys, base="mean")
+    own = results.rows(summary).filter(
+        pl.col("dataset").is_in(results.datasets), ~pl.col("metric").is_in(OUTPUT_METRICS), **choice.keys
+    )
+    # Agreement with base is shown only where there is no truth.
+    own = own.filter(pl.col("against") == pl.col("against").max().over("dataset"))
+    return own.join(base, on=keys, maintain_order="left").to_dicts()
+
+
+def _costs(results: Results, choice: Choice) -> list[Row]:
+    """Base's, and then the setting's."""
+    if choice.stage != "methods":
+        return []
+    rows = results.rows(layout.path(layout.METHOD_COSTS, model=results.model, dataset=results.dataset))
+    return [rows.filter(setting=label).row(0, named=True) for label in (BASE, choice.label)]
+
+
+def _example_turn(asking: Mapping[str, Any], asks: bool) -> Turn:
+    task = asking["task"]
+    options = ("{first option}", "{second option}") if task == "choice" else ()
+    sample = Sample("", (), "{question}" * asks, options, (), "")
+    return Wording.of(asking).turn(sample, forms_of(sample, task)[0])
+
+
+def _code_files(entry: Any) -> list[str]:
+    """The user's own, as the config named them."""
+    if not isinstance(entry, dict | list):
+        return []
+    own = [entry.get("use", "").rpartition(":")[0]] if isinstance(entry, dict) else []
+    within = (file for part in (entry.values() if isinstance(entry, dict) else entry) for file in _code_files(part))
+    return sorted({*own, *within} - {""})
+
+
+def _code(text: str) -> str:
+    """A span in which Markdown leaves a user's text alone."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    space = " " * ("`" in text)
+    return f"{fence}{space}{' '.join(text.splitlines())}{space}{fence}"
