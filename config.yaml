@@ -17,14 +17,14 @@ datasets:
     limit: 7              # evaluation samples
     train_limit: 8        # distillation samples; without them, no recovery or decoding
     max_new_tokens: 24
-    stage_limits: {substitution: 3, decoding: 3}
+    stage_limits: {substitution: 3, decoding: 3, methods: 3}
   - name: charts
     format: demo
     task: short
     limit: 8
     train_limit: 8
     max_new_tokens: 8
-    stage_limits: {substitution: 2, decoding: 3}
+    stage_limits: {substitution: 2, decoding: 3, methods: 4}
   - name: shapes
     format: demo
     task: choice
@@ -32,6 +32,12 @@ datasets:
     max_new_tokens: 8
     stages: [geometry, truncation, cost, reasoning]
     stage_limits: {reasoning: 3}
+
+# Other ways to spend less on an image; `auto` is all of them. Your own file runs none unless it has this key.
+methods:
+  - {use: KeepRandom, share: [0.5, 0.25]}
+  - {use: FastV, share: [0.5, 0.25]}
+  - {use: Resolution, scale: [0.5, 0.25]}
 
 # The rest are the defaults.
 geometry: {keep_activations: true}       # false: each shard is deleted once it is measured

@@ -40,7 +40,7 @@ def train(vlm, examples, steps, restore=None, save=None, dropout=0.1, **settings
             distiller.step(examples)
         if save:
             distiller.save(save / "checkpoint")
-            save_adapter(vlm, adapted, save / "adapter", 2, vlm.model.name_or_path)
+            save_adapter(vlm, adapted, save / "adapter", Cut(2), vlm.model.name_or_path)
         adapted.eval()
         return distiller.losses, target_logits(vlm.decoder, examples, Cut(2)).detach().cpu()
 

@@ -31,7 +31,7 @@ def made_up(models=None, datasets=DEMO, n=8, truth=True):
     for (model, layers), (dataset, task) in product((models or {"smolvlm-256m": 30}).items(), datasets.items()):
         pair = {"model": model, "dataset": dataset, "task": task, "n": n}
         against = ["base", "truth"] if truth else ["base"]
-        for make in (_geometry, _truncation, _substitution, _recovery, _frontier, _reasoning):
+        for make in (_geometry, _truncation, _substitution, _recovery, _frontier, _reasoning, _methods):
             for table, mean, keys in make(layers, task, against):
                 spread = 0.25 * mean * abs(1 - mean) if mean <= 1 else 0.08 * mean
                 rows[table].append(pair | {"mean": mean, "low": mean - spread, "high": mean + spread} | keys)
@@ -134,3 +134,22 @@ def _reasoning(layers, task, against):
             yield "controls/reasoning", CEILING[side] * level, keys | {"control": control, "cut": layers}
     for side in against:
         yield "controls/reasoning", 0.25, {"control": "chance", "metric": "choice_match", "against": side}
+
+
+def _methods(layers, task, against):
+    settings = [("base", False, 1.0, 0), *(("Resolution", False, share, 0.1) for share in (0.25, 0.5))]
+    settings += [("_Own", adapted, share, 0.3 - 0.3 * adapted) for adapted in (False, True) for share in (0.4, 0.8)]
+    for method, adapted, share, lag in settings:
+        keys = {
+            "method": method,
+            "adapted": adapted,
+            "setting": f"{method}({share}, {adapted})" if share < 1 else method,
+        }
+        yield "method_costs", 0, keys | {"gflops": 200 * share, "vision_gflops": 20.0, "latency_ms": 3000 * share}
+        for side in against:
+            scored = {"metric": MAIN_METRIC[task], "against": side}
+            if method == "base":
+                for control, level in LEVELS.items():
+                    yield "controls/methods", CEILING[side] * level, scored | {"control": control}
+            else:
+                yield "methods", CEILING[side] * (share**0.5 - lag), scored | keys

@@ -132,6 +132,15 @@ def test_the_frontier_prices_each_method_at_its_cut():
     assert "Cut + adapter" not in legend(draw("frontier", tables | {"recovery": tables["recovery"].clear()}))
 
 
+def test_methods_stand_at_their_own_costs_with_the_frontier_ringed():
+    flops, seconds, decoder, *_ = draw("methods", made_up(datasets=SHAPES)).axes
+    assert points(flops, "Resolution (baseline)") == pytest.approx(np.array([[50, 0.4], [100, 0.5**0.5 - 0.1]]))
+    assert points(seconds, "_Own")[:, 0] == pytest.approx([1.2, 2.4])
+    assert points(decoder, "Base (unmodified)").tolist() == [[180, 1]]
+    ringed = sorted(points(flops, "On the frontier").tolist())
+    assert np.array(ringed) == pytest.approx(np.array([[50, 0.4], *points(flops, "_Own+adapter")]))
+
+
 def test_reasoning_sets_chains_against_direct_answers():
     sections, *_, accuracy, _ = draw("reasoning", made_up()).axes
     assert points(sections, "Summary")[1, 1] == pytest.approx(rise(15, 30, -0.2))

@@ -1,23 +1,22 @@
 import json
 import subprocess
 import sys
-from dataclasses import asdict
 
 import pytest
 
 import visual_depth
 from visual_depth import Cut, FastV, InputError, Resolution, ShortV, Then
-from visual_depth.families.registry import FAMILIES
 from visual_depth.methods.method import steps_of
-from visual_depth.methods.registry import BUILT_IN, as_entry, from_entry, suited_settings
+from visual_depth.methods.registry import BUILT_IN, as_entry, from_entry
+from visual_depth.methods.sweeps import settings_of
 from visual_depth.spec.requests import Trace
 
 
 @pytest.mark.parametrize("layers", [2, 4, 30, 80])
 def test_every_range_fits_the_depth_and_survives_json_under_labels_of_its_own(layers):
-    named, left_out = suited_settings(FAMILIES["idefics3"], layers)
+    named = [setting for name in BUILT_IN for setting in settings_of({"use": name}, layers)]
     settings = [setting.with_layer_order(range(layers, 0, -1)) for setting in named]
-    assert not left_out and {type(each) for each in settings} == set(BUILT_IN.values())
+    assert {type(each) for each in settings} == set(BUILT_IN.values())
     assert [each.label for each in settings] == [each.label for each in named]
     assert len({each.label for each in settings}) == len(settings)
     for setting in settings:
@@ -31,10 +30,17 @@ def test_labels_show_the_first_parameter_and_what_else_was_set():
     assert (FastV(0.5).label, both.label) == ("FastV(0.5)", "Resolution(0.5)+FastV(0.25, layer=3)+ShortV(1)")
 
 
-def test_what_is_left_out_has_a_reason():
-    settings, left_out = suited_settings(FAMILIES["llava"], 32)
-    assert left_out.keys() == {"Resolution", "Then"} and "one size" in left_out["Resolution"]
-    assert Cut(16) in settings and not any(each.image_steps() for each in settings)
+def test_lists_are_swept_and_the_range_fills_in_what_is_missing():
+    assert settings_of({"use": "FastV", "share": [0.5, 0.25], "layer": [1, 3]}, 4) == [
+        *(FastV(0.5, 1), FastV(0.5, 3), FastV(0.25, 1), FastV(0.25, 3))
+    ]
+    assert settings_of({"use": "FastV", "layer": 3}, 4) == [FastV(share, 3) for share in (0.75, 0.5, 0.25, 0.1)]
+    assert settings_of({"use": "ShortV", "frozen": [1, 2], "order": [4, 2]}, 4) == [
+        ShortV(1, (4, 2)),
+        ShortV(2, (4, 2)),
+    ]
+    both = {"use": "Then", "first": {"use": "Resolution", "scale": 0.5}, "second": {"use": "Cut", "layer": [1, 2]}}
+    assert settings_of(both, 4) == [Then(Resolution(0.5), Cut(1)), Then(Resolution(0.5), Cut(2))]
 
 
 @pytest.mark.parametrize(
@@ -70,11 +76,12 @@ def test_planning_methods_imports_no_torch():
     program = (
         "import sys\n"
         "from visual_depth.families.registry import FAMILIES\n"
-        "from visual_depth.methods.method import check_suits\n"
-        "from visual_depth.methods.registry import suited_settings\n"
+        "from visual_depth.methods.method import why_unsuited\n"
+        "from visual_depth.methods.registry import BUILT_IN\n"
+        "from visual_depth.methods.sweeps import settings_of\n"
         "for family in FAMILIES.values():\n"
-        "    for setting in suited_settings(family, 2).settings:\n"
-        "        check_suits(setting.with_layer_order([1, 2]), family, 2)\n"
+        "    for setting in (each for name in BUILT_IN for each in settings_of({'use': name}, 2)):\n"
+        "        why_unsuited(setting.with_layer_order([1, 2]), family, 2)\n"
         "sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -84,4 +91,4 @@ def test_a_trace_survives_json(llava):
     from tiny_models import picture
 
     (reply,) = llava.sweep([picture(1)], "What?", [FastV(0.5)], 1)
-    assert Trace(**json.loads(json.dumps(asdict(reply.trace)))) == reply.trace
+    assert Trace.from_json(reply.trace.to_json()) == reply.trace

@@ -68,6 +68,7 @@ def test_the_tower_runs_once_and_a_cached_image_still_costs_what_it_did(tiny_fol
         vlm.model.model.visual.register_forward_hook(lambda *_: runs.append(1))
         traces.append([reply.trace for reply in vlm.sweep([picture(1)], TEXT, [Cut(1), VisionZip(0.5)], 1)])
     assert len(runs) == 1 and traces[0] == traces[1] and traces[1][0].vision_flops > 0
-    cost = measure(vlm, Turn((picture(1),), TEXT), VisionZip(0.5))
-    assert len(runs) == 2 and cost.vision_ms > 0
+    costs = measure(vlm, Turn((picture(1),), TEXT), [VisionZip(0.5), VisionZip(0.25)])
+    cost = costs[VisionZip(0.5)]
+    assert len(runs) > 1 and cost.vision_ms == costs[VisionZip(0.25)].vision_ms > 0
     assert cost.cache_bytes == sum(traces[0][1].keys) * 2 * 32 * vlm.model.dtype.itemsize

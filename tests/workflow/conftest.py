@@ -15,6 +15,7 @@ def finished(tiny_folder, tmp_path_factory):
             {"name": "my photos", "format": "demo", "limit": 2, "max_new_tokens": 5, "stages": ["truncation"]},
             {"name": "shapes", "format": "demo", "task": "choice", "limit": 3, "stages": ["truncation", "reasoning"]},
         ],
+        methods=["Resolution", {"use": "ShortV", "frozen": 2}],
         substitution={"step": 3},
         recovery={"cuts": [3], "rank": 2, "learning_rate": 0.02},
         reasoning={"cuts": ["50%"], "section_tokens": 4},

@@ -10,6 +10,7 @@ from visual_depth.errors import InputError
 from visual_depth.spec.config import parse_config
 from visual_depth.store.schemas import VARIANT_KEYS
 from visual_depth.study import layout, preflight
+from visual_depth.study.bundle import without_demo_methods
 from visual_depth.study.freshness import Freshness
 from visual_depth.study.jobs import Jobs
 from visual_depth.study.resources import Site
@@ -26,7 +27,8 @@ def readable_errors():
 
 
 with readable_errors():
-    study = Study(parse_config(config, origin=str(["config.yaml", *workflow.overwrite_configfiles][-1])))
+    values = without_demo_methods(config, workflow.overwrite_config if workflow.overwrite_configfiles else config)
+    study = Study(parse_config(values, origin=str(["config.yaml", *workflow.overwrite_configfiles][-1])))
     if workflow.is_main_process:
         preflight.check_config(study)
 
@@ -51,7 +53,7 @@ wildcard_constraints:
     stage="|".join(VARIANT_KEYS),
     split="evaluation|training",
     shard=r"\d+",
-    cut=r"\d+",
+    adapter="[^/]+",
 
 
 def at(path):

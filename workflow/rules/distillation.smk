@@ -1,4 +1,4 @@
-"""One adapter per model, dataset and cut."""
+"""One adapter per model, dataset and setting, such as a cut."""
 
 
 rule distil:
@@ -9,9 +9,9 @@ rule distil:
     params:
         job=arguments_for(layout.ADAPTER),
     log:
-        at("logs/distil/{model}/{dataset}/cut-{cut}.log"),
+        at("logs/distil/{model}/{dataset}/{adapter}.log"),
     benchmark:
-        at("logs/distil/{model}/{dataset}/cut-{cut}.tsv")
+        at("logs/distil/{model}/{dataset}/{adapter}.tsv")
     threads: model_threads()
     resources:
         **model_job(layout.ADAPTER),

@@ -58,3 +58,21 @@ rule cost:
         **model_job(layout.COSTS),
     shell:
         MODEL_COMMAND
+
+
+rule method_costs:
+    input:
+        inputs_for(layout.METHOD_COSTS),
+    output:
+        **files(layout.METHOD_COSTS),
+    params:
+        job=arguments_for(layout.METHOD_COSTS),
+    log:
+        at("logs/method_costs/{model}/{dataset}.log"),
+    benchmark:
+        at("logs/method_costs/{model}/{dataset}.tsv")
+    threads: model_threads(alone=True)
+    resources:
+        **model_job(layout.METHOD_COSTS),
+    shell:
+        MODEL_COMMAND

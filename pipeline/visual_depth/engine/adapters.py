@@ -1,4 +1,4 @@
-"""LoRA adapters on the decoder: standard peft folders that also name their base model and cut."""
+"""LoRA adapters on the decoder: standard peft folders that also name their base model and setting."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from visual_depth.errors import InputError
 from visual_depth.methods.cut import Cut
 from visual_depth.methods.method import Method
+from visual_depth.methods.registry import as_entry
 from visual_depth.store.adapter_record import read_record, write_record
 
 if TYPE_CHECKING:
@@ -35,9 +36,10 @@ def stored_adapter(vlm: VLM, folder: Path, methods: Collection[Method]) -> Itera
     """Attaches it for `methods`. It was trained for one, and serves no other."""
     from peft import PeftModel
 
-    trained_for = Cut(checked_record(vlm, folder)["cut"])
+    record = checked_record(vlm, folder)
     for method in methods:
-        if method != trained_for:
+        if not _purpose(method).items() <= record.items():
+            trained_for = record.get("method") or Cut(record["cut"])
             raise InputError(f"the adapter in {folder} was trained for {trained_for}, not for {method}")
     with _attached(vlm, PeftModel.from_pretrained(vlm.model, folder).eval()):
         yield
@@ -52,14 +54,18 @@ def _attached(vlm: VLM, adapted: Any) -> Iterator[Any]:
         vlm.model.eval()
 
 
-def save_adapter(vlm: VLM, adapted: Any, folder: Path, cut: int, source: str) -> None:
+def save_adapter(vlm: VLM, adapted: Any, folder: Path, method: Method, source: str) -> None:
     adapted.peft_config["default"].base_model_name_or_path = source
     adapted.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # An empty model card.
     # Four-bit weights have a signature of their own, so `load_cut` must load them as such.
     kind = getattr(getattr(vlm.model.config, "quantization_config", None), "bnb_4bit_quant_type", None)
     loading = {"quantization": kind, "dtype": str(vlm.model.dtype).removeprefix("torch.")} if kind == "nf4" else {}
-    write_record(folder, source=source, signature=vlm.signature, cut=cut, **loading)
+    write_record(folder, source=source, signature=vlm.signature, **_purpose(method), **loading)
+
+
+def _purpose(method: Method) -> dict[str, Any]:
+    return {"cut": method.layer} if type(method) is Cut else {"method": as_entry(method)}
 
 
 def checked_record(vlm: VLM, folder: Path) -> dict[str, Any]:

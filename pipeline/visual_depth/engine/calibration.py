@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from visual_depth.engine.generate import replies_to
-from visual_depth.errors import InputError
-from visual_depth.methods.shortv import ShortV
+from visual_depth.methods.shortv import ShortV, ranked_layers
 from visual_depth.spec.requests import Request, Turn
 from visual_depth.spec.strategies import Greedy
 
@@ -20,11 +19,7 @@ def layer_order(vlm: VLM, training_turns: Sequence[Turn]) -> tuple[int, ...]:
 
     An order that was found on the evaluation samples would flatter the method.
     """
-    turns = [turn for turn in training_turns if turn.images]
-    if not turns:
-        raise InputError("ranking the layers needs at least one training sample with an image")
-    divergence = dict.fromkeys(range(1, vlm.layers + 1), 0.0)
-    asked = [(layer, Request(turn, ShortV(1, (layer,)), Greedy(1), turn)) for turn in turns for layer in divergence]
-    for (layer, _), reply in zip(asked, replies_to(vlm, [request for _, request in asked]), strict=True):
-        divergence[layer] += reply.first_token_kl or 0.0
-    return tuple(sorted(divergence, key=divergence.__getitem__))
+    layers = range(1, vlm.layers + 1)
+    asked = [(layer, turn) for turn in training_turns if turn.images for layer in layers]
+    replies = replies_to(vlm, [Request(turn, ShortV(1, (layer,)), Greedy(1), turn) for layer, turn in asked])
+    return ranked_layers((layer, reply.first_token_kl or 0.0) for (layer, _), reply in zip(asked, replies, strict=True))

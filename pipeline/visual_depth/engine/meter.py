@@ -1,8 +1,10 @@
 """Measuring what a single method costs on this device."""
 
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -16,6 +18,8 @@ from visual_depth.spec.requests import Turn
 
 Result = TypeVar("Result")
 TIMED_STEPS = 4
+# The fastest of a few repeats leaves out warming up, which is a small part of any work that takes this long.
+TIMED_REPEATS, WARM_AFTER_MS = 2, 2000
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,24 @@ def measure_decoder(vlm: VLM, prompt: Prompt, method: Method) -> DecoderCost:
     return DecoderCost(first_token_ms, min(steps), prefilled.cache.nbytes)
 
 
-def measure(vlm: VLM, turn: Turn, method: Method) -> Cost:
-    """One setting alone, with the tower really run. The fastest of a few calls leaves out warming up."""
-    inputs = vlm.chat(turn, method.image_steps())
-    watched = reads_tower(method, vlm.layers)
-    prompt = vlm.encoder(inputs, watched)
-    vision_ms = timed(lambda: vlm.encoder.see(inputs, watched))[1] if turn.images else 0.0
-    return Cost(**vars(measure_decoder(vlm, prompt, method)), vision_ms=vision_ms)
+@torch.inference_mode()
+def measure(vlm: VLM, turn: Turn, methods: Iterable[Method]) -> dict[Method, Cost]:
+    """Each setting alone, and past every cache. Those that give the tower the same work share its timing."""
+    by_tower = defaultdict(list)
+    for method in methods:
+        by_tower[tuple(method.image_steps()), reads_tower(method, vlm.layers)].append(method)
+    costs = {}
+    for (image_steps, watched), alike in by_tower.items():
+        inputs = vlm.chat(turn, image_steps)
+        prompt = vlm.encoder(inputs, watched)
+        vision_ms = _fastest_ms(partial(vlm.encoder.see, inputs, watched)) if turn.images else 0.0
+        for method in alike:
+            repeats = [measure_decoder(vlm, prompt, method) for _ in range(TIMED_REPEATS)]
+            fastest = {key: min(vars(each)[key] for each in repeats) for key in vars(repeats[0])}
+            costs[method] = Cost(**fastest, vision_ms=vision_ms)
+    return costs
+
+
+def _fastest_ms(work: Callable[[], object]) -> float:
+    first = timed(work)[1]
+    return first if first > WARM_AFTER_MS else min(first, *(timed(work)[1] for _ in range(TIMED_REPEATS)))

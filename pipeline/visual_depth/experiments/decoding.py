@@ -17,7 +17,7 @@ def requests(case: Case, settings: Decoding, model: Outline) -> Iterator[Asked]:
             for name, repeat, strategy in _strategies(case, settings):
                 columns = {"cut": cut, "adapted": adapted, "strategy": name, "repeat": repeat}
                 yield question.ask(
-                    Cut(cut), columns, strategy=strategy, adapter=model.adapters[cut] if adapted else None
+                    Cut(cut), columns, strategy=strategy, adapter=model.adapter(Cut(cut)) if adapted else None
                 )
 
 

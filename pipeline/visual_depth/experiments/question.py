@@ -1,6 +1,6 @@
 """One sample put to the model in one form, and the requests that are made of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from visual_depth.experiments.cases import Case, turn_of
 from visual_depth.methods.cut import Cut
 from visual_depth.methods.method import Method
+from visual_depth.methods.registry import adapter_name
 from visual_depth.spec.jobs import Generating
 from visual_depth.spec.names import Form
 from visual_depth.spec.requests import Adapter, Request, Turn
@@ -19,8 +20,13 @@ class Outline(NamedTuple):
     """What can be known of a model without loading it."""
 
     layers: int
-    adapters: Mapping[int, Adapter]
-    """By the cut that each was trained for."""
+    adapters: Mapping[str, Adapter]
+    """By the name of each one's folder."""
+    layer_order: Sequence[int] = ()
+    """For the methods that need the layers ranked."""
+
+    def adapter(self, setting: Method) -> Adapter:
+        return self.adapters[adapter_name(setting)]
 
 
 class Asked(NamedTuple):

@@ -13,7 +13,7 @@ def requests(case: Case, settings: AtCuts, model: Outline) -> Iterator[Asked]:
         yield question.base(model, cut=model.layers, adapted=False)
         # An adapter that never sees the image shows what style alone earns.
         for control, cut in [("style_only", 0), *((None, cut) for cut in settings.cuts)]:
-            for adapter in (None, model.adapters[cut]):
+            for adapter in (None, model.adapter(Cut(cut))):
                 yield question.ask(
                     Cut(cut), {"control": control, "cut": cut, "adapted": bool(adapter)}, adapter=adapter
                 )

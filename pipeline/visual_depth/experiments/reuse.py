@@ -14,6 +14,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from visual_depth.errors import InputError
+from visual_depth.experiments.calibration import layer_order
 from visual_depth.experiments.cases import StoredSamples, turn_of
 from visual_depth.store import parquet
 from visual_depth.store.atomic import atomic
@@ -22,7 +23,7 @@ from visual_depth.store.replies import model_key
 from visual_depth.store.versions import RULE_VERSIONS, known_fault
 from visual_depth.tasks.prompts import forms_of
 
-RULES = ("activations", "distil", "cost")
+RULES = ("activations", "distil", "cost", "method_costs")
 FOLDER = "cache/earlier"
 UNFINISHED = "cache/unfinished"
 # What a job reads of base's generations.
@@ -87,6 +88,8 @@ def _seen(job: Job[Any]) -> Iterator[str]:
         sample = draw[index]
         turns = [turn_of(sample, form, job.settings).content for form in forms_of(sample, job.settings.task)]
         yield parquet.digest_of([sample.id, turns])
+    if order := layer_order(job.paths("calibration")):
+        yield str(order)
     for path in sorted(job.paths("generations")):
         rows = pq.read_table(path, columns=[*BASE_COLUMNS, "control"]).to_pylist()
         yield parquet.digest_of([row for row in rows if row["control"] == "base"])

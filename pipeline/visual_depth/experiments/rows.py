@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from visual_depth.experiments.question import Asked
-from visual_depth.spec.jobs import Generating
+from visual_depth.spec.jobs import Comparing, Generating
 from visual_depth.spec.names import SECTIONS
 from visual_depth.spec.requests import Reply
 from visual_depth.spec.strategies import Chain, Greedy
@@ -29,6 +29,7 @@ def rows_of(sample: Sample, answered: Sequence[tuple[Asked, Reply]], settings: G
                 "new_tokens": min(len(reply.token_ids) + 1, most),
                 "first_token_kl": reply.first_token_kl,
                 "letter_mass": reply.letter_mass,
+                "trace": reply.trace.to_json() if reply.trace and isinstance(settings, Comparing) else None,
             }
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from visual_depth.experiments.calibration import layer_order
 from visual_depth.experiments.cases import Case, StoredSamples
 from visual_depth.experiments.keys import key_of
 from visual_depth.experiments.question import Asked, Outline
-from visual_depth.spec.jobs import Generating
+from visual_depth.spec.jobs import Comparing, Generating
 from visual_depth.spec.requests import Adapter
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
@@ -31,7 +32,7 @@ class Shard:
         """From the job's stored inputs."""
         card = job.input("models")
         layers = pq.read_table(card, columns=["layers"])["layers"][0].as_py()
-        model = Outline(layers, dict(map(stored_adapter, job.paths("adapters"))))
+        model = Outline(layers, dict(map(stored_adapter, job.paths("adapters"))), layer_order(job.paths("calibration")))
         pinned = parquet.read_footer(card).provenance["models"][job.settings.model]
         return cls(job, StoredSamples(job.input("samples")), model, pinned)
 
@@ -43,7 +44,8 @@ class Shard:
     @property
     def store(self) -> ReplyStore:
         settings = self.job.settings
-        return ReplyStore(self.job.root, settings.model, settings.dataset, self.pinned, settings.loading)
+        priced = isinstance(settings, Comparing)
+        return ReplyStore(self.job.root, settings.model, settings.dataset, self.pinned, settings.loading, priced)
 
     def asked(self, indices: Sequence[int] | None = None) -> Iterator[tuple[Sample, list[Asked]]]:
         experiment = import_module(f"visual_depth.experiments.{self.job.rule}")
@@ -56,9 +58,9 @@ class Shard:
         return [key_of(each.request) for _, asked in self.asked() for each in asked]
 
 
-def stored_adapter(loss_curve: Path) -> tuple[int, Adapter]:
-    """The adapter that this file vouches for, and its cut."""
+def stored_adapter(loss_curve: Path) -> tuple[str, Adapter]:
+    """The adapter that this file vouches for, after its name."""
     provenance = parquet.read_footer(loss_curve).provenance
     settings = provenance["settings"]
     digest = parquet.digest_of([provenance["attachments"]["adapter_model.safetensors"], settings["alpha"]])
-    return settings["cut"], Adapter(loss_curve.parent, digest)
+    return loss_curve.parent.name, Adapter(loss_curve.parent, digest)

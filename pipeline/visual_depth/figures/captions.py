@@ -33,4 +33,9 @@ CAPTIONS: dict[str, str] = {
         "answers against the chain's conclusions. Read both beside the controls in the grey margin, and "
         "beside the share of sections that could not be parsed."
     ),
+    "methods": (
+        "Quality against cost for every setting of every method, with 95% intervals: up and to the left is better. "
+        "A ring marks a setting that no other beats in both. A method is worth having only where it rises above "
+        "the two baselines, random pruning and lower resolution. The last panel leaves out the vision tower."
+    ),
 }

@@ -70,8 +70,7 @@ class Curves:
     def draw(self, axes: Axes) -> None:
         axes.set(title=self.title, xlabel=self.xlabel, ylabel=self.ylabel)
         if not self.drawn:
-            axes.set(xticks=[], yticks=[])
-            axes.text(0.5, 0.5, "no values", color=GREY, ha="center", va="center", transform=axes.transAxes)
+            say_no_values(axes)
             return
         for curve in self.drawn:
             _draw_curve(axes, curve, band_alpha=0.12 if len(self.drawn) <= 5 else 0.07)
@@ -131,6 +130,11 @@ class Curves:
             axes.set_ylim(-0.6 * LINEAR_BELOW, top)
             axes.yaxis.set_minor_locator(NullLocator())
             axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+
+
+def say_no_values(axes: Axes) -> None:
+    axes.set(xticks=[], yticks=[])
+    axes.text(0.5, 0.5, "no values", color=GREY, ha="center", va="center", transform=axes.transAxes)
 
 
 def _draw_curve(axes: Axes, curve: Curve, band_alpha: float) -> None:

@@ -126,8 +126,12 @@ def _check_comparable(method: Method, part: object) -> None:
             )
 
 
+def why_unsuited(method: Method, family: Family, layers: int) -> str | None:
+    return method.unsuited(family) or (family.why_no_tower_attention if reads_tower(method, layers) else None)
+
+
 def check_suits(method: Method, family: Family, layers: int) -> None:
-    if reason := method.unsuited(family) or (reads_tower(method, layers) and family.why_no_tower_attention):
+    if reason := why_unsuited(method, family, layers):
         raise InputError(f"{method.label} does not suit this model: {reason}")
 
 

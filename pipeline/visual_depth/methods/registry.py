@@ -1,11 +1,11 @@
 """The built-in methods by name, and any setting as the JSON entry that names it."""
 
-from collections.abc import Callable, Mapping
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, fields
-from typing import Any, NamedTuple
+from typing import Any
 
 from visual_depth.errors import InputError, nearest
-from visual_depth.families.family import Family
 from visual_depth.methods.cut import Cut
 from visual_depth.methods.dart import Dart
 from visual_depth.methods.divprune import DivPrune
@@ -25,25 +25,10 @@ BUILT_IN: dict[str, type[Method]] = {
 }
 
 
-class Suited(NamedTuple):
-    settings: list[Method]
-    left_out: dict[str, str]
-    """Why, by the method's name."""
-
-
 def built_in(name: str) -> type[Method]:
     if name not in BUILT_IN:
         raise InputError(f"unknown method '{name}'; the nearest built-in one is '{nearest(name, BUILT_IN)}'")
     return BUILT_IN[name]
-
-
-def suited_settings(family: Family, layers: int) -> Suited:
-    """The range of every built-in method that suits a model."""
-    reasons = {each: each.unsuited(family) for method in BUILT_IN.values() for each in method.settings(layers)}
-    return Suited(
-        [setting for setting, reason in reasons.items() if not reason],
-        {type(setting).__name__: reason for setting, reason in reasons.items() if reason},
-    )
 
 
 def as_entry(setting: Method, name: Callable[[type[Method]], str] = lambda method: method.__name__) -> dict[str, Any]:
@@ -68,9 +53,25 @@ def from_entry(entry: Mapping[str, Any], find: Callable[[str], type[Method]] = b
     if "use" not in entry:
         raise InputError(f"{dict(entry)} names no method: add `use`")
     method, given = find(entry["use"]), {key: frozen(value) for key, value in entry.items() if key != "use"}
-    required = {field.name: field.default is field.default_factory is MISSING for field in fields(method)}
-    for key in sorted(given.keys() - required.keys()):
-        raise InputError(f"{entry['use']} has no parameter '{key}'; it has {', '.join(required) or 'none'}")
-    if missing := [key for key in required if required[key] and key not in given]:
+    check_parameters(method, given)
+    if missing := [key for key in required_parameters(method) if key not in given]:
         raise InputError(f"{entry['use']} needs {' and '.join(missing)}")
     return method(**given)
+
+
+def check_parameters(method: type[Method], given: Iterable[str]) -> None:
+    known = [field.name for field in fields(method)]
+    for key in given:
+        if key not in known:
+            raise InputError(f"{method.__name__} has no parameter '{key}'; it has {', '.join(known) or 'none'}")
+
+
+def required_parameters(method: type[Method]) -> list[str]:
+    return [field.name for field in fields(method) if field.default is field.default_factory is MISSING]
+
+
+def adapter_name(setting: Method) -> str:
+    """Of the folder of its adapter. A label may hold any character, so it is hashed."""
+    if type(setting) is Cut:
+        return f"cut-{setting.layer}"
+    return f"{type(setting).__name__.lower()}-{hashlib.sha256(setting.label.encode()).hexdigest()[:8]}"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from visual_depth.errors import InputError
@@ -52,3 +53,13 @@ class ShortV(Method):
         frozen = set(self.order[: self.frozen])
         changes = (layer for layer in range(1, layers + 1) if (layer in frozen) != (layer - 1 in frozen))
         return [Freeze(layer - 1, layer in frozen) for layer in changes]
+
+
+def ranked_layers(divergences: Iterable[tuple[int, float]]) -> tuple[int, ...]:
+    """From each sample's (layer, first token's KL with the image tokens frozen in that layer): the least first."""
+    totals: dict[int, float] = defaultdict(float)
+    for layer, divergence in divergences:
+        totals[layer] += divergence
+    if not totals:
+        raise InputError("ranking the layers needs at least one training sample with an image")
+    return tuple(sorted(totals, key=totals.__getitem__))

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_
 from visual_depth.errors import InputError
 from visual_depth.spec import settings
 from visual_depth.spec.entries import Dataset, Model
+from visual_depth.spec.method_entries import MethodEntries
 from visual_depth.spec.section import Section
 
 
@@ -23,6 +24,8 @@ class Config(Section):
     """Samples per model job."""
     models: Annotated[list[Model], Field(min_length=1)]
     datasets: Annotated[list[Dataset], Field(min_length=1)]
+    methods: MethodEntries = None
+    """`auto`, or a list such as `[{use: FastV, share: [0.5, 0.25]}]`. See [Methods](methods.md)."""
     geometry: settings.Geometry = settings.Geometry()
     truncation: settings.Truncation = settings.Truncation()
     substitution: settings.Substitution = settings.Substitution()

@@ -82,12 +82,37 @@ class Reasoning(AtCuts):
     section_tokens: int
 
 
+class Setting(Section):
+    """A method with its parameters filled in."""
+
+    label: str
+    entry: dict[str, Any]
+    """What `from_entry` rebuilds it from."""
+    sources: dict[str, str]
+    """The hash of the user's code behind each of its classes."""
+    calibrated: bool
+    """Whether it waits for the layers to be ranked."""
+    adapter: str | None = None
+    """The name of its adapter's folder."""
+
+
+class Comparing(Generating):
+    methods: list[Setting]
+
+
+class Pricing(OnModel, settings.Cost):
+    methods: list[Setting]
+
+
 class Measuring(OnPair):
     keep_activations: bool
 
 
 class Distilling(OnModel, settings.Training):
-    cut: int
+    """For a cut, or else for a `setting` of another method."""
+
+    cut: int | None = None
+    setting: Setting | None = None
 
 
 class Costing(OnModel, settings.Cost):
@@ -140,6 +165,9 @@ SETTINGS_OF: dict[str, type[Section]] = {
     "decoding": Decoding,
     "pruning": AtCuts,
     "cost": Costing,
+    "calibration": Generating,
+    "methods": Comparing,
+    "method_costs": Pricing,
     "score": Scoring,
     "tables": Tabling,
     "recommendation": Recommending,
@@ -156,4 +184,6 @@ GENERATING_RULES = {
     "decoding": "decoding",
     "cost": "pruning",
     "teacher": "teacher",
+    "calibration": "calibration",
+    "methods": "methods",
 }

@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-Stage = Literal["geometry", "substitution", "truncation", "recovery", "decoding", "cost", "reasoning"]
+Stage = Literal["geometry", "substitution", "truncation", "recovery", "decoding", "cost", "reasoning", "methods"]
 Task = Literal["caption", "short", "open", "choice", "benchmark"]
 Format = Literal["demo", "folder", "table", "blink", "chartqa", "flickr8k", "m3cot", "lmms-eval"]
 Split = Literal["evaluation", "training"]
@@ -18,6 +18,8 @@ SECTIONS = ("summary", "caption", "reasoning", "conclusion")
 MODALITIES = ("image", "text", "text_without_sink")
 # Stands for the dataset in the recommendation's rows that serve every dataset.
 ALL_TASKS = "all tasks"
+# The unchanged model, as a control and among settings.
+BASE = "base"
 
 MAIN_METRIC = {
     "caption": "semantic_similarity",

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -83,6 +84,13 @@ class Trace:
     """Of the tower and the projector, whether or not their output was at hand."""
     scoring_flops: int = 0
     """Of the method's own products."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Trace:
+        return cls(**json.loads(text))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ class BenchmarkScores:
         self._score = cache(lambda sample, text: benchmark_task(name).score(self._samples[sample]["doc"], text))
         self._members: dict[tuple, list[float]] = defaultdict(list)
         for shard in shards if self._first else ():  # A group may lie across two shards.
-            for row in pq.read_table(shard, columns=["sample", "text", *VARIANT]).to_pylist():
+            stored = [column for column in VARIANT if column in pq.read_schema(shard).names]
+            for row in pq.read_table(shard, columns=["sample", "text", *stored]).to_pylist():
                 self._members[self._key(row)].append(self._score(row["sample"], row["text"]))
 
     def of(self, row: Row) -> Row:
@@ -40,4 +41,4 @@ class BenchmarkScores:
         return {"image": first["image"], "benchmark_score_truth": self._of_group(members) if stands_here else None}
 
     def _key(self, row: Row) -> tuple:
-        return self._samples[row["sample"]]["group"], *(row[column] for column in VARIANT)
+        return self._samples[row["sample"]]["group"], *map(row.get, VARIANT)

@@ -10,7 +10,7 @@ import torch
 
 from visual_depth.engine.counting import count_flops
 from visual_depth.engine.encoder import Prompt
-from visual_depth.engine.meter import measure_decoder, timed
+from visual_depth.engine.meter import TIMED_REPEATS, measure_decoder, timed
 from visual_depth.engine.vlm import VLM
 from visual_depth.experiments.cases import StoredSamples, turn_of
 from visual_depth.methods.cut import Cut
@@ -24,7 +24,6 @@ from visual_depth.tasks.prompts import forms_of
 
 # (image tokens, text tokens, new tokens), and how many samples have them.
 TokenCounts = Counter[tuple[int, int, int]]
-TIMED_REPEATS = 2
 
 
 def run(job: Job[Costing]) -> None:

@@ -1,4 +1,4 @@
-"""Trains one cut's adapter on base's replies. A killed job goes on from its last checkpoint."""
+"""Trains one setting's adapter on base's replies. A killed job goes on from its last checkpoint."""
 
 import random
 import shutil
@@ -9,14 +9,15 @@ import pyarrow.parquet as pq
 import torch
 
 from visual_depth.engine.adapters import new_adapter, save_adapter
-from visual_depth.engine.chat import Inputs
 from visual_depth.engine.distiller import Distiller
-from visual_depth.engine.training import Example
+from visual_depth.engine.training import Example, ExampleInputs, example_inputs
 from visual_depth.engine.vlm import VLM
 from visual_depth.engine.waves import one_ahead
 from visual_depth.experiments import reuse
+from visual_depth.experiments.calibration import layer_order
 from visual_depth.experiments.cases import StoredSamples, turn_of
-from visual_depth.methods.cut import Cut
+from visual_depth.experiments.methods import trained_for
+from visual_depth.methods.method import Method
 from visual_depth.spec.jobs import Distilling
 from visual_depth.stages import interruption
 from visual_depth.stages.loaded_model import LoadedModel
@@ -31,12 +32,13 @@ SECONDS_BETWEEN_CHECKPOINTS = 60
 
 def run(job: Job[Distilling]) -> None:
     settings, draw, folder = job.settings, StoredSamples(job.input("samples")), job.output().parent
+    method = trained_for(settings, layer_order(job.paths("calibration")))
     model = LoadedModel(job, draw[0])
     torch.manual_seed(settings.seed)
     with new_adapter(model.vlm, settings.rank, settings.alpha, settings.dropout) as adapted:
-        distiller = Distiller(model.vlm.decoder, adapted, Cut(settings.cut), settings, settings.seed)
+        distiller = Distiller(model.vlm.decoder, adapted, method, settings, settings.seed)
         batches = _batches(len(draw), settings.epochs, settings.batch_size, settings.seed)
-        _train(job, model.vlm, distiller, batches)
+        _train(job, model.vlm, method, distiller, batches)
 
         steps_per_epoch = len(batches) // settings.epochs
         curve = [
@@ -45,7 +47,7 @@ def run(job: Job[Distilling]) -> None:
         ]
         remove_drafts(folder)
         with atomic(folder) as draft:
-            save_adapter(model.vlm, adapted, draft, settings.cut, model.source)
+            save_adapter(model.vlm, adapted, draft, method, model.source)
             attachments = {file.name: parquet.file_digest(file) for file in draft.iterdir()}
             parquet.write(draft / job.output().name, "loss", [curve], model.provenance | {"attachments": attachments})
     shutil.rmtree(reuse.unfinished_folder(job), ignore_errors=True)
@@ -57,14 +59,15 @@ def _batches(samples: int, epochs: int, size: int, seed: int) -> list[list[int]]
     return [order[start : start + size] for order in orders for start in range(0, samples, size)]
 
 
-def _train(job: Job[Distilling], vlm: VLM, distiller: Distiller, batches: list[list[int]]) -> None:
+def _train(job: Job[Distilling], vlm: VLM, method: Method, distiller: Distiller, batches: list[list[int]]) -> None:
     checkpoint = reuse.unfinished_folder(job) / "checkpoint.pt"
     if checkpoint.exists():
         distiller.restore(checkpoint)
     remaining, saved = batches[len(distiller.losses) :], time.monotonic()
     with interruption.deferred() as interrupted:
         report(job, f"training from step {len(distiller.losses) + 1} of {len(batches)}")
-        for _, examples in zip(with_progress(job, remaining, "steps"), _examples(job, vlm, remaining), strict=True):
+        steps = with_progress(job, remaining, "steps")
+        for _, examples in zip(steps, _examples(job, vlm, method, remaining), strict=True):
             distiller.step(examples)
             if interrupted() or time.monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS:
                 distiller.save(checkpoint)
@@ -73,15 +76,16 @@ def _train(job: Job[Distilling], vlm: VLM, distiller: Distiller, batches: list[l
                     interruption.stop()
 
 
-def _examples(job: Job[Distilling], vlm: VLM, batches: list[list[int]]) -> Iterator[list[Example]]:
+def _examples(job: Job[Distilling], vlm: VLM, method: Method, batches: list[list[int]]) -> Iterator[list[Example]]:
     settings, draw, targets = job.settings, StoredSamples(job.input("samples")), _targets(job, vlm)
 
-    def processed(index: int) -> tuple[Inputs, list[int]]:
+    def processed(index: int) -> tuple[ExampleInputs, list[int]]:
         sample = draw[index]
-        return vlm.chat(turn_of(sample, written_form(settings.task, sample), settings)), targets[sample.id]
+        turn = turn_of(sample, written_form(settings.task, sample), settings)
+        return example_inputs(vlm, method, turn), targets[sample.id]
 
     for batch in one_ahead(list(map(processed, batch)) for batch in batches):
-        yield [Example(vlm.encoder(inputs), target) for inputs, target in batch]
+        yield [Example.of(vlm, method, inputs, target) for inputs, target in batch]
 
 
 def _targets(job: Job[Distilling], vlm: VLM) -> dict[str, list[int]]:

@@ -6,7 +6,7 @@ from itertools import groupby
 import polars as pl
 import pyarrow as pa
 
-from visual_depth.measures import summaries
+from visual_depth.measures import comparisons, summaries
 from visual_depth.measures.intervals import summarise
 from visual_depth.measures.summaries import IS_VARIANT
 from visual_depth.spec.jobs import Tabling
@@ -55,6 +55,11 @@ def _generating(job: Job[Tabling], stage: str) -> None:
     controls = everything.filter(~IS_VARIANT).with_columns(stage=pl.lit(stage))
     all_columns = pl.DataFrame(SCHEMAS["controls"].empty_table())
 
+    if stage == "methods":
+        costs = job.read("costs", "method_costs")
+        variants = comparisons.priced(everything, costs)
+        _write(job, "costs", [costs.to_arrow()])
+        _write(job, "differences", _differences(by_pair, costs, seed))
     _write(job, "summary", [variants.to_arrow()])
     _write(job, "samples", (rows.filter(rows["control"].is_null()) for rows in _all_rows(job)))
     controls = pl.concat([all_columns, controls], how="diagonal_relaxed")
@@ -63,6 +68,11 @@ def _generating(job: Job[Tabling], stage: str) -> None:
         _write(job, "gaps", (summaries.by_gap(scores, seed).to_arrow() for scores in by_pair))
     if stage == "decoding":
         _write(job, "stability", [summaries.variation(variants).to_arrow()])
+
+
+def _differences(by_pair: list[pl.LazyFrame], costs: pl.DataFrame, seed: int) -> Iterator[pa.Table]:
+    for scores, own in zip(by_pair, costs.partition_by(*summaries.PAIR), strict=True):
+        yield from (rows.to_arrow() for rows in comparisons.at_equal_cost(scores.collect().lazy(), own, seed))
 
 
 def _summary(scores: pl.LazyFrame, stage: str, seed: int) -> pl.DataFrame:

@@ -4,11 +4,10 @@ A job writes each file once, under a name of its own, and never changes it. So a
 without locks, on NFS too.
 """
 
-import json
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,6 +52,8 @@ class ReplyStore:
     dataset: str
     pinned: Mapping[str, Any]
     loading: Loading
+    priced: bool = False
+    """If so, the replies of earlier releases count as absent, since they do not say what they cost."""
 
     @property
     def folder(self) -> Path:
@@ -107,6 +108,8 @@ class ReplyStore:
     ) -> Iterator[tuple[parquet.Footer, pa.Table]]:
         """A damaged file counts as absent, so its replies are computed again."""
         among, seen = pc.field("key").isin(pa.array(list(keys), pa.string())), set[Path]()
+        if self.priced:
+            among &= pc.match_substring(pc.field("trace"), "vision_flops")
         # A merge writes its file before it deletes the pieces, so listing again finds whatever vanished meanwhile.
         while paths := sorted(set(self.folder.glob("[!.]*.parquet")) - seen):
             seen.update(paths)
@@ -138,9 +141,9 @@ def keep_only(path: Path, keys: Collection[str]) -> None:
 
 
 def _row(key: str, reply: Reply) -> parquet.Row:
-    return {**vars(reply), "key": key, "trace": reply.trace and json.dumps(asdict(reply.trace))}
+    return {**vars(reply), "key": key, "trace": reply.trace and reply.trace.to_json()}
 
 
 def _reply(row: parquet.Row) -> Reply:
     trace = row.pop("trace")
-    return Reply(**row, trace=trace and Trace(**json.loads(trace)))
+    return Reply(**row, trace=trace and Trace.from_json(trace))

@@ -12,6 +12,7 @@ PAIR = {"model": TEXT, "dataset": TEXT, "task": TEXT}
 SAMPLE = {**PAIR, "sample": TEXT, "image": TEXT}
 SUMMARY = {"metric": TEXT, "mean": FLOAT, "low": FLOAT, "high": FLOAT, "n": INT}
 GAIN = {"gain": FLOAT, "gain_low": FLOAT, "gain_high": FLOAT}
+SETTING_COSTS = dict.fromkeys(("gflops", "flops_saved", "mean_image_tokens", "latency_ms", "latency_saved"), FLOAT)
 TENSOR = {"dtype": TEXT, "tokens": INT, "width": INT, "values": pa.large_binary()}
 
 # What tells one variant from another, in each stage that generates text.
@@ -22,6 +23,7 @@ VARIANT_KEYS = {
     "decoding": {"cut": INT, "adapted": BOOL, "strategy": TEXT},
     "cost": {"cut": INT, "method": TEXT},
     "reasoning": {"cut": INT, "regime": TEXT, "section": TEXT},
+    "methods": {"method": TEXT, "setting": TEXT, "adapted": BOOL},
 }
 # `control` is null for a stage's own variants, "base" for the reference, else the control's name.
 ANY_VARIANT = {"control": TEXT} | {key: kind for keys in VARIANT_KEYS.values() for key, kind in keys.items()}
@@ -78,7 +80,7 @@ _COLUMNS = {
     },
     "receipt": {"file": TEXT},
     "activations": {"sample": TEXT, "image": TEXT, "modality": TEXT, "layer": INT, **TENSOR},
-    "generations": {**SAMPLE, **ANY_VARIANT, **OUTPUT},
+    "generations": {**SAMPLE, **ANY_VARIANT, **OUTPUT, "trace": TEXT},
     "scores": {**SAMPLE, **ANY_VARIANT, **OUTPUT, **SCORES},
     "loss": {"step": INT, "epoch": INT, "loss": FLOAT},
     # From here on, the files of tables/, each named after its kind.
@@ -99,6 +101,18 @@ _COLUMNS = {
     "decoding": _summary_of("decoding"),
     "reasoning": _summary_of("reasoning"),
     "frontier": _summary_of("cost"),
+    "methods": _summary_of("methods") | {"retained": FLOAT, "on_frontier": BOOL, **SETTING_COSTS},
+    "method_differences": _summary_of("methods")
+    | {"gflops": FLOAT, "rival": TEXT, "rival_settings": TEXTS, "rival_shares": pa.list_(FLOAT)},
+    "method_costs": {
+        **PAIR,
+        **VARIANT_KEYS["methods"],
+        "n": INT,
+        **SETTING_COSTS,
+        **{f"{part}_gflops": FLOAT for part in ("vision", "scoring", "prefill", "decode")},
+        **dict.fromkeys(("cache_bytes", "vision_ms", "first_token_ms", "token_ms"), FLOAT),
+        **dict.fromkeys(("entry", "sources", "adapter"), TEXT),
+    },
     **{f"{stage}_samples": {**SAMPLE, **keys, **OUTPUT, **SCORES} for stage, keys in VARIANT_KEYS.items()},
     "controls": {**PAIR, "stage": TEXT, **ANY_VARIANT, "against": TEXT, **SUMMARY, **GAIN},
     "stability": {**PAIR, "cut": INT, "adapted": BOOL, "metric": TEXT, "cv": FLOAT},

@@ -1,6 +1,8 @@
 """The workflow, the profiles and the demo's config: inside an installed package, or around a checkout's."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from visual_depth.spec.config import Config, parse_config, read_yaml
 
@@ -11,4 +13,10 @@ DEMO = BUNDLE / "config.yaml"
 
 def load_config(path: Path | None) -> Config:
     """A user's file laid over the demo's, whose sections hold nothing but the defaults."""
-    return parse_config(read_yaml(DEMO) | read_yaml(path or DEMO), origin=str(path or DEMO))
+    own = read_yaml(path or DEMO)
+    return parse_config(without_demo_methods(read_yaml(DEMO) | own, own), origin=str(path or DEMO))
+
+
+def without_demo_methods(merged: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Methods run only where the user's `own` file asks for them, so an older file does the work that it did."""
+    return {key: value for key, value in merged.items() if key != "methods" or key in own}

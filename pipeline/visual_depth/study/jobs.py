@@ -11,7 +11,9 @@ from typing import Any, cast
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import local_folder
 from visual_depth.figures.inputs import FIGURE_OF, TABLES, input_name
-from visual_depth.spec.jobs import GENERATING_RULES, Drawing, OnModel
+from visual_depth.methods.cut import Cut
+from visual_depth.methods.registry import adapter_name
+from visual_depth.spec.jobs import GENERATING_RULES, Comparing, Drawing, OnModel, Setting
 from visual_depth.spec.names import STAGES, Split
 from visual_depth.spec.section import Section
 from visual_depth.store.job import Job
@@ -85,9 +87,11 @@ class Jobs:
             case "generations", stage, model, dataset, shard:
                 return self._generation(stage, Pair(model, dataset), int(shard))
             case "adapters", model, dataset, folder, _:
-                return self._adapter(Pair(model, dataset), int(folder.removeprefix("cut-")))
+                return self._adapter(Pair(model, dataset), folder)
             case "scores", stage, model, dataset:
                 return self._scores(stage, Pair(model, dataset))
+            case "costs", "methods", model, dataset:
+                return self._method_costs(Pair(model, dataset))
             case "costs", model, dataset:
                 pair = Pair(model, dataset)
                 stage = next(stage for stage in COSTED_STAGES if study.takes_part(pair, stage))
@@ -122,13 +126,27 @@ class Jobs:
     def _generation(self, stage: str, pair: Pair, shard: int) -> Job[Any]:
         own = settings.for_shard(self.study, pair, stage, shard)
         cuts = self.study.adapter_cuts(pair.model, stage) if stage in ("recovery", "decoding") else []
-        adapters = {"adapters": [layout.path(layout.ADAPTER, **pair._asdict(), cut=cut) for cut in cuts]}
-        split: Split = "training" if stage == "teacher" else "evaluation"
-        return self._model_job(GENERATING_RULES[stage], own, split, adapters, layout.generations(stage), shard=shard)
+        methods = own.methods if isinstance(own, Comparing) else []
+        names = [adapter_name(Cut(cut)) for cut in cuts] + [each.adapter for each in methods if each.adapter]
+        inputs = {"adapters": [layout.path(layout.ADAPTER, **pair._asdict(), adapter=name) for name in names]}
+        inputs |= self._calibration(pair, methods)
+        split: Split = "training" if stage in ("teacher", "calibration") else "evaluation"
+        return self._model_job(GENERATING_RULES[stage], own, split, inputs, layout.generations(stage), shard=shard)
 
-    def _adapter(self, pair: Pair, cut: int) -> Job[Any]:
-        own, teacher = settings.for_adapter(self.study, pair, cut), {"generations": self.generations(pair, "teacher")}
-        return self._model_job("distil", own, "training", teacher, layout.ADAPTER, cut=cut)
+    def _adapter(self, pair: Pair, name: str) -> Job[Any]:
+        own = settings.for_adapter(self.study, pair, name)
+        inputs = {"generations": self.generations(pair, "teacher")}
+        inputs |= self._calibration(pair, [own.setting] if own.setting else [])
+        return self._model_job("distil", own, "training", inputs, layout.ADAPTER, adapter=name)
+
+    def _method_costs(self, pair: Pair) -> Job[Any]:
+        own = settings.for_method_costs(self.study, pair)
+        inputs = {"generations": self.generations(pair, "methods"), **self._calibration(pair, own.methods)}
+        return self._model_job("method_costs", own, "evaluation", inputs, layout.METHOD_COSTS)
+
+    def _calibration(self, pair: Pair, methods: Sequence[Setting]) -> dict[str, list[str]]:
+        is_needed = any(setting.calibrated for setting in methods)
+        return {"calibration": self.generations(pair, "calibration")} if is_needed else {}
 
     def _scores(self, stage: str, pair: Pair) -> Job[Any]:
         inputs = {"generations": self.generations(pair, stage)}
@@ -145,6 +163,9 @@ class Jobs:
             pairs = self._taking_part(stage)
             if stage == "geometry":
                 inputs = {"results": [each for pair in pairs for each in self.shards(layout.MEASUREMENTS, pair, stage)]}
+            elif stage == "methods":
+                costs = [layout.path(layout.METHOD_COSTS, **pair._asdict()) for pair in pairs]
+                inputs = {"results": self._scores_of(stage), "costs": costs}
             else:
                 inputs = {"results": self._scores_of(stage)}
             return self._job("tables", settings.for_tables(study, stage), inputs, layout.stage_tables(stage))
@@ -161,7 +182,8 @@ class Jobs:
             inputs |= self._tables_of("geometry", "stabilisation")
             return self._job(name, settings.for_recommendation(study), inputs, layout.table(name))
         if name == "claims":
-            inputs = {"models": self._model_cards(), **{stage: self._scores_of(stage) for stage in VARIANT_KEYS}}
+            scores = {stage: self._scores_of(stage) for stage in VARIANT_KEYS if stage != "methods"}
+            inputs = {"models": self._model_cards(), **scores}
             inputs |= {"costs": self._costs_of(*COSTED_STAGES)}
             inputs |= self._tables_of("geometry", "geometry_samples", "stabilisation")
             return self._job(name, settings.for_claims(study), inputs, layout.table(name))
@@ -188,7 +210,8 @@ class Jobs:
 
     def _taking_part(self, stage: str) -> list[Pair]:
         if not (pairs := self.study.pairs(stage)):
-            raise InputError(f"no model and dataset take part in {stage}. See `stages`, `train_limit` and `task`.")
+            keys = "`methods` and `stages`" if stage == "methods" else "`stages`, `train_limit` and `task`"
+            raise InputError(f"no model and dataset take part in {stage}. See {keys}.")
         return pairs
 
     def _scores_of(self, stage: str) -> list[str]:

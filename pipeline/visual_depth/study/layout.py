@@ -3,14 +3,18 @@
 from visual_depth.store.adapter_record import RECORD
 
 Outputs = dict[str, str]
-DERIVED_TABLES = {"substitution": {"gaps": "substitution_gaps"}, "decoding": {"stability": "stability"}}
+DERIVED_TABLES = {
+    "substitution": {"gaps": "substitution_gaps"},
+    "decoding": {"stability": "stability"},
+    "methods": {"costs": "method_costs", "differences": "method_differences"},
+}
 
 MODEL = {"card": "models/{model}.parquet"}
 SAMPLES = {"samples": "samples/{dataset}/{split}.parquet"}
 ACTIVATIONS = {"states": "activations/{model}/{dataset}/{shard}.parquet"}
 MEASUREMENTS = {"measurements": "measurements/{model}/{dataset}/{shard}.parquet"}
 ADAPTER = {
-    name: "adapters/{model}/{dataset}/cut-{cut}/" + file
+    name: "adapters/{model}/{dataset}/{adapter}/" + file
     for name, file in {
         "loss": "loss.parquet",
         "weights": "adapter_model.safetensors",
@@ -20,6 +24,7 @@ ADAPTER = {
 }
 SCORES = {"scores": "scores/{stage}/{model}/{dataset}.parquet"}
 COSTS = {"costs": "costs/{model}/{dataset}.parquet"}
+METHOD_COSTS = {"costs": "costs/methods/{model}/{dataset}.parquet"}
 REPORT = {"page": "report.html", "receipt": "cache/receipts/report.parquet"}
 
 

@@ -15,6 +15,7 @@ from visual_depth.tasks.sample import Sample
 
 # Distillation, which recovery and decoding share, is a stage of its own here.
 LINE_OF_RULE = {"activations": "geometry", "pruning": "cost", "teacher": "distillation", "distil": "distillation"}
+LINE_OF_RULE |= {"calibration": "methods", "method_costs": "methods"}
 LINES = (*STAGES, "distillation", "vision cache")
 
 

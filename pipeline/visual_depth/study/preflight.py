@@ -29,6 +29,7 @@ def check_config(study: Study) -> None:
     for model in study.models.values():
         local_folder(model.entry.source)
     check_metric(study.config.recommendation.metric, {dataset.survey.task for dataset in study.datasets.values()})
+    study.check_methods()
     if not study.stages:
         raise InputError(
             "\n".join(["no model and dataset share a stage, so there is nothing to run", *study.notices()])

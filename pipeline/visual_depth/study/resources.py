@@ -15,7 +15,7 @@ WEIGHTS_GB_PER_GPU = 50
 WEIGHTS_SHARE = WEIGHTS_GB_PER_GPU / 80
 CLUSTER_THREADS = 4
 # Minutes for a shard of a 7B model. Generous: a job that runs out saves its work and requeues.
-MINUTES = {"substitution": 240, "distil": 240, "reasoning": 120, "decoding": 120}
+MINUTES = {"substitution": 240, "distil": 240, "reasoning": 120, "decoding": 120, "methods": 120}
 USUAL_MINUTES = 60
 MEGABYTES_WITHOUT_MODEL = 4000
 # A 4-bit weight with its share of the scales. The tower, the embeddings and the head keep their precision.

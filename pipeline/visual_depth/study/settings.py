@@ -1,5 +1,6 @@
 """Each job's slice of the config. A job reruns when its slice changes, so a slice holds nothing it need not."""
 
+import re
 from typing import Any
 
 from visual_depth.families.checkpoint import checkpoint_files
@@ -44,7 +45,11 @@ def for_shard(study: Study, pair: Pair, stage: str, shard: int) -> jobs.Shard:
         values["max_new_tokens"] = min(values["max_new_tokens"], study.config.recovery.max_target_tokens)
     if stage in ("substitution", "reasoning", "decoding"):
         values |= getattr(study.config, stage).model_dump()
-    if stage not in ("substitution", "teacher"):
+    if stage == "calibration":
+        values["max_new_tokens"] = 1
+    if stage == "methods":
+        values["methods"] = study.methods(pair).settings
+    if stage not in ("substitution", "teacher", "calibration", "methods"):
         values["cuts"] = study.cuts(pair.model, stage)
     settings = jobs.SETTINGS_OF[jobs.GENERATING_RULES[stage]](**values)
     assert isinstance(settings, jobs.Shard)
@@ -61,9 +66,19 @@ def for_measuring(study: Study, pair: Pair) -> jobs.Measuring:
     return jobs.Measuring(**_on_pair(study, pair), keep_activations=study.config.geometry.keep_activations)
 
 
-def for_adapter(study: Study, pair: Pair, cut: int) -> jobs.Distilling:
+def for_adapter(study: Study, pair: Pair, name: str) -> jobs.Distilling:
+    """`name` is its folder's. A cut's adapter serves recovery and the methods alike."""
     training = study.config.recovery.model_dump(exclude={"cuts", "max_target_tokens"})
-    return jobs.Distilling(**_on_model(study, pair), **training, cut=cut)
+    if cut := re.fullmatch(r"cut-(\d+)", name):
+        return jobs.Distilling(**_on_model(study, pair), **training, cut=int(cut[1]))
+    setting = next(setting for setting in study.methods(pair).settings if setting.adapter == name)
+    return jobs.Distilling(**_on_model(study, pair), **training, setting=setting)
+
+
+def for_method_costs(study: Study, pair: Pair) -> jobs.Pricing:
+    return jobs.Pricing(
+        **_on_model(study, pair), **study.config.cost.model_dump(), methods=study.methods(pair).settings
+    )
 
 
 def for_cost(study: Study, pair: Pair) -> jobs.Costing:

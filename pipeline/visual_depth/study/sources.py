@@ -7,6 +7,7 @@ from typing import Any
 
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import checkpoint_files, local_folder, read_config
+from visual_depth.families.family import Family
 from visual_depth.families.precision import check_quantization
 from visual_depth.families.registry import family_of, text_config
 from visual_depth.spec.entries import Dataset, Model
@@ -20,6 +21,8 @@ from visual_depth.tasks.survey import Survey
 LLAMA_DEFAULTS = {"num_hidden_layers": 32, "hidden_size": 4096}
 # A decoder layer has about this many times width squared in weights.
 WEIGHTS_PER_SQUARED_WIDTH = 14
+# As many as ShortV's authors rank the layers on.
+CALIBRATION_SAMPLES = 40
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class StudyModel:
         family_of(config, self.entry.source)
         check_quantization(config, self.entry.quantization, self.entry.source)
         return config
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.config, self.entry.source)
 
     @property
     def _decoder(self) -> Mapping[str, Any]:
@@ -108,5 +115,7 @@ class StudyDataset:
         """How many samples `stage` runs on."""
         if stage == "teacher":
             return self.survey.training
+        if stage == "calibration":
+            return min(self.survey.training, CALIBRATION_SAMPLES)
         limits: Mapping[Any, int] = self.entry.stage_limits
         return min(self.survey.evaluation, limits.get(stage, self.survey.evaluation))

@@ -8,6 +8,7 @@ from typing import Any
 
 from visual_depth.errors import InputError
 from visual_depth.experiments import reuse
+from visual_depth.experiments.calibration import layer_order
 from visual_depth.experiments.cases import StoredSamples
 from visual_depth.experiments.older_shards import take_in
 from visual_depth.experiments.question import Outline
@@ -63,6 +64,7 @@ class Foresight:
         self.freshness = Freshness(jobs)
         self._draw = cache(self._samples)
         self._adapter = cache(self._adapter_to_come)
+        self._layer_order = cache(self._known_layer_order)
 
     def generating(self) -> list[Job[Generating]]:
         return [job for job in self._jobs.by_output.values() if job.rule in GENERATING_RULES.values()]
@@ -70,7 +72,9 @@ class Foresight:
     def shard(self, job: Job[Generating], draw: Sequence[Sample] | None = None) -> Shard:
         """`draw` stands in for the real samples, which may have to be downloaded."""
         (card,), (samples,) = job.inputs["models"], job.inputs["samples"]
-        model = Outline(self._jobs.making(card).settings.layers, dict(map(self._adapter, job.inputs["adapters"])))
+        layers, ranking = self._jobs.making(card).settings.layers, tuple(job.inputs.get("calibration", ()))
+        order = (self._layer_order(ranking) or range(1, layers + 1)) if ranking else ()
+        model = Outline(layers, dict(map(self._adapter, job.inputs["adapters"])), order)
         return Shard(job, self._draw(samples) if draw is None else draw, model, self.pinned(job))
 
     def pinned(self, job: Job[OnModel]) -> dict[str, Any]:
@@ -88,11 +92,11 @@ class Foresight:
             samples.run(job)
         return StoredSamples(job.output())
 
-    def _adapter_to_come(self, path: str) -> tuple[int, Adapter]:
+    def _adapter_to_come(self, path: str) -> tuple[str, Adapter]:
         job: Job[Distilling] = self._jobs.making(path)
         if not self.freshness.why_outdated(path) or self._will_be_kept(job):
             return stored_adapter(job.output())
-        return job.settings.cut, Adapter(job.output().parent, "not trained yet")
+        return job.output().parent.name, Adapter(job.output().parent, "not trained yet")
 
     def _will_be_kept(self, job: Job[Distilling]) -> bool:
         """An adapter is, if its settings stand and its teacher has nothing new to say."""
@@ -101,5 +105,13 @@ class Foresight:
                 return False
         except InputError:
             return False
-        teachers: Iterable[Shard] = (self.shard(self._jobs.making(path)) for path in job.inputs["generations"])
-        return all(set(keys := each.keys()) == each.store.best_stock(keys)[1] for each in teachers)
+        return self._are_stored([*job.inputs["generations"], *job.inputs.get("calibration", ())])
+
+    def _known_layer_order(self, shards: Sequence[str]) -> Sequence[int]:
+        """Empty if it is still to be found."""
+        paths = [self._jobs.root / path for path in shards]
+        return layer_order(paths) if all(map(Path.exists, paths)) and self._are_stored(shards) else ()
+
+    def _are_stored(self, paths: Iterable[str]) -> bool:
+        shards = (self.shard(self._jobs.making(path)) for path in paths)
+        return all(set(keys := each.keys()) == each.store.best_stock(keys)[1] for each in shards)

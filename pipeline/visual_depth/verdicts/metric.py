@@ -1,8 +1,6 @@
 """The `recommendation.metric` setting: a built-in metric, or a function of the user's."""
 
-import importlib
 import inspect
-import runpy
 from collections.abc import Callable, Mapping
 from functools import cache
 from numbers import Real
@@ -10,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from visual_depth.errors import InputError, nearest
+from visual_depth.spec import plugins
 from visual_depth.spec.names import MAIN_METRIC, MATCH_METRICS
 
 MetricSetting = str | Mapping[Any, str] | None
@@ -78,12 +77,9 @@ def _load(metric: str) -> tuple[Callable, Path | None]:
     """The function that `metric` names, and the file that it was named in."""
     source, _, name = metric.rpartition(":")
     try:
-        if source.endswith(".py"):
-            names = runpy.run_path(str(Path(source).expanduser()))
-        else:
-            names = vars(importlib.import_module(source))
-    except Exception as error:
-        raise InputError(f"{KEY}: cannot load '{source}': {type(error).__name__}: {error}") from error
+        names = vars(plugins.load(source))
+    except InputError as error:
+        raise InputError(f"{KEY}: {error}") from error
     if not callable(function := names.get(name)):
         raise InputError(f"{KEY}: '{source}' has no function '{name}'")
     try:
