@@ -91,6 +91,16 @@ def test_json_lines_in_a_json_file_keep_their_row_numbers():
     assert "row 3: not valid JSON" in refusal(table(f"{json.dumps(ASKED)}\n" * 2 + "{", "t.json"))
 
 
+def test_a_list_in_a_json_lines_file_is_read():
+    assert len(samples(table(json.dumps([ASKED] * 2, indent=1), "t.jsonl"))) == 2
+
+
+@pytest.mark.parametrize(("reference", "noted"), [("plum", True), ("A ripe plum.", False), ("一个李子", False)])
+def test_labels_are_not_taken_for_captions_in_silence(reference, noted):
+    summary = survey(table(f"image,question,answer\nx.png,,{reference}"), 0).describe("mine")
+    assert ("look like answers" in summary) == noted
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -247,6 +257,15 @@ def test_only_a_table_that_was_misread_asks_for_new_samples():
     assert not survey(table("image,question,A,B,answer\nx.png,?,cat,dog,B"), 0).reading.revised
     for changed in ({"question": "<image> ?"}, {"hint": "nan"}, {"option1": "fig", "option2": "plum"}):
         assert survey(document([ASKED | changed]), 0).reading.revised
+
+
+def test_columns_that_captions_do_not_use_change_nothing():
+    for unused in ({"gt": "dog"}, {"label": "dog", "prompt": "oil on canvas"}):
+        dataset = document([{"image": "x.png", "caption": "A dog."} | unused])
+        assert truths(dataset) == [("A dog.",)]
+        assert not survey(dataset, 0).reading.revised
+    ambiguous = ASKED | {"choices": ["2", "0", "1"], "answer": "0"}
+    assert truths(document([ambiguous], task="caption")) == [()]
 
 
 SHARED_CASES = {

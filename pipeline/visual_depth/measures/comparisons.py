@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from visual_depth.measures.summaries import GAIN_LIMITS, PAIR, SCORE_COLUMNS, summarise_scores
-from visual_depth.spec.names import BASE, MATCH_METRICS
+from visual_depth.spec.names import BASE, OUTPUT_METRICS
 
 COSTS = ("gflops", "flops_saved", "mean_image_tokens", "latency_ms", "latency_saved")
 MEASURE = (*PAIR, "against", "metric")
@@ -24,7 +24,7 @@ def priced(summary: pl.DataFrame, costs: pl.DataFrame) -> pl.DataFrame:
         .join(costs.select(*PAIR, "setting", *COSTS), on=[*PAIR, "setting"], validate="m:1", maintain_order="left")
         .join(base, on=MEASURE, how="left", maintain_order="left")
     )
-    is_score = pl.col("metric").is_in(MATCH_METRICS)
+    is_score = ~pl.col("metric").is_in(OUTPUT_METRICS)
     return rows.with_columns(
         retained=pl.when(is_score & (pl.col("base") > 0)).then(pl.col("mean") / pl.col("base")),
         on_frontier=pl.when(is_score).then(on_frontier("gflops").over(MEASURE)),
