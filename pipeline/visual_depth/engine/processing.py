@@ -44,6 +44,9 @@ def load_processor(folder: Path, options: Mapping[str, Any]) -> tuple[Any, dict[
             raise _not_an_option(processor, name, also=[key for key in vars(processor) if key[0] != "_"])
         if vars(processor)[name] != options[name]:
             raise InputError(f"processor: {type(processor).__name__} does not let '{name}' be set")
+    # The tokenizer was given them too, and would lend them to every call, where they could undo a lower resolution.
+    for name in per_call:
+        processor.tokenizer.init_kwargs.pop(name, None)
     _check_switches(processor, per_call)
     if _counts_pixels(processor) and per_call.keys() & {"size", *PIXEL_LIMITS}:
         for name, edge in PIXEL_LIMITS.items():

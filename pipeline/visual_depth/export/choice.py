@@ -34,21 +34,27 @@ def best_setting(results: Results) -> Choice:
     if not rows["recommended"].any():
         notes = "".join(f"\n  {place}: {note}" for place, note in rows["runs_in", "note"].iter_rows())
         raise InputError(
-            f"no setting is confirmed for '{results.model}' on '{dataset}'. To export one anyway, give --setting.{notes}"
+            f"no setting is confirmed for '{results.model}' on '{dataset}'. "
+            f"To export one anyway, give --setting.{notes}"
         )
     return named_setting(results, rows.filter("recommended")["setting"].item())
 
 
 def named_setting(results: Results, label: str) -> Choice:
-    costs = results.rows(layout.path(layout.METHOD_COSTS, model=results.model, dataset=results.one_dataset()), NO_METHODS)
+    costs = results.rows(
+        layout.path(layout.METHOD_COSTS, model=results.model, dataset=results.one_dataset()), NO_METHODS
+    )
     tried = {row["setting"]: row for row in costs.to_dicts() if row["setting"] != BASE}
     alike = [each for each in tried if "".join(each.split()).casefold() == "".join(label.split()).casefold()]
     if not (row := tried.get(alike[0] if len(alike) == 1 else label)):
         raise InputError(
-            f"--setting: '{label}' was not tried; the nearest is '{nearest(label, tried)}'. These were: {'; '.join(tried)}"
+            f"--setting: '{label}' was not tried; the nearest is '{nearest(label, tried)}'. "
+            f"These were: {'; '.join(tried)}"
         )
     entry = json.loads(row["entry"])
-    record = {"cut": entry["layer"]} if entry["use"] == "Cut" else {"method": entry, "sources": json.loads(row["sources"])}
+    record = (
+        {"cut": entry["layer"]} if entry["use"] == "Cut" else {"method": entry, "sources": json.loads(row["sources"])}
+    )
     return Choice(row["setting"], "methods", {"setting": row["setting"]}, record, row["adapter"])
 
 

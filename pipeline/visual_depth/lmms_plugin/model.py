@@ -19,7 +19,9 @@ DEFAULT_STOP = "\n\n"
 
 
 class Exported(lmms):
-    def __init__(self, export: str, source: str | None = None, device: str = "auto", batch_size: int | str = 1, code: str = "") -> None:
+    def __init__(
+        self, export: str, source: str | None = None, device: str = "auto", batch_size: int | str = 1, code: str = ""
+    ) -> None:
         super().__init__()
         if not str(batch_size).isdecimal() or int(batch_size) < 1:
             raise InputError(f"--batch_size is a whole number above 0, not '{batch_size}'")

@@ -22,7 +22,12 @@ def _folder_safe(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_folder_safe)]
-Headers = Annotated[list[str], BeforeValidator(lambda given: given if isinstance(given, list) else [given])]
+Headers = Annotated[
+    list[str],
+    BeforeValidator(
+        lambda given: given if isinstance(given, list) else [given], json_schema_input_type=str | list[str]
+    ),
+]
 Stages = Annotated[list[Annotated[Stage, AnyCase]], OneOrMany]
 
 

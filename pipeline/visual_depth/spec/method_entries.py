@@ -34,4 +34,6 @@ def _parse_one(given: Any) -> dict[str, Any]:
     return entry
 
 
-MethodEntries = Annotated[list[dict[str, Any]] | None, BeforeValidator(_parse)]
+MethodEntries = Annotated[
+    list[dict[str, Any]] | None, BeforeValidator(_parse, json_schema_input_type=str | list[str | dict[str, Any]] | None)
+]
