@@ -8,11 +8,10 @@ from statistics import fmean
 import torch
 import transformers
 
-from benchmarks import stage
+from benchmarks import serving, stage
 from benchmarks.distillation import step_times
 from benchmarks.instruments import matmul_rate, peak_memory, phase_times
 from benchmarks.models import MODELS, pictures
-from benchmarks.serving import replies_per_second
 from benchmarks.workloads import WORKLOADS, Work
 from oracle import Oracle
 from visual_depth import Cut
@@ -112,12 +111,6 @@ def main() -> int:
     if "distil" in options.work:
         ours, plain = (time / 1000 for time in step_times(vlm, oracle, batch))
         print(f"A distillation step on {len(batch)} photos: {ours:.2f} s; plain peft: {plain:.2f} s\n")
-    if "serve" in options.work:
-        rates = (
-            f"{name} {fmean(each):.2f} ({min(each):.2f} to {max(each):.2f})"
-            for name, each in replies_per_second(vlm, oracle, batch).items()
-        )
-        print(f"Replies a second in batches of {len(batch)}: {'; '.join(rates)}\n")
 
     if WORKLOADS.keys() & options.work:
         print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|")
@@ -131,6 +124,11 @@ def main() -> int:
         figures = [compare(work, oracle, options, seed) for seed, work in enumerate(works)]
         print(table_row(name, len(works[0].stock), figures, flops / figures[0]["engine"] * 1000 / rate), flush=True)
         unequal += sum(photo["compared"] - photo["equal"] for photo in figures)
+    if "serve" in options.work:
+        if options.model == "smolvlm":
+            del vlm, oracle
+            vlm, oracle = MODELS[options.model](options.device, True)
+        print(f"\n{serving.table(vlm, oracle, batch)}")
     # In bfloat16 another batch shape is enough to change a token.
     return int(dtype == torch.float32 and unequal > 0)
 

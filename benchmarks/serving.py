@@ -1,35 +1,56 @@
-"""An exported cut on a batch of requests, beside the stock model on the same batch."""
+"""Exported settings, alone and on a batch of requests, beside the stock model on the same requests."""
 
+from collections.abc import Callable
 from functools import partial
+from statistics import median
 from unittest.mock import patch
 
 from PIL.Image import Image
 
 from benchmarks.workloads import CAPTION
 from oracle import Oracle
+from visual_depth import FastV, Method, Resolution
 from visual_depth.engine.meter import timed
 from visual_depth.engine.shipping import CutModel
 from visual_depth.engine.vlm import VLM
+from visual_depth.families.registry import family_of
 
-TOKENS = 32  # Every reply is made to run this long, so that a cut cannot win by saying less.
-ROUNDS = 4  # The first warms up.
+TOKENS = 24  # Every reply is made to run this long, so that a setting cannot win by saying less.
+ROUNDS = 3
+SETTINGS = (FastV(0.5), Resolution(0.5), Resolution(0.25))
+STOCK = "stock `generate`"
 
 
-def replies_per_second(vlm: VLM, oracle: Oracle, images: list[Image]) -> dict[str, list[float]]:
-    """Each way's rate in each round. The ways take turns, so that a slow spell of the machine hits them all."""
+def table(vlm: VLM, oracle: Oracle, images: list[Image]) -> str:
+    """The processor's time counts on both sides."""
 
-    def stock() -> None:
-        oracle.model.generate(
-            **oracle.batch([oracle.inputs([image], CAPTION) for image in images]),
-            do_sample=False,
-            min_new_tokens=TOKENS,
-            max_new_tokens=TOKENS,
-        )
+    def stock(batch: list[Image]) -> None:
+        inputs = oracle.batch([oracle.inputs([image], CAPTION) for image in batch])
+        oracle.model.generate(**inputs, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS)
 
-    requests = [([image], CAPTION) for image in images]
-    ways = {"stock": stock}
-    for cut in (vlm.layers, vlm.layers // 2):
-        ways[f"cut {cut}"] = partial(CutModel(vlm, cut).generate_batch, requests, TOKENS)
+    def exported(method: Method, batch: list[Image]) -> None:
+        CutModel(vlm, method).generate_batch([([image], CAPTION) for image in batch], TOKENS)
+
+    family = family_of(vlm.model.config.to_dict(), "the model")
+    ways = {STOCK: stock, "exported, unchanged": partial(exported, Method())}
+    ways |= {f"exported, `{each.label}`": partial(exported, each) for each in SETTINGS if not each.unsuited(family)}
     with patch.object(vlm, "end_tokens", []):
-        rounds = [{name: 1000 * len(images) / timed(way)[1] for name, way in ways.items()} for _ in range(ROUNDS)]
-    return {name: [rates[name] for rates in rounds[1:]] for name in ways}
+        for way in ways.values():
+            way(images[:1])
+        columns = [_cells(ways, batch) for batch in (images[:1], images)]
+    header = f"| way | s a reply, alone | times faster | s a reply, {len(images)} at once | times faster |"
+    return "\n".join(
+        [header, "|---" * 5 + "|", *(f"| {name} | {columns[0][name]} | {columns[1][name]} |" for name in ways)]
+    )
+
+
+def _cells(ways: dict[str, Callable[[list[Image]], None]], batch: list[Image]) -> dict[str, str]:
+    """The ways take turns, so that a slow spell of the machine hits them all."""
+    rounds = [{name: timed(partial(way, batch))[1] for name, way in ways.items()} for _ in range(ROUNDS)]
+    cells = {}
+    for name in ways:
+        seconds = median(times[name] for times in rounds) / 1000 / len(batch)
+        ratios = [times[STOCK] / times[name] for times in rounds]
+        spread = f"{median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
+        cells[name] = f"{seconds:.2f} | {'' if name == STOCK else spread}"
+    return cells
