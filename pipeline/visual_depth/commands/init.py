@@ -39,7 +39,7 @@ def main(path: Path, model: str | None, data: str | None) -> None:
 
     dataset, entry = recognised(data), {"name": _name(Path(model).resolve().name, "model"), "source": model}
     dataset["name"] = _name(dataset["name"], "data")
-    StudyModel(Model(**entry)).check_against_checkpoint()
+    StudyModel(Model.model_validate(entry)).check_against_checkpoint()
     path.write_text(SHORT.format(model=_yaml(entry, True), dataset=_yaml(dataset, False), limit=LIMIT), "utf-8")
     print(f"Wrote {path}.")
     # After writing it, since what a reader asks for, such as `columns:`, goes into that file.

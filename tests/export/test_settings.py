@@ -1,0 +1,109 @@
+"""An export of any setting replies as that setting did in the study."""
+
+import json
+from pathlib import Path
+from unittest.mock import patch
+
+import polars as pl
+import pytest
+
+from in_process import make
+from visual_depth import FastV, InputError, load_cut
+from visual_depth.cli import main
+from visual_depth.stages import method_costs
+
+OWN = """
+from dataclasses import dataclass
+from pathlib import Path
+from visual_depth import KeepTop, Method
+
+Path("ran").touch()
+
+def latest(tokens, seen):
+    return tokens.order.float()
+
+@dataclass(frozen=True)
+class Latest(Method):
+    share: float
+
+    def steps(self, layers):
+        return [KeepTop(after=1, share=self.share, score=latest)]
+"""
+
+
+def studied(label):
+    rows = pl.read_parquet("results/tables/methods_samples.parquet").filter(setting=label)
+    return rows.sort("sample")["text"].to_list()
+
+
+def questions(images):
+    return [([image], f"What is {n}?") for n, image in enumerate(images)]
+
+
+def test_each_kind_of_setting_replies_as_it_did_alone_and_in_a_batch(images, config_for, capsys):
+    both = {"use": "Then", "first": {"use": "Resolution", "scale": 0.5}, "second": {"use": "Pool"}}
+    methods = [
+        {"use": "Cut", "layer": 1},
+        {"use": "FastV", "share": 0.25, "distil": True},
+        {"use": "ShortV", "frozen": 3},
+    ]
+    make(config_for([*methods, both]), "tables/methods.parquet")
+    labels = pl.read_parquet("results/tables/methods.parquet")["setting"].unique(maintain_order=True)
+    labels = [
+        "Cut(1)",
+        "FastV(0.25)",
+        "FastV(0.25)+adapter",
+        "ShortV(3)",
+        labels.filter(labels.str.contains("Pool"))[0],
+    ]
+    assert len({tuple(studied(label)) for label in labels}) == len(labels)
+    for number, label in enumerate(labels):
+        assert main(["export", "results", str(number), "--setting", label.lower()]) == 0
+        model = load_cut(str(number))
+        assert model.answer_batch(questions(images)) == studied(label)
+        assert model.answer(*questions(images)[1]) == studied(label)[1]
+        assert model.cut == (1 if label == "Cut(1)" else None)
+        card = Path(f"{number}/README.md").read_text()
+        assert "Nothing is promised" in card and "needs `load_cut`" in card and "`exact_match`" in card
+        # The first release reads version 1 alone, and so refuses what it could not run.
+        assert json.loads(Path(f"{number}/visual_depth.json").read_text())["format_version"] == 1 + bool(number)
+
+    assert main(["export", "results", "out", "--setting", "FastV(0.5)"]) == 1
+    assert "the nearest is 'FastV(0.25)'" in capsys.readouterr().err and not Path("out").exists()
+
+
+def test_a_method_of_ones_own_runs_only_when_its_code_is_named(images, config_for):
+    Path("mine.py").write_text(OWN)
+    make(config_for([{"use": "mine.py:Latest", "share": 0.25}]), "tables/methods.parquet")
+    moved = Path("mine.py").rename("moved.py")
+    Path("mine.py").write_text(OWN + "# edited")
+    Path("ran").unlink()
+    assert main(["export", "results", "out", "--setting", "Latest(0.25)"]) == 0
+    assert "code=['mine.py']" in Path("out/README.md").read_text()
+    with pytest.raises(InputError, match=r"code='mine.py'"):
+        load_cut("out")
+    assert not Path("ran").exists()
+    with pytest.raises(InputError, match="edited since"):
+        load_cut("out", code="mine.py")
+    assert load_cut("out", code=moved).answer_batch(questions(images)) == studied("Latest(0.25)")
+
+
+def test_best_is_the_confirmed_setting_and_its_card_says_what_was_promised(images, config_for, capsys):
+    """Keeping every token changes no reply, and the clock is made to favour it."""
+    config, times = config_for([{"use": "FastV", "share": 1.0}]), iter([100.0, 60.0])
+
+    def latency(*_):
+        return {"vision_ms": 1.0, "first_token_ms": 1.0, "token_ms": 1.0, "latency_ms": next(times)}
+
+    with patch.object(method_costs, "_latency", latency):
+        make(config, "tables/best_setting.parquet", "tables/methods.parquet")
+    assert main(["export", "results", "out", "--best"]) == 0
+    assert load_cut("out").method == FastV(1.0)
+    card = Path("out/README.md").read_text()
+    for said in ("**Confirmed on `d`.**", "asked for 30.0%", "kept 100.0% on 6 samples", "| 100 | 60 | 40.0% |"):
+        assert said in card
+    assert "    {question}\n    Answer with a single word or number.\n" in card
+
+    make(config | {"recommendation": {"retain": 0.95}}, "tables/best_setting.parquet")
+    assert main(["export", "results", "strict", "--best"]) == 1
+    assert "no setting is confirmed" in capsys.readouterr().err and not Path("strict").exists()
