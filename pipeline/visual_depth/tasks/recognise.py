@@ -28,9 +28,9 @@ def recognised(data: str) -> dict[str, str]:
     if not path.is_dir():
         return {"name": path.stem, "format": "table", "source": data}
     name = path.resolve().name
-    for format, patterns in LANDMARKS.items():
+    for known, patterns in LANDMARKS.items():
         if any(any(path.glob(pattern)) for pattern in patterns):
-            return {"name": name, "format": format, "source": data}
+            return {"name": name, "format": known, "source": data}
     if (path / "captions.txt").is_file() and (path / "Images").is_dir():
         return {"name": name, "format": "flickr8k", "source": data}
     if not (tables := _tables_in(path)):
