@@ -53,6 +53,14 @@ def test_the_format_is_recognised(files, data, format):
     assert recognised(data)["format"] == format
 
 
+def test_a_large_training_split_is_limited(init):
+    for n in range(50):
+        write(f"{n}.png", png(n))
+    write("t.csv", "\n".join(["image,split", *(f"{n}.png,{'train' if n else 'test'}" for n in range(50))]))
+    assert init("t.csv") == 0
+    assert load_config(Path("config.yaml")).datasets[0].train_limit == 40
+
+
 def test_nothing_is_written_for_a_wrong_path_or_a_choice_of_tables(init, capsys):
     write("d/a.csv", TABLE)
     write("d/b.csv", TABLE)

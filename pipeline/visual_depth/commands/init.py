@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from shlex import quote
 
@@ -10,16 +12,16 @@ import yaml
 from visual_depth.errors import InputError
 from visual_depth.spec.entries import Model
 from visual_depth.study.bundle import DEMO, load_config
-from visual_depth.study.sources import StudyDataset, StudyModel
+from visual_depth.study.sources import CALIBRATION_SAMPLES, StudyDataset, StudyModel
 from visual_depth.tasks.recognise import recognised
 
 LIMIT = 500
 SHORT = """\
-models:
-  - {model}
+models: [{model}]
 datasets:
   - {dataset}
     limit: {limit}  # a seeded draw; `plan` says if that is too few to confirm a setting
+    train_limit:{training}  # other samples, which ShortV and adapters need
     stages: [methods]
 methods: auto  # every built-in method that suits the model
 recommendation: {{retain: 0.95}}  # the share of the unchanged model's quality to keep
@@ -40,11 +42,16 @@ def main(path: Path, model: str | None, data: str | None) -> None:
     dataset, entry = recognised(data), {"name": _name(Path(model).resolve().name, "model"), "source": model}
     dataset["name"] = _name(dataset["name"], "data")
     StudyModel(Model.model_validate(entry)).check_against_checkpoint()
-    path.write_text(SHORT.format(model=_yaml(entry, True), dataset=_yaml(dataset, False), limit=LIMIT), "utf-8")
+    text = partial(SHORT.format, model=_yaml(entry, True), dataset=_yaml(dataset, False), limit=LIMIT)
+    path.write_text(text(training=""), "utf-8")
     print(f"Wrote {path}.")
     # After writing it, since what a reader asks for, such as `columns:`, goes into that file.
     config = load_config(path)
-    print(StudyDataset(config.datasets[0], config.seed).survey.describe(dataset["name"]))
+    survey = StudyDataset(config.datasets[0], config.seed).survey
+    if survey.training > CALIBRATION_SAMPLES:  # A whole training split would be stored for nothing.
+        path.write_text(text(training=f" {CALIBRATION_SAMPLES}"), "utf-8")
+        survey = replace(survey, training=CALIBRATION_SAMPLES)
+    print(survey.describe(dataset["name"]))
     steps = {"preview": "the first samples, as the model gets them", "plan": "the time that it will take"}
     print("Next:", *(f"  visual-depth {step} {option}   # {what}" for step, what in steps.items()), sep="\n")
     print(f"  visual-depth run {option}")
