@@ -30,7 +30,7 @@ def config(tmp_path):
 
 def test_the_demos_sections_are_the_defaults():
     demo = read_yaml(DEMO)
-    assert load_config(None) == Config(models=demo["models"], datasets=demo["datasets"])
+    assert load_config(None) == Config(models=demo["models"], datasets=demo["datasets"], methods=demo["methods"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

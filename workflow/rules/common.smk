@@ -27,7 +27,8 @@ def readable_errors():
 
 
 with readable_errors():
-    values = without_demo_methods(config, workflow.overwrite_config if workflow.overwrite_configfiles else config)
+    own = workflow.config_settings.overwrite_config if workflow.overwrite_configfiles else config
+    values = without_demo_methods(config, own)
     study = Study(parse_config(values, origin=str(["config.yaml", *workflow.overwrite_configfiles][-1])))
     if workflow.is_main_process:
         preflight.check_config(study)
