@@ -101,6 +101,11 @@ def test_a_claim_states_its_bar_and_links_to_its_figure_if_that_was_drawn(page):
     assert "raise agreement with base by more than 0.02. This run drew no recovery figure." in page["claims"]
 
 
+def test_claims_that_could_not_be_tested_are_set_apart(page):
+    tested, untested = page["claims"].split("The claims that this run could not test (1)")
+    assert CLAIMS["recovery"].statement in untested and CLAIMS["recovery"].statement not in tested
+
+
 def test_lengths_and_warnings_of_every_stage_are_shown(tmp_path, page):
     stored, noted = files(), {"lengths": "64 to 320 image tokens a sample", "warnings": ["the truths: too long"]}
     rows = stored[PHOTOS][1]
@@ -165,6 +170,19 @@ def test_chains_adapters_and_prunings_are_shown_with_their_prompts(tmp_path):
         assert prompt in text and prompt in page["prompts"]
 
 
+def test_a_study_of_methods_alone_shows_each_settings_reply_and_ranks_by_them(tmp_path):
+    def rows(name, **said):
+        *each, base = outputs("photos", name, "caption", dict(enumerate(said.values())), base="A dog.")
+        labels = ({"cut": None, "method": method, "setting": f"{method}(0.5)"} for method in said)
+        return [*(row | label for row, label in zip(each, labels, strict=True)), base]
+
+    scores = rows("p00", DART="A dog.", FastV="A dog.") + rows("p01", DART="A cat.", FastV="A dog.", Pool="A cat.")
+    stored = {path: file for path, file in files().items() if file[0] != "scores"}
+    text = sections(tmp_path, stored | {PHOTOS.replace("truncation", "methods"): ("scores", scores)})["outputs"]
+    assert re.findall(r"(p\d+) Loss (\S+),", text) == [("p01", "0.67"), ("p00", "0.00")]
+    assert "methods DART(0.5), Pool(0.5) A cat. FastV(0.5) A dog. base A dog." in text
+
+
 def test_the_worst_losses_come_first_and_only_they_are_decoded(tmp_path):
     def scored(name, base, *cuts):
         rows = outputs("photos", name, "caption", dict.fromkeys(range(len(cuts)), "A cat."), base="A dog.", no_image="")
@@ -215,7 +233,7 @@ def test_a_study_of_geometry_alone(tmp_path):
     stored = {path: file for path, file in files().items() if file[0] in ("model", "samples", "claims")}
     page = sections(tmp_path, stored | {RECOMMENDATION: ("recommendation", [])}, stages=["geometry"])
     assert "There is none" in page["recommendation"]
-    assert page["outputs"].endswith("such as truncation.")
+    assert page["outputs"].endswith("such as methods or truncation.")
     assert "Describe it." in page["prompts"]
 
 

@@ -96,6 +96,10 @@ class Claim:
     rows: list[dict[str, Any]]
 
     @property
+    def tested(self) -> bool:
+        return any(row["value"] is not None or row["verdict"] != "inconclusive" for row in self.rows)
+
+    @property
     def contradicted_on(self) -> list[str]:
         return [row["model"] for row in self.rows if row["verdict"] == "contradicted"]
 

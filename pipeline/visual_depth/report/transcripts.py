@@ -1,5 +1,6 @@
 """What the models said about one sample, in as few lines as tell it all."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -11,6 +12,7 @@ from visual_depth.store.parquet import Row
 _IS_BASE = pl.col("control").eq_missing("base")
 # The stages that are shown, and their rows that truncation does not show already.
 ROWS_OF = {
+    "methods": pl.lit(True),
     "truncation": pl.lit(True),
     "recovery": _IS_BASE | pl.col("adapted"),
     "cost": _IS_BASE | (pl.col("method") != "cut"),
@@ -38,7 +40,8 @@ class Transcript:
 
     @property
     def title(self) -> str:
-        return ", ".join(filter(None, (self.model, STAGE_NAMES[self.stage], FORM_NAMES.get(self.form))))
+        stage = STAGE_NAMES.get(self.stage, self.stage)
+        return ", ".join(filter(None, (self.model, stage, FORM_NAMES.get(self.form))))
 
 
 def transcripts(rows: pl.DataFrame) -> list[Transcript]:
@@ -52,17 +55,22 @@ def transcripts(rows: pl.DataFrame) -> list[Transcript]:
 def _whole_replies(rows: pl.DataFrame) -> list[Row]:
     """A chain is stored as a row for each section."""
     text = pl.coalesce(pl.col("section").str.to_titlecase() + ": " + pl.col("text"), "text")
-    replies = rows.group_by("control", "method", "cut", maintain_order=True).agg(text=text.str.join("\n"))
+    replies = rows.group_by("control", "method", "setting", "cut", maintain_order=True).agg(text=text.str.join("\n"))
     return replies.sort("method", "cut", maintain_order=True).to_dicts()
 
 
 def _lines(replies: list[Row]) -> list[Line]:
-    """A line for each run of cuts with the same text, then the controls."""
+    """A line for the settings, or the run of cuts, that share a text. Then the controls."""
     controls = {row["control"]: row["text"] for row in replies if row["control"]}
-    variants = (row for row in replies if not row["control"])
-    lines = [
+    settings_of = defaultdict(list)
+    for row in replies:
+        if row["setting"]:
+            settings_of[row["text"]].append(row["setting"])
+    cuts = (row for row in replies if not row["control"] and not row["setting"])
+    lines = [(", ".join(settings), text) for text, settings in settings_of.items()]
+    lines += [
         (PRUNINGS.get(method, "") + _name_cuts([row["cut"] for row in run]), text)
-        for (method, text), run in groupby(variants, key=lambda row: (row["method"], row["text"]))
+        for (method, text), run in groupby(cuts, key=lambda row: (row["method"], row["text"]))
     ]
     lines += [(label, controls[name]) for name, label in CONTROLS.items() if name in controls]
     return [Line(label, text, text == controls["base"]) for label, text in lines]
