@@ -49,6 +49,16 @@ def _parser() -> argparse.ArgumentParser:
     clean.add_argument("--yes", action="store_true", help="free it without asking")
     show = command("show", "show", "print a stored file's provenance, lineage and first rows")
     show.add_argument("file", type=Path)
+    table = command("table", "table", "print a table; for `methods`, each method on each dataset at equal budgets")
+    table.add_argument("results", type=Path)
+    table.add_argument("name", help="such as methods, truncation or recommendation")
+    table.add_argument("--format", choices=("text", "csv", "markdown", "latex"), default="text", dest="style")
+    table.add_argument("--where", action="append", metavar="COLUMN=VALUE", help="only these rows; may repeat")
+    table.add_argument("--long", action="store_true", help="print `methods` as it is stored")
+    table.add_argument("--budgets", type=float, nargs="+", help="as shares of base's cost; by default 0.75 0.5 0.25")
+    table.add_argument(
+        "--of", choices=("decoder", "flops", "latency", "tokens"), help="that cost; by default FLOPs without the tower"
+    )
 
     export = command("export", "export", "write a folder that `load_cut` runs: a cut, and its adapter")
     export.add_argument("results", type=Path)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from visual_depth.report.table_formats import as_csv
+
 LARGEST_BYTES = 2_000_000
-# A spreadsheet would run a cell that starts so as a formula.
-FORMULA = r"^([=+\-@\t\r])"
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,6 @@ class Download:
 
 
 def download(path: str, table: pl.DataFrame) -> Download:
-    text = table.with_columns(pl.col(pl.String).str.replace(FORMULA, "'$1")).write_csv()
     # Excel reads a file without the mark in the system's own encoding.
-    csv = codecs.BOM_UTF8 + text.encode()
+    csv = codecs.BOM_UTF8 + as_csv(table).encode()
     return Download(path, csv if len(csv) <= LARGEST_BYTES else None)
