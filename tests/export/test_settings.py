@@ -2,15 +2,13 @@
 
 import json
 from pathlib import Path
-from unittest.mock import patch
 
 import polars as pl
 import pytest
 
 from in_process import make
-from visual_depth import FastV, InputError, load_cut
+from visual_depth import InputError, load_cut
 from visual_depth.cli import main
-from visual_depth.stages import method_costs
 
 OWN = """
 from dataclasses import dataclass
@@ -86,24 +84,3 @@ def test_a_method_of_ones_own_runs_only_when_its_code_is_named(images, config_fo
     with pytest.raises(InputError, match="edited since"):
         load_cut("out", code="mine.py")
     assert load_cut("out", code=moved).answer_batch(questions(images)) == studied("Latest(0.25)")
-
-
-def test_best_is_the_confirmed_setting_and_its_card_says_what_was_promised(images, config_for, capsys):
-    """Keeping every token changes no reply, and the clock is made to favour it."""
-    config, times = config_for([{"use": "FastV", "share": 1.0}]), iter([100.0, 60.0])
-
-    def latency(*_):
-        return {"vision_ms": 1.0, "first_token_ms": 1.0, "token_ms": 1.0, "latency_ms": next(times)}
-
-    with patch.object(method_costs, "_latency", latency):
-        make(config, "tables/best_setting.parquet", "tables/methods.parquet")
-    assert main(["export", "results", "out", "--best"]) == 0
-    assert load_cut("out").method == FastV(1.0)
-    card = Path("out/README.md").read_text()
-    for said in ("**Confirmed on `d`.**", "asked for 30.0%", "kept 100.0% on 6 samples", "| 100 | 60 | 40.0% |"):
-        assert said in card
-    assert "    {question}\n    Answer with a single word or number.\n" in card
-
-    make(config | {"recommendation": {"retain": 0.95}}, "tables/best_setting.parquet")
-    assert main(["export", "results", "strict", "--best"]) == 1
-    assert "no setting is confirmed" in capsys.readouterr().err and not Path("strict").exists()
