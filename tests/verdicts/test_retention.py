@@ -63,9 +63,9 @@ def test_methods_share_the_error_rate():
 
 
 def test_a_study_of_the_size_asked_for_mostly_confirms():
-    outcomes = [each for n in (55, 150) for each in outcomes_of_advice(agreement, n, anywhere, trials=100)]
+    outcomes = [each for n in (55, 150) for each in outcomes_of_advice(agreement, n, anywhere, trials=400)]
     given = [each for each in outcomes if each is not None]
-    assert len(given) >= 20 and np.mean(given) >= 0.75
+    assert len(given) >= 60 and np.mean(given) >= 0.75
 
 
 def test_the_size_asked_for_is_near_the_exact_answer():
