@@ -1,4 +1,4 @@
-"""Claims that are only just true, and intervals on known means. Run this file for the rates in docs/decisions.md."""
+"""Claims that are only just true, and intervals on known means. Run this file for the rates in docs/statistics.md."""
 
 import numpy as np
 import polars as pl

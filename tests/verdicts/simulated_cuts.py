@@ -1,11 +1,11 @@
-"""Studies whose true cut is known. Run this file for the recommendation's tables in docs/decisions.md."""
+"""Studies whose true cut is known. Run this file for their rates in docs/statistics.md."""
 
 import numpy as np
 import polars as pl
 
 from visual_depth.measures.weights import Subsets
 from visual_depth.verdicts.quality import quality_of
-from visual_depth.verdicts.retention import Promise, Totals, assess, assess_methods
+from visual_depth.verdicts.retention import Promise, Totals, assess
 from visual_depth.verdicts.sample_size import samples_needed
 
 PROMISE = Promise(retain=0.95, confidence=0.95)
@@ -62,13 +62,6 @@ def confirmed_while_growing(looks, trials):
     return np.mean(np.max(lows, axis=0) >= promise.retain)
 
 
-def confirmed_among_methods(count, trials, n=300):
-    """How often any of `count` bad methods is confirmed."""
-    rng = np.random.default_rng(0)
-    studies = ({method: agreement(rng, n, JUST_UNDER[:1]) for method in range(count)} for _ in range(trials))
-    return np.mean([any(r.confirmed_from == 0 for r in assess_methods(s, PROMISE, 0).values()) for s in studies])
-
-
 def confirmed_on_subsets(sizes, shares, n, trials):
     """How often one cut is confirmed, when subsets of these sizes keep these shares and are drawn in turn."""
     rng, confirmed = np.random.default_rng(0), []
@@ -122,7 +115,6 @@ if __name__ == "__main__":
             print(f"| {kind.__name__} | {n} |", *(f"{rate.mean():.1%} |" for rate in rates), flush=True)
     for looks in (1, 5):
         print(f"five sizes, looks {looks}: {confirmed_while_growing(looks, 2000):.1%}")
-    print(f"five methods: {confirmed_among_methods(5, 1000):.1%}")
     for sizes, shares in (([9000, 1000], [0.9433, 1]), ([9100] + [100] * 9, [0.9] + [1] * 9)):
         print(f"subsets {sizes}:", *(f"{confirmed_on_subsets(sizes, shares, n, 500):.1%}" for n in (100, 300, 1000)))
     worlds = {"90 to 100%": anywhere, "97%": lambda _: np.array([0.97]), "rising": lambda _: RISING}

@@ -10,7 +10,6 @@ from verdicts.simulated_cuts import (
     TRUE_CUT,
     agreement,
     anywhere,
-    confirmed_among_methods,
     confirmed_cuts,
     confirmed_while_growing,
     outcomes_of_advice,
@@ -56,10 +55,6 @@ def test_a_bad_deeper_cut_rules_out_the_shallower_ones():
 
 def test_looking_again_breaks_the_promise_unless_looks_is_set():
     assert confirmed_while_growing(looks=5, trials=500) <= 0.05 < confirmed_while_growing(looks=1, trials=500)
-
-
-def test_methods_share_the_error_rate():
-    assert confirmed_among_methods(count=5, trials=200) <= 0.05
 
 
 def test_a_study_of_the_size_asked_for_mostly_confirms():

@@ -13,6 +13,10 @@ SUMS = {
     "heaviest": pl.max_horizontal("weight", "undrawn_weight").sort().sum(),
 }
 UNWEIGHTED = {"weight": 1.0, "undrawn_weight": 0.0}
+UNKNOWN_SIZES = (
+    "Nothing can be confirmed: the samples file does not say how large each subset is in the source, so small "
+    "subsets may count for too much. Run the study again with --forcerun samples, which records the sizes."
+)
 
 
 def weighted_mean(value: pl.Expr) -> pl.Expr:

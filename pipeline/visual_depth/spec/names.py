@@ -18,6 +18,8 @@ SECTIONS = ("summary", "caption", "reasoning", "conclusion")
 MODALITIES = ("image", "text", "text_without_sink")
 # Stands for the dataset in the recommendation's rows that serve every dataset.
 ALL_TASKS = "all tasks"
+# Where a setting can run: by the processor's options alone, or only with steps inside the model.
+ANY_ENGINE, OUR_RUNTIME = "any engine", "visual-depth"
 
 MAIN_METRIC = {
     "caption": "semantic_similarity",

@@ -6,14 +6,14 @@ from typing import Any
 
 import polars as pl
 
-from visual_depth.measures.weights import weighted_mean
+from visual_depth.measures.weights import UNKNOWN_SIZES, weighted_mean
 from visual_depth.spec.names import ALL_TASKS
 from visual_depth.spec.settings import Recommendation
 from visual_depth.store.parquet import Row
 from visual_depth.verdicts.metric import metric_for
 from visual_depth.verdicts.quality import quality_of
 from visual_depth.verdicts.retention import Promise, Retention, Totals, assess
-from visual_depth.verdicts.sample_size import FEWEST_IMAGES, fewest_images, samples_needed
+from visual_depth.verdicts.sample_size import outlook_for, samples_needed
 from visual_depth.verdicts.savings import SAVINGS, savings
 
 VTW_FIRST_CUT = 5
@@ -110,7 +110,7 @@ def _choose(retention: Retention, totals: Totals, cuts: list[int], layers: int, 
             f"{retention.retained[-1]:.1%} of base's quality, short of {100 * promise.retain:g}%.",
         )
     needed = samples_needed(totals, estimated, promise, seed) if estimated < confirmed else None
-    outlook = _outlook(needed, len(totals.base), promise)
+    outlook = outlook_for(needed, len(totals.base), promise)
     if confirmed == len(cuts):
         note = (
             f"Too few samples ({totals.samples}) to confirm a cut. Cut {cuts[estimated]} is the best estimate; "
@@ -123,22 +123,8 @@ def _choose(retention: Retention, totals: Totals, cuts: list[int], layers: int, 
     return {"cut": cuts[confirmed], "confirmed": True, "n_needed": None, "note": note}
 
 
-def _outlook(needed: int | None, images: int, promise: Promise) -> str:
-    if needed:
-        return f"about {needed:,} samples would confirm it"
-    if (fewest := fewest_images(promise)) and images < fewest:
-        return f"even a cut that changes nothing needs {fewest:,} images or more"
-    if images < FEWEST_IMAGES:
-        return f"it takes {FEWEST_IMAGES} images to tell how many would confirm it"
-    return "it is too near the bar to tell how many samples would confirm it"
-
-
 def _withheld(advice: Advice) -> Advice:
-    note = (
-        "Nothing can be confirmed: the samples file does not say how large each subset is in the source, so small "
-        "subsets may count for too much. Run the study again with --forcerun samples, which records the sizes."
-    )
-    withheld = {"confirmed": False, "low": None, "n_needed": None, "note": note}
+    withheld = {"confirmed": False, "low": None, "n_needed": None, "note": UNKNOWN_SIZES}
     return replace(advice, row=advice.row | withheld, weighted=False)
 
 

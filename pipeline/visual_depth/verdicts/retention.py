@@ -1,15 +1,13 @@
 """How much of base's quality each cut keeps, and from which cut on that is confirmed to be enough."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from visual_depth.measures.bounds import Floats, lower_bound
-
-Name = TypeVar("Name")
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,9 @@ class Promise:
         """Of each chance."""
         return (1 - self.confidence) / self.chances
 
+    def shared_among(self, count: int) -> Self:
+        return replace(self, chances=self.chances * count)
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -35,6 +36,9 @@ class Totals:
     base: Floats  # [images]
     heaviest: float  # the most that one image could add to `base`
     samples: int
+
+    def of(self, columns: Sequence[int]) -> Self:
+        return replace(self, kept=self.kept[:, columns])
 
 
 @dataclass(frozen=True)
@@ -49,24 +53,23 @@ class Retention:
 
 def assess(totals: Totals, promise: Promise, seed: int) -> Retention:
     """Base must have scored above 0 somewhere."""
+    return walk(*shares_kept(totals, promise, seed), promise.retain)
+
+
+def shares_kept(totals: Totals, promise: Promise, seed: int) -> tuple[Floats, Floats]:
+    """Each column's share of base's quality, and a lower bound on it."""
     retained = totals.kept.sum(0) / totals.base.sum()
     # On the worst image base scores in full and the cut scores nothing.
     bound = lower_bound(totals.kept, totals.base[:, None], totals.heaviest, 0, promise.error, seed)
-    low = np.minimum(bound, retained)
-    # Walking from the deepest cut and stopping at the first failure, a false promise needs the deepest bad
-    # cut to pass. That is one test, so many cuts need no correction.
-    return Retention(
-        retained=retained,
-        low=low,
-        confirmed_from=_holds_from(low >= promise.retain),
-        estimated_from=_holds_from(retained >= promise.retain - 1e-9),
-    )
+    return retained, np.minimum(bound, retained)
 
 
-def assess_methods(methods: Mapping[Name, Totals], promise: Promise, seed: int) -> dict[Name, Retention]:
-    """The methods share the error rate, so the promise holds for whichever confirmed setting is then picked."""
-    shared = replace(promise, chances=promise.chances * len(methods))
-    return {name: assess(totals, shared, seed) for name, totals in methods.items()}
+def walk(retained: Floats, low: Floats, retain: float) -> Retention:
+    """From the deepest cut to the first failure.
+
+    A false promise needs the deepest bad cut to pass. That is one test, so many cuts need no correction.
+    """
+    return Retention(retained, low, _holds_from(low >= retain), _holds_from(retained >= retain - 1e-9))
 
 
 def _holds_from(holds: NDArray[np.bool_]) -> int:

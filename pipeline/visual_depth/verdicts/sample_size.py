@@ -45,6 +45,17 @@ def samples_needed(totals: Totals, first: int, promise: Promise, seed: int) -> i
     return sizes[found] if found < len(sizes) else None
 
 
+def outlook_for(needed: int | None, images: int, promise: Promise) -> str:
+    """What `samples_needed` found, as a clause."""
+    if needed:
+        return f"about {needed:,} samples would confirm it"
+    if (fewest := fewest_images(promise)) and images < fewest:
+        return f"even with no reply changed, it needs {fewest:,} images or more"
+    if images < FEWEST_IMAGES:
+        return f"it takes {FEWEST_IMAGES} images to tell how many would confirm it"
+    return "it is too near the bar to tell how many samples would confirm it"
+
+
 def _bound_on_surplus(counts: Floats, surplus: Floats, error: float) -> Floats:
     """[studies, cuts], and not negative where `assess` would pass the cut.
 
