@@ -74,10 +74,19 @@ class Curves:
             axes.text(0.5, 0.5, "no values", color=GREY, ha="center", va="center", transform=axes.transAxes)
             return
         for curve in self.drawn:
-            _draw_curve(axes, curve, band_alpha=0.12 if len(self.drawn) <= 5 else 0.07)
+            _draw_curve(axes, curve, self._band_alpha())
         first, last = self._set_x(axes)
         self._draw_controls(axes, last, last - first)
         self._set_y(axes)
+
+    def _band_alpha(self) -> float:
+        """On few samples the bands of scores fill the panel, and at full strength would pile up and hide the curves."""
+        usual = 0.12 if len(self.drawn) <= 5 else 0.07
+        if self.scale != "score":
+            return usual
+        width = (pl.col("high") - pl.col("low")).drop_nans().mean()
+        covered = sum(curve.points.select(width).item() or 0 for curve in self.drawn if not curve.look.minor)
+        return usual / max(covered, 1)
 
     def _set_x(self, axes: Axes) -> tuple[float, float]:
         xs = np.unique(np.concatenate([curve.points["x"].to_numpy() for curve in self.drawn]))
