@@ -8,9 +8,11 @@ from tasks.sample_files import entry, png, write
 from verdicts.made_up_study import Study
 from verdicts.simulated_cuts import confirmed_on_subsets
 from visual_depth.measures.weights import Subsets
+from visual_depth.spec.jobs import Draw, Tabling
 from visual_depth.stages import samples, tables
-from visual_depth.stages.job import Job
 from visual_depth.store import parquet
+from visual_depth.store.job import Job
+from visual_depth.study import layout
 
 
 def test_the_samples_file_records_the_size_of_every_subset_drawn_or_not(tmp_path):
@@ -18,8 +20,8 @@ def test_the_samples_file_records_the_size_of_every_subset_drawn_or_not(tmp_path
     for number, subset in enumerate(name for name, size in sizes.items() for _ in range(size)):
         write(tmp_path / "photos" / subset / f"{number}.png", png(number))
     dataset = entry("folder", tmp_path / "photos", limit=2)
-    settings = {"entry": dataset.model_dump(), "split": "evaluation", "task": "caption", "seed": 0}
-    samples.run(Job("samples", settings, tmp_path, [], [tmp_path / "samples.parquet"]))
+    settings = Draw(entry=dataset, split="evaluation", task="caption", seed=0)
+    samples.run(Job("samples", settings, tmp_path, {}, {"samples": "samples.parquet"}))
     footer = parquet.verified(tmp_path / "samples.parquet")
     assert (footer.rows, footer.provenance["subset_sizes"]) == (2, sizes)
 
@@ -65,10 +67,9 @@ def test_the_recommendation_and_the_tables_describe_the_source(tmp_path):
     study = lopsided(tmp_path, subset_sizes={"common": 18_000, "rare": 2000})
     row = study.recommend()["short", False]
     assert not row["confirmed"] and "93.6%" in row["note"]
-    outputs = [tmp_path / f"{name}.parquet" for name in ("truncation", "truncation_samples", "controls")]
-    scores = [tmp_path / "scores/truncation/m/short.parquet"]
-    tables.run(Job("tables", {"stage": "truncation", "seed": 0}, tmp_path, scores, outputs))
-    assert pl.read_parquet(outputs[0])["mean"].item() == pytest.approx(1 - 0.9 / 14)
+    scores, outputs = {"results": ["scores/truncation/m/short.parquet"]}, layout.stage_tables("truncation")
+    tables.run(Job("tables", Tabling(stage="truncation", seed=0), tmp_path, scores, outputs))
+    assert pl.read_parquet(tmp_path / outputs["summary"])["mean"].item() == pytest.approx(1 - 0.9 / 14)
 
 
 def test_claims_describe_the_source(tmp_path):

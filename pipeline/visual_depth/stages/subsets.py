@@ -7,11 +7,11 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from visual_depth.measures.weights import Subsets
-from visual_depth.stages.job import Job
 from visual_depth.store import parquet
+from visual_depth.store.job import Job
 
 
-def subsets_of(job: Job) -> Subsets:
+def subsets_of(job: Job[Any]) -> Subsets:
     of_sample, sizes, unknown = {}, {}, []
     for name in sorted(job.provenance()["datasets"]):
         if name.endswith(" (training)"):

@@ -8,8 +8,8 @@ from pydantic import TypeAdapter
 from visual_depth import tasks
 from visual_depth.spec.entries import Dataset
 from visual_depth.store.atomic import atomic
+from visual_depth.store.fingerprints import cache_folder, stamp
 from visual_depth.store.parquet import digest_of
-from visual_depth.study.fingerprints import cache_folder, stamp
 from visual_depth.tasks.sources import local_tables, survey
 from visual_depth.tasks.survey import Survey
 
