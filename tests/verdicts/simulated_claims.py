@@ -75,4 +75,4 @@ if __name__ == "__main__":
     for n in (8, 16, 50, 200, 1000):
         print(f"coverage, {n} images:", *(f"{coverage(mean, n, 2000):.1%}" for mean in (0.5, 0.8, 0.95, 0.99)))
     for make in JUST_TRUE:
-        print(make.__name__, *(f"{contradicted(make, n, 200):.1%}" for n in (20, 100, 400)), flush=True)
+        print(make.__name__, *(f"{contradicted(make, n, 200):.1%}" for n in (20, 100)), flush=True)

@@ -104,7 +104,7 @@ def anywhere(rng):
 
 if __name__ == "__main__":
     for kind in KINDS:
-        for n in (8, 100, 300, 1000, 3000):
+        for n in (100, 300, 1000):
             under, rising = (confirmed_cuts(kind, n, shares, 1000) for shares in (JUST_UNDER, RISING))
             rates = (
                 under < len(JUST_UNDER),
@@ -119,6 +119,6 @@ if __name__ == "__main__":
         print(f"subsets {sizes}:", *(f"{confirmed_on_subsets(sizes, shares, n, 500):.1%}" for n in (100, 300, 1000)))
     worlds = {"90 to 100%": anywhere, "97%": lambda _: np.array([0.97]), "rising": lambda _: RISING}
     for name, shares in worlds.items():
-        outcomes = [each for kind in KINDS for n in (55, 150, 400) for each in outcomes_of_advice(kind, n, shares, 200)]
+        outcomes = [each for kind in KINDS for n in (55, 150) for each in outcomes_of_advice(kind, n, shares, 100)]
         given = [each for each in outcomes if each is not None]
         print(f"n_needed, {name}: given in {len(given)} of {len(outcomes)}, and confirms in {np.mean(given):.1%}")

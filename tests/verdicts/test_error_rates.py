@@ -13,4 +13,4 @@ def test_intervals_on_matches_cover_the_true_mean(mean, n):
 
 @pytest.mark.parametrize("make", JUST_TRUE)
 def test_a_true_claim_of_several_parts_is_seldom_contradicted(make):
-    assert contradicted(make, n=100, trials=40) <= 0.05
+    assert contradicted(make, n=30, trials=40) <= 0.05

@@ -30,10 +30,12 @@ def samples_needed(totals: Totals, first: int, promise: Promise, seed: int) -> i
     images = len(totals.base)
     if images < FEWEST_IMAGES:
         return None
-    surplus = totals.kept[:, first:] - promise.retain * totals.base[:, None]
+    each = totals.kept[:, first:] - promise.retain * totals.base[:, None]
+    # Match scores take few values, and images that are alike can be drawn as one.
+    surplus, alike = np.unique(each, axis=0, return_counts=True)
     surplus = np.vstack([surplus, np.full(surplus.shape[1], -promise.retain * totals.heaviest)])
     rng = np.random.default_rng(seed)
-    populations = rng.dirichlet(np.ones(len(surplus)), STUDIES)
+    populations = rng.dirichlet([*alike, 1], STUDIES)
 
     def suffices(samples: int) -> bool:
         counts = rng.multinomial(round(samples * images / totals.samples), populations)
