@@ -5,6 +5,7 @@ configfile: workflow.basedir + "/config.yaml"
 
 
 include: "workflow/rules/common.smk"
+include: "workflow/rules/progress.smk"
 include: "workflow/rules/sources.smk"
 include: "workflow/rules/geometry.smk"
 include: "workflow/rules/distillation.smk"
@@ -25,11 +26,18 @@ onstart:
         cancel_abandoned_runs()
         preflight.before_running(jobs, jobs_to_run())
         keep_what_still_serves(jobs_to_run(), freshness)
-    for notice in study.notices():
-        print(notice, file=sys.stderr)
+    from visual_depth.study.too_few import too_few_samples
+
+    print(*study.notices(), *too_few_samples(study), sep="\n", file=sys.stderr)
+    bars.enter_context(progress_bar())
+
+
+onerror:
+    bars.close()
 
 
 onsuccess:
+    bars.close()
     if not workflow.remote_exec:
         for name, path in (("Figures", RESULTS / "figures"), ("Report", RESULTS / "report.html")):
             if path.exists():

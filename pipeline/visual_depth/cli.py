@@ -33,7 +33,8 @@ def _parser() -> argparse.ArgumentParser:
 
     init = command("init", "init", "write a commented config to start from")
     init.add_argument("path", type=Path, nargs="?", default=Path("config.yaml"))
-    command("plan", "plan", "print the jobs, generations, disk and device memory of a study", with_config=True)
+    plan = command("plan", "plan", "print the work, disk, device memory and time of a study", with_config=True)
+    plan.add_argument("--no-timing", action="store_true", help="load no model, and so give no expected time")
     preview = command("preview", "preview", "print the first samples as the model will get them", with_config=True)
     preview.add_argument("--dataset", help="by default, each of them")
     preview.add_argument("--samples", type=int, default=3, help="how many of each dataset")

@@ -1,7 +1,6 @@
 """The study, and the vocabulary that the rules are written in. `visual_depth.study.jobs` knows what each job needs."""
 
 import os
-import re
 import sys
 from contextlib import contextmanager
 
@@ -29,9 +28,6 @@ with readable_errors():
     study = Study(parse_config(config, origin=str(["config.yaml", *workflow.overwrite_configfiles][-1])))
     if workflow.is_main_process:
         preflight.check_config(study)
-
-# The scheduler's own chatter would bury the stages' progress lines.
-logger.addFilter(lambda record: not re.match(r"Select jobs to|Execute \d+ jobs", str(record.msg)))
 
 jobs = Jobs(study)
 freshness = Freshness(jobs)

@@ -8,21 +8,32 @@ from tabulate import tabulate
 from visual_depth.experiments.older_shards import take_in
 from visual_depth.study.bundle import load_config
 from visual_depth.study.estimate import TEXT_TOKENS, USUAL_IMAGE_TOKENS
+from visual_depth.study.expected_time import expected_time
 from visual_depth.study.jobs import Jobs
-from visual_depth.study.plan import Work, work_of
+from visual_depth.study.plan import Work, by_line, model_jobs
 from visual_depth.study.preflight import check_config
+from visual_depth.study.stock import Foresight
 from visual_depth.study.study import Study
+from visual_depth.study.too_few import too_few_samples
 
 HEADERS = ("stage", "model", "model jobs", "generations", "stored", "new", "disk GB", "device GB")
 
 
-def main(config: Path | None) -> None:
+def main(config: Path | None, no_timing: bool = False) -> None:
     study = Study(load_config(config))
     check_config(study)
     jobs = Jobs(study)
     take_in(jobs.root)
     with TemporaryDirectory() as scratch:
-        lines = work_of(jobs, Path(scratch))
+        foresight = Foresight(jobs, Path(scratch))
+        planned = model_jobs(foresight)
+        _print_work(by_line(study, planned))
+        print(*study.notices(), *too_few_samples(study), sep="\n", flush=True)
+        for line in () if no_timing else expected_time(planned, foresight):
+            print(line, flush=True)
+
+
+def _print_work(lines: list[tuple[str, str, Work]]) -> None:
     total = sum((work for _, _, work in lines), Work())
     rows = [(stage, model, *vars(work).values()) for stage, model, work in [*lines, ("total", "", total)]]
     print(tabulate(rows, HEADERS, floatfmt=",.2f", intfmt=",", disable_numparse=[1]))
@@ -32,5 +43,3 @@ def main(config: Path | None) -> None:
         f"`image_tokens` ({USUAL_IMAGE_TOKENS} if not stated).\nDevice memory is the least that a job needs on "
         "GPUs; sweeps use what else is free."
     )
-    for notice in study.notices():
-        print(notice)

@@ -39,6 +39,12 @@ def fetch(source: str, revision: str | None, patterns: list[str] = NEEDED_FILES)
         raise InputError(f"model '{source}' is not a local folder, and the Hub did not give it: {cause}") from None
 
 
+def has_weights_here(source: str, revision: str | None) -> bool:
+    """Whether loading it would download little or nothing."""
+    folder = local_folder(source) or _config_path(source, revision).parent
+    return any(any(folder.glob(pattern)) for pattern in (*WHOLE_WEIGHTS, "adapter_model.*"))
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """The folders that a model is loaded from."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from visual_depth import gpus
 from visual_depth.errors import InputError
 from visual_depth.stages import interruption
+from visual_depth.stages.progress import terminal_handler
 
 
 def main() -> int:
@@ -65,8 +66,8 @@ def _logger(path: Path) -> logging.Logger:
     logging.basicConfig(filename=path, encoding="utf-8", format="%(asctime)s %(message)s")
     logging.captureWarnings(True)
     logger = logging.getLogger("visual_depth")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(terminal_handler())
     return logger
 
 

@@ -44,6 +44,12 @@ def vision_cache_gb(study: Study, model: str) -> float:
     return sum(_images(study, Pair(model, dataset)) for dataset in study.datasets) * _state_gb(study.models[model])
 
 
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:,.1f} h"
+
+
 def _images(study: Study, pair: Pair) -> int:
     dataset = study.datasets[pair.dataset]
     stages = [stage for stage in study.stages if study.takes_part(pair, stage)]

@@ -1,6 +1,7 @@
 """A study's work by stage and model, counted from the very requests that its jobs will make."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from visual_depth.store.replies import FOLDER
 from visual_depth.study.estimate import BYTES_PER_GENERATION, device_gb, disk_gb, vision_cache_gb
 from visual_depth.study.jobs import Jobs
 from visual_depth.study.stock import Foresight
+from visual_depth.study.study import Study
 from visual_depth.tasks.sample import Sample
 
 # Distillation, which recovery and decoding share, is a stage of its own here.
@@ -32,27 +34,50 @@ class Work:
         return replace(total, device_gb=max(self.device_gb, other.device_gb))
 
 
-def work_of(jobs: Jobs, scratch: Path) -> list[tuple[str, str, Work]]:
-    study, foresight = jobs.study, Foresight(jobs, scratch)
-    lines: dict[tuple[str, str], Work] = defaultdict(Work)
-    for job in {job.output(): job for job in jobs.by_output.values()}.values():
+@dataclass(frozen=True)
+class Planned:
+    job: Job[OnModel]
+    work: Work
+
+    @property
+    def line(self) -> tuple[str, str]:
+        return LINE_OF_RULE.get(self.job.rule, self.job.rule), self.job.settings.model
+
+
+def model_jobs(foresight: Foresight) -> list[Planned]:
+    study, planned = foresight.study, []
+    for job in {job.output(): job for job in foresight.jobs.by_output.values()}.values():
         if isinstance(job.settings, OnModel):
-            line = LINE_OF_RULE.get(job.rule, job.rule)
             asked, stored = _generations(foresight, job) if job.rule in GENERATING_RULES.values() else (0, 0)
             disk = disk_gb(study, job) + asked * BYTES_PER_GENERATION / 1e9
-            lines[line, job.settings.model] += Work(1, asked, stored, asked - stored, disk, device_gb(study, job))
+            planned.append(Planned(job, Work(1, asked, stored, asked - stored, disk, device_gb(study, job))))
+    return planned
+
+
+def work_of(jobs: Jobs, scratch: Path) -> list[tuple[str, str, Work]]:
+    return by_line(jobs.study, model_jobs(Foresight(jobs, scratch)))
+
+
+def by_line(study: Study, planned: Sequence[Planned]) -> list[tuple[str, str, Work]]:
+    lines: dict[tuple[str, str], Work] = defaultdict(Work)
+    for each in planned:
+        lines[each.line] += each.work
     for model in {model for _, model in lines}:
         lines["vision cache", model] = Work(disk_gb=vision_cache_gb(study, model))
     return [(line, model, lines[line, model]) for line in LINES for model in study.models if (line, model) in lines]
+
+
+def requests_per_sample(foresight: Foresight, job: Job[Generating]) -> int:
+    """Told without the real samples, which may have to be downloaded."""
+    _, asked = next(foresight.shard(job, _stand_ins(job.settings)).asked([0]))
+    return len(asked)
 
 
 def _generations(foresight: Foresight, job: Job[Generating]) -> tuple[int, int]:
     """How many the job asks for, and how many of those are stored."""
     settings = job.settings
     if not (job.root / FOLDER / settings.model / settings.dataset).is_dir():
-        # With nothing to look up, the real samples need not be read, nor downloaded.
-        _, asked = next(foresight.shard(job, _stand_ins(settings)).asked([0]))
-        return len(asked) * len(range(*settings.samples)), 0
+        return requests_per_sample(foresight, job) * len(range(*settings.samples)), 0
     shard = foresight.shard(job)
     keys = shard.keys()
     if foresight.freshness.is_settled(job):

@@ -48,6 +48,13 @@ class Site:
         # A share for each GPU's job and one for a job that needs none. Two CPU jobs beat one with twice the threads.
         return cores if alone else max(1, cores // max(2, len(self.gpus) + 1))
 
+    def jobs_at_once(self, model: StudyModel) -> int:
+        """How many of this model's jobs this machine runs side by side."""
+        request = self.request(model, "", attempt=1)
+        gpus, megabytes = int(request["gpu"]), int(request["mem_mb"])
+        by_cores = self.threads(model, alone=True) // self.threads(model)
+        return max(1, min(by_cores, self.memory_mb // megabytes, len(self.gpus) // gpus if gpus else by_cores))
+
     def memory(self, megabytes: int, attempt: int) -> int:
         return min(megabytes * attempt, self.memory_mb) if self.local else megabytes * attempt
 

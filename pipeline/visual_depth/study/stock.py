@@ -59,28 +59,28 @@ class Foresight:
     """A generating job's shard as it will be once the jobs before it have run. `scratch` takes samples drawn anew."""
 
     def __init__(self, jobs: Jobs, scratch: Path) -> None:
-        self._jobs, self._scratch = jobs, scratch
+        self.jobs, self.study, self._scratch = jobs, jobs.study, scratch
         self.freshness = Freshness(jobs)
         self._draw = cache(self._samples)
         self._adapter = cache(self._adapter_to_come)
 
     def generating(self) -> list[Job[Generating]]:
-        return [job for job in self._jobs.by_output.values() if job.rule in GENERATING_RULES.values()]
+        return [job for job in self.jobs.by_output.values() if job.rule in GENERATING_RULES.values()]
 
     def shard(self, job: Job[Generating], draw: Sequence[Sample] | None = None) -> Shard:
         """`draw` stands in for the real samples, which may have to be downloaded."""
         (card,), (samples,) = job.inputs["models"], job.inputs["samples"]
-        model = Outline(self._jobs.making(card).settings.layers, dict(map(self._adapter, job.inputs["adapters"])))
+        model = Outline(self.jobs.making(card).settings.layers, dict(map(self._adapter, job.inputs["adapters"])))
         return Shard(job, self._draw(samples) if draw is None else draw, model, self.pinned(job))
 
     def pinned(self, job: Job[OnModel]) -> dict[str, Any]:
         (card,) = job.inputs["models"]
         if self.freshness.why_outdated(card):
-            return self._jobs.making(card).settings.model_dump(include={"source", "revision", "fingerprint"})
+            return self.jobs.making(card).settings.model_dump(include={"source", "revision", "fingerprint"})
         return parquet.read_footer(job.root / card).provenance["models"][job.settings.model]
 
     def _samples(self, path: str) -> Sequence[Sample]:
-        job = self._jobs.making(path)
+        job = self.jobs.making(path)
         if self.freshness.why_outdated(path):
             from visual_depth.stages import samples
 
@@ -89,7 +89,7 @@ class Foresight:
         return StoredSamples(job.output())
 
     def _adapter_to_come(self, path: str) -> tuple[int, Adapter]:
-        job: Job[Distilling] = self._jobs.making(path)
+        job: Job[Distilling] = self.jobs.making(path)
         if not self.freshness.why_outdated(path) or self._will_be_kept(job):
             return stored_adapter(job.output())
         return job.settings.cut, Adapter(job.output().parent, "not trained yet")
@@ -101,5 +101,5 @@ class Foresight:
                 return False
         except InputError:
             return False
-        teachers: Iterable[Shard] = (self.shard(self._jobs.making(path)) for path in job.inputs["generations"])
+        teachers: Iterable[Shard] = (self.shard(self.jobs.making(path)) for path in job.inputs["generations"])
         return all(set(keys := each.keys()) == each.store.best_stock(keys)[1] for each in teachers)

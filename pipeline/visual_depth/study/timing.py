@@ -1,0 +1,131 @@
+"""How long a study's model jobs will take here, from running their own requests on the first few samples."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from visual_depth.engine.generate import replies_to
+from visual_depth.engine.loading import load_model
+from visual_depth.engine.meter import timed
+from visual_depth.engine.vlm import VLM
+from visual_depth.experiments.cases import plain_turn
+from visual_depth.methods.method import Method
+from visual_depth.spec.jobs import Distilling, Generating, OnModel, Shard
+from visual_depth.spec.requests import Request
+from visual_depth.spec.strategies import Greedy
+from visual_depth.store.job import Job
+from visual_depth.study.plan import Planned
+from visual_depth.study.stock import Foresight
+from visual_depth.tasks.sample import Sample
+from visual_depth.tasks.sources import read_samples
+
+# Each batch is tried only if the one before took under QUICK seconds. So a GPU is timed on a batch that fills it.
+BATCHES, QUICK = (1, 4, 16), 1.5
+MOST_REQUESTS = 36
+# In prefills: a training example's two passes, and a measurement of cost with its repeats.
+TRAINING, MEASURING = 3, 3
+
+
+@dataclass(frozen=True)
+class Seconds:
+    """Of one job's time, the part that it shares with the other jobs on its samples, and the rest."""
+
+    tower: float
+    decoder: float
+
+
+def seconds_of(planned: Sequence[Planned], foresight: Foresight, threads: int, start_up: float) -> Iterator[float]:
+    """For each of one model's jobs, run on `threads`. A job's process takes `start_up` seconds before it loads."""
+    torch.set_num_threads(threads)
+    settings = planned[0].job.settings
+    entry = foresight.study.models[settings.model].entry
+    loading = {"revision": entry.revision, "memory_gb": entry.memory_gb, **settings.loading.model_dump()}
+    began = time.perf_counter()
+    timer = _Timer(load_model(entry.source, **loading), foresight)
+    start_up += time.perf_counter() - began
+    for each in planned:
+        yield start_up + timer.seconds(each)
+
+
+class _Timer:
+    def __init__(self, vlm: VLM, foresight: Foresight) -> None:
+        self._vlm, self._foresight = vlm, foresight
+        self._features: dict[str, tuple[Tensor, float]] = {}
+        self._seen: set[str] = set()
+        self._samples: dict[str, list[Sample]] = {}
+        self._rates: dict[tuple[str, str], Seconds] = {}
+        self._paid: dict[object, float] = defaultdict(float)
+        vlm.encoder.vision_cache = self._vision_features
+
+    def seconds(self, planned: Planned) -> float:
+        job, settings = planned.job, planned.job.settings
+        if isinstance(settings, Shard):
+            generates = isinstance(settings, Generating)
+            rate = self._rate(job, job.rule, self._requests) if generates else self._rate(job, "", self._prefills)
+            samples = len(range(*settings.samples)) * (planned.work.new / planned.work.generations if generates else 1)
+            # The vision cache spares the tower for images that another job has seen.
+            images = settings.dataset, job.inputs["samples"][0], settings.samples[0]
+            tower = max(0.0, samples * rate.tower - self._paid[images])
+            self._paid[images] += tower
+            return tower + samples * rate.decoder
+        rate = self._rate(job, "", self._prefills)
+        if isinstance(settings, Distilling):
+            examples = self._foresight.study.datasets[settings.dataset].count("teacher")
+            return TRAINING * settings.epochs * examples * rate.decoder
+        variants = 1 + len(getattr(settings, "methods", None) or getattr(settings, "cuts", ()))
+        return MEASURING * (rate.tower + getattr(settings, "timed_samples", 1) * variants * rate.decoder)
+
+    def _rate(self, job: Job[OnModel], kind: str, ask: Callable[[Job[Any], Sample], list[Request]]) -> Seconds:
+        """Of one sample."""
+        name, study = job.settings.dataset, self._foresight.study
+        if name not in self._samples:
+            samples = read_samples(study.datasets[name].entry, study.config.seed, "evaluation")
+            self._samples[name] = list(islice(samples, max(BATCHES)))
+        if (name, kind) not in self._rates:
+            for size in BATCHES:
+                asked = [ask(job, sample) for sample in self._samples[name][:size]]
+                tried = [request for requests in asked for request in _spread(requests)]
+                tower, decoder = self._run(tried)
+                whole = decoder * sum(map(len, asked)) / len(tried)
+                self._rates[name, kind] = Seconds(tower / len(asked), whole / len(asked))
+                if tower + decoder > QUICK or len(asked) == len(self._samples[name]):
+                    break
+        return self._rates[name, kind]
+
+    def _run(self, requests: Sequence[Request]) -> tuple[float, float]:
+        """The seconds that the tower takes for their images, whether or not it had to run, and the rest."""
+        self._seen.clear()
+        known = set(self._features)
+        seconds = timed(lambda: replies_to(self._vlm, requests))[1] / 1000
+        tower, ran = (sum(self._features[key][1] for key in keys) for keys in (self._seen, self._seen - known))
+        return tower, seconds - ran
+
+    def _requests(self, job: Job[Generating], sample: Sample) -> list[Request]:
+        """Adapters may not be trained yet, so a replica stands in: it is computed apart, too."""
+        _, asked = next(self._foresight.shard(job, [sample]).asked([0]))
+        requests = (each.request for each in asked)
+        return [replace(each, adapter=None, replica=2) if each.adapter else each for each in requests]
+
+    def _prefills(self, job: Job[OnModel], sample: Sample) -> list[Request]:
+        return [Request(plain_turn(sample, job.settings), Method(), Greedy(1))]
+
+    def _vision_features(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
+        if key not in self._features:
+            features, milliseconds = timed(compute)
+            self._features[key] = features, milliseconds / 1000
+        self._seen.add(key)
+        return self._features[key][0]
+
+
+def _spread(requests: Sequence[Request]) -> list[Request]:
+    """Evenly spaced ones, and one for each way in which the tower sees the image."""
+    spaced = requests[:: -(-len(requests) // MOST_REQUESTS)]
+    views = {tuple(each.method.image_steps()) for each in spaced}
+    others = {tuple(each.method.image_steps()): each for each in requests}
+    return [*spaced, *(each for view, each in others.items() if view not in views)]

@@ -1,0 +1,29 @@
+"""Whether a study has too few samples to confirm anything, whatever its replies turn out to be."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from visual_depth.study.study import Pair, Study
+from visual_depth.verdicts.retention import Promise
+from visual_depth.verdicts.sample_size import fewest_images
+
+
+def too_few_samples(study: Study) -> Iterator[str]:
+    section = study.config.recommendation
+    promise, short = Promise(section.retain, section.confidence, section.looks), defaultdict(dict)
+    for what, pair, samples, chances in _verdicts(study):
+        if (fewest := fewest_images(promise.shared_among(chances))) and samples < fewest:
+            short[what, fewest][f"'{pair.dataset}' has {samples:,}"] = None
+    for (what, fewest), datasets in short.items():
+        yield (
+            f"Too few samples to confirm {what}: {', '.join(datasets)}. Showing that it keeps "
+            f"{100 * section.retain:g}% of base's quality takes {fewest:,} images even if no reply changes, and more "
+            "if base often answers wrongly. Raise `limit`, or lower `recommendation.retain`."
+        )
+
+
+def _verdicts(study: Study) -> Iterator[tuple[str, Pair, int, int]]:
+    """What may be confirmed, for which pair, on how many samples, and among how many the error rate is shared."""
+    for pair in study.pairs("truncation", "recovery"):
+        stages = [stage for stage in ("truncation", "recovery") if study.takes_part(pair, stage)]
+        yield "a cut", pair, max(map(study.datasets[pair.dataset].count, stages)), 1

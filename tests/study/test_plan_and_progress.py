@@ -1,0 +1,113 @@
+"""What `plan` expects of a study, and what a run shows of it. Clocks are stand-ins, so nothing here is timed."""
+
+import logging
+from pathlib import Path
+
+import pytest
+import yaml
+
+from in_process import jobs_of, make
+from tiny_study import QUESTIONS, TinyStudy
+from visual_depth.cli import main
+from visual_depth.stages import progress
+from visual_depth.study import timing
+from visual_depth.study.overall_progress import OverallProgress, work_in
+from visual_depth.study.plan import model_jobs
+from visual_depth.study.stock import Foresight
+from visual_depth.study.too_few import too_few_samples
+
+TRUNCATION = "generations/truncation/tiny/questions/0.parquet"
+
+
+@pytest.fixture
+def config(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    dataset = QUESTIONS | {"stages": ["truncation"]}
+    return TinyStudy(tmp_path, tiny_folder("llava"), datasets=[dataset], truncation={"cuts": [1, 2]}).config
+
+
+def plan(config, capsys, *options):
+    Path("my.yaml").write_text(yaml.safe_dump(config))
+    assert main(["plan", "--config", "my.yaml", *options]) == 0
+    return capsys.readouterr().out
+
+
+def test_plan_times_every_stage_and_stores_nothing(config, capsys):
+    every = config | {"datasets": [QUESTIONS | {"train_limit": 2}], "recovery": {"cuts": [2]}}
+    said = plan(every, capsys)
+    assert "Expected time for 'tiny' on this machine: about" in said
+    shares = said.partition("Its shares:")[2]
+    assert all(stage in shares for stage in ("geometry", "substitution", "distillation", "decoding", "cost"))
+    assert not list(Path("results").rglob("*.parquet"))
+
+
+def test_plan_loads_no_model_if_asked_not_to_or_if_the_work_is_done(config, capsys, monkeypatch):
+    monkeypatch.setattr(timing, "load_model", None)
+    assert "Expected time" not in plan(config, capsys, "--no-timing")
+    stated = config | {"models": [config["models"][0] | {"layers": 4}]}
+    assert "'tiny' is not timed: its entry states `layers`" in plan(stated, capsys)
+    make(config, "tables/recommendation.parquet")
+    assert "No model has anything left to do" in plan(config, capsys)
+
+
+def test_the_tower_is_paid_for_once_and_stored_replies_not_at_all(config, tmp_path, monkeypatch):
+    """A sample takes the tower 10 s, and the rest 1 s."""
+    monkeypatch.setattr(timing._Timer, "_rate", lambda *_: timing.Seconds(10, 1))
+
+    def seconds(config):
+        foresight = Foresight(jobs_of(config), tmp_path / "scratch")
+        timer = timing._Timer(timing.load_model("tiny"), foresight)
+        planned = [each for each in model_jobs(foresight) if each.work.generations]
+        return sum(map(timer.seconds, planned))
+
+    both = config | {"datasets": [QUESTIONS | {"stages": ["truncation", "substitution"]}]}
+    assert (seconds(config), seconds(both), seconds(both | {"shard_size": 2})) == (44, 48, 48)
+    make(config, TRUNCATION)
+    assert seconds(config) == 0
+
+
+def test_a_samples_time_is_scaled_up_from_the_requests_that_were_tried(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "MOST_REQUESTS", 2)
+    monkeypatch.setattr(timing._Timer, "_run", lambda _, requests: (10, len(requests)))
+    foresight = Foresight(jobs_of(config), tmp_path)
+    (planned,) = (each for each in model_jobs(foresight) if each.work.generations)
+    # Two cuts, base, the noise floor and no image; a lone sample has no wrong image.
+    assert timing._Timer(timing.load_model("tiny"), foresight).seconds(planned) == 4 * (10 + 5)
+
+
+@pytest.mark.parametrize(
+    ("limit", "promise", "needed"),
+    [(58, {}, 59), (59, {}, None), (59, {"looks": 3}, 80), (13, {"retain": 0.8}, 14), (14, {"retain": 0.8}, None)],
+)
+def test_too_few_samples_are_told_beforehand(config, limit, promise, needed):
+    charts = {"name": "charts", "format": "demo", "task": "short", "limit": limit}
+    said = list(too_few_samples(jobs_of(config | {"datasets": [charts], "recommendation": promise}).study))
+    assert len(said) == bool(needed)
+    assert all(f"'charts' has {limit}." in line and f"takes {needed} images" in line for line in said)
+
+
+def test_the_bar_follows_work_within_jobs_and_counts_down(config, tmp_path, monkeypatch, caplog):
+    small, large, now = tmp_path / "small.log", tmp_path / "large.log", [0]
+    finished, running = [], [small]
+    bar = OverallProgress({small: 1, large: 99}, lambda: (finished, running), lambda: now[0])
+    assert bar.line().startswith("  0%") and "left" not in bar.line()
+
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    with caplog.at_level(logging.DEBUG, "visual_depth"):
+        progress.Progress(jobs_of(config).making(TRUNCATION), 99, "replies").advance(24)
+    large.write_text(caplog.text)
+    finished[:], running[:], now[0] = [small], [large], 600
+    assert bar.line().startswith(" 25%") and bar.line().endswith("1 of 2 jobs, 10 min gone, about 30 min left")
+    now[0] = 900
+    assert bar.line().endswith("about 25 min left")
+    running.clear()  # The log of a job that is not running may be an earlier run's.
+    assert bar.line().startswith("  1%")
+
+
+def test_a_job_counts_by_its_samples_and_requests(config, tmp_path):
+    def work(path, **changes):
+        jobs = jobs_of(config | changes)
+        return work_in(jobs.making(path), Foresight(jobs, tmp_path))
+
+    assert work("tables/truncation.parquet") < work(TRUNCATION, shard_size=1) < work(TRUNCATION)
+    assert work(TRUNCATION) < work(TRUNCATION, truncation={"cuts": "all"})

@@ -1,0 +1,38 @@
+"""The run's one progress bar, in place of the scheduler's count of steps."""
+
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+bars = ExitStack()
+
+
+def worth_saying(record):
+    return not re.match(r"Select jobs to|Execute \d+ jobs", str(record.msg))
+
+
+logger.addFilter(worth_saying)
+
+
+def progress_bar():
+    from visual_depth.study.overall_progress import OverallProgress, wipe, work_in
+    from visual_depth.study.stock import Foresight
+
+    def around_the_bar(record):
+        if getattr(record, "event", None) in ("progress", "job_finished"):
+            return False
+        wipe()
+        return True
+
+    logs = {job: Path(job.log[0]) for job in workflow.dag.needrun_jobs() if job.output and job.log}
+
+    def state():
+        running = workflow.scheduler.running.copy()
+        return [logs[job] for job in logs if workflow.dag.finished(job)], [logs[job] for job in logs if job in running]
+
+    for handler in logger.handlers:
+        if handler.name == "DefaultStreamHandler":
+            handler.addFilter(around_the_bar)
+    foresight = Foresight(jobs, RESULTS)
+    work = {log: work_in(jobs.making(job.output[0].removeprefix(at(""))), foresight) for job, log in logs.items()}
+    return OverallProgress(work, state)
