@@ -59,6 +59,12 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--cut", type=int, help="by default, the recommended one")
     export.add_argument("--no-adapter", action="store_true", help="leave out the adapter even if there is one")
 
+    check = command("check", "check", "compare the engine with the stock model, layer by layer; exit 1 if they differ")
+    check.add_argument("model", help="a Hub id or a folder")
+    check.add_argument("--image", type=Path, action="append", dest="images", help="in place of our own; may repeat")
+    for key, default in (("revision", None), ("dtype", "auto"), ("device", "auto"), ("quantization", None)):
+        check.add_argument(f"--{key}", default=default, help="as in a model's config entry")
+
     trial = command("try", "trial", "print a model's answer at every cut")
     trial.add_argument("image", type=Path)
     trial.add_argument("prompt")

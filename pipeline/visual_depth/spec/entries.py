@@ -30,11 +30,13 @@ class Model(Section):
     name: Name
     """Its name in tables, figures and folders."""
     source: str
-    """A Hub id or a local checkpoint folder."""
+    """A Hub id or a local folder, of a checkpoint or of a peft adapter."""
     revision: str | None = None
     """A Hub branch, tag or commit."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
     """`auto` is bfloat16 on a GPU that has it, else float32."""
+    quantization: Annotated[Literal["nf4"], AnyCase] | None = None
+    """`nf4` holds the decoder's layers in 4 bits, in sweeps and in distillation. It needs the `nf4` extra."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     """`auto` and `cuda` spread the model over the job's GPUs; `auto` falls back to the CPU."""
     processor: dict[str, Any] = {}  # noqa: RUF012

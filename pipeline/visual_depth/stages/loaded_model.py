@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from visual_depth.engine.loading import load_model
-from visual_depth.engine.self_check import TOLERANCES, difference_from_stock
+from visual_depth.engine.self_check import TOLERANCES, check
 from visual_depth.errors import InputError
 from visual_depth.experiments import reuse
 from visual_depth.experiments.cases import plain_turn
@@ -65,15 +65,8 @@ class LoadedModel:
     def _self_check(self, sample: Sample) -> None:
         """Once per model and dataset, since each dataset brings image shapes of its own."""
 
-        def check() -> list[parquet.Row]:
-            difference = difference_from_stock(self.vlm, plain_turn(sample, self._job.settings))
-            tolerance = TOLERANCES[self.vlm.model.dtype]
-            if not difference <= tolerance:
-                raise InputError(
-                    f"self-check failed for model '{self.name}' on sample '{sample.id}': the engine's logits "
-                    f"differ from the stock model's by {difference:.2g}, and {self.facts['dtype']} allows "
-                    f"{tolerance}. This checkpoint or transformers release is not run correctly"
-                )
-            return [{"sample": sample.id, "difference": difference, "tolerance": tolerance}]
+        def checked() -> list[parquet.Row]:
+            largest = check(self.vlm, plain_turn(sample, self._job.settings), f"model '{self.name}'")
+            return [{"sample": sample.id, "difference": largest.size, "tolerance": TOLERANCES[self.vlm.model.dtype]}]
 
-        self._cached("self_check", self._job.settings.dataset, check)
+        self._cached("self_check", self._job.settings.dataset, checked)

@@ -18,11 +18,18 @@ CLUSTER_THREADS = 4
 MINUTES = {"substitution": 240, "distil": 240, "reasoning": 120, "decoding": 120}
 USUAL_MINUTES = 60
 MEGABYTES_WITHOUT_MODEL = 4000
+# A 4-bit weight with its share of the scales. The tower, the embeddings and the head keep their precision.
+NF4_BYTES = 0.55
+UNQUANTISED_BILLIONS = 1.8
 
 
 def weights_gb(model: StudyModel, on_gpu: bool) -> float:
     wide = model.entry.dtype == "float32" or (model.entry.dtype == "auto" and not on_gpu)
-    return model.billions * (4 if wide else 2)
+    whole_bytes = 4 if wide else 2
+    if not model.entry.quantization:
+        return model.billions * whole_bytes
+    unquantised = min(model.billions, UNQUANTISED_BILLIONS)
+    return unquantised * whole_bytes + (model.billions - unquantised) * NF4_BYTES
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import checkpoint_files, local_folder, read_config
+from visual_depth.families.precision import check_quantization
 from visual_depth.families.registry import family_of, text_config
 from visual_depth.spec.entries import Dataset, Model
 from visual_depth.spec.names import Split
@@ -30,6 +31,7 @@ class StudyModel:
         """The checkpoint's own config, which may have to be downloaded."""
         config = read_config(self.entry.source, self.entry.revision)
         family_of(config, self.entry.source)
+        check_quantization(config, self.entry.quantization, self.entry.source)
         return config
 
     @property
@@ -48,7 +50,12 @@ class StudyModel:
 
     @property
     def billions(self) -> float:
-        return self.entry.billions or 0.3 + WEIGHTS_PER_SQUARED_WIDTH * self.width**2 * self.layers / 1e9
+        if self.entry.billions:
+            return self.entry.billions
+        decoder = {} if self.entry.layers else self._decoder
+        experts = decoder.get("num_experts") or decoder.get("num_local_experts") or 0
+        in_experts = 3 * self.width * experts * decoder.get("moe_intermediate_size", 0)
+        return 0.3 + (WEIGHTS_PER_SQUARED_WIDTH * self.width**2 + in_experts) * self.layers / 1e9
 
     @cached_property
     def fingerprint(self) -> str | None:

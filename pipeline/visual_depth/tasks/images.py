@@ -2,6 +2,7 @@
 
 import warnings
 from io import BytesIO
+from pathlib import Path
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -26,6 +27,13 @@ def open_image(data: bytes) -> Image.Image:
         raise InputError(f"not a readable image; the formats are {', '.join(FORMATS)}") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise InputError(f"the image is damaged: {error}") from None
+
+
+def open_image_file(path: Path) -> Image.Image:
+    try:
+        return open_image(path.read_bytes())
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
