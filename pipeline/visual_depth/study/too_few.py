@@ -10,7 +10,8 @@ from visual_depth.verdicts.sample_size import fewest_images
 
 def too_few_samples(study: Study) -> Iterator[str]:
     section = study.config.recommendation
-    promise, short = Promise(section.retain, section.confidence, section.looks), defaultdict(dict)
+    promise = Promise(section.retain, section.confidence, section.looks)
+    short: dict[tuple[str, int], dict[str, None]] = defaultdict(dict)
     for what, pair, samples, chances in _verdicts(study):
         if (fewest := fewest_images(promise.shared_among(chances))) and samples < fewest:
             short[what, fewest][f"'{pair.dataset}' has {samples:,}"] = None
