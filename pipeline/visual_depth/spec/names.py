@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-Stage = Literal["geometry", "substitution", "truncation", "recovery", "decoding", "cost", "reasoning"]
+Stage = Literal["geometry", "substitution", "truncation", "recovery", "decoding", "cost", "reasoning", "methods"]
 Task = Literal["caption", "short", "open", "choice", "benchmark"]
 Format = Literal["demo", "folder", "table", "blink", "chartqa", "flickr8k", "m3cot", "lmms-eval"]
 Split = Literal["evaluation", "training"]
@@ -20,6 +20,8 @@ MODALITIES = ("image", "text", "text_without_sink")
 ALL_TASKS = "all tasks"
 # Where a setting can run: by the processor's options alone, or only with steps inside the model.
 ANY_ENGINE, OUR_RUNTIME = "any engine", "visual-depth"
+# The unchanged model, as a control and among settings.
+BASE = "base"
 
 MAIN_METRIC = {
     "caption": "semantic_similarity",
