@@ -31,6 +31,7 @@ onstart:
 
 onsuccess:
     if not workflow.remote_exec:
-        for name, path in (("Figures", RESULTS / "figures"), ("Report", RESULTS / "report.html")):
-            if path.exists():
-                print(f"{name}: {path}", file=sys.stderr)
+        from visual_depth.study.closing import closing_lines  # Here, so that jobs do not wait for polars to load.
+
+        current = {path.removeprefix(at("")) for job in workflow.dag.jobs for path in job.output}
+        print("", *closing_lines(RESULTS, current), sep="\n", file=sys.stderr)

@@ -1,5 +1,6 @@
 """A results folder filled with made-up scores."""
 
+import json
 from collections import defaultdict
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import polars as pl
 
 from visual_depth.spec.jobs import SETTINGS_OF
 from visual_depth.spec.names import MAIN_METRIC
-from visual_depth.stages import claims, recommendation
+from visual_depth.stages import best_setting, claims, recommendation
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 
@@ -55,11 +56,21 @@ class Study:
         ]
         self.add(f"costs/m/{dataset}", "cost", rows)
 
+    def setting(self, task, label, entry, saved, *scores, adapted=False, **columns):
+        """A setting's scores, and its cost: it saves this share of the FLOPs and of the time."""
+        keys = {"method": entry["use"], "setting": label, "adapted": adapted}
+        self.scores("methods", task, *scores, **keys, **columns)
+        times = {"vision_ms": 600, "first_token_ms": 300, "latency_ms": 1000}
+        cost = {"entry": json.dumps(entry), "flops_saved": saved, "latency_saved": saved}
+        cost |= {name: ms * (1 - saved) for name, ms in times.items()}
+        self.add(f"method_costs/m/{task}", "method_costs", [{"model": "m", "dataset": task, "task": task} | keys | cost])
+
     def _run(self, stage, rule, settings):
         inputs = defaultdict(list)
         for (name, kind), rows in self.files.items():
             folder, second, *_ = name.split("/")
-            inputs[second if folder in ("scores", "tables") else folder].append(f"{name}.parquet")
+            key = second if folder in ("scores", "tables") else folder
+            inputs[{"methods": "scores", "method_costs": "costs"}.get(key, key)].append(f"{name}.parquet")
             parquet.write(self.root / f"{name}.parquet", kind, [rows], {"models": {}, "datasets": self.datasets})
         job = Job(rule, SETTINGS_OF[rule](**{"seed": 0, **settings}), self.root, inputs, {"table": f"{rule}.parquet"})
         stage.run(job)
@@ -69,6 +80,10 @@ class Study:
         defaults = {"retain": 0.95, "confidence": 0.95, "metric": None, "vtw_threshold": 0.003}
         table = self._run(recommendation, "recommendation", defaults | settings)
         return table.rows_by_key(["dataset", "adapted"], named=True, unique=True)
+
+    def best(self, **settings):
+        table = self._run(best_setting, "best_setting", settings)
+        return table.rows_by_key(["dataset", "runs_in"], named=True, unique=True)
 
     def claims(self):
         return self._run(claims, "claims", {"tolerance": 0.1})

@@ -1,4 +1,4 @@
-"""The recommended cut, the verdicts on the paper's claims, and the report that leads with them."""
+"""The recommended cut, the best setting, the verdicts on the paper's claims, and the report that leads with them."""
 
 
 rule recommendation:
@@ -12,6 +12,24 @@ rule recommendation:
         at("logs/recommendation.log"),
     benchmark:
         at("logs/recommendation.tsv")
+    threads: 1
+    resources:
+        **cpu_job(8000),
+    shell:
+        COMMAND
+
+
+rule best_setting:
+    input:
+        inputs_for(layout.table("best_setting")),
+    output:
+        **files(layout.table("best_setting")),
+    params:
+        job=arguments_for(layout.table("best_setting")),
+    log:
+        at("logs/best_setting.log"),
+    benchmark:
+        at("logs/best_setting.tsv")
     threads: 1
     resources:
         **cpu_job(8000),

@@ -124,6 +124,8 @@ class Reporting(Section):
     left_out: list[str]
     retain: float
     confidence: float
+    looks: int = 1
+    minimise: str = "latency"
 
 
 SETTINGS_OF: dict[str, type[Section]] = {
@@ -143,6 +145,7 @@ SETTINGS_OF: dict[str, type[Section]] = {
     "score": Scoring,
     "tables": Tabling,
     "recommendation": Recommending,
+    "best_setting": Recommending,
     "claims": Judging,
     "figure": Drawing,
     "report": Reporting,

@@ -93,11 +93,13 @@ class Scoring(Section):
 
 class Recommendation(Section):
     retain: Share = 0.95
-    """The share of base's quality that a cut must keep."""
+    """The share of base's quality that a cut or a setting must keep."""
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
     """Of the lower bound on that share."""
     looks: Annotated[int, Field(ge=1, le=100)] = 1
-    """At how many sizes you may run the study, growing it until a cut is confirmed. Set it before the first run."""
+    """At how many sizes you may run the study, growing it until something is confirmed. Set it before the first run."""
+    minimise: Annotated[Literal["latency", "flops"], AnyCase] = "latency"
+    """What the best setting among the methods saves most of. Either way it must be faster than base."""
     metric: str | dict[Annotated[Task, AnyCase], str] | None = None
     """A metric, or your own `module:function` or `file.py:function`; for all tasks, or as a mapping by task."""
     vtw_threshold: PositiveFloat = 0.003

@@ -1,7 +1,7 @@
 """Gathers the study into one HTML file."""
 
 from visual_depth.figures.captions import CAPTIONS
-from visual_depth.report import advice, claims, gallery, page
+from visual_depth.report import advice, best, claims, gallery, page
 from visual_depth.spec.jobs import Reporting
 from visual_depth.store.atomic import atomic
 from visual_depth.store.job import Job
@@ -16,7 +16,7 @@ def run(job: Job[Reporting]) -> None:
     drawn = {receipt.stem for receipt in job.paths("figures")}
     html = page.render(
         settings=job.settings.model_dump(),
-        looks=job.footers[job.input("recommendation")].provenance.get("settings", {}).get("looks", 1),
+        answers=best.answers(job.read("best_setting", "best_setting")),
         advice=advice.advise(tables["recommendation"], layers),
         unsure_of_letters=advice.unsure_of_letters(tables["controls"], tables["truncation"], layers),
         claims=claims.gather(tables["claims"]),

@@ -23,6 +23,7 @@ RULE_VERSIONS = {
     "score": 2,
     "tables": 2,
     "recommendation": 2,
+    "best_setting": 1,
     "claims": 2,
     "figure": 1,
     "report": 2,

@@ -17,7 +17,8 @@ from visual_depth.store.versions import RULE_VERSIONS, known_fault
 from visual_depth.study.jobs import Jobs
 
 # What each rule's `fingerprint` is of.
-FINGERPRINTED = {"model": "the weights", "samples": "the data", "score": "the embedder", "recommendation": "the metric"}
+FINGERPRINTED = {"model": "the weights", "samples": "the data", "score": "the embedder"}
+FINGERPRINTED |= dict.fromkeys(["recommendation", "best_setting"], "the metric")
 
 
 class Freshness:

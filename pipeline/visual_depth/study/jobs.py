@@ -160,6 +160,10 @@ class Jobs:
             inputs = {stage: self._scores_of(stage) for stage in stages} | {"costs": self._costs_of(*stages)}
             inputs |= self._tables_of("geometry", "stabilisation")
             return self._job(name, settings.for_recommendation(study), inputs, layout.table(name))
+        if name == "best_setting":
+            self._taking_part("methods")
+            inputs = {"scores": self._scores_of("methods"), "costs": self._method_costs()}
+            return self._job(name, settings.for_recommendation(study), inputs, layout.table(name))
         if name == "claims":
             inputs = {"models": self._model_cards(), **{stage: self._scores_of(stage) for stage in VARIANT_KEYS}}
             inputs |= {"costs": self._costs_of(*COSTED_STAGES)}
@@ -179,6 +183,7 @@ class Jobs:
         inputs = {
             "models": self._model_cards(),
             **{name: [table_path(name)] for name in ("recommendation", "claims", "controls")},
+            **self._tables_of("methods", "best_setting"),
             **self._tables_of("truncation", "truncation"),
             "scores": self._scores_of("truncation"),
             "figures": [layout.figure(FIGURE_OF[stage])["receipt"] for stage in study.stages],

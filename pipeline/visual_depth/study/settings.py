@@ -91,7 +91,7 @@ def for_claims(study: Study) -> jobs.Judging:
 
 
 def for_report(study: Study) -> jobs.Reporting:
-    promise = study.config.recommendation.model_dump(include={"retain", "confidence"})
+    promise = study.config.recommendation.model_dump(include={"retain", "confidence", "looks", "minimise"})
     return jobs.Reporting(stages=study.stages, left_out=study.left_out, **promise)
 
 

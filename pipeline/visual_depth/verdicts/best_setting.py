@@ -116,7 +116,7 @@ class _Search:
             return _row(best) | {"confirmed": True, "note": note}
         needed, outlook = self._outlook(estimate)
         note = (
-            f"Change nothing yet: {self._totals.samples:,} samples confirm no setting that saves time. "
+            f"Change nothing yet. No setting that saves time is confirmed on {self._totals.samples:,} samples. "
             f"{estimate.setting.label} is the best estimate; {outlook}. {self._sure_share(estimate)}"
         )
         return _row(estimate) | {"n_needed": needed, "note": note}

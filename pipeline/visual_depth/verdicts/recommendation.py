@@ -70,7 +70,6 @@ def _advise(
     if "recovery" in stages:
         sources[True] = "recovery"
     vtw_cut = _vtw_cut(scores.filter(stage=sources[False]), settings.vtw_threshold, layers)
-    blind = quality.without_image()
     promise = Promise(settings.retain, settings.confidence, settings.looks)
 
     for adapted, stage in sources.items():
@@ -86,11 +85,7 @@ def _advise(
             curve |= zip(cuts, zip(retention.retained.tolist(), retention.low.tolist(), strict=True), strict=True)
             if adapted and choice["cut"] == layers:
                 choice["note"] += " Or add a deeper cut to recovery.cuts: this row knows only the trained ones."
-        if blind is not None and blind >= settings.retain:
-            choice["note"] += (
-                f" With no image the model keeps {blind:.0%} of base's quality:"
-                " by this metric the task does not need the image."
-            )
+        choice["note"] += quality.needless_image(settings.retain)
         described = {"adapted": adapted, "metric": metric, "against": quality.against, "n": totals.samples}
         advice = Advice(shared | described | choice | {"vtw_cut": vtw_cut}, curve, cost, layers)
         advice.row.update(_outcome([advice], advice.row))
