@@ -34,10 +34,11 @@ def plan(config, capsys, *options):
 
 def test_plan_times_every_stage_and_stores_nothing(config, capsys):
     every = config | {"datasets": [QUESTIONS | {"train_limit": 2}], "recovery": {"cuts": [2]}}
+    every["methods"] = [{"use": "ShortV", "frozen": 2, "distil": True}, {"use": "VisionZip", "share": 0.5}]
     said = plan(every, capsys)
     assert "Expected time for 'tiny' on this machine: about" in said
     shares = said.partition("Its shares:")[2]
-    assert all(stage in shares for stage in ("geometry", "substitution", "distillation", "decoding", "cost"))
+    assert all(stage in shares for stage in ("geometry", "substitution", "distillation", "decoding", "cost", "methods"))
     assert not list(Path("results").rglob("*.parquet"))
 
 
@@ -84,6 +85,15 @@ def test_too_few_samples_are_told_beforehand(config, limit, promise, needed):
     said = list(too_few_samples(jobs_of(config | {"datasets": [charts], "recommendation": promise}).study))
     assert len(said) == bool(needed)
     assert all(f"'charts' has {limit}." in line and f"takes {needed} images" in line for line in said)
+
+
+def test_more_methods_need_more_samples_and_more_settings_do_not(config):
+    def said(*methods):
+        charts = {"name": "charts", "format": "demo", "task": "short", "limit": 70, "stages": ["methods"]}
+        return " ".join(too_few_samples(jobs_of(config | {"datasets": [charts], "methods": list(methods)}).study))
+
+    assert not said("FastV")
+    assert "a setting: 'charts' has 70" in (three := said("FastV", "Cut", "Dart")) and "takes 80 images" in three
 
 
 def test_the_bar_follows_work_within_jobs_and_counts_down(config, tmp_path, monkeypatch, caplog):

@@ -46,7 +46,7 @@ def outcomes(study, world, n, trials):
 
 
 if __name__ == "__main__":
-    for study in (agreement, accuracy):
-        for n in (150, 300, 1000):
+    for study, sizes in ((agreement, (150, 300)), (accuracy, (300,))):
+        for n in sizes:
             (bad, _), (falling, found) = (outcomes(study, world, n, 1000) for world in WORLDS)
             print(f"| {study.__name__} | {n} | {bad:.1%} | {falling:.1%} | {found:.1%} |", flush=True)

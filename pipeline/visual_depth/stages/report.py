@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from visual_depth.figures.captions import CAPTIONS
-from visual_depth.report import advice, checks, claims, gallery, page
+from visual_depth.report import advice, best, checks, claims, gallery, page
 from visual_depth.report.downloads import download
 from visual_depth.spec.jobs import Reporting
 from visual_depth.store.atomic import atomic
@@ -32,7 +32,7 @@ def run(job: Job[Reporting]) -> None:
         prompts[dataset] = gallery.first_prompts(samples, wording, draw["task"], "reasoning" in by_stage)
     html = page.render(
         settings=job.settings.model_dump(),
-        looks=job.footers[job.input("recommendation")].provenance.get("settings", {}).get("looks", 1),
+        answers=best.answers(job.read("best_setting", "best_setting")),
         advice=advice.advise(tables["recommendation"], layers),
         unsure_of_letters=advice.unsure_of_letters(tables["controls"], tables["truncation"], layers),
         warnings=checks.warnings(scores),

@@ -164,8 +164,7 @@ class Jobs:
             if stage == "geometry":
                 inputs = {"results": [each for pair in pairs for each in self.shards(layout.MEASUREMENTS, pair, stage)]}
             elif stage == "methods":
-                costs = [layout.path(layout.METHOD_COSTS, **pair._asdict()) for pair in pairs]
-                inputs = {"results": self._scores_of(stage), "costs": costs}
+                inputs = {"results": self._scores_of(stage), "costs": self._method_costs()}
             else:
                 inputs = {"results": self._scores_of(stage)}
             return self._job("tables", settings.for_tables(study, stage), inputs, layout.stage_tables(stage))
@@ -180,6 +179,10 @@ class Jobs:
             stages = ("truncation", "recovery")
             inputs = {stage: self._scores_of(stage) for stage in stages} | {"costs": self._costs_of(*stages)}
             inputs |= self._tables_of("geometry", "stabilisation")
+            return self._job(name, settings.for_recommendation(study), inputs, layout.table(name))
+        if name == "best_setting":
+            self._taking_part("methods")
+            inputs = {"scores": self._scores_of("methods"), "costs": self._method_costs()}
             return self._job(name, settings.for_recommendation(study), inputs, layout.table(name))
         if name == "claims":
             scores = {stage: self._scores_of(stage) for stage in VARIANT_KEYS if stage != "methods"}
@@ -201,6 +204,7 @@ class Jobs:
         inputs = {
             "models": self._model_cards(),
             **{name: [table_path(name)] for name in ("recommendation", "claims", "controls")},
+            **self._tables_of("methods", "best_setting"),
             **self._tables_of("truncation", "truncation"),
             "scores": [path for stage in VARIANT_KEYS for path in self._scores_of(stage)],
             "figures": [layout.figure(FIGURE_OF[stage])["receipt"] for stage in study.stages],
@@ -219,6 +223,9 @@ class Jobs:
 
     def _costs_of(self, *stages: str) -> list[str]:
         return [layout.path(layout.COSTS, **pair._asdict()) for pair in self.study.pairs(*stages)]
+
+    def _method_costs(self) -> list[str]:
+        return [layout.path(layout.METHOD_COSTS, **pair._asdict()) for pair in self.study.pairs("methods")]
 
     def _tables_of(self, stage: str, *names: str) -> dict[str, list[str]]:
         """None of them if the stage is not run."""

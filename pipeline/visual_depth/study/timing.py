@@ -16,7 +16,7 @@ from visual_depth.engine.meter import timed
 from visual_depth.engine.vlm import VLM
 from visual_depth.experiments.cases import plain_turn
 from visual_depth.methods.method import Method
-from visual_depth.spec.jobs import Distilling, Generating, OnModel, Shard
+from visual_depth.spec.jobs import Costing, Distilling, Generating, OnModel, Pricing, Shard
 from visual_depth.spec.requests import Request
 from visual_depth.spec.strategies import Greedy
 from visual_depth.store.job import Job
@@ -29,7 +29,7 @@ from visual_depth.tasks.sources import read_samples
 BATCHES, QUICK = (1, 4, 16), 1.5
 MOST_REQUESTS = 36
 # In prefills: a training example's two passes, and a measurement of cost with its repeats.
-TRAINING, MEASURING = 3, 3
+TRAINING, MEASURING = 3, 2
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,9 @@ class _Timer:
         if isinstance(settings, Distilling):
             examples = self._foresight.study.datasets[settings.dataset].count("teacher")
             return TRAINING * settings.epochs * examples * rate.decoder
-        variants = 1 + len(getattr(settings, "methods", None) or getattr(settings, "cuts", ()))
-        return MEASURING * (rate.tower + getattr(settings, "timed_samples", 1) * variants * rate.decoder)
+        assert isinstance(settings, Costing | Pricing)
+        variants = 1 + len(settings.cuts if isinstance(settings, Costing) else settings.methods)
+        return MEASURING * settings.timed_samples * (rate.tower + variants * rate.decoder)
 
     def _rate(self, job: Job[OnModel], kind: str, ask: Callable[[Job[Any], Sample], list[Request]]) -> Seconds:
         """Of one sample."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from visual_depth.study.study import Pair, Study
 from visual_depth.verdicts.retention import Promise
 from visual_depth.verdicts.sample_size import fewest_images
+from visual_depth.verdicts.settings_tried import series_of
 
 
 def too_few_samples(study: Study) -> Iterator[str]:
@@ -25,6 +26,9 @@ def too_few_samples(study: Study) -> Iterator[str]:
 
 def _verdicts(study: Study) -> Iterator[tuple[str, Pair, int, int]]:
     """What may be confirmed, for which pair, on how many samples, and among how many the error rate is shared."""
+    for pair in study.pairs("methods"):
+        series = series_of([(each.entry, bool(each.adapter)) for each in study.methods(pair).settings])
+        yield "a setting", pair, study.datasets[pair.dataset].count("methods"), len(set(series))
     for pair in study.pairs("truncation", "recovery"):
         stages = [stage for stage in ("truncation", "recovery") if study.takes_part(pair, stage)]
         yield "a cut", pair, max(map(study.datasets[pair.dataset].count, stages)), 1
