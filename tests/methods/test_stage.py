@@ -156,3 +156,10 @@ def test_replies_that_do_not_say_what_they_cost_are_computed_again(config):
     before = table("method_costs").filter(pl.col("setting").is_in(["base", "Cut(1)"]))
     make(config | {"methods": [{"use": "Cut", "layer": 1}]}, TABLE)
     assert table("method_costs")["gflops"].to_list() == before["gflops"].to_list()
+
+
+def test_the_best_setting_is_chosen_among_the_stages_own(original):
+    best, tried = original.table("best_setting"), original.table("method_costs")
+    assert best["runs_in"].to_list() == ["any engine", "visual-depth"] and not best["confirmed"].any()
+    assert set(best["setting"].drop_nulls()) <= set(tried["setting"]) and best["n"].to_list() == [4, 4]
+    assert "Change nothing" in (original.results / "report.html").read_text(encoding="utf-8")

@@ -164,7 +164,7 @@ class Jobs:
             if stage == "geometry":
                 inputs = {"results": [each for pair in pairs for each in self.shards(layout.MEASUREMENTS, pair, stage)]}
             elif stage == "methods":
-                inputs = {"results": self._scores_of(stage), "costs": self._method_costs()}
+                inputs = {"results": self._scores_of(stage), "costs": self._costs_of_methods()}
             else:
                 inputs = {"results": self._scores_of(stage)}
             return self._job("tables", settings.for_tables(study, stage), inputs, layout.stage_tables(stage))
@@ -182,7 +182,7 @@ class Jobs:
             return self._job(name, settings.for_recommendation(study), inputs, layout.table(name))
         if name == "best_setting":
             self._taking_part("methods")
-            inputs = {"scores": self._scores_of("methods"), "costs": self._method_costs()}
+            inputs = {"scores": self._scores_of("methods"), "costs": self._costs_of_methods()}
             return self._job(name, settings.for_recommendation(study), inputs, layout.table(name))
         if name == "claims":
             scores = {stage: self._scores_of(stage) for stage in VARIANT_KEYS if stage != "methods"}
@@ -224,7 +224,7 @@ class Jobs:
     def _costs_of(self, *stages: str) -> list[str]:
         return [layout.path(layout.COSTS, **pair._asdict()) for pair in self.study.pairs(*stages)]
 
-    def _method_costs(self) -> list[str]:
+    def _costs_of_methods(self) -> list[str]:
         return [layout.path(layout.METHOD_COSTS, **pair._asdict()) for pair in self.study.pairs("methods")]
 
     def _tables_of(self, stage: str, *names: str) -> dict[str, list[str]]:
