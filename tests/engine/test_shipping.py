@@ -29,7 +29,7 @@ def assert_ships_as_trained(source, folder, **loading):
         distiller = Distiller(vlm.decoder, adapted, CUT, Training(learning_rate=5e-3), seed=0)
         for _ in range(3):
             distiller.step([Example(vlm.encode(TURN), [5, 6, 7])])
-        save_adapter(vlm, adapted, folder, CUT.layer, str(source))
+        save_adapter(vlm, adapted, folder, CUT, str(source))
     assert distiller.losses[-1] < distiller.losses[0]
     assert all(torch.equal(now.data, before) for now, before in zip(vlm.model.parameters(), weights, strict=True))
 
@@ -65,7 +65,7 @@ def test_four_bit_models_that_differ_only_in_their_layers_are_told_apart(tiny_fo
     other.save_pretrained(shutil.copytree(tiny_folder("llava"), tmp_path / "other"))
     vlm = load_model(tiny_folder("llava"), device="cpu", quantization="nf4")
     with new_adapter(vlm, rank=2, alpha=2, dropout=0) as adapted:
-        save_adapter(vlm, adapted, tmp_path / "cut", CUT.layer, str(tiny_folder("llava")))
+        save_adapter(vlm, adapted, tmp_path / "cut", CUT, str(tiny_folder("llava")))
     assert load_cut(tmp_path / "cut", device="cpu").cut == CUT.layer
     with pytest.raises(InputError, match="other weights"):
         load_cut(tmp_path / "cut", source=tmp_path / "other", device="cpu")

@@ -28,7 +28,7 @@ def audit(capsys, *options):
 
 
 def stored_and_new(capsys, *options):
-    assert main(["plan", *options]) == 0
+    assert main(["plan", "--no-timing", *options]) == 0
     counts = re.search(r"([\d,]+) stored, ([\d,]+) new", capsys.readouterr().out).groups()
     return tuple(int(count.replace(",", "")) for count in counts)
 

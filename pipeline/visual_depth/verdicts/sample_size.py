@@ -30,10 +30,12 @@ def samples_needed(totals: Totals, first: int, promise: Promise, seed: int) -> i
     images = len(totals.base)
     if images < FEWEST_IMAGES:
         return None
-    surplus = totals.kept[:, first:] - promise.retain * totals.base[:, None]
+    each = totals.kept[:, first:] - promise.retain * totals.base[:, None]
+    # Match scores take few values, and images that are alike can be drawn as one.
+    surplus, alike = np.unique(each, axis=0, return_counts=True)
     surplus = np.vstack([surplus, np.full(surplus.shape[1], -promise.retain * totals.heaviest)])
     rng = np.random.default_rng(seed)
-    populations = rng.dirichlet(np.ones(len(surplus)), STUDIES)
+    populations = rng.dirichlet([*alike, 1], STUDIES)
 
     def suffices(samples: int) -> bool:
         counts = rng.multinomial(round(samples * images / totals.samples), populations)
@@ -43,6 +45,17 @@ def samples_needed(totals: Totals, first: int, promise: Promise, seed: int) -> i
     sizes = [size for size in ROUND_SIZES if size >= 1.2 * totals.samples]
     found = bisect_left(sizes, True, key=suffices)
     return sizes[found] if found < len(sizes) else None
+
+
+def outlook_for(needed: int | None, images: int, promise: Promise) -> str:
+    """What `samples_needed` found, as a clause."""
+    if needed:
+        return f"about {needed:,} samples would confirm it"
+    if (fewest := fewest_images(promise)) and images < fewest:
+        return f"even with no reply changed, it needs {fewest:,} images or more"
+    if images < FEWEST_IMAGES:
+        return f"it takes {FEWEST_IMAGES} images to tell how many would confirm it"
+    return "it is too near the bar to tell how many samples would confirm it"
 
 
 def _bound_on_surplus(counts: Floats, surplus: Floats, error: float) -> Floats:
