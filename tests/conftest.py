@@ -1,3 +1,4 @@
+from contextlib import chdir
 from functools import cache
 from pathlib import Path
 
@@ -26,9 +27,11 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def unbroken(tiny_folder, tmp_path_factory):
-    """The short study, run here and undisturbed."""
-    from tiny_study import SHORT, SHORT_TARGETS, TinyStudy
+    """The short study, run in this process and undisturbed."""
+    from in_process import make
+    from tiny_study import SHORT, TinyStudy
 
     study = TinyStudy(tmp_path_factory.mktemp("unbroken"), tiny_folder("llava"), **SHORT)
-    study.run(*SHORT_TARGETS)
+    with chdir(study.folder):
+        make(study.config, "tables/truncation.parquet", "tables/recovery.parquet")
     return study
