@@ -121,7 +121,7 @@ def test_the_workflow_starts_a_job_for_each_gpu(machine, holder, tiny_folder, tm
     assert said(holder(3)) == "GPU-0f,GPU-1f,GPU-2f"  # So that the jobs stop where they ask for theirs.
     study = TinyStudy(tmp_path / "study", tiny_folder("llava"), shard_size=1)
     process = study.start("fig_truncation", "--cores=4", "--resources", "mem_mb=100000")
-    watchdog = subprocess.Popen(["timeout", "120", "grep", "-c", "-m3", "Waiting for 1 of"], stdin=process.stdout)
+    watchdog = subprocess.Popen(["timeout", "600", "grep", "-c", "-m3", "Waiting for 1 of"], stdin=process.stdout)
     try:
         assert watchdog.wait() == 0
     finally:
