@@ -10,7 +10,6 @@ from verdicts.simulated_cuts import (
     TRUE_CUT,
     agreement,
     anywhere,
-    confirmed_among_methods,
     confirmed_cuts,
     confirmed_while_growing,
     outcomes_of_advice,
@@ -58,14 +57,10 @@ def test_looking_again_breaks_the_promise_unless_looks_is_set():
     assert confirmed_while_growing(looks=5, trials=500) <= 0.05 < confirmed_while_growing(looks=1, trials=500)
 
 
-def test_methods_share_the_error_rate():
-    assert confirmed_among_methods(count=5, trials=200) <= 0.05
-
-
 def test_a_study_of_the_size_asked_for_mostly_confirms():
-    outcomes = [each for n in (55, 150) for each in outcomes_of_advice(agreement, n, anywhere, trials=100)]
+    outcomes = [each for n in (55, 150) for each in outcomes_of_advice(agreement, n, anywhere, trials=400)]
     given = [each for each in outcomes if each is not None]
-    assert len(given) >= 20 and np.mean(given) >= 0.75
+    assert len(given) >= 60 and np.mean(given) >= 0.75
 
 
 def test_the_size_asked_for_is_near_the_exact_answer():

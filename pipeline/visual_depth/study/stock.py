@@ -60,19 +60,19 @@ class Foresight:
     """A generating job's shard as it will be once the jobs before it have run. `scratch` takes samples drawn anew."""
 
     def __init__(self, jobs: Jobs, scratch: Path) -> None:
-        self._jobs, self._scratch = jobs, scratch
+        self.jobs, self.study, self._scratch = jobs, jobs.study, scratch
         self.freshness = Freshness(jobs)
         self._draw = cache(self._samples)
         self._adapter = cache(self._adapter_to_come)
         self._layer_order = cache(self._known_layer_order)
 
     def generating(self) -> list[Job[Generating]]:
-        return [job for job in self._jobs.by_output.values() if job.rule in GENERATING_RULES.values()]
+        return [job for job in self.jobs.by_output.values() if job.rule in GENERATING_RULES.values()]
 
     def shard(self, job: Job[Generating], draw: Sequence[Sample] | None = None) -> Shard:
         """`draw` stands in for the real samples, which may have to be downloaded."""
         (card,), (samples,) = job.inputs["models"], job.inputs["samples"]
-        layers, ranking = self._jobs.making(card).settings.layers, tuple(job.inputs.get("calibration", ()))
+        layers, ranking = self.jobs.making(card).settings.layers, tuple(job.inputs.get("calibration", ()))
         order = (self._layer_order(ranking) or range(1, layers + 1)) if ranking else ()
         model = Outline(layers, dict(map(self._adapter, job.inputs["adapters"])), order)
         return Shard(job, self._draw(samples) if draw is None else draw, model, self.pinned(job))
@@ -80,11 +80,11 @@ class Foresight:
     def pinned(self, job: Job[OnModel]) -> dict[str, Any]:
         (card,) = job.inputs["models"]
         if self.freshness.why_outdated(card):
-            return self._jobs.making(card).settings.model_dump(include={"source", "revision", "fingerprint"})
+            return self.jobs.making(card).settings.model_dump(include={"source", "revision", "fingerprint"})
         return parquet.read_footer(job.root / card).provenance["models"][job.settings.model]
 
     def _samples(self, path: str) -> Sequence[Sample]:
-        job = self._jobs.making(path)
+        job = self.jobs.making(path)
         if self.freshness.why_outdated(path):
             from visual_depth.stages import samples
 
@@ -93,7 +93,7 @@ class Foresight:
         return StoredSamples(job.output())
 
     def _adapter_to_come(self, path: str) -> tuple[str, Adapter]:
-        job: Job[Distilling] = self._jobs.making(path)
+        job: Job[Distilling] = self.jobs.making(path)
         if not self.freshness.why_outdated(path) or self._will_be_kept(job):
             return stored_adapter(job.output())
         return job.output().parent.name, Adapter(job.output().parent, "not trained yet")
@@ -109,9 +109,9 @@ class Foresight:
 
     def _known_layer_order(self, shards: Sequence[str]) -> Sequence[int]:
         """Empty if it is still to be found."""
-        paths = [self._jobs.root / path for path in shards]
+        paths = [self.jobs.root / path for path in shards]
         return layer_order(paths) if all(map(Path.exists, paths)) and self._are_stored(shards) else ()
 
     def _are_stored(self, paths: Iterable[str]) -> bool:
-        shards = (self.shard(self._jobs.making(path)) for path in paths)
+        shards = (self.shard(self.jobs.making(path)) for path in paths)
         return all(set(keys := each.keys()) == each.store.best_stock(keys)[1] for each in shards)
