@@ -11,6 +11,7 @@ from types import FrameType
 from snakemake_executor_plugin_submitit import slurm
 
 PR_SET_CHILD_SUBREAPER = 36
+SNAKEMAKE_GRACE_SECONDS = 10
 
 
 def supervise(command: str, max_requeues: int) -> None:
@@ -39,18 +40,29 @@ def _run(command: str) -> tuple[int, bool]:
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
+        if number == signal.SIGTERM:
+            signal.setitimer(signal.ITIMER_REAL, SNAKEMAKE_GRACE_SECONDS)
+
+    def kill_snakemake(_number: int, _frame: FrameType | None) -> None:
+        # Its handler of SIGTERM takes a lock that the interrupted code may hold, and then it never ends.
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                if process.cmdline()[1:3] == ["-m", "snakemake"]:
+                    process.kill()
 
     # SIGTERM ends the shell above a stage that is still saving. Adopt that stage, to wait for it.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # These replace submitit's handlers, which requeue without waiting for anything.
     signal.signal(signal.SIGUSR2, pass_on)
     signal.signal(signal.SIGTERM, pass_on)
+    signal.signal(signal.SIGALRM, kill_snakemake)
     # Snakemake and its shells inherit the ignored signal; a stage sets its own handler.
     status = subprocess.call(["bash", "-c", f"trap '' USR2; {command}"])
     if signalled:
         with suppress(ChildProcessError):
             while True:
                 os.wait()
+    signal.setitimer(signal.ITIMER_REAL, 0)
     return status, signalled
 
 
