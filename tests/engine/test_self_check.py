@@ -29,6 +29,13 @@ def test_rounding_stays_well_within_the_tolerance(family, tiny_folder, dtype):
     assert 0 < check(vlm, TURN).size < TOLERANCES[vlm.model.dtype] / 4
 
 
+def test_gemmas_crops_of_a_wide_image_each_attend_both_ways(tiny_folder):
+    cropping = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
+    vlm, turn = load_model(tiny_folder("gemma3"), dtype="float32", processor=cropping), Turn(TURN.images[1:], "What?")
+    assert vlm.encode(turn).image_tokens == 4 * 9
+    assert check(vlm, turn).size < TOLERANCES[torch.float32] / 100
+
+
 def keep_deepstack_levels(count):
     def omit(patch, vlm):
         see = Qwen3VL.see

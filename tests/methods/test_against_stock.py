@@ -21,8 +21,10 @@ from visual_depth import (
     VisionZip,
 )
 from visual_depth.engine.counting import count_flops
+from visual_depth.engine.generate import generate
 from visual_depth.methods.registry import BUILT_IN
-from visual_depth.spec.requests import Turn
+from visual_depth.spec.requests import Request, Turn
+from visual_depth.spec.strategies import Greedy
 
 TEXT = "What is this?"
 IMAGE = picture(1, 72, 48)
@@ -83,6 +85,22 @@ def test_replies_equal_stock_generate_under_masks_and_edits(family, tiny_vlm, ti
         torch.testing.assert_close(reply.first_logits, logits, atol=2e-4, rtol=0, msg=f"{setting} differs")
         assert reply.token_ids == tokens, setting
         assert not torch.allclose(logits, base.first_logits, atol=1e-3), f"{setting} changes nothing"
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "llava_onevision"])
+def test_replies_to_one_image_and_to_two_equal_stock_generate_in_one_wave(family, tiny_vlm, tiny_folder):
+    vlm = tiny_vlm(family)
+    oracle = Oracle.load(tiny_folder(family), vlm.model.device)
+    turns = [Turn(tuple(SEVERAL), TEXT), Turn((picture(4, 30, 60),), TEXT * 2)]
+    requests = [Request(turn, setting, Greedy(4)) for turn in turns for setting in suited(SETTINGS, vlm)]
+    (wave,) = generate(vlm, requests, keep_logits=True)
+    for request in requests:
+        inputs = vlm.chat(request.turn, request.method.image_steps())
+        by_hand = MethodOracle(oracle, vlm.encoder.on_device(inputs), vlm.encoder(inputs, watched=True))
+        with oracle.keeping_vision():
+            tokens, logits = by_hand.reply(request.method, 4)
+        torch.testing.assert_close(wave[request].first_logits, logits, atol=2e-4, rtol=0, msg=f"{request} differs")
+        assert wave[request].token_ids == tokens, request
 
 
 def test_lossless_settings_give_base_and_no_setting_needs_an_image(family, tiny_vlm):

@@ -7,29 +7,17 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
+from transformers import AutoProcessor
 
 from oracle import Oracle
+from stock_models import stock
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, InputError, load_model
+from visual_depth.engine.self_check import TOLERANCES, check
+from visual_depth.spec.requests import Turn
 
 IMAGES, TEXT = [picture(1)], "What is this?"
 CUTS = [Cut(cut) for cut in (0, 2, LAYERS)]
-
-
-def stock(folder, quantised=False):
-    options = {}
-    if quantised:
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            llm_int8_skip_modules=["model.vision_tower", "model.multi_modal_projector", "lm_head"],
-        )
-    model = AutoModelForImageTextToText.from_pretrained(folder, device_map="cpu", **options)
-    for module in model.modules():
-        module.support_avx512bf16_for_cpu = False  # That kernel rounds to bfloat16.
-    return model
 
 
 def assert_same_replies(vlm, model, base):
@@ -110,6 +98,15 @@ def test_a_quantised_checkpoint_loads_as_it_is(base, tmp_path):
     folder = shutil.copytree(base, tmp_path / "model")
     stock(base, quantised=True).save_pretrained(folder)
     assert_same_replies(load_model(folder, device="cpu"), stock(base, quantised=True), base)
+
+
+def test_a_quantised_checkpoint_computes_in_the_dtype_that_is_asked_for(base, tmp_path):
+    """Published ones often have a 4-bit tower too, and name bfloat16."""
+    folder, whole = shutil.copytree(base, tmp_path / "model"), {"quantised": True, "llm_int8_skip_modules": None}
+    stock(base, **whole, bnb_4bit_compute_dtype=torch.bfloat16).save_pretrained(folder)
+    vlm = load_model(folder, device="cpu", dtype="float32")
+    assert check(vlm, Turn(tuple(IMAGES), TEXT)).size < TOLERANCES[torch.float32] / 100
+    assert_same_replies(vlm, stock(base, **whole), base)
 
 
 @pytest.mark.parametrize(
