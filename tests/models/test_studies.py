@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import chdir
+from itertools import product
 
 import polars as pl
 import pytest
@@ -21,6 +22,7 @@ from visual_depth.tasks.prompts import INSTRUCTIONS
 
 FAMILIES = ["qwen3_vl", "gemma3", "llava_onevision"]
 RECOVERY = {"cuts": [2], "rank": 2, "learning_rate": 0.02}
+METHODS = {"Resolution": {"scale": 0.5}, "Pool": {"scale": 0.5}, "VisionZip": {"share": 0.5}}
 TRUNCATION = "tables/truncation.parquet"
 
 
@@ -52,6 +54,7 @@ def finished(tiny_folder, tmp_path_factory):
         tiny_folder("llava"),
         models=[{"name": family, "source": str(tiny_folder(family)), "device": "cpu"} for family in FAMILIES],
         datasets=[QUESTIONS | {"limit": 2}, shapes],
+        methods=[{"use": use, **setting} for use, setting in METHODS.items()],
         substitution={"step": 3},
         recovery=RECOVERY,
         decoding={"repeats": 2, "beams": 2},
@@ -66,6 +69,8 @@ def finished(tiny_folder, tmp_path_factory):
 def test_one_study_takes_every_family_through_every_stage_to_its_report(finished):
     for table in ("geometry", "truncation", "substitution", "recovery", "decoding", "frontier", "cost", "reasoning"):
         assert set(finished.table(table)["model"]) == set(FAMILIES), table
+    settings = set(finished.table("methods")["model", "method"].rows())
+    assert settings == set(product(FAMILIES, METHODS)) - {("gemma3", "Resolution")}
     page = (finished.results / "report.html").read_text()
     assert all(family in page for family in FAMILIES)
     assert {finding.state for finding in Audit(finished.results).everything()} == {"sound"}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from visual_depth.engine.processing import load_processor
-from visual_depth.engine.quantization import keep_layout, nf4
+from visual_depth.engine.quantization import compute_in, nf4
 from visual_depth.engine.vlm import VLM
 from visual_depth.engine.weights import read_weights
 from visual_depth.errors import InputError
@@ -54,7 +54,7 @@ def load_model(
         raise InputError(f"model '{source}' is incomplete: {error}") from None
     if any(weight.is_meta for weight in model.parameters()):
         raise InputError(f"model '{source}' does not fit this job's GPUs in {dtype}: give it more of them")
-    keep_layout(model)
+    compute_in(model, DTYPES[dtype])
     if checkpoint.adapter:
         from visual_depth.engine.merging import merge_adapter  # peft is slow to import.
 

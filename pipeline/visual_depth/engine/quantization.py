@@ -30,7 +30,9 @@ def some_signs(weight: Any, count: int) -> torch.Tensor:
     return ((sample >> 4).short() - 7 if is_quantised(weight) else sample).sign()
 
 
-def keep_layout(model: Any) -> None:
-    """On some CPUs bitsandbytes repacks a weight at its first use, for a bfloat16 kernel that passes no gradient."""
+def compute_in(model: Any, dtype: torch.dtype) -> None:
+    """A checkpoint that is already quantised names a dtype of its own, which the self-check would not allow for."""
     for module in filter(is_quantised, model.modules()):
+        module.compute_dtype = dtype
+        # On some CPUs bitsandbytes repacks a weight at its first use, for a bfloat16 kernel that passes no gradient.
         module.support_avx512bf16_for_cpu = False
