@@ -86,6 +86,18 @@ def test_an_export_replies_as_the_study_did(finished, family, tmp_path):
     assert_export_replies_as_stored(finished, family, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("family", "setting"),
+    [("qwen3_vl", "Resolution(0.5)"), ("gemma3", "VisionZip(0.5)"), ("llava_onevision", "Pool(0.5)")],
+)
+def test_an_exported_method_replies_as_the_study_did(finished, family, setting, tmp_path):
+    chosen = [f"--model={family}", "--dataset=questions", f"--setting={setting}"]
+    assert main(["export", str(finished.results), str(tmp_path), *chosen]) == 0
+    rows = finished.table("methods_samples").filter(model=family, setting=setting)
+    replies = load_cut(tmp_path, device="cpu").generate_batch([asked(row) for row in rows.to_dicts()], 5)
+    assert len(replies) == 2 and replies == rows["text"].to_list()
+
+
 @pytest.fixture
 def tuned(tiny_folder, tmp_path, monkeypatch):
     """A study whose model is a peft adapter."""
