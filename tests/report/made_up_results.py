@@ -49,6 +49,8 @@ ADVICE = {
     "note": "Confirmed on held-out images.",
 }
 ALL_TASKS = ADVICE | {"dataset": "all tasks", "task": None, "note": "The deepest cut is needed by photos."}
+FASTV = {"runs_in": "visual-depth", "setting": "FastV(0.25)", "recommended": True, "latency_saved": 0.21}
+BEST = {"tables/best_setting.parquet": ("best_setting", [ADVICE | FASTV])}
 CLAIM = {"model": MODEL, "dataset": "photos", "statistic": "A difference", "n": 20}
 
 

@@ -11,6 +11,7 @@ import yaml
 from report.made_up_results import (
     ADVICE,
     ALL_TASKS,
+    BEST,
     INVOCATION,
     LAYERS,
     MARKUP,
@@ -84,7 +85,7 @@ def test_the_full_depth_is_not_called_a_cut(tmp_path):
     ],
 )
 def test_only_a_low_letter_mass_of_base_is_warned_of(tmp_path, path, kind, row, warned):
-    text = sections(tmp_path, files() | {path: (kind, [row])})["recommendation"]
+    text = sections(tmp_path, files() | {path: (kind, [row])})["checks"]
     assert ("may be noise" in text) == (f"On shapes, {MODEL} puts only 4.0%" in text) == warned
 
 
@@ -180,7 +181,14 @@ def test_a_study_of_methods_alone_shows_each_settings_reply_and_ranks_by_them(tm
     stored = {path: file for path, file in files().items() if file[0] != "scores"}
     text = sections(tmp_path, stored | {PHOTOS.replace("truncation", "methods"): ("scores", scores)})["outputs"]
     assert re.findall(r"(p\d+) Loss (\S+),", text) == [("p01", "0.67"), ("p00", "0.00")]
-    assert "methods DART(0.5), Pool(0.5) A cat. FastV(0.5) A dog. base A dog." in text
+    assert "methods DART(0.5), Pool(0.5) A cat. every other setting A dog. base A dog." in text
+    assert "methods every setting A dog. base A dog." in text
+
+
+def test_a_best_setting_opens_the_page_and_is_not_followed_by_an_empty_recommendation(tmp_path):
+    page = sections(tmp_path, files() | BEST | {RECOMMENDATION: ("recommendation", [])})
+    assert list(page)[:2] == ["best", "checks"]
+    assert "Use FastV(0.25), which runs in visual-depth's runtime. It saves 21% of the time" in page["best"]
 
 
 def test_the_worst_losses_come_first_and_only_they_are_decoded(tmp_path):
@@ -235,6 +243,7 @@ def test_a_study_of_geometry_alone(tmp_path):
     assert "There is none" in page["recommendation"]
     assert page["outputs"].endswith("such as methods or truncation.")
     assert "Describe it." in page["prompts"]
+    assert "Letter" in page["prompts"] and "Index and answer" not in page["prompts"]
 
 
 def test_every_claim_that_is_tested_has_a_statement_and_a_figure():

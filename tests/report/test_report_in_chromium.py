@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from report.made_up_results import MARKUP, files, report_job
+from report.made_up_results import BEST, MARKUP, files, report_job
 from visual_depth.stages import report
 
 FLAGS = [
@@ -54,6 +54,7 @@ addEventListener("load", () => {
     links: all("[href]:not([download])").map(link => page.querySelector(link.getAttribute("href")) !== null),
     files: all("[download]").map(link => [link.download, link.protocol]),
     widths,
+    bestScrolls: scrolls(phone.querySelector("#best .wide")),
     focusable: [...phone.querySelectorAll(".zoom button, summary")].every(focusable),
     scrolling: texts(phone).filter(scrolls).map(element => element.getAttribute("tabindex")),
     grounds: [page, dark].map(root => ground(root.body)),
@@ -76,7 +77,7 @@ def seen(tmp_path_factory):
     if not chromium:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
     root = tmp_path_factory.mktemp("results")
-    report.run(report_job(root, files()))
+    report.run(report_job(root, files() | BEST))
     source = html.escape((root / "report.html").read_text(encoding="utf-8"))
     styles = ("width: 1200px", "width: 375px", "width: 1200px; color-scheme: dark")
     frames = "".join(f'<iframe style="{style}" srcdoc="{source}"></iframe>' for style in styles)
@@ -90,7 +91,7 @@ def seen(tmp_path_factory):
 def test_the_file_stands_alone(seen):
     assert seen["format"] == "1"
     assert seen["images"] == [["data:image/", 1800]] * 2 + [["data:image/", 480]] * 14
-    assert seen["links"] == [True] * 10  # Seven sections, a contradicted claim, and two claims' figures.
+    assert seen["links"] == [True] * 11  # Eight sections, a contradicted claim, and two claims' figures.
     assert seen["files"] == [["controls.csv", "data:"]] * 2 + [["config.yaml", "data:"]]
 
 
@@ -111,6 +112,7 @@ def test_picking_an_image_shows_its_outputs_beside_it(seen):
 
 def test_the_page_fits_a_desktop_and_a_phone(seen):
     assert seen["overflow"] == [0, 0]
+    assert not seen["bestScrolls"]
 
 
 def test_a_figure_opens_at_full_size_and_closes(seen):

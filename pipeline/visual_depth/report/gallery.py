@@ -49,11 +49,15 @@ def exhibits(samples: Path, wording: Wording, scores: Mapping[str, Sequence[Path
     ]
 
 
-def first_prompts(samples: Path, wording: Wording, task: str, with_chain: bool) -> dict[str, str]:
+def first_prompts(samples: Path, wording: Wording, task: str, scores: Mapping[str, Sequence[Path]]) -> dict[str, str]:
     """The first sample's, in each form that was asked of it."""
     sample = StoredSamples(samples)[0]
-    forms = forms_of(sample, task)
-    return _prompts(sample, wording, (*forms, "chain") if with_chain and sample.choices else forms)
+    columns = (pl.scan_parquet(path, glob=False).select("form").unique() for each in scores.values() for path in each)
+    asked = {form for column in columns for form in column.collect()["form"]}
+    first, *others = forms_of(sample, task)
+    if sample.choices:
+        others.append("chain")
+    return _prompts(sample, wording, [first, *(form for form in others if form in asked)])
 
 
 def _prompts(sample: Sample, wording: Wording, forms: Iterable[Form]) -> dict[str, str]:

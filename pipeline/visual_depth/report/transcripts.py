@@ -67,7 +67,10 @@ def _lines(replies: list[Row]) -> list[Line]:
         if row["setting"]:
             settings_of[row["text"]].append(row["setting"])
     cuts = (row for row in replies if not row["control"] and not row["setting"])
+    unchanged = settings_of.pop(controls["base"], []) if settings_of else []
     lines = [(", ".join(settings), text) for text, settings in settings_of.items()]
+    if unchanged:
+        lines.append(("every other setting" if lines else "every setting", controls["base"]))
     lines += [
         (PRUNINGS.get(method, "") + _name_cuts([row["cut"] for row in run]), text)
         for (method, text), run in groupby(cuts, key=lambda row: (row["method"], row["text"]))

@@ -29,7 +29,7 @@ def run(job: Job[Reporting]) -> None:
         dataset, draw = samples.parent.name, job.footers[samples].provenance["settings"]
         wording, by_stage = Wording.of(draw["entry"]), _scores_by_stage(job, dataset)
         galleries[dataset] = gallery.exhibits(samples, wording, by_stage)
-        prompts[dataset] = gallery.first_prompts(samples, wording, draw["task"], "reasoning" in by_stage)
+        prompts[dataset] = gallery.first_prompts(samples, wording, draw["task"], by_stage)
     html = page.render(
         settings=job.settings.model_dump(),
         answers=best.answers(job.read("best_setting", "best_setting")),
