@@ -69,6 +69,13 @@ def test_ten_models_with_awkward_names(name):
     assert "small" not in written
 
 
+def test_the_frontier_says_when_its_adapters_ran_on_other_samples():
+    tables = made_up()
+    assert "Cut + adapter" in legend(draw("frontier", tables))
+    figure = draw("frontier", tables | {"recovery": made_up(n=30)["recovery"]})
+    assert "Cut + adapter (n = 30)" in legend(figure) and "smolvlm-256m, n = 8 (n is small)" in words(figure)
+
+
 def test_truncation_draws_the_table_and_its_controls():
     tables = made_up(datasets=SHAPES)
     base, truth, divergence = draw("truncation", tables).axes

@@ -1,6 +1,6 @@
 """Quality against cost for each way of saving, and where the cost lies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 from matplotlib.axes import Axes
@@ -51,12 +51,16 @@ def sheet(cost: pl.DataFrame, frontier: pl.DataFrame, recovery: pl.DataFrame) ->
         metric = main_metric(costs)
         # Every method's `cut` names the cut whose cost it matches.
         priced = of_pair(quality, costs).filter(metric=metric).join(costs.drop("n"), on="cut")
+        looks, untrained = dict(METHODS), priced.filter(pl.col("method") != "adapted")
+        # `stage_limits` can give recovery other samples than the rest, which the heading counts.
+        if (count := priced.filter(method="adapted").select(pl.max("n")).item()) not in (None, untrained["n"].max()):
+            looks["adapted"] = replace(looks["adapted"], label=f"Cut + adapter (n = {count:,})")
         panels: list[Panel] = []
         for against, title in AGAINST.items():
             rows = priced.filter(against=against)
-            curves = [Curve.of(look, rows.filter(method=name), decoder_gflops) for name, look in METHODS.items()]
+            curves = [Curve.of(look, rows.filter(method=name), decoder_gflops) for name, look in looks.items()]
             if not rows.is_empty():
                 xlabel = "Decoder GFLOPs per sample"
                 panels.append(Curves(curves, title, xlabel, METRICS[metric].label, whole_x=False))
-        blocks.append(block(costs if priced.is_empty() else priced, [Row([*panels, CostSplit(costs)])]))
+        blocks.append(block(costs if untrained.is_empty() else untrained, [Row([*panels, CostSplit(costs)])]))
     return Sheet(blocks)

@@ -28,7 +28,7 @@ RULE_VERSIONS = {
     "recommendation": 2,
     "best_setting": 1,
     "claims": 2,
-    "figure": 1,
+    "figure": 2,
     "report": 2,
 }
 
