@@ -4,6 +4,7 @@ import pytest
 
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, DivPrune, FastV, Resolution, ShortV, Then, VisionZip, load_model
+from visual_depth.engine import meter
 from visual_depth.engine.meter import measure
 from visual_depth.spec.requests import Turn
 
@@ -72,3 +73,13 @@ def test_the_tower_runs_once_and_a_cached_image_still_costs_what_it_did(tiny_fol
     cost = costs[VisionZip(0.5)]
     assert len(runs) > 1 and cost.vision_ms == costs[VisionZip(0.25)].vision_ms > 0
     assert cost.cache_bytes == sum(traces[0][1].keys) * 2 * 32 * vlm.model.dtype.itemsize
+
+
+def test_a_slow_spell_does_not_make_the_watched_tower_look_faster(llava, monkeypatch):
+    def timed(work):
+        is_plain_tower = getattr(work, "args", ())[1:] == (False,)
+        return work(), 9.0 if is_plain_tower else 5.0
+
+    monkeypatch.setattr(meter, "timed", timed)
+    costs = measure(llava, Turn((picture(1),), TEXT), [Cut(1), VisionZip(0.5)])
+    assert [cost.vision_ms for cost in costs.values()] == [5, 5]

@@ -163,3 +163,10 @@ def test_the_best_setting_is_chosen_among_the_stages_own(original):
     assert best["runs_in"].to_list() == ["any engine", "visual-depth"] and not best["confirmed"].any()
     assert set(best["setting"].drop_nulls()) <= set(tried["setting"]) and best["n"].to_list() == [4, 4]
     assert "Change nothing" in (original.results / "report.html").read_text(encoding="utf-8")
+
+
+def test_timing_on_a_busy_machine_is_warned_of(config, monkeypatch, caplog):
+    monkeypatch.setattr("time.process_time", lambda: 0.0)
+    with caplog.at_level("INFO"):
+        make(config | {"methods": [{"use": "Cut", "layer": 1}]}, "costs/methods/tiny/questions.parquet")
+    assert "other work took the CPU while latency was timed" in caplog.text

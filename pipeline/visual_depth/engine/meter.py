@@ -18,8 +18,8 @@ from visual_depth.spec.requests import Turn
 
 Result = TypeVar("Result")
 TIMED_STEPS = 4
-# The fastest of a few repeats leaves out warming up, which is a small part of any work that takes this long.
-TIMED_REPEATS, WARM_AFTER_MS = 2, 2000
+# The fastest of a few repeats leaves out warming up.
+TIMED_REPEATS = 2
 
 
 @dataclass(frozen=True)
@@ -65,21 +65,20 @@ def measure_decoder(vlm: VLM, prompt: Prompt, method: Method) -> DecoderCost:
 @torch.inference_mode()
 def measure(vlm: VLM, turn: Turn, methods: Iterable[Method]) -> dict[Method, Cost]:
     """Each setting alone, and past every cache. Those that give the tower the same work share its timing."""
-    by_tower = defaultdict(list)
-    for method in methods:
-        by_tower[tuple(method.image_steps()), reads_tower(method, vlm.layers)].append(method)
-    costs = {}
-    for (image_steps, watched), alike in by_tower.items():
-        inputs = vlm.chat(turn, image_steps)
-        prompt = vlm.encoder(inputs, watched)
-        vision_ms = _fastest_ms(partial(vlm.encoder.see, inputs, watched)) if turn.images else 0.0
-        for method in alike:
-            repeats = [measure_decoder(vlm, prompt, method) for _ in range(TIMED_REPEATS)]
-            fastest = {key: min(vars(each)[key] for each in repeats) for key in vars(repeats[0])}
-            costs[method] = Cost(**fastest, vision_ms=vision_ms)
-    return costs
+    tower_of = {method: (tuple(method.image_steps()), reads_tower(method, vlm.layers)) for method in methods}
+    inputs = {tower: vlm.chat(turn, tower[0]) for tower in dict.fromkeys(tower_of.values())}
+    prompts = {tower: vlm.encoder(own, tower[1]) for tower, own in inputs.items()}
+    vision_ms, decoder = defaultdict(list), defaultdict(list)
+    for _ in range(TIMED_REPEATS):  # In rounds, so that a slow spell does not hit every repeat of one setting.
+        for (image_steps, watched), own in inputs.items():
+            spent = timed(partial(vlm.encoder.see, own, watched))[1] if turn.images else 0.0
+            # A watched tower does all that a plain one does, so noise must not make it look the faster.
+            for tower in {(image_steps, watched), (image_steps, False)}:
+                vision_ms[tower].append(spent)
+        for method, tower in tower_of.items():
+            decoder[method].append(measure_decoder(vlm, prompts[tower], method))
+    return {method: _fastest(decoder[method], min(vision_ms[tower])) for method, tower in tower_of.items()}
 
 
-def _fastest_ms(work: Callable[[], object]) -> float:
-    first = timed(work)[1]
-    return first if first > WARM_AFTER_MS else min(first, *(timed(work)[1] for _ in range(TIMED_REPEATS)))
+def _fastest(repeats: list[DecoderCost], vision_ms: float) -> Cost:
+    return Cost(**{key: min(vars(each)[key] for each in repeats) for key in vars(repeats[0])}, vision_ms=vision_ms)

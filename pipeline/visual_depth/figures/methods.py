@@ -79,7 +79,9 @@ def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame) ->
     for rows in groups(methods, "dataset", "model"):
         metric = main_metric(rows)
         levels = of_pair(controls, rows).filter(metric=metric)
-        base = levels.filter(control=BASE).with_columns(setting=pl.lit(BASE))
+        # Base against itself is perfect by definition, and needs no interval.
+        ends = {end: pl.when(against="base").then("mean").otherwise(end) for end in ("low", "high")}
+        base = levels.filter(control=BASE).with_columns(setting=pl.lit(BASE), **ends)
         scores = pl.concat(
             each.select("setting", "against", "mean", "low", "high") for each in (rows.filter(metric=metric), base)
         )
