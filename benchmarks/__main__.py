@@ -94,6 +94,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=1, help="of the engine, on each photo")
     parser.add_argument("--sample", type=int, default=6, help="variants per photo that the baselines run; 0 for all")
     parser.add_argument("--batch", type=int, default=4, help="of `distil` and `serve`")
+    parser.add_argument("--rounds", type=int, default=3, help="of `serve`")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -128,7 +129,9 @@ def main() -> int:
         if options.model == "smolvlm":
             del vlm, oracle
             vlm, oracle = MODELS[options.model](options.device, True)
-        print(f"\n{serving.table(vlm, oracle, batch)}")
+        print()
+        for line in serving.table(vlm, oracle, batch, options.rounds):
+            print(line, flush=True)
     # In bfloat16 another batch shape is enough to change a token.
     return int(dtype == torch.float32 and unequal > 0)
 
