@@ -72,7 +72,7 @@ def test_only_a_file_with_the_key_runs_methods(checked):
         ("[{share: 0.5}]", "", "methods: .* is neither `auto`"),
         ("[{use: auto, share: 0.5}]", "", "takes no parameter such as 'share'"),
         ("[{use: Cut, distil: maybe}]", "", "true or false"),
-        ("[Cut, fastv]", "", r"methods\[1\], for model 'tiny': .* nearest built-in one is 'FastV'"),
+        ("[{use: CUT, distil: }, fastw]", "", r"methods\[1\], for model 'tiny': .* nearest built-in one is 'FastV'"),
         ("[{use: FastV, share: []}]", "", "list for 'share' is empty"),
         ("[{use: Cut, layer: [1, 9]}]", "", r"Cut\(layer=9\) is outside"),
         ("[{use: mine.py}]", PLAIN, "names no class"),

@@ -46,7 +46,7 @@ def test_lists_are_swept_and_the_range_fills_in_what_is_missing():
 @pytest.mark.parametrize(
     ("entry", "cause"),
     [
-        ({"use": "Fastv"}, "nearest built-in one is 'FastV'"),
+        ({"use": "FASTW"}, "nearest built-in one is 'FastV'"),
         ({"share": 0.5}, "add `use`"),
         ({"use": "FastV", "ratio": 0.5}, "no parameter 'ratio'; it has share, layer"),
         ({"use": "Then", "first": {"use": "Cut", "layer": 1}}, "Then needs second"),

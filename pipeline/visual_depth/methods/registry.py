@@ -26,9 +26,12 @@ BUILT_IN: dict[str, type[Method]] = {
 
 
 def built_in(name: str) -> type[Method]:
-    if name not in BUILT_IN:
-        raise InputError(f"unknown method '{name}'; the nearest built-in one is '{nearest(name, BUILT_IN)}'")
-    return BUILT_IN[name]
+    """In any case, like the config's other names."""
+    known = {key.lower(): method for key, method in BUILT_IN.items()}
+    if name.lower() not in known:
+        meant = known[nearest(name.lower(), known)].__name__
+        raise InputError(f"unknown method '{name}'; the nearest built-in one is '{meant}'")
+    return known[name.lower()]
 
 
 def as_entry(setting: Method, name: Callable[[type[Method]], str] = lambda method: method.__name__) -> dict[str, Any]:

@@ -27,7 +27,9 @@ def _parse_one(given: Any) -> dict[str, Any]:
             f"{given!r} is neither `auto`, a method's name nor an entry such as {{use: FastV, share: 0.5}}"
         )
     entry = {**entry, "use": AUTO if plain_key(entry["use"]) == AUTO else entry["use"].strip()}
-    if not isinstance(entry.get(DISTIL, False), bool):
+    if entry.get(DISTIL) is None:  # A key left empty means its default.
+        entry.pop(DISTIL, None)
+    elif not isinstance(entry[DISTIL], bool):
         raise ValueError(f"`{DISTIL}` is true or false, not {entry[DISTIL]!r}")
     if entry["use"] == AUTO and (others := entry.keys() - {"use", DISTIL}):
         raise ValueError(f"`auto` takes no parameter such as '{min(map(str, others))}'")
