@@ -1,4 +1,4 @@
-"""Draws the manual's figures, each on a part of the study: `python docs/draw_figures.py results/smolvlm [NAME...]`."""
+"""Draws the manual's figures, each on a part of the study: `python docs/draw_figures.py RESULTS [NAME...]`."""
 
 import sys
 from importlib import import_module
@@ -26,5 +26,6 @@ def draw(results: Path, name: str) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or TABLES:
-        draw(Path(sys.argv[1]), name)
+    folder = Path(sys.argv[1])
+    for name in sys.argv[2:] or [name for name in TABLES if (folder / "figures" / f"{name}.png").exists()]:
+        draw(folder, name)

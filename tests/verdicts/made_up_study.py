@@ -19,7 +19,7 @@ FORMS = {"caption": "caption", "short": "short", "choice": "letter"}
 
 class Study:
     def __init__(self, root: Path, n=200):
-        self.root, self.n, self.files, self.datasets = root, n, {}, {}
+        self.root, self.n, self.files, self.datasets, self.warnings = root, n, {}, {}, {}
         self.rng = np.random.default_rng(0)
 
     def add(self, name, kind, rows):
@@ -73,7 +73,8 @@ class Study:
             folder, second, *_ = name.split("/")
             key = second if folder in ("scores", "tables") else folder
             inputs[{"methods": "scores", "method_costs": "costs"}.get(key, key)].append(f"{name}.parquet")
-            parquet.write(self.root / f"{name}.parquet", kind, [rows], {"models": {}, "datasets": self.datasets})
+            footer = {"models": {}, "datasets": self.datasets, "warnings": self.warnings.get(name, [])}
+            parquet.write(self.root / f"{name}.parquet", kind, [rows], footer)
         job = Job(rule, SETTINGS_OF[rule](**{"seed": 0, **settings}), self.root, inputs, {"table": f"{rule}.parquet"})
         stage.run(job)
         return pl.read_parquet(job.output())

@@ -79,6 +79,11 @@ def test_a_bad_costlier_setting_rules_out_the_cheaper_ones():
     assert "No setting that needs our runtime was tried" in ours["note"]
 
 
+def test_an_unconfirmed_setting_shows_no_bound_over_the_bar():
+    plain, _ = answers(("Res(0.75)", 0.3, 0.3, 0.96), ("Res(0.5)", 0.6, 0.6, 1), n=100)
+    assert brief(plain) == ("Res(0.5)", False, False) and plain["low"] < 0.95
+
+
 def test_too_few_samples_give_an_estimate_that_is_not_recommended():
     plain, _ = answers(("Res(0.75)", 0.3, 0.3, 1), ("Res(0.5)", 0.6, 0.6, 1), n=20)
     assert brief(plain) == ("Res(0.5)", False, False) and plain["n_needed"] is None

@@ -56,6 +56,11 @@ def test_what_is_not_confirmed_is_not_exported(tmp_path, rows, headline, step):
     assert step in lines[-1] and "export" not in lines[-1].replace(str(tmp_path), "")
 
 
+def test_the_reason_to_change_nothing_comes_from_what_was_tried(tmp_path):
+    untried = NOTHING | {"runs_in": "any engine", "note": "Change nothing. No setting that runs there was tried."}
+    assert shown(tmp_path, untried, NOTHING)[1][1].strip() == "All fall short."
+
+
 def test_a_label_stays_text(tmp_path):
     page, _ = shown(tmp_path, PLAIN | {"note": MARKUP}, OURS | {"setting": MARKUP})
     assert "<img src=x" not in page and "<b>{{" not in page

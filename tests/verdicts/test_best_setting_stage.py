@@ -51,6 +51,14 @@ def test_change_nothing_says_where_the_time_goes(tmp_path):
         assert "does not need the image" in row["note"]
 
 
+def test_the_answer_states_its_bar_and_a_timing_that_was_disturbed(tmp_path):
+    study = with_base(tmp_path)
+    study.setting("short", "FastV(0.5)", fastv(0.5), 0.5, 1.0)
+    assert study.best(retain=0.8)[OURS]["note"] == "Confirmed on 400 images to keep at least 80%."
+    study.warnings["method_costs/m/short"] = ["other work took the CPU"]
+    assert "delete method_costs/m/short.parquet and run again" in study.best()[OURS]["note"]
+
+
 def test_a_base_that_scores_nothing_confirms_nothing(tmp_path):
     study = with_base(tmp_path, truth=0.0)
     study.setting("short", "FastV(0.5)", fastv(0.5), 0.5, 1.0, 0.0)

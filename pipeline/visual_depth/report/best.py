@@ -6,6 +6,7 @@ import polars as pl
 
 from visual_depth.spec.names import ANY_ENGINE
 from visual_depth.store.parquet import Row
+from visual_depth.verdicts.best_setting import NONE_TRIED
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ def answers(best_setting: pl.DataFrame) -> list[Answer]:
     return [Answer(max(rows, key=_rank), rows) for rows in by_pair]
 
 
-def _rank(row: Row) -> tuple[bool, bool]:
-    return row["recommended"], row["setting"] is not None
+def _rank(row: Row) -> tuple[bool, bool, bool]:
+    return row["recommended"], row["setting"] is not None, NONE_TRIED not in row["note"]
 
 
 def _outcome(row: Row) -> str:

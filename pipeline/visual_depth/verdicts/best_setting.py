@@ -14,6 +14,7 @@ from visual_depth.verdicts.sample_size import outlook_for, samples_needed
 LEAST_LATENCY_SAVED = 0.05
 BASE = {"method": None, "setting": None, "retained": 1.0, "low": 1.0, "flops_saved": 0.0, "latency_saved": 0.0}
 UNCONFIRMED = {"confirmed": False, "recommended": False, "n_needed": None}
+NONE_TRIED = "was tried."
 Minimise = Literal["latency", "flops"]
 
 
@@ -37,6 +38,7 @@ class Assessed:
     setting: Setting
     retained: float
     low: float
+    """The least of its own bound and those of the costlier settings, all of which must clear the bar."""
     confirmed: bool
     promising: bool
     """Its mean keeps enough, as do those of the costlier settings of its series."""
@@ -69,7 +71,7 @@ def assess_settings(settings: Sequence[Setting], totals: Totals, promise: Promis
     for columns in series.values():
         found = walk(retained[columns], low[columns], promise.retain)
         for index, column in enumerate(columns):
-            shares = (float(retained[column]), float(low[column]))
+            shares = (float(retained[column]), float(low[columns[index:]].min()))
             passed = (index >= found.confirmed_from, index >= found.estimated_from)
             assessed.append(Assessed(settings[column], *shares, *passed, columns[index:]))
     return assessed
@@ -101,7 +103,7 @@ class _Search:
         tried = [each for each in self._assessed if each.setting.runs_in == place]
         if not tried:
             kind = "runs in any engine, as a lower resolution does," if place == ANY_ENGINE else "needs our runtime"
-            return change_nothing(f"No setting that {kind} was tried.")
+            return change_nothing(f"No setting that {kind} {NONE_TRIED}")
         faster = [each for each in tried if each.setting.latency_saved >= LEAST_LATENCY_SAVED]
         if not faster:
             return change_nothing(f"No setting tried saves even {LEAST_LATENCY_SAVED:.0%} of base's time.")
@@ -110,7 +112,7 @@ class _Search:
         if estimate is None:
             return change_nothing(self._shortfall(max(faster, key=lambda each: each.retained)))
         if best := next((each for each in faster if each.confirmed), None):
-            note = f"Confirmed on {len(self._totals.base):,} images."
+            note = f"Confirmed on {len(self._totals.base):,} images to keep at least {100 * self._by_series.retain:g}%."
             if estimate is not best:
                 note += f" {estimate.setting.label} saves more and may do as well; {self._outlook(estimate)[1]}."
             return _row(best) | {"confirmed": True, "note": note}
