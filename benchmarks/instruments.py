@@ -15,7 +15,7 @@ from visual_depth.engine.encoder import Encoder
 from visual_depth.engine.meter import timed
 
 PHASES = (
-    ("vision", Encoder, "see"),
+    ("vision", Encoder, "__call__"),
     ("prefill", generate, "prefill"),
     ("decode", generate, "search"),
 )
@@ -27,8 +27,8 @@ def phase_times() -> Iterator[Counter]:
     spent: Counter = Counter()
 
     def timing(phase: str, function: Callable) -> Callable:
-        def wrapper(*arguments: Any) -> Any:
-            result, milliseconds = timed(lambda: function(*arguments))
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            result, milliseconds = timed(lambda: function(*arguments, **options))
             spent[phase] += milliseconds
             return result
 

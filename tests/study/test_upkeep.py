@@ -12,6 +12,7 @@ from in_process import make, outdated
 from tiny_models import picture
 from visual_depth import InputError, load_cut
 from visual_depth.cli import main
+from visual_depth.store.versions import RULE_VERSIONS
 
 SHARD = "generations/truncation/tiny/questions/0.parquet"
 FIGURE = "figures/truncation.png"
@@ -99,6 +100,14 @@ def test_clean_shows_and_then_frees_only_what_is_not_needed(study, capsys):
     assert not Path("results/adapters").exists() and Path("results/tables/mine.parquet").exists()
     assert stored_replies() == 4 * 5 < replies  # A sample's base, three controls and one cut.
     assert not make(study.config | fewer, "tables/truncation.parquet")
+
+
+def test_a_cache_of_an_earlier_version_fails_no_audit_and_is_freed(study, capsys, monkeypatch):
+    monkeypatch.setitem(RULE_VERSIONS, "self_check", RULE_VERSIONS["self_check"] + 1)
+    assert audit(capsys, "--strict", *saved(study)) == (0, {})
+    before = files()
+    main(["clean", *saved(study), "--yes"])
+    assert {path.parts[2] for path in before - files()} == {"self_check"}
 
 
 def test_export_refuses_a_stale_recommendation(study, capsys):

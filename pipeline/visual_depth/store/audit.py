@@ -9,7 +9,7 @@ from typing import Any, Literal
 from visual_depth.errors import InputError
 from visual_depth.store import parquet
 from visual_depth.store.schemas import SCHEMAS
-from visual_depth.store.versions import RULE_VERSIONS, known_fault
+from visual_depth.store.versions import NAMED_BY_VERSION, is_superseded, known_fault
 
 State = Literal["sound", "stale", "damaged", "missing input"]
 # Results that wait to be taken up again are checked when they are.
@@ -80,7 +80,7 @@ class Audit:
         if not provenance.get("transient_inputs"):
             for name in sorted(provenance["inputs"].keys() - present):
                 return "missing input", f"{name} is gone"
-        if provenance["stage_version"] != RULE_VERSIONS[provenance["stage"]]:
+        if is_superseded(provenance) and provenance["stage"] not in NAMED_BY_VERSION:
             return "stale", f"it was made by version {provenance['stage_version']} of {provenance['stage']}"
         if fault := known_fault(provenance):
             return "stale", fault

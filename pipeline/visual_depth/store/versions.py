@@ -31,6 +31,12 @@ RULE_VERSIONS = {
     "figure": 2,
     "report": 2,
 }
+# These caches have their version in their files' names. An older file is never read, so nothing need remake it.
+NAMED_BY_VERSION = ("vision", "self_check")
+
+
+def is_superseded(provenance: Mapping[str, Any]) -> bool:
+    return bool(provenance["stage_version"] != RULE_VERSIONS[provenance["stage"]])
 
 
 def known_fault(provenance: Mapping[str, Any]) -> str | None:

@@ -17,6 +17,7 @@ from visual_depth.spec.jobs import OnModel
 from visual_depth.store import parquet, replies
 from visual_depth.store.job import Job
 from visual_depth.store.replies import ReplyStore, model_key
+from visual_depth.store.versions import NAMED_BY_VERSION, is_superseded
 from visual_depth.study.jobs import Jobs
 from visual_depth.study.stock import Foresight
 
@@ -90,14 +91,14 @@ def _features(jobs: Jobs, foresight: Foresight) -> Iterator[Leftover]:
         (job.settings.dataset, model_key(foresight.pinned(job), job.settings.loading)): job.settings.loading
         for job in on_model
     }
-    for path, provenance in _ours(jobs.root, "cache/vision", "cache/self_check"):
+    for path, provenance in _ours(jobs.root, *(f"cache/{kind}" for kind in NAMED_BY_VERSION)):
         (facts,) = provenance["models"].values()
         datasets = {name.removesuffix(" (training)") for name in provenance["datasets"]}
-        if not any(
+        if is_superseded(provenance) or not any(
             dataset in datasets and facts["processor"] == loading.processor and model_key(facts, loading) == key
             for (dataset, key), loading in in_use.items()
         ):
-            yield _whole("image features of other models and datasets", path)
+            yield _whole("image features and self-checks that it does not read", path)
 
 
 def _remains(jobs: Jobs, foresight: Foresight) -> Iterator[Leftover]:
