@@ -42,6 +42,7 @@ class Study:
 
     def drawn(self, dataset, subsets, **footer):
         rows = [{"sample": f"{dataset}{index}", "subset": str(subset)} for index, subset in enumerate(subsets)]
+        footer = {"settings": {"task": "short"}} | footer
         parquet.write(self.root / f"samples/{dataset}/evaluation.parquet", "samples", [rows], footer)
         self.datasets[dataset] = {}
 
