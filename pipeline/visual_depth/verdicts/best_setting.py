@@ -12,6 +12,7 @@ from visual_depth.verdicts.sample_size import outlook_for, samples_needed
 
 # A smaller share of the time cannot be told from the noise of a short timing.
 LEAST_LATENCY_SAVED = 0.05
+FASTER = f"saves at least {LEAST_LATENCY_SAVED:.0%} of the time"
 BASE = {"method": None, "setting": None, "retained": 1.0, "low": 1.0, "flops_saved": 0.0, "latency_saved": 0.0}
 UNCONFIRMED = {"confirmed": False, "recommended": False, "n_needed": None}
 NONE_TRIED = "was tried."
@@ -118,7 +119,7 @@ class _Search:
             return _row(best) | {"confirmed": True, "note": note}
         needed, outlook = self._outlook(estimate)
         note = (
-            f"Change nothing yet. No setting that saves time is confirmed on {self._totals.samples:,} samples. "
+            f"Change nothing yet. No setting that {FASTER} is confirmed on {self._totals.samples:,} samples. "
             f"{estimate.setting.label} is the best estimate; {outlook}. {self._sure_share(estimate)}"
         )
         return _row(estimate) | {"n_needed": needed, "note": note}
@@ -133,7 +134,7 @@ class _Search:
         if nearest.retained >= retain - 1e-9:
             return f"{found} of base's quality, but that may be luck: a costlier setting of its method falls short."
         return (
-            f"No setting that saves time keeps {100 * retain:g}% of base's quality. At best, {found}. "
+            f"No setting that {FASTER} keeps {100 * retain:g}% of base's quality. At best, {found}. "
             f"{self._sure_share(nearest)}"
         )
 
