@@ -39,7 +39,4 @@ onerror:
 onsuccess:
     bars.close()
     if not workflow.remote_exec:
-        from visual_depth.study.closing import closing_lines  # Here, so that jobs do not wait for polars to load.
-
-        current = {path.removeprefix(at("")) for job in workflow.dag.jobs for path in job.output}
-        print("", *closing_lines(RESULTS, current), sep="\n", file=sys.stderr)
+        print(*the_answer(), sep="\n", file=sys.stderr)

@@ -15,22 +15,22 @@ datasets:
     format: demo          # or folder, table, blink, chartqa, flickr8k, m3cot, with a `source`
     task: caption         # caption, short or choice
     limit: 7              # evaluation samples
-    train_limit: 8        # distillation samples; without them, no recovery or decoding
+    train_limit: 6        # distillation samples; without them, no recovery or decoding
     max_new_tokens: 24
-    stage_limits: {substitution: 3, decoding: 3, methods: 3}
+    stage_limits: {substitution: 2, decoding: 3, methods: 3}
   - name: charts
     format: demo
     task: short
     limit: 8
-    train_limit: 8
+    train_limit: 4
     max_new_tokens: 8
     stage_limits: {substitution: 2, decoding: 3, methods: 4}
   - name: shapes
     format: demo
     task: choice
-    limit: 8
+    limit: 4
     max_new_tokens: 8
-    stages: [geometry, truncation, cost, reasoning]
+    stages: [geometry, truncation, reasoning]
     stage_limits: {reasoning: 3}
 
 # Other ways to spend less on an image; `auto` is all of them. Your own file runs none unless it has this key.

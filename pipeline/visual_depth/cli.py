@@ -13,18 +13,18 @@ from visual_depth.errors import InputError
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="visual-depth", description="How deep does a vision-language model need to process its image tokens?"
+def parser() -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser(
+        prog="visual-depth", description="How much processing do a vision-language model's image tokens need?"
     )
-    parser.add_argument("--version", action="version", version=version("visual-depth"))
-    subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
+    whole.add_argument("--version", action="version", version=version("visual-depth"))
+    subcommands = whole.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, module: str, text: str, with_config: bool = False) -> argparse.ArgumentParser:
         subparser = subcommands.add_parser(name, help=text, description=text, allow_abbrev=False)
         subparser.set_defaults(module=module)
         if with_config:
-            subparser.add_argument("--config", type=Path, help="your study; without it, the demo")
+            subparser.add_argument("--config", type=Path, help="your study's config; by default, the demo's")
         return subparser
 
     run = command("run", "run", "run a study: all of it, or the named targets", with_config=True)
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     run.usage = "%(prog)s [--config CONFIG] [--profile PROFILE] [TARGET ...] [Snakemake's options, such as -n]"
 
     init = command("init", "init", "write a config: a short one for your model and data, or else the demo's")
-    init.add_argument("path", type=Path, nargs="?", default=Path("config.yaml"))
+    init.add_argument("path", type=Path, nargs="?", default=Path("config.yaml"), help="by default, config.yaml")
     init.add_argument("--model", help="a Hub id or a folder")
     init.add_argument("--data", help="a table of questions, a folder, or a name such as pope or chartqa")
     command("schema", "schema", "print the config's JSON schema, for an editor")
@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--no-timing", action="store_true", help="load no model, and so give no expected time")
     preview = command("preview", "preview", "print the first samples as the model will get them", with_config=True)
     preview.add_argument("--dataset", help="by default, each of them")
-    preview.add_argument("--samples", type=int, default=3, help="how many of each dataset")
+    preview.add_argument("--samples", type=int, default=3, help="how many of each dataset; by default, 3")
     command("prefetch", "prefetch", "download a study's models and datasets, for offline nodes", with_config=True)
 
     audit = command("audit", "audit", "verify every stored file; exit 1 if one is damaged")
@@ -59,9 +59,11 @@ def _parser() -> argparse.ArgumentParser:
     table.add_argument("--format", choices=("text", "csv", "markdown", "latex"), default="text", dest="style")
     table.add_argument("--where", action="append", metavar="COLUMN=VALUE", help="only these rows; may repeat")
     table.add_argument("--long", action="store_true", help="print `methods` as it is stored")
-    table.add_argument("--budgets", type=float, nargs="+", help="as shares of base's cost; by default 0.75 0.5 0.25")
+    table.add_argument("--budgets", type=float, nargs="+", help="shares of base's cost; by default, 0.75 0.5 0.25")
     table.add_argument(
-        "--of", choices=("decoder", "flops", "latency", "tokens"), help="that cost; by default FLOPs without the tower"
+        "--of",
+        choices=("decoder", "flops", "latency", "tokens"),
+        help="the cost that the budgets limit; by default, the FLOPs outside the vision tower",
     )
 
     export = command("export", "export", "write a folder that `load_cut` runs, with its prompt and a card")
@@ -77,29 +79,29 @@ def _parser() -> argparse.ArgumentParser:
 
     check = command("check", "check", "compare the engine with the stock model, layer by layer; exit 1 if they differ")
     check.add_argument("model", help="a Hub id or a folder")
-    check.add_argument("--image", type=Path, action="append", dest="images", help="in place of our own; may repeat")
+    check.add_argument("--image", type=Path, action="append", dest="images", help="a picture to use; may repeat")
     for key, default in (("revision", None), ("dtype", "auto"), ("device", "auto"), ("quantization", None)):
         check.add_argument(f"--{key}", default=default, help="as in a model's config entry")
 
     trial = command("try", "trial", "print a model's answer at every cut")
     trial.add_argument("image", type=Path)
     trial.add_argument("prompt")
-    trial.add_argument("--model", default=DEFAULT_MODEL, help="a Hub id or a folder")
-    trial.add_argument("--max-new-tokens", type=int, default=32)
-    return parser
+    trial.add_argument("--model", default=DEFAULT_MODEL, help="a Hub id or a folder; by default, SmolVLM-256M")
+    trial.add_argument("--max-new-tokens", type=int, default=32, help="the longest reply; by default, 32")
+    return whole
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack a name's or a reply's letters.
-    parser = _parser()
-    known, others = parser.parse_known_args(argv)
+    command_line = parser()
+    known, others = command_line.parse_known_args(argv)
     arguments = vars(known)
     module = arguments.pop("module")
     if module == "run":
         arguments["for_snakemake"] = others
     elif others:
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
+        command_line.error(f"unrecognized arguments: {' '.join(others)}")
     try:
         return import_module(f"visual_depth.commands.{module}").main(**arguments) or 0
     except BrokenPipeError:  # Piped into `head`.

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 class InputError(ValueError):
-    """Something the user can mend. Commands print its message alone, with no traceback."""
+    """Bad input, which the user can mend. Commands print its message alone, with no traceback."""
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

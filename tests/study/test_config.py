@@ -10,7 +10,6 @@ from visual_depth import InputError
 from visual_depth.cli import main
 from visual_depth.spec.config import Config, read_yaml
 from visual_depth.spec.cuts import resolve_cuts, substitution_pairs
-from visual_depth.spec.reference import reference
 from visual_depth.study.bundle import BUNDLE, DEMO, load_config
 from visual_depth.study.jobs import Jobs
 from visual_depth.study.plan import work_of
@@ -103,10 +102,6 @@ def test_the_papers_study_is_planned_without_a_download(monkeypatch, capsys, tmp
 def test_init_writes_the_demo_and_overwrites_nothing(tmp_path):
     assert [main(["init", str(tmp_path / "new.yaml")]) for _ in range(2)] == [0, 1]
     assert load_config(tmp_path / "new.yaml") == load_config(None)
-
-
-def test_the_config_reference_is_current():
-    assert (BUNDLE / "docs/config.md").read_text() == reference(), "run `python -m visual_depth.spec.reference`"
 
 
 def test_planning_drawing_and_auditing_import_no_torch():

@@ -38,7 +38,8 @@ def changed(path, change):
 def test_a_second_run_does_nothing_even_if_files_were_touched(finished):
     for path in (finished.folder / "0.png", finished.folder / "tiny" / "model.safetensors"):
         os.utime(path)
-    assert "Nothing to be done" in finished.run()
+    said = finished.run()
+    assert "Nothing to be done" in said and "Figures: " in said
 
 
 def test_a_deleted_figure_is_drawn_without_a_model(finished):

@@ -1,4 +1,4 @@
-"""The run's one progress bar, in place of the scheduler's count of steps."""
+"""What a run says: one progress bar in place of the scheduler's count of steps, and at the end its answer."""
 
 import re
 from contextlib import ExitStack
@@ -8,7 +8,18 @@ bars = ExitStack()
 
 
 def worth_saying(record):
-    return not re.match(r"Select jobs to|Execute \d+ jobs", str(record.msg))
+    message = str(record.msg)
+    # Snakemake skips `onsuccess` when no job has to run.
+    if message.startswith("Nothing to be done") and workflow.is_main_process:
+        record.msg = "\n".join([message, *the_answer()])
+    return not re.match(r"Select jobs to|Execute \d+ jobs|Using shell|Rules claiming|Provided resources", message)
+
+
+def the_answer():
+    from visual_depth.study.closing import closing_lines  # Here, so that jobs do not wait for polars to load.
+
+    current = {path.removeprefix(at("")) for job in workflow.dag.jobs for path in job.output}
+    return ["", *closing_lines(RESULTS, current)]
 
 
 logger.addFilter(worth_saying)

@@ -25,7 +25,10 @@ class Attended(NamedTuple):
 
 @dataclass(frozen=True)
 class Seen:
-    """Each answer has a row for each token that is present, and comes from the method's own pass, not from base's."""
+    """What a score or a step may look at besides the tokens.
+
+    Each answer has a row for each token that is present. It comes from the method's own pass, and not from base's.
+    """
 
     _step: Step
     _decoder: Decoder
@@ -45,7 +48,7 @@ class Seen:
 
     @property
     def image_tokens(self) -> int:
-        """How many the prompt started with."""
+        """How many image tokens the prompt started with."""
         return self._prompt.image_tokens
 
     def attention(self) -> Tensor:
@@ -53,7 +56,7 @@ class Seen:
         return self._weights(self._last_layer, self.after - 1)
 
     def next_attention(self) -> Tensor:
-        """The same for the layer to come. It costs that layer's keys and values once more."""
+        """The last token's attention in the layer to come. It costs that layer's keys and values once more."""
         if self.after == self.shape.layers:
             raise ValueError("no layer follows the last one")
         states, positions = self._tokens.states, self._tokens.positions
@@ -66,7 +69,7 @@ class Seen:
         return self._present(self._last_layer.keys.transpose(0, 1), self._last_layer.order)
 
     def final_norm(self, states: Tensor) -> Tensor:
-        """`states` through the norm that follows the decoder's last layer."""
+        """Passes `states` through the norm that follows the decoder's last layer."""
         return self._decoder.module.norm(states).to(states.device)
 
     def grid(self, tile: int) -> tuple[int, int]:
@@ -81,7 +84,7 @@ class Seen:
         return self._present(self._tower.weights, self._prompt.tokens.order)
 
     def tower_keys(self) -> Tensor:
-        """Their keys there, averaged over heads: [tokens, head width]."""
+        """The keys of each image token's patches in the vision tower, averaged over heads: [tokens, head width]."""
         return self._present(self._tower.keys, self._prompt.tokens.order)
 
     def state(self, after: int) -> Tensor:

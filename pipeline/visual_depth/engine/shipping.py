@@ -33,7 +33,10 @@ LOADING = ("revision", "base_revision", "dtype", "processor", "quantization")
 
 
 class CutModel:
-    """A model that runs one setting of a method."""
+    """An exported setting, as `load_cut` returns it.
+
+    `method` is the setting. `cut` is its layer if the setting is a cut, and otherwise None.
+    """
 
     def __init__(self, vlm: VLM, method: Method, asking: Mapping[str, Any] | None = None) -> None:
         self.method = method
@@ -42,18 +45,23 @@ class CutModel:
         self._wording = Wording.of(self._asking)
 
     def generate(self, images: Sequence[Image], prompt: str, max_new_tokens: int = 32) -> str:
+        """Returns the greedy reply to a whole prompt of your own. Only the study's system prompt is added."""
         return self.generate_batch([(images, prompt)], max_new_tokens)[0]
 
     def generate_batch(self, requests: Sequence[tuple[Sequence[Image], str]], max_new_tokens: int = 32) -> list[str]:
-        """The greedy reply to each (images, prompt), under the study's system prompt, decoded as one batch."""
+        """Does what `generate` does for each (images, prompt), and decodes them as one batch."""
         greedy = Greedy(max_new_tokens)
         return self.replies((Turn(tuple(images), prompt), greedy) for images, prompt in requests)
 
     def answer(self, images: Sequence[Image], question: str = "", options: Sequence[str] = ()) -> str:
+        """Returns the reply that the study would have scored, with the study's wording, system prompt and length.
+
+        For a question with options the reply is a letter. Leave out what the task does not have.
+        """
         return self.answer_batch([(images, question, options)])[0]
 
     def answer_batch(self, questions: Iterable[Sequence[Any]]) -> list[str]:
-        """Each (images, question, options) is worded and answered as in the study. With options, that is a letter."""
+        """Does what `answer` does for each (images, question, options), and decodes them as one batch."""
         return self.replies(self._as_studied(*each) for each in questions)
 
     def replies(self, asked: Iterable[tuple[Turn, Strategy]]) -> list[str]:
@@ -78,7 +86,8 @@ def load_cut(
 ) -> CutModel:
     """Loads what `visual-depth export` wrote.
 
-    `source` says where a local base model has moved to. `code` names the files or modules of a method of your own.
+    `source` says where a local base model has moved to, and `device` is `auto`, `cpu` or `cuda`. `code` names the files
+    or modules of a method of your own.
     """
     folder = Path(folder).expanduser()
     record = read_record(folder)

@@ -34,7 +34,10 @@ class States:
 
 
 class VLM:
-    """Made by `load_model`. `sweep`, `states`, `layer_order`, `layers`, `model` and `processor` are public."""
+    """A loaded model, as `load_model` returns it.
+
+    `layers` is the depth of its decoder. `model` and `processor` are the transformers objects.
+    """
 
     def __init__(
         self, model: Any, processor: Any, family: Family, image_options: Mapping[str, Any], budget: int | None
@@ -63,15 +66,20 @@ class VLM:
         *,
         donor: Sequence[Image] = (),
     ) -> list[Reply]:
-        """The greedy reply under each method, in order. `donor` images serve the `wrong_donor` control."""
+        """Returns the greedy reply to one user turn under each setting in `variants`, in order.
+
+        A reply has `text`, which is stripped, and `token_ids`, without the end token. `donor` is the other images that
+        the control `wrong_donor` needs.
+        """
         turn, greedy = Turn(tuple(images), prompt, donor=tuple(donor)), Greedy(max_new_tokens)
         return replies_to(self, [Request(turn, method, greedy) for method in variants], keep_logits=True)
 
     def layer_order(self, training_examples: Sequence[tuple[Sequence[Image], str]]) -> tuple[int, ...]:
-        """The `order` that ShortV needs, from (images, prompt) pairs that it will not be evaluated on."""
+        """Returns the `order` that `ShortV` needs, from (images, prompt) pairs that you will not evaluate on."""
         return layer_order(self, [Turn(tuple(images), prompt) for images, prompt in training_examples])
 
     def states(self, images: Sequence[Image], prompt: str) -> States:
+        """Returns every state of the prompt, as `image` and `text`. Each has the shape [layers + 1, tokens, width]."""
         return self.states_of(Turn(tuple(images), prompt))
 
     @torch.inference_mode()

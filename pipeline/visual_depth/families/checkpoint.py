@@ -31,9 +31,16 @@ def fetch(source: str, revision: str | None, patterns: list[str] = NEEDED_FILES)
     if folder := local_folder(source):
         return folder
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Files that are already here get no bar."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 2})
 
     try:
-        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, tqdm_class=LateBar))
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"model '{source}' is not a local folder, and the Hub did not give it: {cause}") from None

@@ -107,7 +107,7 @@ def _mlp_weights(config: Any, layer: int) -> int:
 def decoder_flops(
     text_config: Any, image_tokens: int, text_tokens: int, new_tokens: int = 1, cut: int | None = None
 ) -> Flops:
-    """FLOPs of one generation under `Cut(cut)`, or uncut. `text_config` is a transformers config.
+    """Returns the `prefill` and `decode` FLOPs of one reply under `Cut(cut)`, or uncut, for a transformers config.
 
     A multiply-add is 2 FLOPs, attention counts in full, and prefill yields the first new token. Only the
     experts that a token is routed to count, and in decoding only the keys within a layer's window.

@@ -21,7 +21,10 @@ SHARES = (0.75, 0.5, 0.25, 0.1)
 
 @dataclass(frozen=True)
 class Step:
-    """One edit of the tokens. Methods whose first steps are equal share the work up to where they differ."""
+    """One edit of the tokens. Subclass it as a frozen dataclass whose `__call__(tokens, seen)` returns new `Tokens`.
+
+    It acts once `after` layers have run. Methods whose first steps are equal share the work up to where they differ.
+    """
 
     after: int
     """How many layers run before it."""
@@ -53,10 +56,10 @@ class ImageStep(Protocol):
 
 @dataclass(frozen=True)
 class Method:
-    """Subclass it as a frozen dataclass whose fields are its parameters. An instance is a setting."""
+    """A way to spend less on an image. Subclass it as a frozen dataclass whose fields are its parameters."""
 
     def steps(self, layers: int) -> Sequence[Step]:
-        """What it does to the tokens, in a decoder of this many layers."""
+        """Returns the steps that it takes in a decoder of this many layers."""
         return ()
 
     def image_steps(self) -> Sequence[ImageStep]:
@@ -65,16 +68,16 @@ class Method:
 
     @classmethod
     def settings(cls, layers: int) -> Sequence[Method]:
-        """Its own range, from the costliest setting to the cheapest."""
+        """Returns the settings that run when a config gives no parameters, from the costliest to the cheapest."""
         return [cls()]
 
     def unsuited(self, family: Family) -> str | None:
-        """Why it cannot run on this family of models, if so."""
+        """Returns the reason why it cannot run on this family of models, or None if it can."""
         return None
 
     @property
     def label(self) -> str:
-        """Like `FastV(0.5, layer=3)`: the first parameter, and the others where they are not at their defaults."""
+        """Its name in tables, such as `FastV(0.5, layer=3)`. After the first parameter, defaults are left out."""
         values = [(field, getattr(self, field.name)) for field in fields(self)]
         shown = [repr(value) for _, value in values[:1]]
         shown += [f"{field.name}={value!r}" for field, value in values[1:] if value != field.default]

@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
-    """A row for each token that is present. `states` and `late` are on the model's device, the rest on the CPU."""
+    """A prompt between two layers. Each field has a row for each token that is still present.
+
+    `states` holds the hidden states, on the model's device. `order` is each token's index in the whole prompt, and
+    `positions` is its rotary position. `image` says which image or tile it belongs to, and `cell` gives its row and
+    column there, from 0 to 1.
+    """
 
     states: Tensor
     """[tokens, width]"""
@@ -25,7 +30,7 @@ class Tokens:
     cell: Tensor
     """[tokens, 2]: its row and column there, from 0 to 1. NaN for text and separators."""
     late: Tensor
-    """[tokens, layers, width]: features still to be added, one after each of the next layers. Usually none."""
+    """[tokens, layers, width], beside `states`: features to add, one after each of the next layers. Usually none."""
     frozen: Tensor
     """A frozen token is attended to, but passes through the layers unchanged."""
 
@@ -34,6 +39,7 @@ class Tokens:
 
     @property
     def is_image(self) -> Tensor:
+        """Whether each token is an image token."""
         return self.image >= 0
 
     def rows_by_tile(self) -> dict[int, Tensor]:
@@ -42,10 +48,11 @@ class Tokens:
         return {tile: (placed == tile).nonzero()[:, 0] for tile in placed.unique().tolist() if tile >= 0}
 
     def replace(self, **fields: Any) -> Tokens:
+        """Returns the tokens with other values in some fields, as in `replace(states=...)`."""
         return replace(self, **fields)
 
     def keep(self, mask: Tensor) -> Tokens:
-        """Only the tokens where the boolean `mask` is true."""
+        """Returns only the tokens where the boolean `mask` is true."""
         import torch
 
         if mask.dtype != torch.bool or mask.shape != self.order.shape:

@@ -1,5 +1,6 @@
 """A whole study's config, and the messages for one that is wrong."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,13 +20,13 @@ class Config(Section):
     results: str = "results"
     """The output folder, relative to the working folder or absolute."""
     seed: NonNegativeInt = 0
-    """Seeds the draws, training, sampling and intervals."""
+    """The seed for drawing samples, for training, for sampled replies and for the intervals."""
     shard_size: PositiveInt = 64
-    """Samples per model job."""
+    """How many samples one model job takes."""
     models: Annotated[list[Model], Field(min_length=1)]
     datasets: Annotated[list[Dataset], Field(min_length=1)]
     methods: MethodEntries = None
-    """`auto`, or a list such as `[{use: FastV, share: [0.5, 0.25]}]`. See [Methods](methods.md)."""
+    """The [methods](methods.md) to compare: `auto`, or a list such as `[{use: FastV, share: [0.5, 0.25]}]`."""
     geometry: settings.Geometry = settings.Geometry()
     truncation: settings.Truncation = settings.Truncation()
     substitution: settings.Substitution = settings.Substitution()
@@ -45,6 +46,15 @@ class Config(Section):
         if not self.results.strip() or set("{}") & set(self.results):
             raise ValueError("results: name a folder, without { or }, which Snakemake reads as wildcards")
         return self
+
+
+def json_schema() -> str:
+    schema = Config.model_json_schema()
+    del schema["required"]  # The demo's config fills in what a user's file leaves out.
+    for section in (schema, *schema["$defs"].values()):
+        section["additionalProperties"] = False
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(dialect | schema | {"title": "A study of visual-depth"}, indent=2)
 
 
 def parse_config(values: Mapping[str, Any], origin: str = "config") -> Config:

@@ -39,48 +39,48 @@ class Model(Section):
     revision: str | None = None
     """A Hub branch, tag or commit."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
-    """`auto` is bfloat16 on a GPU that has it, else float32."""
+    """`float32`, `bfloat16` or `float16`. `auto` is bfloat16 on a GPU that has it, and float32 elsewhere."""
     quantization: Annotated[Literal["nf4"], AnyCase] | None = None
     """`nf4` holds the decoder's layers in 4 bits, in sweeps and in distillation. It needs the `nf4` extra."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
-    """`auto` and `cuda` spread the model over the job's GPUs; `auto` falls back to the CPU."""
+    """`cpu`, or `cuda`, which spreads the model over the job's GPUs. `auto` takes GPUs if there are any."""
     processor: dict[str, Any] = {}  # noqa: RUF012
-    """Passed to the model's processor, such as `do_image_splitting` or `size`."""
+    """Options for the model's processor, such as `do_image_splitting` or `size`."""
     stages: Stages | None = None
-    """The stages that it takes part in; all of them when absent."""
+    """The stages that it takes part in. By default it takes part in all of them."""
     memory_gb: PositiveFloat | None = None
-    """What a sweep may use beside the weights. By default a share of the device's free memory."""
+    """The memory that a job may use beside the weights. By default it is a share of what is free."""
     resources: dict[str, int | str] = {}  # noqa: RUF012
-    """Overrides for this model's cluster jobs, such as `gpu`, `mem_mb`, `runtime`, `slurm_partition`."""
+    """What this model's cluster jobs ask for, such as `gpu`, `mem_mb`, `runtime` or `slurm_partition`."""
     layers: PositiveInt | None = None
-    """The decoder's depth. Stating it spares a dry run or a plan the download; it is checked later."""
+    """The decoder's depth. If you state it, a dry run or a plan need not download the model. A run checks it."""
     width: PositiveInt | None = None
-    """The decoder's width, for `plan`, where `layers` is stated."""
+    """The decoder's width. `plan` reads it if you have stated `layers`."""
     billions: PositiveFloat | None = None
-    """Billions of parameters, for `plan` and cluster requests, where `layers` is stated."""
+    """Billions of parameters. `plan` and the cluster requests read it if you have stated `layers`."""
     image_tokens: PositiveInt | None = None
-    """Typical image tokens per image, for `plan`."""
+    """How many tokens a typical image becomes. Only `plan` reads it, to estimate disk and memory."""
 
 
 class Dataset(Section):
     name: Name
     """Its name in tables, figures and folders."""
     format: Annotated[Format, AnyCase]
-    """How to read `source`."""
+    """How `source` is read. [Your own model and data](own-data.md#formats) lists the formats."""
     source: str | None = None
     """A Hub id, a local folder or a file. Public datasets and benchmarks default to their Hub ids."""
     revision: str | None = None
     """A Hub branch, tag or commit."""
     benchmark: Annotated[str, AnyCase] | None = None
-    """For `lmms-eval`, the name of its task, such as `pope`; by default `name`."""
+    """The name of a task of lmms-eval, such as `pope`, for that format. By default it is the dataset's `name`."""
     subsets: Annotated[list[str], OneOrMany] | None = None
-    """Only these subtasks, such as BLINK's `Counting`."""
+    """The subsets to draw from, such as BLINK's `Counting`. By default all of them are used."""
     task: Annotated[Task, AnyCase] | None = None
-    """`caption`, `short`, `open` or `choice`. By default the format's own; for a table, what its columns imply."""
+    """`caption`, `short`, `open` or `choice`. By default it follows from the format, or from a table's columns."""
     columns: dict[Annotated[Role, AnyCase], Headers | None] = {}  # noqa: RUF012
-    """For a table, the header of a role, as `{question: Frage}`; a list for several, and `null` for none."""
+    """Which of a table's columns holds what, as in `{question: Frage}`. Give a list for several, or `null` for none."""
     images: str | None = None
-    """For a table, the folder of its images, or a pattern of its columns such as `val/{image_id}.jpg`."""
+    """The folder of a table's images, or a pattern that is filled from each row, such as `val/{image_id}.jpg`."""
     answers_are: Annotated[AnswerStyle, AnyCase] | None = None
     """How a table's answers name their options: `letters`, `texts`, `indexes_from_0` or `indexes_from_1`."""
     prompt: str | None = None
@@ -88,19 +88,19 @@ class Dataset(Section):
     template: str | None = None
     """The whole prompt, in place of ours, with `{question}` and `{options}` where they go."""
     system: str | None = None
-    """The system prompt. By default that of a table's chats, or else the model's own."""
+    """The system prompt. By default it is the one in a table's chats, or else the model's own."""
     limit: PositiveInt | None = None
-    """Evaluation samples, as a seeded draw; all of them when absent."""
+    """How many samples to evaluate on. They are drawn with `seed`. By default all of them are used."""
     train_limit: PositiveInt | None = None
-    """Distillation samples. They never share an image with the evaluation samples."""
+    """How many samples to train adapters on. They never share an image with the evaluation samples."""
     stage_limits: dict[Annotated[Stage, AnyCase], PositiveInt] = {}  # noqa: RUF012
-    """A costly stage may take only the first samples of the draw."""
+    """A lower limit for a costly stage, as in `{substitution: 4}`. That stage takes the first samples of the draw."""
     max_new_tokens: PositiveInt | None = None
-    """By default 16 for short answers, 128 for open ones, a benchmark's own, and else 32."""
+    """The longest reply. By default it is 16 for short answers, 128 for open ones, a benchmark's own, or else 32."""
     stages: Stages | None = None
-    """The stages that it takes part in; every stage that suits it when absent."""
+    """The stages that it takes part in. By default it takes part in every stage that suits it."""
     size: PositiveInt | None = None
-    """Evaluation samples in a Hub source. Stating it spares a dry run the download; it is checked later."""
+    """How many evaluation samples a Hub source has. If you state it, a dry run downloads nothing. A run checks it."""
 
     @property
     def benchmark_name(self) -> str:

@@ -28,12 +28,12 @@ class Substitution(Section):
     step: PositiveInt = 4
     """Every `step`-th state is a source and a target, and the last state always is."""
     controls: bool = True
-    """Also run `keep_last`, `keep_sink` and `wrong_donor` on the grid."""
+    """Whether the controls `keep_last`, `keep_sink` and `wrong_donor` run on the grid too."""
 
 
 class Training(Section):
     loss: Annotated[Literal["cross_entropy", "kl"], AnyCase] = "cross_entropy"
-    """Cross-entropy on base's greedy tokens, or KL from base's whole distribution at those tokens."""
+    """`cross_entropy` trains on base's greedy tokens, and `kl` on base's whole distribution at those tokens."""
     rank: PositiveInt = 16
     """LoRA's rank."""
     alpha: PositiveInt = 32
@@ -49,27 +49,27 @@ class Training(Section):
     micro_batch_size: PositiveInt = 4
     """Samples per forward pass; gradients accumulate up to `batch_size`."""
     gradient_checkpointing: bool = False
-    """Recompute each layer in the backward pass, to save memory."""
+    """If true, each layer is computed again in the backward pass, which saves memory."""
 
 
 class Recovery(Training):
     cuts: Cuts = QUARTERS
     """One adapter is trained per cut, and one at cut 0 as a control. Decoding and cost use these cuts too."""
     max_target_tokens: PositiveInt = 128
-    """Base's outputs are trained on up to this length."""
+    """An adapter is trained on at most this many tokens of each of base's replies."""
 
 
 class Decoding(Section):
     repeats: PositiveInt = 3
-    """Seeded repeats of each sampled strategy."""
+    """How often each strategy that samples is repeated, with another seed each time."""
     beams: Annotated[int, Field(ge=2)] = 4
-    """Width of the beam search."""
+    """The width of the beam search."""
     top_p: Share = 0.9
-    """The nucleus."""
+    """The probability mass that nucleus sampling draws from."""
     top_k: PositiveInt = 50
-    """Candidates of top-k sampling."""
+    """How many tokens top-k sampling draws from."""
     temperature: PositiveFloat = 0.7
-    """Of temperature sampling; the other strategies use 1."""
+    """The temperature of temperature sampling. The other strategies use 1."""
 
 
 class Cost(Section):
@@ -79,11 +79,11 @@ class Cost(Section):
 
 class Reasoning(Section):
     cuts: Cuts = QUARTERS
-    """As for truncation."""
+    """The cuts at which chains are tried, written as for `truncation`."""
     staged: bool = True
-    """Force each section's opening tag. If false, the model writes the whole chain freely."""
+    """If true, we write each section's opening tag. If false, the model writes the whole chain freely."""
     section_tokens: PositiveInt = 32
-    """The token budget of the summary, the caption and the reasoning, each."""
+    """The most tokens that the summary, the caption and the reasoning may each take."""
 
 
 class Scoring(Section):
@@ -95,12 +95,12 @@ class Recommendation(Section):
     retain: Share = 0.95
     """The share of base's quality that a cut or a setting must keep."""
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
-    """Of the lower bound on that share."""
+    """How sure a confirmation is. One less this is the most often that it may be wrong."""
     looks: Annotated[int, Field(ge=1, le=100)] = 1
     """At how many sizes you may run the study, growing it until something is confirmed. Set it before the first run."""
     minimise: Annotated[Literal["latency", "flops"], AnyCase] = "latency"
-    """What the best setting among the methods saves most of. Either way it must be faster than base."""
+    """Whether the best setting has the least `latency` or the least `flops`. Either way it must be faster than base."""
     metric: str | dict[Annotated[Task, AnyCase], str] | None = None
-    """A metric, or your own `module:function` or `file.py:function`; for all tasks, or as a mapping by task."""
+    """What quality is measured by: a metric, a `module:function` or a `file.py:function`, or one of these per task."""
     vtw_threshold: PositiveFloat = 0.003
     """VTW's rule takes the first cut from 5 on whose mean `first_token_kl` is at most this."""

@@ -1,0 +1,153 @@
+"""Writes the manual's references from the code: `python docs/write_references.py`."""
+
+import argparse
+import inspect
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import visual_depth
+from visual_depth.cli import parser
+from visual_depth.engine.seen import Seen
+from visual_depth.engine.shipping import CutModel
+from visual_depth.engine.vlm import VLM
+from visual_depth.methods.method import Method, Step
+from visual_depth.methods.tokens import Tokens
+from visual_depth.spec.config import Config, json_schema
+from visual_depth.spec.entries import Dataset, Model
+from visual_depth.spec.names import STAGES
+from visual_depth.spec.section import Section
+
+DOCS = Path(__file__).parent
+GENERATED = "<!-- Generated from the code: python docs/write_references.py -->"
+
+CONFIG = f"""# Config reference
+
+{GENERATED}
+
+A study is described by one YAML file. Your file needs only the keys that it changes, and its `models` and `datasets`
+replace those of the demo. Relative paths start at the folder that you run from. The stages are
+{", ".join(f"`{stage}`" for stage in STAGES)}.
+
+With [the JSON schema](config.schema.json), an editor can complete and check the keys. Run
+`visual-depth schema > schema.json` beside your config, and begin the config with the line
+`# yaml-language-server: $schema=schema.json`. The schema knows each key and value only in its usual spelling.
+"""
+COMMANDS = f"""# Command reference
+
+{GENERATED}
+
+`visual-depth COMMAND --help` prints the same text.
+"""
+PYTHON = f"""# Python reference
+
+{GENERATED}
+
+Import these names from `visual_depth`. They are public, as are the commands, the config keys, the targets and the
+columns of the tables, so they keep working in later releases. The package's submodules are not public.
+[Python](python.md) has an example.
+"""
+
+# Users are handed objects of these classes under the given name, and may call these of their members.
+MEMBERS: dict[type, tuple[str, tuple[str, ...]]] = {
+    VLM: ("vlm", ("sweep", "states", "layer_order")),
+    CutModel: ("model", ("answer", "answer_batch", "generate", "generate_batch")),
+    Method: ("method", ("steps", "settings", "unsuited", "label")),
+    Step: ("step", ("reads",)),
+    Tokens: ("tokens", ("is_image", "keep", "merge", "replace")),
+    Seen: (
+        "seen",
+        (
+            *("attention", "next_attention", "keys", "tower_attention", "tower_keys"),
+            *("state", "grid", "image_tokens", "final_norm"),
+        ),
+    ),
+}
+
+
+def references() -> dict[Path, str]:
+    return {
+        DOCS / "config.md": _page(CONFIG, _config_keys()),
+        DOCS / "config.schema.json": json_schema() + "\n",
+        DOCS / "commands.md": _page(COMMANDS, _commands()),
+        DOCS / "python-reference.md": _page(PYTHON, _python_names()),
+    }
+
+
+def _page(introduction: str, blocks: Iterator[str]) -> str:
+    return "\n\n".join([introduction.strip(), *blocks]) + "\n"
+
+
+def _table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def _config_keys() -> Iterator[str]:
+    sections: dict[str, type[Section]] = {
+        "Top level": Config,
+        "An entry of `models`": Model,
+        "An entry of `datasets`": Dataset,
+    }
+    for name, field in Config.model_fields.items():
+        if isinstance(field.default, Section):
+            sections[f"`{name}`"] = type(field.default)
+    for title, section in sections.items():
+        rows = []
+        for name, field in section.model_fields.items():
+            if field.description:
+                default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+                rows.append((f"`{name}`", "" if field.default is None else default, _one_line(field.description)))
+        yield f"## {title}"
+        yield _table(("key", "default", "meaning"), rows)
+
+
+def _commands() -> Iterator[str]:
+    (commands,) = (action for action in parser()._actions if isinstance(action, argparse._SubParsersAction))
+    for name, command in commands.choices.items():
+        yield f"## `{name}`"
+        yield f"{command.description[0].upper()}{command.description[1:]}."
+        yield f"```text\n{' '.join(command.format_usage().split()[1:])}\n```"
+        arguments = [action for action in command._actions if action.help and action.dest != "help"]
+        if rows := [(f"`{(each.option_strings or [each.dest])[0]}`", each.help) for each in arguments]:
+            yield _table(("argument", "meaning"), rows)
+
+
+def _python_names() -> Iterator[str]:
+    named = {name: getattr(visual_depth, name) for name in visual_depth.__all__}
+
+    def kinds_of(base: type) -> list[Any]:
+        return [each for each in named.values() if isinstance(each, type) and base in each.__mro__[1:]]
+
+    groups = {"Methods": kinds_of(Method), "Steps": kinds_of(Step)}
+    placed = {*MEMBERS, *groups["Methods"], *groups["Steps"]}
+    for title, group in {
+        "Functions and errors": [each for each in named.values() if each not in placed],
+        **groups,
+    }.items():
+        yield f"## {title}"
+        yield _table(("name", "meaning"), [_entry(each.__name__, each) for each in group])
+    for kind, (name, members) in MEMBERS.items():
+        yield f"## `{kind.__name__}`"
+        yield inspect.getdoc(kind) or ""
+        yield _table(("name", "meaning"), [_entry(f"{name}.{member}", getattr(kind, member)) for member in members])
+
+
+def _entry(name: str, documented: Any) -> tuple[str, str]:
+    if not documented.__doc__:
+        raise ValueError(f"{name} is public, so it needs a docstring")
+    if callable(documented) and documented is not visual_depth.InputError:
+        given = inspect.signature(documented).parameters.values()
+        bare = [each.replace(annotation=each.empty) for each in given if each.name != "self"]
+        name += str(inspect.Signature(bare))
+    return f"`{name}`", _one_line(documented.__doc__)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+if __name__ == "__main__":
+    for path, text in references().items():
+        path.write_text(text, encoding="utf-8")
