@@ -35,6 +35,7 @@ def parser() -> argparse.ArgumentParser:
     init.add_argument("path", type=Path, nargs="?", default=Path("config.yaml"), help="by default, config.yaml")
     init.add_argument("--model", help="a Hub id or a folder")
     init.add_argument("--data", help="a table of questions, a folder, or a name such as pope or chartqa")
+    init.add_argument("--paper", action="store_true", help="write the config of the paper's whole study")
     command("schema", "schema", "print the config's JSON schema, for an editor")
     plan = command("plan", "plan", "print the work, disk, device memory and time of a study", with_config=True)
     plan.add_argument("--no-timing", action="store_true", help="load no model, and so give no expected time")

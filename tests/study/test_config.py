@@ -10,12 +10,10 @@ from visual_depth import InputError
 from visual_depth.cli import main
 from visual_depth.spec.config import Config, read_yaml
 from visual_depth.spec.cuts import resolve_cuts, substitution_pairs
-from visual_depth.study.bundle import BUNDLE, DEMO, load_config
+from visual_depth.study.bundle import DEMO, PAPER, load_config
 from visual_depth.study.jobs import Jobs
 from visual_depth.study.plan import work_of
 from visual_depth.study.study import Study
-
-PAPER = BUNDLE / "workflow/configs/paper.yaml"
 
 
 @pytest.fixture
@@ -102,6 +100,13 @@ def test_the_papers_study_is_planned_without_a_download(monkeypatch, capsys, tmp
 def test_init_writes_the_demo_and_overwrites_nothing(tmp_path):
     assert [main(["init", str(tmp_path / "new.yaml")]) for _ in range(2)] == [0, 1]
     assert load_config(tmp_path / "new.yaml") == load_config(None)
+
+
+def test_init_writes_the_papers_config_unless_asked_for_another_model_too(tmp_path):
+    path = tmp_path / "paper.yaml"
+    assert main(["init", str(path), "--paper", "--model", "owner/name"]) == 1 and not path.exists()
+    assert main(["init", str(path), "--paper"]) == 0
+    assert len(load_config(path).models) == 9
 
 
 def test_planning_drawing_and_auditing_import_no_torch():

@@ -1,6 +1,7 @@
 # The study of "Do Vision Language Models Need to Process Image Tokens?" (arXiv 2604.09425).
-#   visual-depth plan --config workflow/configs/paper.yaml
-#   snakemake --profile slurm all --configfile workflow/configs/paper.yaml
+#   visual-depth init paper.yaml --paper      # writes a copy of this file
+#   visual-depth plan --config paper.yaml
+#   visual-depth run --config paper.yaml --profile slurm
 # Sizes are stated so that a plan or a dry run downloads nothing. The sample limits are ours, not the paper's.
 
 results: results/paper

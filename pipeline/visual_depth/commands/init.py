@@ -1,4 +1,4 @@
-"""Writes a config: a short one that looks for a saving on a user's model and data, or else the demo's."""
+"""Writes a config: a short one that looks for a saving on a user's model and data, the demo's or the paper's."""
 
 import re
 import unicodedata
@@ -11,7 +11,7 @@ import yaml
 
 from visual_depth.errors import InputError
 from visual_depth.spec.entries import Model
-from visual_depth.study.bundle import DEMO, load_config
+from visual_depth.study.bundle import DEMO, PAPER, load_config
 from visual_depth.study.sources import CALIBRATION_SAMPLES, StudyDataset, StudyModel
 from visual_depth.tasks.recognise import recognised
 
@@ -28,14 +28,16 @@ recommendation: {{retain: 0.95}}  # the share of the unchanged model's quality t
 """
 
 
-def main(path: Path, model: str | None, data: str | None) -> None:
+def main(path: Path, model: str | None, data: str | None, paper: bool = False) -> None:
     if path.exists():
         raise InputError(f"{path} exists already: name another file")
     option = f"--config {quote(str(path))}"
     if model is None and data is None:
-        path.write_bytes(DEMO.read_bytes())
+        path.write_bytes((PAPER if paper else DEMO).read_bytes())
         print(f"Wrote {path}. Edit it, then: visual-depth run {option}")
         return
+    if paper:
+        raise InputError("--paper writes the paper's own models and datasets: leave out --model and --data")
     if not (model and data):
         raise InputError("give both --model and --data, or neither for the demo's config")
 

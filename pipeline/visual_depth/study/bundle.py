@@ -9,6 +9,7 @@ from visual_depth.spec.config import Config, parse_config, read_yaml
 _PACKAGE = Path(__file__).parents[1]
 BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parents[1]
 DEMO = BUNDLE / "config.yaml"
+PAPER = BUNDLE / "workflow" / "configs" / "paper.yaml"
 
 
 def load_config(path: Path | None) -> Config:
