@@ -14,6 +14,7 @@ from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Cut, load_model
 from visual_depth.methods.own import find
 from visual_depth.methods.registry import BUILT_IN, from_entry
+from visual_depth.stages.busy_machine import is_disturbed
 from visual_depth.store import parquet
 from visual_depth.store.audit import Audit
 from visual_depth.study.leftovers import leftovers
@@ -165,8 +166,24 @@ def test_the_best_setting_is_chosen_among_the_stages_own(original):
     assert "Change nothing" in (original.results / "report.html").read_text(encoding="utf-8")
 
 
-def test_timing_on_a_busy_machine_is_warned_of(config, monkeypatch, caplog):
+@pytest.mark.parametrize("target", ["costs/methods/tiny/questions.parquet", "costs/tiny/questions.parquet"])
+def test_timing_on_a_busy_machine_is_warned_of(config, monkeypatch, caplog, target):
     monkeypatch.setattr("time.process_time", lambda: 0.0)
+    config["datasets"][0]["stages"] = ["methods", "cost"]
     with caplog.at_level("INFO"):
-        make(config | {"methods": [{"use": "Cut", "layer": 1}]}, "costs/methods/tiny/questions.parquet")
+        make(config | {"methods": [{"use": "Cut", "layer": 1}]}, target)
     assert "other work took the CPU while latency was timed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("own", "in_use", "threads", "cores", "disturbed"),
+    [
+        (1.9, 2.0, 2, 2, False),
+        (0.94, 2.0, 2, 2, True),  # Both threads spin on the one core that another program has left them.
+        (1.0, 2.0, 1, 2, False),  # The other program has a core of its own.
+        (3.5, 63.5, 4, 64, False),  # A full cluster node, on which the job has its four cores.
+        (0.5, 0.5, 1, 64, True),  # A container's quota holds it back.
+    ],
+)
+def test_a_timing_is_disturbed_when_its_threads_lack_cores(own, in_use, threads, cores, disturbed):
+    assert is_disturbed(own, in_use, threads, cores) == disturbed

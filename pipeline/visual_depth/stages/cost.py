@@ -16,6 +16,7 @@ from visual_depth.experiments.cases import StoredSamples, turn_of
 from visual_depth.methods.cut import Cut
 from visual_depth.spec.jobs import Costing
 from visual_depth.spec.requests import Turn
+from visual_depth.stages.busy_machine import warnings_of_timing
 from visual_depth.stages.loaded_model import LoadedModel
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
@@ -33,13 +34,11 @@ def run(job: Job[Costing]) -> None:
     model = LoadedModel(job, draw[0])
     vlm, prompts = model.vlm, [model.vlm.encode(turn) for turn in turns]
 
-    shared = {**settings.columns, **_vision(vlm, turns[0], prompts[0], counts), "n": counts.total()}
-    timed_cuts = {0, *settings.cuts, vlm.layers}
-    rows = [
-        shared | {"cut": cut} | _counted(vlm, counts, cut) | (_latency(vlm, prompts, cut) if cut in timed_cuts else {})
-        for cut in range(vlm.layers + 1)
-    ]
-    parquet.write(job.output(), "cost", [rows], model.provenance)
+    with warnings_of_timing(job, vlm.model.device) as warnings:
+        shared = {**settings.columns, **_vision(vlm, turns[0], prompts[0], counts), "n": counts.total()}
+        timings = {cut: _latency(vlm, prompts, cut) for cut in sorted({0, *settings.cuts, vlm.layers})}
+    rows = [shared | {"cut": cut} | _counted(vlm, counts, cut) | timings.get(cut, {}) for cut in range(vlm.layers + 1)]
+    parquet.write(job.output(), "cost", [rows], model.provenance | {"warnings": warnings})
 
 
 def _token_counts(job: Job[Costing]) -> TokenCounts:

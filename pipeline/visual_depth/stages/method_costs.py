@@ -1,7 +1,6 @@
 """What each setting costs: FLOPs from what its replies ran, and latency measured one setting at a time."""
 
 import json
-import time
 from collections import Counter, defaultdict
 from itertools import islice
 from statistics import fmean
@@ -20,8 +19,9 @@ from visual_depth.methods.registry import as_entry
 from visual_depth.spec.jobs import Comparing, Pricing
 from visual_depth.spec.names import BASE
 from visual_depth.spec.requests import Trace
+from visual_depth.stages.busy_machine import warnings_of_timing
 from visual_depth.stages.loaded_model import LoadedModel
-from visual_depth.stages.progress import report, with_progress
+from visual_depth.stages.progress import with_progress
 from visual_depth.store import parquet
 from visual_depth.store.job import Job, stored_settings
 from visual_depth.store.parquet import Row
@@ -29,9 +29,6 @@ from visual_depth.tasks.prompts import forms_of
 
 # A reply's trace and the length of base's reply to the same sample, and how many samples have them.
 Runs = Counter[tuple[str, int]]
-# Of one core. Waiting for a GPU keeps a core busy too.
-LEAST_CPU_SHARE = 0.7
-BUSY = "other work took the CPU while latency was timed, so it is unreliable. To time it again, delete this file"
 
 
 def run(job: Job[Pricing]) -> None:
@@ -40,14 +37,11 @@ def run(job: Job[Pricing]) -> None:
     methods = {BASE: Method()} | {setting.label: rebuilt(setting, order) for setting in settings.methods}
     samples = list(islice((sample for sample in draw if sample.images), settings.timed_samples)) or [draw[0]]
     model = LoadedModel(job, draw[0])
-    started, worked = time.perf_counter(), time.process_time()
-    timings = [
-        measure(model.vlm, turn_of(sample, forms_of(sample, settings.task)[0], settings), list(methods.values()))
-        for sample in with_progress(job, samples, "timed samples")
-    ]
-    is_busy = time.process_time() - worked < LEAST_CPU_SHARE * (time.perf_counter() - started)
-    if is_busy:
-        report(job, f"warning: {BUSY}")
+    with warnings_of_timing(job, model.vlm.model.device) as warnings:
+        timings = [
+            measure(model.vlm, turn_of(sample, forms_of(sample, settings.task)[0], settings), list(methods.values()))
+            for sample in with_progress(job, samples, "timed samples")
+        ]
 
     new_tokens = fmean([length for _, length in runs[BASE]], list(runs[BASE].values()))
     rows: dict[str, Row] = {
@@ -67,9 +61,7 @@ def run(job: Job[Pricing]) -> None:
     for row in rows.values():
         row["flops_saved"] = 1 - row["gflops"] / rows[BASE]["gflops"]
         row["latency_saved"] = 1 - row["latency_ms"] / rows[BASE]["latency_ms"]
-    parquet.write(
-        job.output(), "method_costs", [list(rows.values())], model.provenance | {"warnings": [BUSY] * is_busy}
-    )
+    parquet.write(job.output(), "method_costs", [list(rows.values())], model.provenance | {"warnings": warnings})
 
 
 def _runs(job: Job[Pricing]) -> dict[str, Runs]:
