@@ -7,8 +7,12 @@ import pytest
 import yaml
 
 from in_process import jobs_of, make
+from tiny_models import picture
 from tiny_study import QUESTIONS, TinyStudy
+from visual_depth import Method, load_model
 from visual_depth.cli import main
+from visual_depth.spec.requests import Request, Turn
+from visual_depth.spec.strategies import Greedy
 from visual_depth.stages import progress
 from visual_depth.study import timing
 from visual_depth.study.overall_progress import OverallProgress, work_in
@@ -76,6 +80,14 @@ def test_a_samples_time_is_scaled_up_from_the_requests_that_were_tried(config, t
     assert timing._Timer(timing.load_model("tiny"), foresight).seconds(planned) == 4 * (10 + 5)
 
 
+def test_an_images_tower_time_is_the_same_for_every_job_that_is_timed_on_it(tiny_folder, monkeypatch):
+    monkeypatch.setattr(timing, "timed", lambda work: (work(), 1000))
+    timer = timing._Timer(load_model(tiny_folder("llava")), None)
+    requests = [Request(Turn((picture(0),), "What?"), Method(), Greedy(1))]
+    # A second to count the tower's FLOPs, which runs it, and one to hand over its features.
+    assert [timer._run(requests)[0] for _ in range(2)] == [2, 2]
+
+
 @pytest.mark.parametrize(
     ("limit", "promise", "needed"),
     [(58, {}, 59), (59, {}, None), (59, {"looks": 3}, 80), (13, {"retain": 0.8}, 14), (14, {"retain": 0.8}, None)],
@@ -112,6 +124,13 @@ def test_the_bar_follows_work_within_jobs_and_counts_down(config, tmp_path, monk
     assert bar.line().endswith("about 25 min left")
     running.clear()  # The log of a job that is not running may be an earlier run's.
     assert bar.line().startswith("  1%")
+
+
+def test_the_bar_gives_no_time_left_while_only_small_jobs_have_run(tmp_path):
+    small = [tmp_path / f"{index}.log" for index in range(4)]
+    work = dict.fromkeys(small, 1)
+    assert "left" in OverallProgress(work, lambda: (small[:2], [])).line()
+    assert "left" not in OverallProgress(work | {tmp_path / "model.log": 50}, lambda: (small, [])).line()
 
 
 def test_a_job_counts_by_its_samples_and_requests(config, tmp_path):

@@ -17,6 +17,7 @@ from visual_depth.methods.tokens import Tokens
 
 # (key, compute) -> a tensor of three dimensions, such as features of [main and late, image tokens, width]
 VisionCache = Callable[[str, Callable[[], Tensor]], Tensor]
+FLOPS_KEY = "-flops"  # Ends the key of a count, which is cached as the features are.
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +107,7 @@ class Encoder:
     def _flops(self, of: str, inputs: Mapping[str, Tensor], count: Callable[[], int]) -> int:
         """Counting slows the tower, so it is done once for each layout of images, and cached like the features."""
         layout = [part.shape if "pixel" in name else part.tolist() for name, part in self._pixels(inputs).items()]
-        key = f"{hashlib.sha256(str(layout).encode()).hexdigest()[:24]}-{of}-flops"
+        key = f"{hashlib.sha256(str(layout).encode()).hexdigest()[:24]}-{of}{FLOPS_KEY}"
         if key not in self._known_flops:
             self._known_flops[key] = int(self.vision_cache(key, lambda: torch.full((1, 1, 1), float(count()))))
         return self._known_flops[key]

@@ -20,7 +20,7 @@ from visual_depth.study.stock import Foresight
 SECONDS_BETWEEN_BARS, SECONDS_BETWEEN_LINES = 2, 30
 # Work is counted in samples seen by a model. A job that loads none counts as one.
 LOADING, REQUESTS_PER_SAMPLE = 3, 15
-# Before this much is done, the pace is that of the small jobs with which a run starts.
+# Before this much is done, some of it by a model, the pace is that of the small jobs with which a run starts.
 LEAST_SHARE, LEAST_WORK = 0.05, 20
 
 
@@ -65,7 +65,9 @@ class OverallProgress:
         if done != self._done:
             self._done, self._done_after = done, gone
         news = f"{len(finished)} of {len(self._work)} jobs, {duration(gone)} gone"
-        if done and done >= min(LEAST_SHARE * total, LEAST_WORK):
+        largest_begun = max((self._work.get(log, 0) for log, share in shares.items() if share), default=0)
+        has_pace = done and largest_begun >= min(LOADING, max(self._work.values()))
+        if has_pace and done >= min(LEAST_SHARE * total, LEAST_WORK):
             # Jobs report now and then. Between reports the clock runs down, but for the time that is overdue.
             rest = self._done_after * (total - done) / done
             news += f", about {duration(max(rest - (gone - self._done_after), rest / 2))} left"

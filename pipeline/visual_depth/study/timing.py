@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from visual_depth.engine.encoder import FLOPS_KEY
 from visual_depth.engine.generate import replies_to
 from visual_depth.engine.loading import load_model
 from visual_depth.engine.meter import timed
@@ -58,6 +59,7 @@ class _Timer:
         self._vlm, self._foresight = vlm, foresight
         self._features: dict[str, tuple[Tensor, float]] = {}
         self._seen: set[str] = set()
+        self._unassigned = 0.0
         self._samples: dict[str, list[Sample]] = {}
         self._rates: dict[tuple[str, str], Seconds] = {}
         self._paid: dict[object, float] = defaultdict(float)
@@ -119,7 +121,11 @@ class _Timer:
     def _vision_features(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
         if key not in self._features:
             features, milliseconds = timed(compute)
-            self._features[key] = features, milliseconds / 1000
+            self._unassigned += milliseconds / 1000
+            # Counting FLOPs runs the tower for the features that are asked for next, and is not repeated with them.
+            seconds = 0.0 if key.endswith(FLOPS_KEY) else self._unassigned
+            self._features[key] = features, seconds
+            self._unassigned -= seconds
         self._seen.add(key)
         return self._features[key][0]
 

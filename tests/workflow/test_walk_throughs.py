@@ -1,0 +1,47 @@
+"""The walk-throughs' own files and commands, with a tiny model in place of SmolVLM."""
+
+import re
+import shlex
+from pathlib import Path
+
+import polars as pl
+import yaml
+
+from in_process import make
+from visual_depth.cli import main, parser
+from visual_depth.study.bundle import BUNDLE
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (BUNDLE / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("visual-depth"))
+    return [shlex.split(line, comments=True)[1:] for line in lines]
+
+
+def test_finding_a_saving_leads_from_drawn_labels_to_an_answer(tiny_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = "docs/find-a-saving.md"
+    exec(blocks(page, "python")[0], {})
+    init, preview, plan, *_ = commands(page)
+    init[init.index("--model") + 1] = str(tiny_folder("smolvlm"))
+    assert [main(init), main(preview), main(plan)] == [0, 0, 0]
+    said = " ".join(capsys.readouterr().out.split())
+    shown_preview, shown_warning, *_ = (" ".join(block.split()) for block in blocks(page, "text"))
+    assert shown_preview in said and shown_warning in said
+
+    config = yaml.safe_load("".join(Path("my.yaml").read_text().splitlines(True)[:-2]) + blocks(page, "yaml")[0])
+    config["datasets"][0]["limit"] = 2
+    make(config, "tables/best_setting.parquet")
+    assert pl.read_parquet("results/tables/best_setting.parquet")["runs_in"].to_list() == ["any engine", "visual-depth"]
+
+
+def test_every_command_in_the_manual_has_only_options_that_exist():
+    pages = ["README.md", *(page.relative_to(BUNDLE) for page in BUNDLE.glob("docs/*.md"))]
+    found = [command for page in pages for command in commands(page)]
+    assert len(found) > 40
+    for command in found:
+        _, others = parser().parse_known_args(command)
+        assert not others or command[0] == "run", command
