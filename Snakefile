@@ -1,4 +1,4 @@
-"""How deep does a vision-language model need to process its image tokens? `snakemake all` finds out."""
+"""How much processing do a vision-language model's image tokens need? `snakemake all` finds out."""
 
 
 configfile: workflow.basedir + "/config.yaml"

@@ -1,4 +1,4 @@
-"""How deep a vision-language model needs to process its image tokens."""
+"""How much processing a vision-language model's image tokens need."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

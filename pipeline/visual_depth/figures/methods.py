@@ -63,9 +63,8 @@ class Tradeoff:
             x, mean, low, high = self.points.filter(curve=name).sort("x")["x", "mean", "low", "high"].to_numpy().T
             axes.vlines(x, low, high, color=look.colour, lw=0.6, alpha=0.25)
             (line,) = axes.plot(x, mean, color=look.colour, ls=look.line, lw=look.width, label=look.label)
-            line.set(
-                **({"marker": look.marker, "mfc": "white", "ms": 8} if look.marker else {"marker": "o", "ms": 2.2})
-            )
+            dot = {"marker": "o", "ms": 2.2 if len(x) > 1 else 4}  # A lone setting has no line to be seen by.
+            line.set(**({"marker": look.marker, "mfc": "white", "ms": 8} if look.marker else dot))
         best = self.points.filter(on_frontier("x"), pl.col("curve") != BASE)
         axes.plot(best["x"], best["mean"], "o", color=INK, mfc="none", mew=0.7, ms=5.5, label=FRONTIER.label)
         if self.no_image is not None:

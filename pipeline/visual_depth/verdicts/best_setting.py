@@ -16,6 +16,7 @@ FASTER = f"saves at least {LEAST_LATENCY_SAVED:.0%} of the time"
 BASE = {"method": None, "setting": None, "retained": 1.0, "low": 1.0, "flops_saved": 0.0, "latency_saved": 0.0}
 UNCONFIRMED = {"confirmed": False, "recommended": False, "n_needed": None}
 NONE_TRIED = "was tried."
+NO_SETTING = {ANY_ENGINE: "No setting for any engine", OUR_RUNTIME: "No setting for visual-depth's runtime"}
 Minimise = Literal["latency", "flops"]
 
 
@@ -107,7 +108,7 @@ class _Search:
             return change_nothing(f"No setting that {kind} {NONE_TRIED}")
         faster = [each for each in tried if each.setting.latency_saved >= LEAST_LATENCY_SAVED]
         if not faster:
-            return change_nothing(f"No setting tried saves even {LEAST_LATENCY_SAVED:.0%} of base's time.")
+            return change_nothing(f"{NO_SETTING[place]} saves even {LEAST_LATENCY_SAVED:.0%} of base's time.")
         faster.sort(key=lambda each: (each.setting.saved(self._minimise), each.retained), reverse=True)
         estimate = next((each for each in faster if each.promising), None)
         if estimate is None:
@@ -119,7 +120,7 @@ class _Search:
             return _row(best) | {"confirmed": True, "note": note}
         needed, outlook = self._outlook(estimate)
         note = (
-            f"Change nothing yet. No setting that {FASTER} is confirmed on {self._totals.samples:,} samples. "
+            f"Change nothing yet. {NO_SETTING[place]} that {FASTER} is confirmed on {self._totals.samples:,} samples. "
             f"{estimate.setting.label} is the best estimate; {outlook}. {self._sure_share(estimate)}"
         )
         return _row(estimate) | {"n_needed": needed, "note": note}
@@ -134,8 +135,8 @@ class _Search:
         if nearest.retained >= retain - 1e-9:
             return f"{found} of base's quality, but that may be luck: a costlier setting of its method falls short."
         return (
-            f"No setting that {FASTER} keeps {100 * retain:g}% of base's quality. At best, {found}. "
-            f"{self._sure_share(nearest)}"
+            f"{NO_SETTING[setting.runs_in]} that {FASTER} keeps {100 * retain:g}% of base's quality. "
+            f"At best, {found}. {self._sure_share(nearest)}"
         )
 
     def _sure_share(self, assessed: Assessed) -> str:
