@@ -59,7 +59,7 @@ class Model(Section):
     billions: PositiveFloat | None = None
     """Billions of parameters. `plan` and the cluster requests read it if you have stated `layers`."""
     image_tokens: PositiveInt | None = None
-    """How many tokens a typical image becomes. Only `plan` reads it, to estimate disk and memory."""
+    """How many tokens a typical image becomes. It serves only to estimate the disk and memory that a study needs."""
 
 
 class Dataset(Section):

@@ -95,7 +95,7 @@ class Recommendation(Section):
     retain: Share = 0.95
     """The share of base's quality that a cut or a setting must keep."""
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
-    """How sure a confirmation is. One less this is the most often that it may be wrong."""
+    """How sure a confirmation is. At 0.95, a bad setting is confirmed at most 5% of the time."""
     looks: Annotated[int, Field(ge=1, le=100)] = 1
     """At how many sizes you may run the study, growing it until something is confirmed. Set it before the first run."""
     minimise: Annotated[Literal["latency", "flops"], AnyCase] = "latency"
@@ -103,4 +103,4 @@ class Recommendation(Section):
     metric: str | dict[Annotated[Task, AnyCase], str] | None = None
     """What quality is measured by: a metric, a `module:function` or a `file.py:function`, or one of these per task."""
     vtw_threshold: PositiveFloat = 0.003
-    """VTW's rule takes the first cut from 5 on whose mean `first_token_kl` is at most this."""
+    """The most `first_token_kl` that [VTW's rule](decisions.md#the-recommended-cut) allows a cut."""
