@@ -54,7 +54,5 @@ def _after_best_setting(root: Path, answers: list[best.Answer]) -> Iterator[str]
                 "and run again"
             )
     if not any(row["recommended"] or row["n_needed"] for row in leads):
-        yield (
-            shlex.join(["visual-depth", "show", str(root / table_path("methods"))])
-            + "   # what each setting keeps and saves"
-        )
+        command = shlex.join(["visual-depth", "table", str(root), "methods", "--long"])
+        yield f"{command}   # what each setting keeps and saves"
