@@ -16,7 +16,7 @@ FASTER = f"saves at least {LEAST_LATENCY_SAVED:.0%} of the time"
 BASE = {"method": None, "setting": None, "retained": 1.0, "low": 1.0, "flops_saved": 0.0, "latency_saved": 0.0}
 UNCONFIRMED = {"confirmed": False, "recommended": False, "n_needed": None}
 NONE_TRIED = "was tried."
-NO_SETTING = {ANY_ENGINE: "No setting for any engine", OUR_RUNTIME: "No setting for visual-depth's runtime"}
+NO_SETTING = {ANY_ENGINE: "No lower resolution", OUR_RUNTIME: "No setting for visual-depth's runtime"}
 Minimise = Literal["latency", "flops"]
 
 
