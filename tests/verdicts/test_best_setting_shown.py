@@ -48,7 +48,7 @@ def test_each_dataset_gets_a_command_that_a_shell_reads_whole(tmp_path):
 
 @pytest.mark.parametrize(
     ("rows", "headline", "step"),
-    [((UNSURE, NOTHING), "Change nothing yet.", "`limit` of 800"), ((NOTHING,), "Change nothing.", "methods.parquet")],
+    [((UNSURE, NOTHING), "Change nothing yet.", "`limit` of 800"), ((NOTHING,), "Change nothing.", "methods --long")],
 )
 def test_what_is_not_confirmed_is_not_exported(tmp_path, rows, headline, step):
     page, lines = shown(tmp_path, *rows)

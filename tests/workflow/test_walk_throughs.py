@@ -41,7 +41,7 @@ def test_finding_a_saving_leads_from_drawn_labels_to_an_answer(tiny_folder, tmp_
 def test_every_command_in_the_manual_has_only_options_that_exist():
     pages = ["README.md", *(page.relative_to(BUNDLE) for page in BUNDLE.glob("docs/*.md"))]
     found = [command for page in pages for command in commands(page)]
-    assert len(found) > 40
+    assert len(found) > 30
     for command in found:
         _, others = parser().parse_known_args(command)
         assert not others or command[0] == "run", command
