@@ -11,7 +11,7 @@ import transformers
 from benchmarks import serving, stage
 from benchmarks.distillation import step_times
 from benchmarks.instruments import matmul_rate, peak_memory, phase_times
-from benchmarks.models import MODELS, pictures
+from benchmarks.models import MODELS, pictures, smolvlm_with
 from benchmarks.workloads import WORKLOADS, Work
 from oracle import Oracle
 from visual_depth import Cut
@@ -128,7 +128,7 @@ def main() -> int:
     if "serve" in options.work:
         if options.model == "smolvlm":
             del vlm, oracle
-            vlm, oracle = MODELS[options.model](options.device, True)
+            vlm, oracle = smolvlm_with({}, options.device)  # At its own resolution, as users serve it.
         print()
         for line in serving.table(vlm, oracle, batch, options.rounds):
             print(line, flush=True)

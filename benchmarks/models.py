@@ -36,7 +36,10 @@ def pictures(model: str, count: int) -> list[Image.Image]:
 
 
 def smolvlm(device: str, tiled: bool) -> tuple[VLM, Oracle]:
-    options = FIVE_TILES if tiled else ONE_TILE
+    return smolvlm_with(FIVE_TILES if tiled else ONE_TILE, device)
+
+
+def smolvlm_with(options: dict[str, Any], device: str) -> tuple[VLM, Oracle]:
     vlm = load_model(SMOLVLM, dtype="float32", device=device, processor=options)
     return vlm, Oracle.load(SMOLVLM, device, **options)
 
