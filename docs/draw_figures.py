@@ -12,13 +12,14 @@ from visual_depth.figures.sheet import save
 
 WIDTH = 1800
 SMALL_MODEL, CAPTIONS = pl.col("model") == "smolvlm-256m", pl.col("dataset") == "flickr8k"
-PARTS = {"truncation": SMALL_MODEL, "geometry": CAPTIONS}
+PARTS = {"truncation": SMALL_MODEL, "geometry": CAPTIONS, "methods": pl.col("against") == "truth"}
 
 
 def draw(results: Path, name: str) -> None:
     tables = [pl.read_parquet(results / "tables" / f"{table}.parquet") for table in TABLES[name]]
     part, path = PARTS.get(name, pl.lit(True)), Path(__file__).parent / "figures" / f"{name}.png"
-    save(import_module(f"visual_depth.figures.{name}").sheet(*(table.filter(part) for table in tables)), [path])
+    tables = [table.filter(part) if set(part.meta.root_names()) <= set(table.columns) else table for table in tables]
+    save(import_module(f"visual_depth.figures.{name}").sheet(*tables), [path])
     # Fewer pixels and colours keep the repository small.
     picture = Image.open(path).convert("RGB")
     picture.thumbnail((WIDTH, picture.height))
