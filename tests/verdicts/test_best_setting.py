@@ -77,7 +77,7 @@ def test_our_runtime_must_earn_its_place(minimise, flops_saved):
 def test_a_bad_costlier_setting_rules_out_the_cheaper_ones():
     plain, ours = answers(("Res(0.75)", 0.3, 0.3, 0.8), ("Res(0.5)", 0.6, 0.6, 1))
     assert brief(plain) == (None, False, False) and "may be luck" in plain["note"]
-    assert "No setting that needs our runtime was tried" in ours["note"]
+    assert "No setting for visual-depth's runtime was tried" in ours["note"]
 
 
 def test_an_unconfirmed_setting_shows_no_bound_over_the_bar():

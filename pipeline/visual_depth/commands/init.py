@@ -28,7 +28,7 @@ recommendation: {{retain: 0.95}}  # the share of the unchanged model's quality t
 """
 
 
-def main(path: Path, model: str | None, data: str | None, paper: bool = False) -> None:
+def main(path: Path, model: str | None, data: str | None, paper: bool) -> None:
     if path.exists():
         raise InputError(f"{path} exists already: name another file")
     option = f"--config {quote(str(path))}"

@@ -104,8 +104,7 @@ class _Search:
     def answer(self, place: str) -> Row:
         tried = [each for each in self._assessed if each.setting.runs_in == place]
         if not tried:
-            kind = "runs in any engine, as a lower resolution does," if place == ANY_ENGINE else "needs our runtime"
-            return change_nothing(f"No setting that {kind} {NONE_TRIED}")
+            return change_nothing(f"{NO_SETTING[place]} {NONE_TRIED}")
         faster = [each for each in tried if each.setting.latency_saved >= LEAST_LATENCY_SAVED]
         if not faster:
             return change_nothing(f"{NO_SETTING[place]} saves even {LEAST_LATENCY_SAVED:.0%} of base's time.")
