@@ -102,6 +102,7 @@ def test_best_is_the_confirmed_setting_and_its_card_says_what_was_promised(image
     card = Path("out/README.md").read_text()
     for said in ("**Confirmed on `d`.**", "asked for 30.0%", "kept 100.0% on 6 samples", "| 100 | 60 | 40.0% |"):
         assert said in card
+    assert "The study noted:\n\n    Confirmed on 6 images" in card
     assert "    {question}\n    Answer with a single word or number.\n" in card
 
     make(config | {"recommendation": {"retain": 0.95}}, "tables/best_setting.parquet")

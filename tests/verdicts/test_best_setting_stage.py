@@ -59,6 +59,16 @@ def test_the_answer_states_its_bar_and_a_timing_that_was_disturbed(tmp_path):
     assert "delete method_costs/m/short.parquet and run again" in study.best()[OURS]["note"]
 
 
+def test_the_answer_repeats_what_the_scoring_of_its_own_dataset_warned_of(tmp_path):
+    study = with_base(tmp_path)
+    study.setting("caption", "base", {"use": "base"}, 0, 1.0, control="base")
+    for task in ("short", "caption"):
+        study.setting(task, "FastV(0.5)", fastv(0.5), 0.5, 1.0)
+    study.warnings["scores/methods/m/short"] = ["base rambles"]
+    doubted = {key for key, row in study.best().items() if row["note"].endswith(" Doubt these scores: base rambles.")}
+    assert doubted == {ANY, OURS}
+
+
 def test_a_base_that_scores_nothing_confirms_nothing(tmp_path):
     study = with_base(tmp_path, truth=0.0)
     study.setting("short", "FastV(0.5)", fastv(0.5), 0.5, 1.0, 0.0)

@@ -1,7 +1,7 @@
-"""The scores that VQAv2, DocVQA and POPE made standard for short answers."""
+"""The scores that VQAv2, DocVQA and POPE made standard for short answers, and when to doubt any such score."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from rapidfuzz.distance import Levenshtein
@@ -9,6 +9,9 @@ from rapidfuzz.distance import Levenshtein
 # With fewer people's answers, even the one that all of them gave would not score 1.
 VQA_FEWEST_ANSWERS = 4
 ANLS_THRESHOLD = 0.5
+# A reply with more spare words than a unit and an article need is a sentence.
+SPARE_WORDS = 2
+TOLERATED_SENTENCES = 0.2
 YES_OR_NO = r"(?i)^\W*(?:answer\W+)?(yes|no)\b"
 
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
@@ -54,3 +57,15 @@ def anls(text: str, answers: Sequence[str]) -> float:
 def yes_or_no(text: str) -> str | None:
     """Which of the two words a reply starts with."""
     return match[1].lower() if (match := re.match(YES_OR_NO, text)) else None
+
+
+def sentence_warnings(answered: Sequence[tuple[str, Sequence[str]]]) -> Iterator[str]:
+    """`answered` holds base's replies, each with its truths."""
+    sentences = sum(
+        len(text.split()) > max(len(truth.split()) for truth in truths) + SPARE_WORDS for text, truths in answered
+    )
+    if sentences > TOLERATED_SENTENCES * len(answered):
+        yield (
+            f"base answers {sentences:,} of {len(answered):,} short questions in a sentence, which does not match the "
+            "truth even if it is right; give the dataset a `template` that gets short replies"
+        )

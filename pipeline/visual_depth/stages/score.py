@@ -7,8 +7,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from visual_depth.measures.cider import Cider
+from visual_depth.measures.short_answers import sentence_warnings
 from visual_depth.spec.entries import Dataset
 from visual_depth.spec.jobs import Scoring
+from visual_depth.spec.names import Form
 from visual_depth.stages.benchmark_scores import BenchmarkScores
 from visual_depth.stages.lengths import lengths_of
 from visual_depth.stages.progress import report, with_progress
@@ -20,14 +22,15 @@ from visual_depth.store.parquet import Row
 
 def run(job: Job[Scoring]) -> None:
     embedder, shards = job.settings.embedder, job.paths("generations")
-    described = _base_descriptions(shards)
+    described = _base_replies(shards, "caption", "open")
     references = [row["truth"] for row in described if row["truth"]]
     context = Context(
         Cider(references) if len(references) > 1 else None,
         _benchmark(job, shards),
         any(job.footers[shard].provenance["settings"].get("template") for shard in shards),
     )
-    warnings = _warnings(described, embedder)
+    answered = [(row["text"], row["truth"]) for row in _base_replies(shards, "short") if row["truth"]]
+    warnings = [*_prose_warnings(described, embedder), *sentence_warnings(answered)]
     for warning in warnings:
         report(job, f"warning: {warning}")
     if lengths := lengths_of({shard: job.footers[shard] for shard in shards}):
@@ -37,9 +40,9 @@ def run(job: Job[Scoring]) -> None:
     job.write(job.output(), "scores", scores, warnings=warnings, lengths=lengths)
 
 
-def _base_descriptions(shards: list[Path]) -> list[Row]:
-    """Base's row for each sample whose reply is prose."""
-    wanted = (pc.field("control") == "base") & pc.field("form").isin(["caption", "open"])
+def _base_replies(shards: list[Path], *forms: Form) -> list[Row]:
+    """Base's row for each sample that was asked in one of these forms."""
+    wanted = (pc.field("control") == "base") & pc.field("form").isin(forms)
     tables = (pq.read_table(shard, columns=["sample", "text", "truth"], filters=wanted) for shard in shards)
     return list({row["sample"]: row for table in tables for row in table.to_pylist()}.values())
 
@@ -52,7 +55,7 @@ def _benchmark(job: Job[Scoring], shards: list[Path]) -> BenchmarkScores | None:
     return None
 
 
-def _warnings(described: list[Row], embedder: str) -> list[str]:
+def _prose_warnings(described: list[Row], embedder: str) -> list[str]:
     """From base's replies and the truths, since a shallow cut writes nonsense in any language."""
     if not described:
         return []
