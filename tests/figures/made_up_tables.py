@@ -37,7 +37,7 @@ def made_up(models=None, datasets=DEMO, n=8, truth=True):
                 rows[table].append(pair | {"mean": mean, "low": mean - spread, "high": mean + spread} | keys)
     return {
         table: pl.DataFrame(pa.Table.from_pylist(rows[table], SCHEMAS[kind_of(table)]))
-        for table in [*rows, "reasoning", "controls/reasoning"]
+        for table in [*rows, "reasoning", "controls/reasoning", "best_setting"]
     }
 
 

@@ -11,12 +11,14 @@ from PIL import Image
 
 from figures.made_up_tables import kind_of, made_up, rise
 from visual_depth.figures.captions import CAPTIONS
+from visual_depth.figures.looks import METRIC_LABELS
 from visual_depth.figures.sheet import render
 from visual_depth.spec.jobs import Drawing
 from visual_depth.stages import figure as stage
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 from visual_depth.study import layout
+from visual_depth.verdicts.metric import TASK_METRICS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -146,6 +148,26 @@ def test_methods_stand_at_their_own_costs_with_the_frontier_ringed():
     assert points(decoder, "Base (unmodified)").tolist() == [[180, 1]]
     ringed = sorted(points(flops, "On the frontier").tolist())
     assert np.array(ringed) == pytest.approx(np.array([[50, 0.4], *points(flops, "_Own+adapter")]))
+
+
+@pytest.mark.parametrize(
+    ("metric", "label", "base"),
+    [("anls", "ANLS", 0.5), ("relaxed_accuracy", "Relaxed accuracy", 0.5), ("mine.py:score", "Exact match", 1)],
+)
+def test_methods_are_drawn_by_the_metric_that_chose_the_best_setting(metric, label, base):
+    tables = made_up(datasets={"charts": "short", "signs": "short"})
+    for key in ("methods", "controls/methods"):
+        halved = tables[key].with_columns(pl.col("mean", "low", "high") / 2)
+        others = (halved.with_columns(metric=pl.lit(name)) for name in ("anls", "relaxed_accuracy"))
+        tables[key] = pl.concat([tables[key], *others])
+    tables["best_setting"] = pl.DataFrame({"model": "smolvlm-256m", "dataset": "charts", "metric": [metric]})
+    charts, *_, signs = draw("methods", tables).axes
+    assert (charts.get_ylabel(), points(charts, "Base (unmodified)")[0, 1]) == (label, base)
+    assert signs.get_ylabel() == "Exact match"
+
+
+def test_every_metric_that_can_decide_has_a_label():
+    assert {metric for metrics in TASK_METRICS.values() for metric in metrics} <= METRIC_LABELS.keys()
 
 
 def test_reasoning_sets_chains_against_direct_answers():

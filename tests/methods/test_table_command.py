@@ -67,6 +67,15 @@ def test_methods_stand_at_their_costliest_setting_within_each_budget(printed):
     assert len(rows(printed("methods", "--long", "--format", "csv", "--where", "adapted=False"))) == 15
 
 
+def test_methods_are_compared_by_the_metric_that_chose_the_best_setting(printed, tmp_path):
+    decided = [{"model": "m", "dataset": "charts", "metric": "anls"}]
+    parquet.write(tmp_path / "tables" / "best_setting.parquet", "best_setting", [decided], {})
+    base, *_ = rows(printed("methods", "--format", "csv"))
+    assert (base["charts (anls, against truth)"], base["photos (exact_match, against truth)"]) == ("0.1", "0.8")
+    base, *_ = rows(printed("methods", "--format", "csv", "--where", "metric=exact_match"))
+    assert base["charts (exact_match, against truth)"] == "0.5"
+
+
 def test_users_text_stays_text_in_each_format(printed):
     (row,) = rows(printed("methods_samples", "--format", "csv"))
     assert (row["text"], row["truth"]) == ("'" + HOSTILE, '["007", "é"]')

@@ -11,6 +11,8 @@ from visual_depth.errors import InputError, nearest
 from visual_depth.measures.budgets import at_equal_budgets
 from visual_depth.report.table_formats import FORMATS
 from visual_depth.store import parquet
+from visual_depth.store.schemas import SCHEMAS
+from visual_depth.study.layout import table_path
 
 BUDGETS = (0.75, 0.5, 0.25)
 
@@ -33,7 +35,7 @@ def main(
     table = _filtered(_read(results, name), where or ())
     if is_by_budget and table.height:
         costs, controls = _read(results, "method_costs"), _read(results, "controls/methods")
-        table = at_equal_budgets(table, costs, controls, budgets or BUDGETS, of or "decoder")
+        table = at_equal_budgets(table, costs, controls, _best_setting(results), budgets or BUDGETS, of or "decoder")
     if style != "csv" and table.height:  # A script wants the same columns every time.
         table = table.select(column for column in table if column.count())
     if style == "text":
@@ -51,6 +53,12 @@ def _read(results: Path, name: str) -> pl.DataFrame:
         raise InputError(f"{folder} has no table '{name}'; it has {', '.join(sorted(stored))}")
     parquet.verified(stored[name])
     return pl.read_parquet(stored[name], glob=False)
+
+
+def _best_setting(results: Path) -> pl.DataFrame:
+    """Empty if the run stopped short of it."""
+    is_stored = (results.expanduser() / table_path("best_setting")).exists()
+    return _read(results, "best_setting") if is_stored else pl.DataFrame(SCHEMAS["best_setting"].empty_table())
 
 
 def _filtered(table: pl.DataFrame, conditions: Sequence[str]) -> pl.DataFrame:

@@ -11,7 +11,7 @@ TABLES = {
     "decoding": ("decoding", "stability"),
     "frontier": ("cost", "frontier", "recovery"),
     "reasoning": ("reasoning", "controls/reasoning"),
-    "methods": ("methods", "method_costs", "controls/methods"),
+    "methods": ("methods", "method_costs", "controls/methods", "best_setting"),
 }
 FIGURE_OF: dict[str, str] = {stage: "frontier" if stage == "cost" else stage for stage in STAGES}
 

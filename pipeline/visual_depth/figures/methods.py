@@ -7,11 +7,11 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from visual_depth.figures.blocks import block, groups, main_metric, of_pair
+from visual_depth.figures.blocks import block, groups, of_pair
 from visual_depth.figures.curves import say_no_values
-from visual_depth.figures.looks import AGAINST, BLUE, GREEN, GREY, INK, METRICS, ORANGE, PURPLE, RED, SKY, Look
+from visual_depth.figures.looks import AGAINST, BLUE, GREEN, GREY, INK, METRIC_LABELS, ORANGE, PURPLE, RED, SKY, Look
 from visual_depth.figures.sheet import Row, Sheet
-from visual_depth.measures.comparisons import CURVE, on_frontier
+from visual_depth.measures.comparisons import CURVE, deciding_metric, on_frontier
 from visual_depth.spec.names import BASE
 
 KNOWN = {
@@ -73,10 +73,10 @@ class Tradeoff:
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
 
 
-def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame) -> Sheet:
+def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, best_setting: pl.DataFrame) -> Sheet:
     curves, blocks = _looks(methods), []
     for rows in groups(methods, "dataset", "model"):
-        metric = main_metric(rows)
+        metric = deciding_metric(rows, best_setting)
         levels = of_pair(controls, rows).filter(metric=metric)
         # Base against itself is perfect by definition, and needs no interval.
         ends = {end: pl.when(against="base").then("mean").otherwise(end) for end in ("low", "high")}
@@ -96,12 +96,12 @@ def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame) ->
                         no_image,
                         title,
                         xlabel,
-                        METRICS[metric].label,
+                        METRIC_LABELS[metric],
                     )
                     for xlabel, cost in COSTS.items()
                 ]
                 lines.append(Row(panels, HEIGHT))
-        blocks.append(block(rows, lines))
+        blocks.append(block(rows.filter(metric=metric), lines))
     return Sheet(blocks)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from visual_depth.measures.comparisons import CURVE
-from visual_depth.spec.names import BASE, MAIN_METRIC
+from visual_depth.measures.comparisons import CURVE, deciding_metric
+from visual_depth.spec.names import BASE
 
 SPENT = {
     "decoder": pl.col("gflops") - pl.col("vision_gflops"),
@@ -18,10 +18,15 @@ ROUNDING = 0.005
 
 
 def at_equal_budgets(
-    methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, budgets: Sequence[float], of: str
+    methods: pl.DataFrame,
+    costs: pl.DataFrame,
+    controls: pl.DataFrame,
+    best_setting: pl.DataFrame,
+    budgets: Sequence[float],
+    of: str,
 ) -> pl.DataFrame:
     """`budgets` are shares of what base spends `of` one kind. The arguments before are the stored tables."""
-    measures = pl.concat(_measure(rows) for rows in methods.partition_by("model", "dataset"))
+    measures = pl.concat(_measure(rows, best_setting) for rows in methods.partition_by("model", "dataset"))
     base = controls.filter(control=BASE).with_columns(setting=pl.lit(BASE), retained=pl.lit(1.0))
     scores = pl.concat([base, methods], how="diagonal").join(measures, on=measures.columns, maintain_order="left")
     heading = pl.format("{} ({}, against {})", "dataset", "metric", "against")
@@ -39,9 +44,9 @@ def at_equal_budgets(
     return chosen
 
 
-def _measure(rows: pl.DataFrame) -> pl.DataFrame:
-    """The task's main metric, against the truth, as far as `rows` have them."""
-    order = [pl.col("metric") != MAIN_METRIC[rows["task"][0]], pl.col("against") != "truth"]
+def _measure(rows: pl.DataFrame, best_setting: pl.DataFrame) -> pl.DataFrame:
+    """The deciding metric, against the truth, as far as `rows` have them."""
+    order = [pl.col("metric") != deciding_metric(rows, best_setting), pl.col("against") != "truth"]
     return rows.sort(order, maintain_order=True).select("model", "dataset", "metric", "against").head(1)
 
 

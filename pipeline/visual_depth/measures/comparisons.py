@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from visual_depth.measures.summaries import GAIN_LIMITS, PAIR, SCORE_COLUMNS, summarise_scores
-from visual_depth.spec.names import BASE, OUTPUT_METRICS
+from visual_depth.spec.names import BASE, MAIN_METRIC, OUTPUT_METRICS
 
 COSTS = ("gflops", "flops_saved", "mean_image_tokens", "latency_ms", "latency_saved")
 MEASURE = (*PAIR, "against", "metric")
@@ -29,6 +29,13 @@ def priced(summary: pl.DataFrame, costs: pl.DataFrame) -> pl.DataFrame:
         retained=pl.when(is_score & (pl.col("base") > 0)).then(pl.col("mean") / pl.col("base")),
         on_frontier=pl.when(is_score).then(on_frontier("gflops").over(MEASURE)),
     ).filter(pl.col("control").is_null())
+
+
+def deciding_metric(rows: pl.DataFrame, best_setting: pl.DataFrame) -> str:
+    """For one model and dataset's rows: what chose its best setting, or their task's main metric if they lack that."""
+    model, dataset, task = rows.select(PAIR).row(0)
+    used = best_setting.filter(model=model, dataset=dataset)["metric"]
+    return next((metric for metric in used if metric in rows["metric"]), MAIN_METRIC[task])
 
 
 def on_frontier(cost: str) -> pl.Expr:
