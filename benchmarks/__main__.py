@@ -15,9 +15,8 @@ from benchmarks.models import MODELS, pictures, smolvlm_with
 from benchmarks.workloads import WORKLOADS, Work
 from oracle import Oracle
 from visual_depth import Cut
-from visual_depth.engine.counting import count_flops
-from visual_depth.engine.meter import timed
-from visual_depth.engine.vlm import VLM
+from visual_depth.backends.engine.instruments import count_flops, timed
+from visual_depth.backends.engine.vlm import VLM
 
 WORK = ("stage", "distil", "serve", *WORKLOADS)
 COLUMNS = (

@@ -9,13 +9,12 @@ from PIL.Image import Image
 from benchmarks.workloads import CAPTION
 from oracle import Oracle
 from visual_depth import Cut
-from visual_depth.engine.adapters import PROJECTIONS, new_adapter
-from visual_depth.engine.distiller import Distiller
-from visual_depth.engine.meter import timed
-from visual_depth.engine.training import Example
-from visual_depth.engine.vlm import VLM
-from visual_depth.spec.requests import Turn
-from visual_depth.spec.settings import Training
+from visual_depth.backends.engine.adapters import PROJECTIONS, new_adapter
+from visual_depth.backends.engine.instruments import timed
+from visual_depth.backends.engine.training import Distiller, Example
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.config.sections import Training
+from visual_depth.requests import Turn
 
 TARGET = list(range(200, 224))
 STEPS = 3  # The first warms up.

@@ -10,9 +10,9 @@ from unittest.mock import patch
 import psutil
 import torch
 
-from visual_depth.engine import generate
-from visual_depth.engine.encoder import Encoder
-from visual_depth.engine.meter import timed
+from visual_depth.backends.engine import generate
+from visual_depth.backends.engine.encoder import Encoder
+from visual_depth.backends.engine.instruments import timed
 
 PHASES = (
     ("vision", Encoder, "__call__"),

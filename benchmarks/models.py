@@ -9,11 +9,11 @@ from transformers import AutoModelForImageTextToText, CLIPImageProcessor, Qwen2V
 import tiny_models
 from oracle import Oracle
 from visual_depth import load_model
-from visual_depth.engine.vlm import VLM
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.config.entries import Dataset
+from visual_depth.data.images import open_image
+from visual_depth.data.sources import read_samples
 from visual_depth.families.registry import FAMILIES
-from visual_depth.spec.entries import Dataset
-from visual_depth.tasks.images import open_image
-from visual_depth.tasks.sources import read_samples
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"do_image_splitting": False}

@@ -5,12 +5,12 @@ from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from visual_depth.study.bundle import BUNDLE, load_config
+from visual_depth.config.files import BUNDLE, load_config
 from visual_depth.study.estimate import TEXT_TOKENS, USUAL_IMAGE_TOKENS
 from visual_depth.study.jobs import Jobs
 from visual_depth.study.plan import work_of
-from visual_depth.study.resources import WEIGHTS_GB_PER_GPU, weights_gb
 from visual_depth.study.study import Study
+from visual_depth.workflow.resources import WEIGHTS_GB_PER_GPU, weights_gb
 
 FLOPS_PER_SECOND = 400e12
 # A decoding step waits for Python, layer by layer, whatever the batch holds.

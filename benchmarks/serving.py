@@ -10,9 +10,9 @@ from PIL.Image import Image
 from benchmarks.workloads import CAPTION
 from oracle import Oracle
 from visual_depth import FastV, Method, Resolution
-from visual_depth.engine.meter import timed
-from visual_depth.engine.shipping import CutModel
-from visual_depth.engine.vlm import VLM
+from visual_depth.backends.engine.instruments import timed
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.export.exported import CutModel
 from visual_depth.families.registry import family_of
 
 TOKENS = 24  # Every reply is made to run this long, so that a setting cannot win by saying less.

@@ -20,12 +20,12 @@ from benchmarks.instruments import peak_memory, phase_times
 from benchmarks.workloads import CAPTION
 from in_process import jobs_of
 from oracle import Oracle
-from visual_depth.engine.meter import timed
-from visual_depth.engine.vlm import VLM
+from visual_depth.backends.engine.instruments import timed
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.data.images import open_image
 from visual_depth.experiments.cases import StoredSamples
 from visual_depth.stages import dispatch, loaded_model
 from visual_depth.store.job import Job
-from visual_depth.tasks.images import open_image
 
 NEW_TOKENS = 32
 # Each reply by its control or cut, and its sample's place in the draw.

@@ -9,11 +9,10 @@ from PIL.Image import Image
 
 from oracle import Oracle
 from visual_depth import Cut, Method, Substitute
-from visual_depth.engine.generate import replies_to
-from visual_depth.engine.vlm import VLM
-from visual_depth.measures.geometry import measure
-from visual_depth.spec.requests import Request, Turn
-from visual_depth.spec.strategies import Beams, Greedy, Sampling
+from visual_depth.backends.engine.generate import replies_to
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.requests import Beams, Greedy, Request, Sampling, Turn
+from visual_depth.scoring.geometry import measure
 
 CAPTION = "Describe the image in one line."
 QUESTION = "What is the main subject of the image? Answer briefly."

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import visual_depth
+from visual_depth.backends.engine.seen import Seen
+from visual_depth.backends.engine.vlm import VLM
 from visual_depth.cli import parser
-from visual_depth.engine.seen import Seen
-from visual_depth.engine.shipping import CutModel
-from visual_depth.engine.vlm import VLM
+from visual_depth.config.entries import Dataset, Model
+from visual_depth.config.files import Config, json_schema
+from visual_depth.config.sections import Section
+from visual_depth.export.exported import CutModel
 from visual_depth.methods.method import Method, Step
 from visual_depth.methods.tokens import Tokens
-from visual_depth.spec.config import Config, json_schema
-from visual_depth.spec.entries import Dataset, Model
-from visual_depth.spec.names import STAGES
-from visual_depth.spec.section import Section
+from visual_depth.names import STAGES
 
 DOCS = Path(__file__).parent
 GENERATED = "<!-- Generated from the code: python docs/write_references.py -->"

@@ -4,8 +4,8 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from visual_depth.engine.decoder import Decoder
-from visual_depth.spec.config import parse_config
+from visual_depth.backends.engine.decoder import Decoder
+from visual_depth.config.files import parse_config
 from visual_depth.stages import dispatch, loaded_model
 from visual_depth.study.freshness import Freshness
 from visual_depth.study.jobs import Jobs

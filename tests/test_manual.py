@@ -6,7 +6,7 @@ import pytest
 
 import visual_depth
 from docs.write_references import references
-from visual_depth.study.bundle import BUNDLE
+from visual_depth.config.files import BUNDLE
 
 PAGES = [BUNDLE / "README.md", *sorted(BUNDLE.glob("docs/*.md"))]
 

@@ -8,7 +8,7 @@ from skimage import data
 
 from oracle import Oracle
 from visual_depth import Cut, Substitute, load_model
-from visual_depth.measures.geometry import measure
+from visual_depth.scoring.geometry import measure
 
 SOURCE = "HuggingFaceTB/SmolVLM-256M-Instruct"
 OPTIONS = {"do_image_splitting": False}

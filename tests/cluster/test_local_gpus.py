@@ -8,14 +8,14 @@ import sys
 import pytest
 
 from tiny_study import TinyStudy
-from visual_depth.gpus import visible
-from visual_depth.spec.entries import Model
-from visual_depth.study.resources import Site
+from visual_depth.config.entries import Model
 from visual_depth.study.sources import StudyModel
+from visual_depth.workflow.gpus import visible
+from visual_depth.workflow.resources import Site
 
 A100, RTX_4090, V100, DISPLAY, UNTOLD = "81920, 8.0", "24564, 8.9", "32768, 7.0", "2048, 6.1", "[N/A], 12.1"
 HOLDER = (
-    "import logging, os, sys; from visual_depth.gpus import claim; logging.basicConfig(level='INFO');"
+    "import logging, os, sys; from visual_depth.workflow.gpus import claim; logging.basicConfig(level='INFO');"
     "claim(int(sys.argv[1])); print(os.environ.get('CUDA_VISIBLE_DEVICES'), flush=True); sys.stdin.read()"
 )
 

@@ -7,7 +7,7 @@ import sys
 
 import yaml
 
-from visual_depth.study.bundle import BUNDLE
+from visual_depth.config.files import BUNDLE
 
 
 def requests(tmp_path, resources, *flags):

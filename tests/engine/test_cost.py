@@ -3,9 +3,9 @@ import torch
 
 from tiny_models import LAYERS
 from visual_depth import Cut, decoder_flops
-from visual_depth.engine.counting import count_flops
-from visual_depth.engine.meter import measure_decoder
-from visual_depth.spec.requests import Turn
+from visual_depth.backends.engine.instruments import count_flops
+from visual_depth.backends.engine.meter import measure_decoder
+from visual_depth.requests import Turn
 
 TEXT = "What is this?"
 

@@ -7,10 +7,9 @@ import torch
 from some_families import on_families, on_one_family
 from tiny_models import LAYERS
 from visual_depth import Cut
-from visual_depth.engine.candidates import sample
-from visual_depth.engine.generate import replies_to
-from visual_depth.spec.requests import Request, Turn
-from visual_depth.spec.strategies import Beams, Chain, Greedy, Letter, Sampling
+from visual_depth.backends.engine.candidates import sample
+from visual_depth.backends.engine.generate import replies_to
+from visual_depth.requests import Beams, Chain, Greedy, Letter, Request, Sampling, Turn
 
 TEXT = "What is this?"
 CUTS = [Cut(layer) for layer in range(LAYERS + 1)]

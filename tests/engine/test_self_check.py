@@ -5,15 +5,15 @@ import torch
 
 from tiny_models import picture
 from visual_depth import InputError, load_model
+from visual_depth.backends.engine import ragged
+from visual_depth.backends.engine.cache import Block
+from visual_depth.backends.engine.encoder import Prompt
+from visual_depth.backends.engine.self_check import TOLERANCES, check
 from visual_depth.cli import main
-from visual_depth.engine import ragged
-from visual_depth.engine.cache import Block
-from visual_depth.engine.encoder import Prompt
-from visual_depth.engine.self_check import TOLERANCES, check
 from visual_depth.families.family import Family, Features
 from visual_depth.families.gemma import Gemma3
-from visual_depth.families.qwen3 import Qwen3VL
-from visual_depth.spec.requests import Turn
+from visual_depth.families.qwen import Qwen3VL
+from visual_depth.requests import Turn
 
 TURN = Turn((picture(1), picture(2, 70, 24)), "What is this?")
 

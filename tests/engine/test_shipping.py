@@ -10,13 +10,11 @@ from transformers import AutoModelForImageTextToText
 from some_families import on_families
 from tiny_models import picture
 from visual_depth import Cut, InputError, load_cut, load_model
-from visual_depth.engine.adapters import new_adapter, save_adapter
-from visual_depth.engine.distiller import Distiller
-from visual_depth.engine.generate import replies_to
-from visual_depth.engine.training import Example
-from visual_depth.spec.requests import Adapter, Request, Turn
-from visual_depth.spec.settings import Training
-from visual_depth.spec.strategies import Greedy
+from visual_depth.backends.engine.adapters import new_adapter, save_adapter
+from visual_depth.backends.engine.generate import replies_to
+from visual_depth.backends.engine.training import Distiller, Example
+from visual_depth.config.sections import Training
+from visual_depth.requests import Adapter, Greedy, Request, Turn
 
 TURN, CUT = Turn((picture(1),), "What is this?"), Cut(2)
 

@@ -6,8 +6,8 @@ from PIL import ExifTags, Image
 from some_families import on_families, on_one_family
 from tiny_models import LAYERS, WINDOW, picture
 from visual_depth import Cut, FastV, InputError, KeepRandom, Substitute, load_model
-from visual_depth.engine.shipping import CutModel
-from visual_depth.spec.requests import Turn
+from visual_depth.export.exported import CutModel
+from visual_depth.requests import Turn
 
 TEXT = "What is this?"
 CUTS = [Cut(layer) for layer in range(LAYERS + 1)]

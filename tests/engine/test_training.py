@@ -4,13 +4,11 @@ import torch
 from some_families import on_families, on_one_family
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, FastV, InputError, load_model
-from visual_depth.engine.adapters import new_adapter, save_adapter, stored_adapter
-from visual_depth.engine.distiller import Distiller
-from visual_depth.engine.generate import replies_to
-from visual_depth.engine.training import Example, target_logits
-from visual_depth.spec.requests import Adapter, Request, Turn
-from visual_depth.spec.settings import Training
-from visual_depth.spec.strategies import Greedy
+from visual_depth.backends.engine.adapters import new_adapter, save_adapter, stored_adapter
+from visual_depth.backends.engine.generate import replies_to
+from visual_depth.backends.engine.training import Distiller, Example, target_logits
+from visual_depth.config.sections import Training
+from visual_depth.requests import Adapter, Greedy, Request, Turn
 
 TEXT = "What is this?"
 SETTINGS = {

@@ -9,11 +9,10 @@ import torch
 from some_families import on_one_family
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, FastV, InputError, Substitute, load_model
-from visual_depth.engine import generate as generating
-from visual_depth.engine.attention import ALIGNMENT, bias_hiding
-from visual_depth.engine.generate import generate, replies_to
-from visual_depth.spec.requests import Request, Turn
-from visual_depth.spec.strategies import Beams, Greedy
+from visual_depth.backends.engine import generate as generating
+from visual_depth.backends.engine.attention import ALIGNMENT, bias_hiding
+from visual_depth.backends.engine.generate import generate, replies_to
+from visual_depth.requests import Beams, Greedy, Request, Turn
 
 TEXT = "What is this?"
 TURNS = [

@@ -12,7 +12,7 @@ from transformers import AutoProcessor
 from in_process import make
 from visual_depth import load_cut
 from visual_depth.cli import main
-from visual_depth.spec.requests import Turn
+from visual_depth.requests import Turn
 
 SYSTEM = 'Say "hi",\n```\n{{ 7 * 7 }} \\n'
 

@@ -7,7 +7,7 @@ from math import exp, sin
 import polars as pl
 import pyarrow as pa
 
-from visual_depth.spec.names import GEOMETRY_METRICS, MAIN_METRIC, MODALITIES, STRATEGIES
+from visual_depth.names import GEOMETRY_METRICS, MAIN_METRIC, MODALITIES, STRATEGIES
 from visual_depth.store.schemas import SCHEMAS
 
 DEMO = {"photos": "caption", "charts": "short", "shapes": "choice"}

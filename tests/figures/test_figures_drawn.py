@@ -13,12 +13,12 @@ from figures.made_up_tables import kind_of, made_up, rise
 from visual_depth.figures.captions import CAPTIONS
 from visual_depth.figures.looks import METRIC_LABELS
 from visual_depth.figures.sheet import render
+from visual_depth.scoring.metric import TASK_METRICS
 from visual_depth.spec.jobs import Drawing
 from visual_depth.stages import figure as stage
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 from visual_depth.study import layout
-from visual_depth.verdicts.metric import TASK_METRICS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 

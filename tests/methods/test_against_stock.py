@@ -20,11 +20,10 @@ from visual_depth import (
     Then,
     VisionZip,
 )
-from visual_depth.engine.counting import count_flops
-from visual_depth.engine.generate import generate
+from visual_depth.backends.engine.generate import generate
+from visual_depth.backends.engine.instruments import count_flops
 from visual_depth.methods.registry import BUILT_IN
-from visual_depth.spec.requests import Request, Turn
-from visual_depth.spec.strategies import Greedy
+from visual_depth.requests import Greedy, Request, Turn
 
 TEXT = "What is this?"
 IMAGE = picture(1, 72, 48)

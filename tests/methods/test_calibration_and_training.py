@@ -5,11 +5,10 @@ from method_oracle import MethodOracle
 from oracle import Oracle
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, Dart, DivPrune, InputError, Pool, PyramidDrop, Resolution, ShortV, Then, VisionZip
-from visual_depth.engine.adapters import new_adapter
-from visual_depth.engine.distiller import Distiller
-from visual_depth.engine.training import Example, example_inputs, target_logits
-from visual_depth.spec.requests import Turn
-from visual_depth.spec.settings import Training
+from visual_depth.backends.engine.adapters import new_adapter
+from visual_depth.backends.engine.training import Distiller, Example, example_inputs, target_logits
+from visual_depth.config.sections import Training
+from visual_depth.requests import Turn
 
 ASKED = [([picture(1)], "What is this?"), ([picture(2, 70, 24), picture(3)], "And these?")]
 SETTINGS = [

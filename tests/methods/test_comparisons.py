@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from visual_depth.measures.comparisons import at_equal_cost, on_frontier
+from visual_depth.stats.comparisons import at_equal_cost, on_frontier
 from visual_depth.store.schemas import SCHEMAS
 
 PAIR = {"model": "m", "dataset": "d", "task": "short"}

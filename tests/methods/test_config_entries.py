@@ -9,11 +9,10 @@ import yaml
 from in_process import jobs_of
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import InputError
+from visual_depth.config.files import load_config, parse_config
 from visual_depth.experiments.methods import rebuilt
-from visual_depth.spec.config import parse_config
-from visual_depth.study.bundle import load_config
-from visual_depth.study.preflight import check_config
 from visual_depth.study.study import Pair
+from visual_depth.workflow.preflight import check_config
 
 HEAD = "from dataclasses import dataclass\nfrom visual_depth import *\n"
 PLAIN = HEAD + "@dataclass(frozen=True)\nclass Mine(Method):\n    share: float = 0.5\n"

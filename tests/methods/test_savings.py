@@ -4,9 +4,9 @@ import pytest
 
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, DivPrune, FastV, Resolution, ShortV, Then, VisionZip, load_model
-from visual_depth.engine import meter
-from visual_depth.engine.meter import measure
-from visual_depth.spec.requests import Turn
+from visual_depth.backends.engine import meter
+from visual_depth.backends.engine.meter import measure
+from visual_depth.requests import Turn
 
 TEXT = "What is this?"
 

@@ -12,14 +12,13 @@ from in_process import jobs_of, make, outdated
 from tiny_models import LAYERS, picture
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Cut, load_model
-from visual_depth.methods.own import find
-from visual_depth.methods.registry import BUILT_IN, from_entry
+from visual_depth.data.prompts import INSTRUCTIONS
+from visual_depth.methods.registry import BUILT_IN, find, from_entry
 from visual_depth.stages.busy_machine import is_disturbed
 from visual_depth.store import parquet
 from visual_depth.store.audit import Audit
-from visual_depth.study.leftovers import leftovers
 from visual_depth.study.plan import work_of
-from visual_depth.tasks.prompts import INSTRUCTIONS
+from visual_depth.workflow.leftovers import leftovers
 
 TABLE = "tables/methods.parquet"
 OWN = """

@@ -4,7 +4,7 @@ from PIL import Image
 
 from oracle import Oracle
 from tiny_models import picture
-from visual_depth.spec.requests import Turn
+from visual_depth.requests import Turn
 
 TEXT = "What is this?"
 

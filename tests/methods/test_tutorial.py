@@ -11,7 +11,7 @@ import yaml
 from in_process import make
 from tiny_models import picture
 from visual_depth.cli import main
-from visual_depth.study.bundle import BUNDLE
+from visual_depth.config.files import BUNDLE
 
 PAGE = (BUNDLE / "docs/own-method.md").read_text()
 

@@ -21,7 +21,7 @@ from visual_depth import (
     Tokens,
     VisionZip,
 )
-from visual_depth.families.cells import grid
+from visual_depth.families.family import grid
 from visual_depth.methods.method import steps_of
 
 LAYERS = 8

@@ -13,8 +13,8 @@ from oracle import Oracle
 from stock_models import stock
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, InputError, load_model
-from visual_depth.engine.self_check import TOLERANCES, check
-from visual_depth.spec.requests import Turn
+from visual_depth.backends.engine.self_check import TOLERANCES, check
+from visual_depth.requests import Turn
 
 IMAGES, TEXT = [picture(1)], "What is this?"
 CUTS = [Cut(cut) for cut in (0, 2, LAYERS)]
@@ -86,7 +86,7 @@ def test_an_adapter_that_cannot_be_applied_whole_is_refused(adapter, changes, ca
 
 
 def test_nf4_quantises_the_decoder_alone_and_replies_as_stock_does(base, monkeypatch):
-    monkeypatch.setattr("visual_depth.engine.packing.FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr("visual_depth.backends.engine.weights.FEWEST_WEIGHTS", 1)
     vlm = load_model(base, device="cpu", quantization="nf4")
     quantised = [name for name, weight in vlm.model.named_parameters() if weight.dtype == torch.uint8]
     assert len(quantised) == 7 * LAYERS

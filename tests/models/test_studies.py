@@ -17,8 +17,8 @@ from tiny_models import LAYERS, picture
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Cut, load_cut
 from visual_depth.cli import main
+from visual_depth.data.prompts import INSTRUCTIONS
 from visual_depth.store.audit import Audit
-from visual_depth.tasks.prompts import INSTRUCTIONS
 
 FAMILIES = ["qwen3_vl", "gemma3", "llava_onevision"]
 RECOVERY = {"cuts": [2], "rank": 2, "learning_rate": 0.02}

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from PIL import Image
 
+from visual_depth.names import MAIN_METRIC
 from visual_depth.spec.invocation import Invocation
 from visual_depth.spec.jobs import Drawing, Reporting
-from visual_depth.spec.names import MAIN_METRIC
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 from visual_depth.study import layout

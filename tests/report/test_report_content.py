@@ -22,12 +22,12 @@ from report.made_up_results import (
     report_job,
 )
 from visual_depth.figures.captions import CAPTIONS
+from visual_depth.paper.claims.table import STATISTICS
 from visual_depth.report import downloads, gallery
 from visual_depth.report.claims import CLAIMS
 from visual_depth.spec.invocation import COMMAND_VARIABLE, Invocation
 from visual_depth.spec.jobs import Drawing
 from visual_depth.stages import report
-from visual_depth.verdicts.claims.table import STATISTICS
 
 RECOMMENDATION, CONTROLS = "tables/recommendation.parquet", "tables/controls.parquet"
 PHOTOS = f"scores/truncation/{MODEL}/photos.parquet"

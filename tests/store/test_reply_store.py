@@ -11,10 +11,8 @@ from polars.testing import assert_frame_equal
 from in_process import counting, jobs_of, make
 from tiny_study import TinyStudy
 from visual_depth import Cut, FastV
-from visual_depth.experiments.keys import key_of
 from visual_depth.experiments.older_shards import take_in
-from visual_depth.spec.requests import Adapter, Request, Turn
-from visual_depth.spec.strategies import Beams, Greedy
+from visual_depth.requests import Adapter, Beams, Greedy, Request, Turn, key_of
 from visual_depth.stages import dispatch
 from visual_depth.store.audit import Audit
 from visual_depth.store.job import stored_job

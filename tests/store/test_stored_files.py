@@ -14,9 +14,9 @@ from visual_depth import InputError
 from visual_depth.cli import main
 from visual_depth.spec.jobs import Scoring
 from visual_depth.store import parquet, tensors
-from visual_depth.store.adapter_record import read_record
 from visual_depth.store.audit import Audit
 from visual_depth.store.job import Job
+from visual_depth.store.record import read_record
 from visual_depth.store.schemas import SCHEMAS
 from visual_depth.store.versions import RULE_VERSIONS
 

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from tiny_study import COMMAND
 from visual_depth import InputError
 from visual_depth.cli import main
-from visual_depth.spec.config import Config, read_yaml
-from visual_depth.spec.cuts import resolve_cuts, substitution_pairs
-from visual_depth.study.bundle import DEMO, PAPER, load_config
+from visual_depth.config.files import DEMO, PAPER, Config, load_config, read_yaml
+from visual_depth.config.sections import resolve_cuts, substitution_pairs
 from visual_depth.study.jobs import Jobs
 from visual_depth.study.plan import work_of
 from visual_depth.study.study import Study

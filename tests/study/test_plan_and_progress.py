@@ -11,8 +11,7 @@ from tiny_models import picture
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Method, load_model
 from visual_depth.cli import main
-from visual_depth.spec.requests import Request, Turn
-from visual_depth.spec.strategies import Greedy
+from visual_depth.requests import Greedy, Request, Turn
 from visual_depth.stages import progress
 from visual_depth.study import timing
 from visual_depth.study.overall_progress import OverallProgress, work_in

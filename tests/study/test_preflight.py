@@ -11,7 +11,7 @@ from tiny_study import QUESTIONS
 from visual_depth import InputError
 from visual_depth.stages.lengths import lengths_of
 from visual_depth.store.parquet import read_footer
-from visual_depth.study.preflight import before_running
+from visual_depth.workflow.preflight import before_running
 
 
 def check(study, **changes):

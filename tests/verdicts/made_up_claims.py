@@ -1,8 +1,8 @@
 """For each claim, made-up results in which it holds or fails."""
 
 from verdicts.made_up_study import LAYERS
-from visual_depth.spec.cuts import substitution_pairs
-from visual_depth.spec.names import STRATEGIES
+from visual_depth.config.sections import substitution_pairs
+from visual_depth.names import STRATEGIES
 
 CUTS = (3, 6, 9)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from visual_depth.names import MAIN_METRIC
 from visual_depth.spec.jobs import SETTINGS_OF
-from visual_depth.spec.names import MAIN_METRIC
 from visual_depth.stages import best_setting, claims, recommendation
 from visual_depth.store import parquet
 from visual_depth.store.job import Job

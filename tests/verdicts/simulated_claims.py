@@ -3,10 +3,10 @@
 import numpy as np
 import polars as pl
 
-from visual_depth.measures.summaries import summarise_scores
+from visual_depth.paper.claims import adapters, cuts, states
+from visual_depth.paper.claims.results import Results
+from visual_depth.stats.summaries import summarise_scores
 from visual_depth.store.schemas import SCHEMAS
-from visual_depth.verdicts.claims import adapters, cuts, states
-from visual_depth.verdicts.claims.results import Results
 
 NO_SCORES = pl.DataFrame(SCHEMAS["scores"].empty_table()).with_columns(weight=1.0, undrawn_weight=0.0)
 

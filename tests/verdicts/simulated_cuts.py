@@ -3,10 +3,9 @@
 import numpy as np
 import polars as pl
 
-from visual_depth.measures.weights import Subsets
+from visual_depth.stats.promise import Promise, Totals, assess, samples_needed
+from visual_depth.stats.weights import Subsets
 from visual_depth.verdicts.quality import quality_of
-from visual_depth.verdicts.retention import Promise, Totals, assess
-from visual_depth.verdicts.sample_size import samples_needed
 
 PROMISE = Promise(retain=0.95, confidence=0.95)
 # Each cut's true share of base's quality. The cut before the true one is just under the bar.

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from visual_depth.spec.names import ANY_ENGINE, OUR_RUNTIME
+from visual_depth.names import ANY_ENGINE, OUR_RUNTIME
+from visual_depth.stats.promise import Promise, Totals
 from visual_depth.verdicts.best_setting import Setting, assess_settings
-from visual_depth.verdicts.retention import Promise, Totals
 
 PROMISE = Promise(retain=0.95, confidence=0.95)
 METHODS, SAVED = 10, (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)

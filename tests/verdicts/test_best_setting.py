@@ -3,9 +3,9 @@ import pytest
 from scipy import stats
 
 from verdicts.simulated_settings import PROMISE, accuracy, agreement, outcomes
-from visual_depth.spec.names import ANY_ENGINE, OUR_RUNTIME
+from visual_depth.names import ANY_ENGINE, OUR_RUNTIME
+from visual_depth.stats.promise import Promise, Totals
 from visual_depth.verdicts.best_setting import Setting, best_settings
-from visual_depth.verdicts.retention import Promise, Totals
 
 
 def answers(*tried, n=1000, minimise="latency", promise=PROMISE):

@@ -1,7 +1,7 @@
 import pytest
 
 from visual_depth.errors import InputError
-from visual_depth.verdicts.metric import check_metric, metric_files, metric_for, own_score
+from visual_depth.scoring.metric import check_metric, metric_files, metric_for, own_score
 
 SOURCE = """
 import numpy

@@ -14,8 +14,7 @@ from verdicts.simulated_cuts import (
     confirmed_while_growing,
     outcomes_of_advice,
 )
-from visual_depth.verdicts.retention import Promise, Totals, assess
-from visual_depth.verdicts.sample_size import POWER, fewest_images, samples_needed
+from visual_depth.stats.promise import POWER, Promise, Totals, assess, fewest_images, samples_needed
 
 
 def matching(matches, n):

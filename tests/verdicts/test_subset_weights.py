@@ -4,12 +4,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tasks.sample_files import entry, png, write
+from data.sample_files import entry, png, write
 from verdicts.made_up_study import Study
 from verdicts.simulated_cuts import confirmed_on_subsets
-from visual_depth.measures.weights import Subsets
 from visual_depth.spec.jobs import Draw, Tabling
 from visual_depth.stages import samples, tables
+from visual_depth.stats.weights import Subsets
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 from visual_depth.study import layout

@@ -6,7 +6,7 @@ import sys
 import yaml
 
 from tiny_study import TinyStudy
-from visual_depth.study.bundle import BUNDLE
+from visual_depth.config.files import BUNDLE
 
 
 def test_the_wheel_alone_draws_a_figure_in_a_folder_with_spaces(tiny_folder, tmp_path):

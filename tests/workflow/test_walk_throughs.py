@@ -9,7 +9,7 @@ import yaml
 
 from in_process import make
 from visual_depth.cli import main, parser
-from visual_depth.study.bundle import BUNDLE
+from visual_depth.config.files import BUNDLE
 
 
 def blocks(page, language):

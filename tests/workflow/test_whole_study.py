@@ -9,12 +9,12 @@ from oracle import Oracle
 from tiny_models import BUILDERS, LAYERS, picture
 from tiny_study import COMMAND, QUESTIONS, TinyStudy
 from visual_depth import Cut, Substitute
+from visual_depth.data.prompts import INSTRUCTIONS
 from visual_depth.figures.inputs import TABLES
-from visual_depth.spec.names import GEOMETRY_METRICS, MODALITIES, SECTIONS, STRATEGIES
+from visual_depth.names import GEOMETRY_METRICS, MODALITIES, SECTIONS, STRATEGIES
 from visual_depth.store.audit import Audit
 from visual_depth.store.parquet import read_footer
 from visual_depth.store.schemas import VARIANT_KEYS
-from visual_depth.tasks.prompts import INSTRUCTIONS
 
 
 def request(row):

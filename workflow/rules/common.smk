@@ -6,13 +6,14 @@ from contextlib import contextmanager
 
 from snakemake_executor_plugin_submitit import cancel_abandoned_runs
 from visual_depth.errors import InputError
-from visual_depth.spec.config import parse_config
+from visual_depth.config.files import parse_config
 from visual_depth.store.schemas import VARIANT_KEYS
-from visual_depth.study import layout, preflight
-from visual_depth.study.bundle import without_demo_methods
+from visual_depth.study import layout
+from visual_depth.workflow import preflight
+from visual_depth.config.files import without_demo_methods
 from visual_depth.study.freshness import Freshness
 from visual_depth.study.jobs import Jobs
-from visual_depth.study.resources import Site
+from visual_depth.workflow.resources import Site
 from visual_depth.study.stock import keep_what_still_serves, needs_model
 from visual_depth.study.study import Study
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from tabulate import tabulate
 from tqdm import tqdm
 
+from visual_depth.config.files import load_config
 from visual_depth.errors import InputError
 from visual_depth.store.audit import Audit, Finding
-from visual_depth.study.bundle import load_config
 from visual_depth.study.freshness import Freshness
 from visual_depth.study.jobs import Jobs
-from visual_depth.study.leftovers import DAMAGED
 from visual_depth.study.study import Study
+from visual_depth.workflow.leftovers import DAMAGED
 
 HEADERS = ("state", "file", "stage", "rows", "size", "made with", "reason")
 NOT_IN_STUDY = "today's config does not make it"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from visual_depth.spec.requests import Turn
-from visual_depth.tasks.images import open_image_file
+from visual_depth.data.images import open_image_file
+from visual_depth.requests import Turn
 
 PROMPT = "What is shown here?"
 
@@ -19,8 +19,8 @@ def main(
         wide, tall = _pattern(640, 320), _pattern(300, 450)
         turns = [Turn((wide,), PROMPT, name="one image"), Turn((tall, wide), PROMPT, name="two images")]
 
-    from visual_depth.engine.loading import load_model  # After the images, whose faults should show at once.
-    from visual_depth.engine.self_check import TOLERANCES, check
+    from visual_depth.backends.engine.loading import load_model  # After the images, whose faults should show at once.
+    from visual_depth.backends.engine.self_check import TOLERANCES, check
 
     vlm = load_model(model, revision=revision, dtype=dtype, device=device, quantization=quantization)
     precision = str(vlm.model.dtype).removeprefix("torch.")

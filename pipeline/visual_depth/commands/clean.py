@@ -8,13 +8,13 @@ from tempfile import TemporaryDirectory
 
 from tqdm import tqdm
 
+from visual_depth.config.files import load_config
 from visual_depth.errors import InputError
 from visual_depth.experiments.older_shards import take_in
-from visual_depth.study.bundle import load_config
 from visual_depth.study.jobs import Jobs
-from visual_depth.study.leftovers import Leftover, leftovers
-from visual_depth.study.preflight import check_config
 from visual_depth.study.study import Study
+from visual_depth.workflow.leftovers import Leftover, leftovers
+from visual_depth.workflow.preflight import check_config
 
 FILES_SHOWN = 10
 

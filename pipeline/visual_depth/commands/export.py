@@ -8,8 +8,8 @@ from visual_depth.export.card import card, verdict
 from visual_depth.export.choice import a_cut, best_setting, named_setting
 from visual_depth.export.record import record_of
 from visual_depth.export.results import Results
-from visual_depth.store.adapter_record import write_record
-from visual_depth.store.atomic import atomic
+from visual_depth.files import atomic
+from visual_depth.store.record import write_record
 
 
 def main(

@@ -9,11 +9,11 @@ from shlex import quote
 
 import yaml
 
+from visual_depth.config.entries import Model
+from visual_depth.config.files import DEMO, PAPER, load_config
+from visual_depth.data.recognise import recognised
 from visual_depth.errors import InputError
-from visual_depth.spec.entries import Model
-from visual_depth.study.bundle import DEMO, PAPER, load_config
 from visual_depth.study.sources import CALIBRATION_SAMPLES, StudyDataset, StudyModel
-from visual_depth.tasks.recognise import recognised
 
 LIMIT = 500
 SHORT = """\

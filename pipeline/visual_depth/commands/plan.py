@@ -5,16 +5,16 @@ from tempfile import TemporaryDirectory
 
 from tabulate import tabulate
 
+from visual_depth.config.files import load_config
 from visual_depth.experiments.older_shards import take_in
-from visual_depth.study.bundle import load_config
 from visual_depth.study.estimate import TEXT_TOKENS, USUAL_IMAGE_TOKENS
 from visual_depth.study.expected_time import expected_time
 from visual_depth.study.jobs import Jobs
 from visual_depth.study.plan import Work, by_line, model_jobs
-from visual_depth.study.preflight import check_config
 from visual_depth.study.stock import Foresight
 from visual_depth.study.study import Study
 from visual_depth.study.too_few import too_few_samples
+from visual_depth.workflow.preflight import check_config
 
 HEADERS = ("stage", "model", "model jobs", "generations", "stored", "new", "disk GB", "device GB")
 

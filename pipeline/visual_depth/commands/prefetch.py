@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from visual_depth.config.files import load_config
+from visual_depth.data.sources import prefetch
 from visual_depth.families.checkpoint import fetch
-from visual_depth.study.bundle import load_config
-from visual_depth.study.preflight import check_config
 from visual_depth.study.study import Study
-from visual_depth.tasks.sources import prefetch
+from visual_depth.workflow.preflight import check_config
 
 
 def main(config: Path | None) -> None:

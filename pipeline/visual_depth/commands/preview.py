@@ -5,13 +5,13 @@ from itertools import islice
 from pathlib import Path
 from textwrap import indent
 
+from visual_depth.config.files import load_config
+from visual_depth.data.images import open_image
+from visual_depth.data.prompts import REPLY_STARTS, forms_of
+from visual_depth.data.sample import Sample
+from visual_depth.data.sources import read_samples
 from visual_depth.errors import InputError, nearest
-from visual_depth.study.bundle import load_config
 from visual_depth.study.sources import StudyDataset
-from visual_depth.tasks.images import open_image
-from visual_depth.tasks.prompts import REPLY_STARTS, forms_of
-from visual_depth.tasks.sample import Sample
-from visual_depth.tasks.sources import read_samples
 
 # A terminal would act on these, where it should show them.
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -5,10 +5,9 @@ import shlex
 import sys
 from pathlib import Path
 
+from visual_depth.config.files import BUNDLE, load_config
+from visual_depth.files import atomic, digest_of
 from visual_depth.spec.invocation import COMMAND_VARIABLE
-from visual_depth.store.atomic import atomic
-from visual_depth.store.parquet import digest_of
-from visual_depth.study.bundle import BUNDLE, load_config
 
 
 def main(config: Path | None, profile: str | None, for_snakemake: list[str]) -> None:

@@ -1,6 +1,6 @@
 """Prints the config's JSON schema, with which an editor completes and checks keys."""
 
-from visual_depth.spec.config import json_schema
+from visual_depth.config.files import json_schema
 
 
 def main() -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 import polars as pl
 
 from visual_depth.errors import InputError, nearest
-from visual_depth.measures.budgets import at_equal_budgets
 from visual_depth.report.table_formats import FORMATS
+from visual_depth.stats.budgets import at_equal_budgets
 from visual_depth.store import parquet
 from visual_depth.store.schemas import SCHEMAS
 from visual_depth.study.layout import table_path

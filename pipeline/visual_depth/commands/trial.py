@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from visual_depth.methods.cut import Cut
-from visual_depth.tasks.images import open_image_file
+from visual_depth.data.images import open_image_file
+from visual_depth.methods.cuts import Cut
 
 
 def main(image: Path, prompt: str, model: str, max_new_tokens: int) -> None:
     picture = open_image_file(image)
 
-    from visual_depth.engine.loading import load_model  # After the image, whose faults should show at once.
+    from visual_depth.backends.engine.loading import load_model  # After the image, whose faults should show at once.
 
     vlm = load_model(model)
     outputs = vlm.sweep([picture], prompt, [Cut(cut) for cut in range(vlm.layers + 1)], max_new_tokens)

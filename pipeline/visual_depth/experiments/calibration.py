@@ -7,11 +7,11 @@ import pyarrow.parquet as pq
 
 from visual_depth.experiments.cases import Case
 from visual_depth.experiments.question import Asked, Outline, Question
-from visual_depth.methods.cut import Cut
+from visual_depth.methods.cuts import Cut
 from visual_depth.methods.shortv import ShortV, ranked_layers
+from visual_depth.names import BASE
+from visual_depth.requests import Greedy
 from visual_depth.spec.jobs import Generating
-from visual_depth.spec.names import BASE
-from visual_depth.spec.strategies import Greedy
 
 
 def requests(case: Case, settings: Generating, model: Outline) -> Iterator[Asked]:

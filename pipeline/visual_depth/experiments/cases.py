@@ -8,11 +8,11 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from visual_depth.data.prompts import Wording, forms_of
+from visual_depth.data.sample import Sample
+from visual_depth.names import Form
+from visual_depth.requests import Turn
 from visual_depth.spec.jobs import OnModel
-from visual_depth.spec.names import Form
-from visual_depth.spec.requests import Turn
-from visual_depth.tasks.prompts import Wording, forms_of
-from visual_depth.tasks.sample import Sample
 
 
 class StoredSamples(Sequence[Sample]):

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from visual_depth.experiments.cases import Case
 from visual_depth.experiments.question import Asked, Outline, Question
-from visual_depth.methods.cut import Cut
+from visual_depth.methods.cuts import Cut
+from visual_depth.requests import Beams, Greedy, Sampling, Strategy
 from visual_depth.spec.jobs import Decoding
-from visual_depth.spec.strategies import Beams, Greedy, Sampling, Strategy
 
 
 def requests(case: Case, settings: Decoding, model: Outline) -> Iterator[Asked]:

@@ -7,10 +7,9 @@ from functools import cache
 from visual_depth.errors import InputError
 from visual_depth.experiments.cases import Case
 from visual_depth.experiments.question import Asked, Outline, Question
-from visual_depth.methods.cut import Cut
+from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method
-from visual_depth.methods.own import find, sources_of
-from visual_depth.methods.registry import from_entry
+from visual_depth.methods.registry import find, from_entry, sources_of
 from visual_depth.spec.jobs import Comparing, Distilling, Setting
 
 

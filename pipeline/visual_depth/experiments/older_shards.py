@@ -9,11 +9,9 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from visual_depth.errors import InputError
-from visual_depth.experiments.keys import key_of
 from visual_depth.experiments.question import Asked
 from visual_depth.experiments.shard import Shard
-from visual_depth.spec.requests import Reply
-from visual_depth.spec.strategies import Chain
+from visual_depth.requests import Chain, Reply, key_of
 from visual_depth.store import parquet
 from visual_depth.store.job import stored_job
 from visual_depth.store.parquet import Row

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from visual_depth.experiments.cases import Case
 from visual_depth.experiments.question import Asked, Outline, Question
-from visual_depth.methods.cut import Cut
+from visual_depth.methods.by_attention import FastV
+from visual_depth.methods.cuts import Cut
 from visual_depth.methods.equal_cost import FastVAtCostOf, RandomAtCostOf
-from visual_depth.methods.fastv import FastV
 from visual_depth.spec.jobs import AtCuts
 
 

@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from visual_depth.data.prompts import forms_of, likeliest, written_form
 from visual_depth.experiments.cases import Case, turn_of
-from visual_depth.methods.cut import Cut
+from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method
 from visual_depth.methods.registry import adapter_name
+from visual_depth.names import Form
+from visual_depth.requests import Adapter, Request, Strategy, Turn
 from visual_depth.spec.jobs import Generating
-from visual_depth.spec.names import Form
-from visual_depth.spec.requests import Adapter, Request, Turn
-from visual_depth.spec.strategies import Strategy
-from visual_depth.tasks.prompts import forms_of, likeliest, written_form
 
 
 class Outline(NamedTuple):

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from visual_depth.data.prompts import chain_sections
 from visual_depth.experiments.cases import Case
 from visual_depth.experiments.question import Asked, Outline, Question
 from visual_depth.experiments.truncation import cuts_and_controls
+from visual_depth.requests import Chain
+from visual_depth.scoring.answers import TAG
 from visual_depth.spec.jobs import Reasoning
-from visual_depth.spec.strategies import Chain
-from visual_depth.tasks.answers import TAG
-from visual_depth.tasks.prompts import chain_sections
 
 
 def requests(case: Case, settings: Reasoning, model: Outline) -> Iterator[Asked]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from visual_depth.experiments.cases import Case
 from visual_depth.experiments.question import Asked, Outline, Question
-from visual_depth.methods.cut import Cut
+from visual_depth.methods.cuts import Cut
 from visual_depth.spec.jobs import AtCuts
 
 

@@ -13,15 +13,15 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from visual_depth.data.prompts import forms_of
 from visual_depth.errors import InputError
 from visual_depth.experiments.calibration import layer_order
 from visual_depth.experiments.cases import StoredSamples, turn_of
+from visual_depth.files import atomic, digest_of
 from visual_depth.store import parquet
-from visual_depth.store.atomic import atomic
 from visual_depth.store.job import Job, stored_job
 from visual_depth.store.replies import model_key
 from visual_depth.store.versions import RULE_VERSIONS, known_fault
-from visual_depth.tasks.prompts import forms_of
 
 RULES = ("activations", "distil", "cost", "method_costs")
 FOLDER = "cache/earlier"
@@ -54,7 +54,7 @@ def discard(job: Job[Any]) -> None:
 
 
 def _place(job: Job[Any]) -> Path:
-    return job.root / FOLDER / parquet.digest_of(job.output().relative_to(job.root).as_posix())
+    return job.root / FOLDER / digest_of(job.output().relative_to(job.root).as_posix())
 
 
 def restore(job: Job[Any], earlier: Path) -> None:
@@ -79,7 +79,7 @@ def unfinished_folder(job: Job[Any]) -> Path:
 def content_key(job: Job[Any]) -> str:
     pinned = parquet.read_footer(job.input("models")).provenance["models"][job.settings.model]
     rule, model = [job.rule, RULE_VERSIONS[job.rule]], model_key(pinned, job.settings.loading)
-    return parquet.digest_of([rule, job.settings.model_dump(mode="json"), model, *_seen(job)])
+    return digest_of([rule, job.settings.model_dump(mode="json"), model, *_seen(job)])
 
 
 def _seen(job: Job[Any]) -> Iterator[str]:
@@ -87,9 +87,9 @@ def _seen(job: Job[Any]) -> Iterator[str]:
     for index in range(len(draw))[slice(*getattr(job.settings, "samples", [None]))]:
         sample = draw[index]
         turns = [turn_of(sample, form, job.settings).content for form in forms_of(sample, job.settings.task)]
-        yield parquet.digest_of([sample.id, turns])
+        yield digest_of([sample.id, turns])
     if order := layer_order(job.paths("calibration")):
         yield str(order)
     for path in sorted(job.paths("generations")):
         rows = pq.read_table(path, columns=[*BASE_COLUMNS, "control"]).to_pylist()
-        yield parquet.digest_of([row for row in rows if row["control"] == "base"])
+        yield digest_of([row for row in rows if row["control"] == "base"])

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from visual_depth.data.sample import Sample
 from visual_depth.experiments.question import Asked
+from visual_depth.names import SECTIONS
+from visual_depth.requests import Chain, Greedy, Reply
+from visual_depth.scoring.answers import before_any_tag, section_of
 from visual_depth.spec.jobs import Comparing, Generating
-from visual_depth.spec.names import SECTIONS
-from visual_depth.spec.requests import Reply
-from visual_depth.spec.strategies import Chain, Greedy
 from visual_depth.store.parquet import Row
-from visual_depth.tasks.answers import before_any_tag, section_of
-from visual_depth.tasks.sample import Sample
 
 
 def rows_of(sample: Sample, answered: Sequence[tuple[Asked, Reply]], settings: Generating) -> Iterator[Row]:

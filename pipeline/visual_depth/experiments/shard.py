@@ -8,16 +8,16 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from visual_depth.data.sample import Sample
 from visual_depth.experiments.calibration import layer_order
 from visual_depth.experiments.cases import Case, StoredSamples
-from visual_depth.experiments.keys import key_of
 from visual_depth.experiments.question import Asked, Outline
+from visual_depth.files import digest_of
+from visual_depth.requests import Adapter, key_of
 from visual_depth.spec.jobs import Comparing, Generating
-from visual_depth.spec.requests import Adapter
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 from visual_depth.store.replies import ReplyStore
-from visual_depth.tasks.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -62,5 +62,5 @@ def stored_adapter(loss_curve: Path) -> tuple[str, Adapter]:
     """The adapter that this file vouches for, after its name."""
     provenance = parquet.read_footer(loss_curve).provenance
     settings = provenance["settings"]
-    digest = parquet.digest_of([provenance["attachments"]["adapter_model.safetensors"], settings["alpha"]])
+    digest = digest_of([provenance["attachments"]["adapter_model.safetensors"], settings["alpha"]])
     return loss_curve.parent.name, Adapter(loss_curve.parent, digest)

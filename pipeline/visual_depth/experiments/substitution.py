@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from visual_depth.config.sections import substitution_pairs
 from visual_depth.experiments.cases import Case
 from visual_depth.experiments.question import Asked, Outline, Question
-from visual_depth.methods.substitute import CONTROLS, Substitute
-from visual_depth.spec.cuts import substitution_pairs
+from visual_depth.methods.cuts import CONTROLS, Substitute
 from visual_depth.spec.jobs import Substituting
 
 

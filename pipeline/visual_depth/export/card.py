@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from visual_depth.data.prompts import Wording, forms_of
+from visual_depth.data.sample import Sample
 from visual_depth.export.choice import Choice
 from visual_depth.export.results import Results
-from visual_depth.spec.names import ALL_TASKS, BASE, OUTPUT_METRICS
-from visual_depth.spec.requests import Turn
+from visual_depth.names import ALL_TASKS, BASE, OUTPUT_METRICS
+from visual_depth.requests import Turn
 from visual_depth.store.parquet import Row
 from visual_depth.study import layout
 from visual_depth.study.layout import table_path
-from visual_depth.tasks.prompts import Wording, forms_of
-from visual_depth.tasks.sample import Sample
 
 if TYPE_CHECKING:
     from visual_depth.export.any_engine import AnyEngine

@@ -8,7 +8,7 @@ import polars as pl
 
 from visual_depth.errors import InputError, nearest
 from visual_depth.export.results import Results
-from visual_depth.spec.names import ALL_TASKS, BASE
+from visual_depth.names import ALL_TASKS, BASE
 from visual_depth.study import layout
 from visual_depth.study.layout import table_path
 

@@ -6,7 +6,7 @@ from visual_depth.errors import InputError
 from visual_depth.export.choice import Choice
 from visual_depth.export.results import Results
 from visual_depth.store import parquet
-from visual_depth.store.adapter_record import read_record
+from visual_depth.store.record import read_record
 
 # How the model ran in the study. The last two let `load_cut` notice other weights.
 RECORDED = ("source", "revision", "base_revision", "dtype", "processor", "quantization", "fingerprint", "signature")

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from visual_depth.errors import InputError
-from visual_depth.spec.names import STAGES
+from visual_depth.names import STAGES
 from visual_depth.store.audit import Audit
 from visual_depth.study import layout
 

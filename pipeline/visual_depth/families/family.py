@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from math import isqrt
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-from visual_depth.families.cells import pooled, square
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
+
 
 # Images, and options for the processor.
 Shrunk = tuple[Sequence["Image"], dict[str, Any]]
@@ -110,3 +110,29 @@ def feature_layer(model: Any, layers: Sequence[Any]) -> Any:
     """The last of the tower's `layers` that the config's `vision_feature_layer` names. State 0 precedes them all."""
     named = model.config.vision_feature_layer
     return layers[max(state % (len(layers) + 1) for state in ([named] if isinstance(named, int) else named)) - 1]
+
+
+def grid(rows: int, columns: int, separated: bool = False) -> Tensor:
+    """The centres of the cells, row by row. If `separated`, one more token ends each row."""
+    import torch
+
+    centres = torch.cartesian_prod((torch.arange(rows) + 0.5) / rows, (torch.arange(columns) + 0.5) / columns)
+    padded = torch.nn.functional.pad(centres.view(rows, columns, 2), (0, 0, 0, int(separated)), value=torch.nan)
+    return padded.flatten(0, 1)
+
+
+def square(tokens: int, after: int = 0) -> Tensor:
+    """One tile, and `after` separators. Tokens beyond a square number come first, as a class token does."""
+    import torch
+
+    side = isqrt(tokens)
+    return torch.nn.functional.pad(grid(side, side), (0, 0, tokens - side**2, after), value=torch.nan)
+
+
+def pooled(patches: Tensor, tokens: int) -> Tensor:
+    """A square tile's [patches, values], averaged down to as many rows as `square(tokens)` has."""
+    import torch
+
+    side, fewer = isqrt(len(patches)), isqrt(tokens)
+    means = torch.nn.functional.adaptive_avg_pool2d(patches[-(side**2) :].T.unflatten(1, (side, side)), fewer)
+    return torch.cat([patches[: tokens - fewer**2], means.flatten(1).T])

@@ -1,4 +1,4 @@
-"""LLaVA-1.5, and LLaVA-NeXT with its tiles."""
+"""LLaVA-1.5, LLaVA-NeXT and LLaVA-OneVision."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from visual_depth.families.cells import grid, square
-from visual_depth.families.family import Family, Pictures, Shrunk, feature_layer, one_matrix
+from visual_depth.families.family import Family, Pictures, Shrunk, feature_layer, grid, one_matrix, square
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -81,3 +80,21 @@ def smaller(images: Sequence[Image], scale: float, grids: list[list[int]], tiles
         factor = scale * min(1, height / image.height, width / image.width)
         resized.append(image.resize((max(1, int(factor * image.width)), max(1, int(factor * image.height)))))
     return resized, {}
+
+
+class LlavaOnevision(LlavaNext):
+    model_types = ("llava_onevision",)
+    vision_inputs = ("pixel_values", "image_sizes", "batch_num_images")
+    tiles_several = False
+
+    def cells(self, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        if (images := len(inputs["image_sizes"])) == 1:
+            return super().cells(model, inputs)
+        tokens = int((inputs["input_ids"] == model.config.image_token_id).sum())
+        return [square(tokens // images - 1, after=1)] * images
+
+    def _tile_counts(self, config: Any, sizes: Tensor) -> list[int]:
+        return super()._tile_counts(config, sizes) if len(sizes) == 1 else [1] * len(sizes)
+
+    def _packing(self, config: Any) -> dict[str, Any]:
+        return {"vision_aspect_ratio": config.vision_aspect_ratio}

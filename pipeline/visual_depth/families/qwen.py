@@ -1,4 +1,4 @@
-"""Qwen2-VL and Qwen2.5-VL: images of any size, and positions in time, height and width."""
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from visual_depth.families.cells import grid
-from visual_depth.families.family import Family, Pictures, Shrunk, one_matrix
+from visual_depth.families.family import Family, Features, Pictures, Shrunk, grid, one_matrix
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -65,3 +64,12 @@ def smaller(images: Sequence[Image], scale: float, token: int, least: int, most:
         height, width = (token * max(1, int(scale * side / token + 0.5)) for side in sides)
         resized.append(image.resize((width, height)))
     return resized, {"size": {"shortest_edge": token**2, "longest_edge": most}}
+
+
+class Qwen3VL(QwenVL):
+    model_types = ("qwen3_vl", "qwen3_vl_moe")
+    decoders = ("qwen3_vl_text", "qwen3_vl_moe_text")
+
+    def see(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
+        seen = model.model.get_image_features(**pixels, return_dict=True)
+        return Features(one_matrix(seen.pooler_output), [one_matrix(level) for level in seen.deepstack_features])

@@ -1,16 +1,15 @@
 """Which family serves a checkpoint, or why none can."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.families.gemma import Gemma3
 from visual_depth.families.internvl import InternVL
-from visual_depth.families.llava import Llava, LlavaNext
-from visual_depth.families.onevision import LlavaOnevision
-from visual_depth.families.qwen import QwenVL
-from visual_depth.families.qwen3 import Qwen3VL
+from visual_depth.families.llava import Llava, LlavaNext, LlavaOnevision
+from visual_depth.families.qwen import Qwen3VL, QwenVL
 from visual_depth.families.smolvlm import SmolVLM
 
 FAMILIES = {
@@ -57,3 +56,21 @@ def _refusal(config: Mapping[str, Any]) -> str | None:
     if text.get("use_bidirectional_attention"):
         return "its whole prompt attends in both directions"
     return None
+
+
+def check_quantization(config: Mapping[str, Any], quantization: str | None, source: str) -> None:
+    if quantization not in (None, "nf4"):
+        raise InputError(f"quantization '{quantization}' is not known: use nf4, or leave it out")
+    if stored := config.get("quantization_config"):
+        method = stored.get("quant_method", "bitsandbytes")
+        if method != "bitsandbytes" or not stored.get("load_in_4bit"):
+            raise InputError(
+                f"model '{source}' is quantised with {'8-bit ' * (method == 'bitsandbytes')}{method}, and only 4-bit "
+                "bitsandbytes is supported. Name the unquantised checkpoint, with `quantization: nf4`"
+            )
+        if quantization not in (None, kind := stored.get("bnb_4bit_quant_type", "fp4")):
+            raise InputError(f"model '{source}' is already quantised to {kind}: leave `quantization` out")
+    elif quantization and text_config(config).get("moe_intermediate_size"):
+        raise InputError(f"model '{source}' has most of its weights in experts, which bitsandbytes cannot quantise")
+    if (stored or quantization) and not find_spec("bitsandbytes"):
+        raise InputError(f"the 4-bit weights of model '{source}' need the nf4 extra: pip install bitsandbytes")

@@ -8,7 +8,7 @@ import polars as pl
 from visual_depth.figures.curves import Curve, Curves, Scale
 from visual_depth.figures.looks import Look, model_looks
 from visual_depth.figures.sheet import Block, Row
-from visual_depth.spec.names import MAIN_METRIC
+from visual_depth.names import MAIN_METRIC
 
 SMALL_N = 30
 TASKS = {

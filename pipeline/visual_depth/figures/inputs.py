@@ -1,6 +1,6 @@
 """What each figure is drawn from. The Snakefile reads this, so it imports no matplotlib."""
 
-from visual_depth.spec.names import STAGES
+from visual_depth.names import STAGES
 
 # What each figure's `sheet` takes, in order, as paths under tables/. The first part of a path is its kind.
 TABLES = {

@@ -19,7 +19,7 @@ from matplotlib.textpath import text_to_path
 
 from visual_depth.figures.fonts import OWN_FAMILY, Fonts, fonts_for
 from visual_depth.figures.looks import CHANCE, GREY, INK, LEVELS, SETTLED, Look
-from visual_depth.store.atomic import atomic
+from visual_depth.files import atomic
 
 FONT, HEADING_FONT = 8, 9.5
 STYLE = {

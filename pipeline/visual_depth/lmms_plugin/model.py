@@ -7,12 +7,11 @@ from lmms_eval.api.model import lmms
 from PIL.Image import Image
 from tqdm import tqdm
 
-from visual_depth.engine.shipping import load_cut
+from visual_depth.data.benchmarks.definition import UNSET_LENGTH
+from visual_depth.data.prompts import without_placeholders
 from visual_depth.errors import InputError
-from visual_depth.spec.requests import Turn
-from visual_depth.spec.strategies import Beams, Greedy, Sampling, Strategy
-from visual_depth.tasks.benchmarks.definition import UNSET_LENGTH
-from visual_depth.tasks.placeholders import without_placeholders
+from visual_depth.export.exported import load_cut
+from visual_depth.requests import Beams, Greedy, Sampling, Strategy, Turn
 
 # lmms-eval gives this stop to every task that names none, and its own models pass over it.
 DEFAULT_STOP = "\n\n"

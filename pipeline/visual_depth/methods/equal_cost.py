@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from visual_depth.methods.fastv import FastV, last_token_attention
-from visual_depth.methods.keep_random import RandomRank
-from visual_depth.methods.keep_top import Score, keep_highest
+from visual_depth.methods.baselines import RandomRank
+from visual_depth.methods.by_attention import FastV, last_token_attention
 from visual_depth.methods.method import Method, Step
+from visual_depth.methods.steps import Score, keep_highest
 from visual_depth.methods.tokens import Tokens
 
 if TYPE_CHECKING:
-    from visual_depth.engine.seen import Seen
+    from visual_depth.backends.engine.seen import Seen
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from visual_depth.errors import InputError
@@ -13,7 +13,8 @@ from visual_depth.families.family import Family, Pictures
 from visual_depth.methods.tokens import Tokens
 
 if TYPE_CHECKING:
-    from visual_depth.engine.seen import Seen
+    from visual_depth.backends.engine.seen import Seen
+
 
 # What a method's own range keeps of the image tokens.
 SHARES = (0.75, 0.5, 0.25, 0.1)
@@ -140,3 +141,22 @@ def check_suits(method: Method, family: Family, layers: int) -> None:
 
 def reads_tower(method: Method, layers: int) -> bool:
     return any(step.reads_tower for step in steps_of(method, layers))
+
+
+def check_share(owner: object, share: float) -> None:
+    if not _is_number(share) or not 0 <= share <= 1:
+        raise InputError(f"{owner}: the share runs from 0 to 1")
+
+
+def check_scale(owner: object, scale: float) -> None:
+    if not _is_number(scale) or not 0 < scale <= 1:
+        raise InputError(f"{owner}: the scale of each side is above 0 and at most 1")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def check_count(owner: object, name: str, count: int, least: int) -> None:
+    if not _is_number(count) or not isinstance(count, Integral) or count < least:
+        raise InputError(f"{owner}: `{name}` is a whole number that starts at {least}")

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from visual_depth.errors import InputError
-from visual_depth.methods.freeze import Freeze
-from visual_depth.methods.method import Method, Step
-from visual_depth.methods.parameters import check_count
+from visual_depth.methods.method import Method, Step, check_count
+from visual_depth.methods.steps import Freeze
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from typing import Any
 
 from visual_depth.errors import InputError
 from visual_depth.methods.method import Method, steps_of
-from visual_depth.methods.own import find, use_of
-from visual_depth.methods.registry import as_entry, check_parameters, from_entry, required_parameters
+from visual_depth.methods.registry import as_entry, check_parameters, find, from_entry, required_parameters, use_of
 
 
 def settings_of(entry: Mapping[str, Any], layers: int) -> list[Method]:

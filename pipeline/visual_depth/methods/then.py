@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
-from visual_depth.methods.fastv import FastV
+from visual_depth.methods.baselines import Resolution
+from visual_depth.methods.by_attention import FastV
 from visual_depth.methods.method import ImageStep, Method, Step, steps_of
-from visual_depth.methods.resolution import Resolution
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from visual_depth.spec.names import ANY_ENGINE
+from visual_depth.names import ANY_ENGINE
 from visual_depth.store.parquet import Row
 from visual_depth.verdicts.best_setting import NONE_TRIED
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from visual_depth.verdicts.claims.adapters import SMALLEST_CV_DROP
-from visual_depth.verdicts.claims.cuts import LARGEST_BEND, PREFILL_SHARE
-from visual_depth.verdicts.claims.finding import SMALLEST_EFFECT
-from visual_depth.verdicts.claims.states import FAR_FROM_ONE, NEAR_ONE
+from visual_depth.paper.claims.adapters import SMALLEST_CV_DROP
+from visual_depth.paper.claims.cuts import LARGEST_BEND, PREFILL_SHARE
+from visual_depth.paper.claims.finding import SMALLEST_EFFECT
+from visual_depth.paper.claims.states import FAR_FROM_ONE, NEAR_ONE
 
 
 class Wording(NamedTuple):

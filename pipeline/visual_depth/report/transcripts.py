@@ -6,7 +6,7 @@ from itertools import groupby
 
 import polars as pl
 
-from visual_depth.spec.names import Form
+from visual_depth.names import Form
 from visual_depth.store.parquet import Row
 
 _IS_BASE = pl.col("control").eq_missing("base")

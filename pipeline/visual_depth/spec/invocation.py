@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any, Self
 
-from visual_depth.spec.section import Section
+from visual_depth.config.sections import Section
 
 # `visual-depth run` becomes Snakemake, and leaves its own words here.
 COMMAND_VARIABLE = "VISUAL_DEPTH_COMMAND"

@@ -5,10 +5,10 @@ They are stored in each file's footer and compared after parsing, so a key that 
 
 from typing import Any
 
-from visual_depth.spec import settings
-from visual_depth.spec.entries import Dataset
-from visual_depth.spec.names import Split, Task
-from visual_depth.spec.section import Section
+from visual_depth.config import sections as settings
+from visual_depth.config.entries import Dataset
+from visual_depth.config.sections import Section
+from visual_depth.names import Split, Task
 
 
 class Download(Section):

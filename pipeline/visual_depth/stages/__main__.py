@@ -8,10 +8,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from visual_depth import gpus
 from visual_depth.errors import InputError
 from visual_depth.stages import interruption
 from visual_depth.stages.progress import terminal_handler
+from visual_depth.workflow import gpus
 
 
 def main() -> int:

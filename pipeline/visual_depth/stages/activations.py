@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from visual_depth.engine.vlm import VLM
+from visual_depth.backends.engine.vlm import VLM
 from visual_depth.experiments.cases import StoredSamples, plain_turn
 from visual_depth.spec.jobs import Shard
 from visual_depth.stages.loaded_model import LoadedModel

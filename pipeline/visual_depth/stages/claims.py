@@ -1,11 +1,11 @@
 """Writes the verdicts on the paper's claims."""
 
+from visual_depth.paper.claims.results import Results
+from visual_depth.paper.claims.table import claim_rows
 from visual_depth.spec.jobs import Judging
 from visual_depth.stages.subsets import subsets_of
 from visual_depth.store.job import Job
 from visual_depth.store.schemas import VARIANT_KEYS
-from visual_depth.verdicts.claims.results import Results
-from visual_depth.verdicts.claims.table import claim_rows
 
 
 def run(job: Job[Judging]) -> None:

@@ -8,20 +8,20 @@ from statistics import fmean
 import pyarrow.parquet as pq
 import torch
 
-from visual_depth.engine.counting import count_flops
-from visual_depth.engine.encoder import Prompt
-from visual_depth.engine.meter import TIMED_REPEATS, measure_decoder, timed
-from visual_depth.engine.vlm import VLM
+from visual_depth.backends.engine.encoder import Prompt
+from visual_depth.backends.engine.instruments import count_flops, timed
+from visual_depth.backends.engine.meter import TIMED_REPEATS, measure_decoder
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.data.prompts import forms_of
 from visual_depth.experiments.cases import StoredSamples, turn_of
-from visual_depth.methods.cut import Cut
+from visual_depth.methods.cuts import Cut
+from visual_depth.requests import Turn
 from visual_depth.spec.jobs import Costing
-from visual_depth.spec.requests import Turn
 from visual_depth.stages.busy_machine import warnings_of_timing
 from visual_depth.stages.loaded_model import LoadedModel
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 from visual_depth.store.parquet import Row
-from visual_depth.tasks.prompts import forms_of
 
 # (image tokens, text tokens, new tokens), and how many samples have them.
 TokenCounts = Counter[tuple[int, int, int]]

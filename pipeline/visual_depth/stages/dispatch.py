@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import Any
 
 from visual_depth.experiments import reuse
+from visual_depth.files import remove_drafts
 from visual_depth.spec.jobs import GENERATING_RULES
 from visual_depth.stages.progress import report
-from visual_depth.store.atomic import remove_drafts
 from visual_depth.store.job import Job
 
 

@@ -8,24 +8,23 @@ from collections.abc import Iterator
 import pyarrow.parquet as pq
 import torch
 
-from visual_depth.engine.adapters import new_adapter, save_adapter
-from visual_depth.engine.distiller import Distiller
-from visual_depth.engine.training import Example, ExampleInputs, example_inputs
-from visual_depth.engine.vlm import VLM
-from visual_depth.engine.waves import one_ahead
+from visual_depth.backends.engine.adapters import new_adapter, save_adapter
+from visual_depth.backends.engine.training import Distiller, Example, ExampleInputs, example_inputs
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.backends.engine.waves import one_ahead
+from visual_depth.data.prompts import written_form
 from visual_depth.experiments import reuse
 from visual_depth.experiments.calibration import layer_order
 from visual_depth.experiments.cases import StoredSamples, turn_of
 from visual_depth.experiments.methods import trained_for
+from visual_depth.files import atomic, file_digest, remove_drafts
 from visual_depth.methods.method import Method
 from visual_depth.spec.jobs import Distilling
 from visual_depth.stages import interruption
 from visual_depth.stages.loaded_model import LoadedModel
 from visual_depth.stages.progress import report, with_progress
 from visual_depth.store import parquet
-from visual_depth.store.atomic import atomic, remove_drafts
 from visual_depth.store.job import Job
-from visual_depth.tasks.prompts import written_form
 
 SECONDS_BETWEEN_CHECKPOINTS = 60
 
@@ -48,7 +47,7 @@ def run(job: Job[Distilling]) -> None:
         remove_drafts(folder)
         with atomic(folder) as draft:
             save_adapter(model.vlm, adapted, draft, method, model.source)
-            attachments = {file.name: parquet.file_digest(file) for file in draft.iterdir()}
+            attachments = {file.name: file_digest(file) for file in draft.iterdir()}
             parquet.write(draft / job.output().name, "loss", [curve], model.provenance | {"attachments": attachments})
     shutil.rmtree(reuse.unfinished_folder(job), ignore_errors=True)
 

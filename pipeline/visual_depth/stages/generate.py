@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from visual_depth.errors import InputError
-from visual_depth.experiments.keys import key_of
 from visual_depth.experiments.rows import rows_of
 from visual_depth.experiments.shard import Shard
+from visual_depth.requests import key_of
 from visual_depth.spec.jobs import Generating
 from visual_depth.stages.progress import Progress, report
 from visual_depth.store import parquet, replies
@@ -33,7 +33,7 @@ def run(job: Job[Generating]) -> None:
 
 def _compute(shard: Shard, keys: set[str]) -> dict[str, Any]:
     """Stores each wave as it finishes, so a killed job loses at most one. Gives the facts of the loaded model."""
-    from visual_depth.engine.generate import generate
+    from visual_depth.backends.engine.generate import generate
     from visual_depth.stages.loaded_model import LoadedModel
 
     model, store = LoadedModel(shard.job, shard.draw[shard.indices[0]]), shard.store

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from visual_depth.measures.geometry import measure
+from visual_depth.scoring.geometry import measure
 from visual_depth.spec.jobs import Measuring
 from visual_depth.stages.progress import with_progress
 from visual_depth.store import tensors

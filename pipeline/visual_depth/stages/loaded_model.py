@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from visual_depth.engine.loading import load_model
-from visual_depth.engine.self_check import TOLERANCES, check
+from visual_depth.backends.engine.loading import load_model
+from visual_depth.backends.engine.self_check import TOLERANCES, check
+from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.experiments import reuse
 from visual_depth.experiments.cases import plain_turn
+from visual_depth.files import digest_of
 from visual_depth.spec.jobs import OnModel
 from visual_depth.stages.progress import report
 from visual_depth.store import parquet, tensors
 from visual_depth.store.job import Job
 from visual_depth.store.versions import RULE_VERSIONS
-from visual_depth.tasks.sample import Sample
 
 
 class LoadedModel:
@@ -49,7 +50,7 @@ class LoadedModel:
     def _cached(self, kind: str, key: str, compute: Callable[[], list[parquet.Row]]) -> list[parquet.Row]:
         """Rows that are shared by every job that runs this model with these packages."""
         version, packages = RULE_VERSIONS[kind], self.provenance["packages"]
-        name = parquet.digest_of([self._identity, packages["torch"], packages["transformers"], version, key])
+        name = digest_of([self._identity, packages["torch"], packages["transformers"], version, key])
         path = self._job.root / "cache" / kind / self.name / f"{name}.parquet"
         with suppress(InputError):  # Absent or damaged, it is made again.
             parquet.verified(path)

@@ -7,25 +7,24 @@ from statistics import fmean
 
 import pyarrow.parquet as pq
 
-from visual_depth.engine.meter import Cost, measure
-from visual_depth.engine.vlm import VLM
+from visual_depth.backends.engine.meter import Cost, measure
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.data.prompts import forms_of
 from visual_depth.errors import InputError
 from visual_depth.experiments.calibration import layer_order
 from visual_depth.experiments.cases import StoredSamples, turn_of
 from visual_depth.experiments.methods import rebuilt
+from visual_depth.families.flops import Trace
 from visual_depth.methods.method import Method
-from visual_depth.methods.own import use_of
-from visual_depth.methods.registry import as_entry
+from visual_depth.methods.registry import as_entry, use_of
+from visual_depth.names import BASE
 from visual_depth.spec.jobs import Comparing, Pricing
-from visual_depth.spec.names import BASE
-from visual_depth.spec.requests import Trace
 from visual_depth.stages.busy_machine import warnings_of_timing
 from visual_depth.stages.loaded_model import LoadedModel
 from visual_depth.stages.progress import with_progress
 from visual_depth.store import parquet
 from visual_depth.store.job import Job, stored_settings
 from visual_depth.store.parquet import Row
-from visual_depth.tasks.prompts import forms_of
 
 # A reply's trace and the length of base's reply to the same sample, and how many samples have them.
 Runs = Counter[tuple[str, int]]

@@ -7,14 +7,14 @@ from typing import Any
 
 import polars as pl
 
+from visual_depth.data.prompts import Wording
 from visual_depth.figures.captions import CAPTIONS
+from visual_depth.files import atomic
 from visual_depth.report import advice, best, checks, claims, gallery, page
 from visual_depth.report.downloads import download
 from visual_depth.spec.jobs import Reporting
-from visual_depth.store.atomic import atomic
 from visual_depth.store.job import Job
 from visual_depth.store.parquet import verified
-from visual_depth.tasks.prompts import Wording
 
 
 def run(job: Job[Reporting]) -> None:

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from visual_depth.data.prompts import forms_of, prompt_for
+from visual_depth.data.sample import Sample
+from visual_depth.data.sources import read_samples, subset_sizes
+from visual_depth.files import digest_of
 from visual_depth.spec.jobs import Draw
 from visual_depth.store.job import Job
-from visual_depth.store.parquet import Row, digest_of
-from visual_depth.tasks.prompts import forms_of, prompt_for
-from visual_depth.tasks.sample import Sample
-from visual_depth.tasks.sources import read_samples, subset_sizes
+from visual_depth.store.parquet import Row
 
 
 def run(job: Job[Draw]) -> None:

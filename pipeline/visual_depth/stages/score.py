@@ -6,15 +6,15 @@ from pathlib import Path
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from visual_depth.measures.cider import Cider
-from visual_depth.measures.short_answers import sentence_warnings
-from visual_depth.spec.entries import Dataset
+from visual_depth.config.entries import Dataset
+from visual_depth.names import Form
+from visual_depth.scoring.benchmark import BenchmarkScores
+from visual_depth.scoring.cider import Cider
+from visual_depth.scoring.replies import Context, scored
+from visual_depth.scoring.short_answers import sentence_warnings
 from visual_depth.spec.jobs import Scoring
-from visual_depth.spec.names import Form
-from visual_depth.stages.benchmark_scores import BenchmarkScores
 from visual_depth.stages.lengths import lengths_of
 from visual_depth.stages.progress import report, with_progress
-from visual_depth.stages.reply_scores import Context, scored
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 from visual_depth.store.parquet import Row
@@ -59,7 +59,7 @@ def _prose_warnings(described: list[Row], embedder: str) -> list[str]:
     """From base's replies and the truths, since a shallow cut writes nonsense in any language."""
     if not described:
         return []
-    from visual_depth.measures.text import embedder_warnings
+    from visual_depth.scoring.text import embedder_warnings
 
     replies, truths = [row["text"] for row in described], [text for row in described for text in row["truth"] or ()]
     return [

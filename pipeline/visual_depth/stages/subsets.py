@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from visual_depth.measures.totals import Benchmark
-from visual_depth.measures.weights import Subsets
-from visual_depth.spec.entries import Dataset
+from visual_depth.config.entries import Dataset
+from visual_depth.stats.totals import Benchmark
+from visual_depth.stats.weights import Subsets
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 

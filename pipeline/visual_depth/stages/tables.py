@@ -6,12 +6,11 @@ from itertools import groupby
 import polars as pl
 import pyarrow as pa
 
-from visual_depth.measures import comparisons, summaries
-from visual_depth.measures.intervals import summarise
-from visual_depth.measures.summaries import IS_VARIANT
-from visual_depth.measures.totals import Benchmark, summarise_totals
 from visual_depth.spec.jobs import Tabling
 from visual_depth.stages.subsets import benchmark_of, subsets_of
+from visual_depth.stats import comparisons, summaries
+from visual_depth.stats.summaries import IS_VARIANT, summarise
+from visual_depth.stats.totals import Benchmark, summarise_totals
 from visual_depth.store import parquet
 from visual_depth.store.job import Job
 from visual_depth.store.schemas import SCHEMAS, VARIANT_KEYS

@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import pyarrow as pa
 from pydantic import ValidationError
 
+from visual_depth.config.sections import Section
 from visual_depth.errors import InputError
+from visual_depth.files import file_digest
 from visual_depth.spec.invocation import Invocation
 from visual_depth.spec.jobs import SETTINGS_OF
-from visual_depth.spec.section import Section
 from visual_depth.store import parquet
 from visual_depth.store.schemas import SCHEMAS
 from visual_depth.store.versions import RULE_VERSIONS
@@ -121,7 +122,7 @@ class Job(Generic[Settings]):
         """Vouches for the other outputs, which have no footer of their own, such as a figure's."""
         receipt = self.output("receipt")
         files = [self.output(name) for name in self.outputs if name != "receipt"]
-        attachments = {os.path.relpath(file, receipt.parent): parquet.file_digest(file) for file in files}
+        attachments = {os.path.relpath(file, receipt.parent): file_digest(file) for file in files}
         rows = [{"file": file.relative_to(self.root).as_posix()} for file in files]
         self.write(receipt, "receipt", [rows], attachments=attachments, **more)
 

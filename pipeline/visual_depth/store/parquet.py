@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from visual_depth.errors import InputError
-from visual_depth.store.atomic import atomic
+from visual_depth.files import atomic, file_digest
 from visual_depth.store.schemas import SCHEMAS
 
 FORMAT_VERSION = 1
@@ -109,13 +109,3 @@ def row_groups(path: Path, start: int = 0, stop: int | None = None) -> Iterator[
     with pq.ParquetFile(path) as file:
         for index in range(file.num_row_groups)[start:stop]:
             yield file.read_row_group(index, use_threads=False)
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def digest_of(value: Any) -> str:
-    """A short, stable hash of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]

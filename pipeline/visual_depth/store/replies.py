@@ -17,8 +17,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from visual_depth.errors import InputError
+from visual_depth.families.flops import Trace
+from visual_depth.files import digest_of
+from visual_depth.requests import Reply
 from visual_depth.spec.jobs import Loading
-from visual_depth.spec.requests import Reply, Trace
 from visual_depth.store import parquet
 from visual_depth.store.versions import RULE_VERSIONS
 
@@ -40,7 +42,7 @@ class Arithmetic(NamedTuple):
 def model_key(pinned: Mapping[str, Any], loading: Loading) -> str:
     """Of the weights and how they are loaded, but for the arithmetic. A local model may be moved."""
     weights = pinned.get("fingerprint") or [pinned["source"], pinned["revision"]]
-    return parquet.digest_of([weights, pinned.get("base_revision"), loading.processor, loading.quantization])
+    return digest_of([weights, pinned.get("base_revision"), loading.processor, loading.quantization])
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from visual_depth.spec.names import MATCH_METRICS, OUTPUT_METRICS
+from visual_depth.names import MATCH_METRICS, OUTPUT_METRICS
 
 TEXT, INT, FLOAT, BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 TEXTS = pa.list_(TEXT)

@@ -4,9 +4,9 @@ from typing import Any
 
 from visual_depth.spec.jobs import Distilling, Shard
 from visual_depth.store.job import Job
-from visual_depth.study.resources import weights_gb
 from visual_depth.study.sources import StudyModel
 from visual_depth.study.study import Pair, Study
+from visual_depth.workflow.resources import weights_gb
 
 TEXT_TOKENS = 64
 USUAL_IMAGE_TOKENS = 576

@@ -9,9 +9,9 @@ import psutil
 from visual_depth.families.checkpoint import has_weights_here
 from visual_depth.study.estimate import duration
 from visual_depth.study.plan import Planned
-from visual_depth.study.resources import Site, weights_gb
 from visual_depth.study.sources import StudyModel
 from visual_depth.study.stock import Foresight
+from visual_depth.workflow.resources import Site, weights_gb
 
 # A model up to this size is downloaded in order to be timed.
 SMALL_BILLIONS = 1

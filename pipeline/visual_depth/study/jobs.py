@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
+from visual_depth.config.sections import Section
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import local_folder
 from visual_depth.figures.inputs import FIGURE_OF, TABLES, input_name
-from visual_depth.methods.cut import Cut
+from visual_depth.methods.cuts import Cut
 from visual_depth.methods.registry import adapter_name
+from visual_depth.names import STAGES, Split
 from visual_depth.spec.jobs import GENERATING_RULES, Comparing, Drawing, OnModel, Setting
-from visual_depth.spec.names import STAGES, Split
-from visual_depth.spec.section import Section
 from visual_depth.store.job import Job
 from visual_depth.store.schemas import VARIANT_KEYS
 from visual_depth.study import layout, settings

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from visual_depth.config.sections import AUTO, DISTIL
 from visual_depth.errors import InputError
 from visual_depth.methods.method import Method, why_unsuited
-from visual_depth.methods.own import sources_of, use_of
-from visual_depth.methods.registry import BUILT_IN, adapter_name, as_entry
+from visual_depth.methods.registry import BUILT_IN, adapter_name, as_entry, sources_of, use_of
 from visual_depth.methods.sweeps import settings_of
+from visual_depth.names import BASE
 from visual_depth.spec.jobs import Setting
-from visual_depth.spec.method_entries import AUTO, DISTIL
-from visual_depth.spec.names import BASE
 from visual_depth.study.sources import StudyDataset, StudyModel
 
 NO_TRAINING = "{} needs training samples, and the dataset has none; set `train_limit`"

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
+from visual_depth.data.sample import Sample
+from visual_depth.names import STAGES
 from visual_depth.spec.jobs import GENERATING_RULES, Generating, OnModel
-from visual_depth.spec.names import STAGES
 from visual_depth.store.job import Job
 from visual_depth.store.replies import FOLDER
 from visual_depth.study.estimate import BYTES_PER_GENERATION, device_gb, disk_gb, vision_cache_gb
 from visual_depth.study.jobs import Jobs
 from visual_depth.study.stock import Foresight
 from visual_depth.study.study import Study
-from visual_depth.tasks.sample import Sample
 
 # Distillation, which recovery and decoding share, is a stage of its own here.
 LINE_OF_RULE = {"activations": "geometry", "pruning": "cost", "teacher": "distillation", "distil": "distillation"}

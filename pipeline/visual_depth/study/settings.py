@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
+from visual_depth.config.entries import Dataset
 from visual_depth.families.checkpoint import checkpoint_files
+from visual_depth.files import fingerprint
+from visual_depth.names import Split
+from visual_depth.scoring.metric import metric_files
 from visual_depth.spec import jobs
-from visual_depth.spec.entries import Dataset
-from visual_depth.spec.names import Split
-from visual_depth.store.fingerprints import fingerprint
 from visual_depth.study.study import Pair, Study
-from visual_depth.verdicts.metric import metric_files
 
 # The keys of a dataset that change neither its draw nor what is stored with it.
 NOT_OF_THE_DRAW = {"stage_limits", "max_new_tokens", "stages"}

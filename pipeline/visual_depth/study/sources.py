@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from visual_depth.config.entries import Dataset, Model
+from visual_depth.data.prompts import Wording
+from visual_depth.data.survey import Survey
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import checkpoint_files, local_folder, read_config
 from visual_depth.families.family import Family
-from visual_depth.families.precision import check_quantization
-from visual_depth.families.registry import family_of, text_config
-from visual_depth.spec.entries import Dataset, Model
-from visual_depth.spec.names import Split
-from visual_depth.store.fingerprints import fingerprint
+from visual_depth.families.registry import check_quantization, family_of, text_config
+from visual_depth.files import fingerprint
+from visual_depth.names import Split
 from visual_depth.study.surveys import remembered_survey
-from visual_depth.tasks.prompts import Wording
-from visual_depth.tasks.survey import Survey
 
 # LLaVA-1.5-7B's config.json leaves its decoder at transformers' defaults.
 LLAMA_DEFAULTS = {"num_hidden_layers": 32, "hidden_size": 4096}

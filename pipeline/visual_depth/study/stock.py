@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.experiments import reuse
 from visual_depth.experiments.calibration import layer_order
@@ -13,14 +14,13 @@ from visual_depth.experiments.cases import StoredSamples
 from visual_depth.experiments.older_shards import take_in
 from visual_depth.experiments.question import Outline
 from visual_depth.experiments.shard import Shard, stored_adapter
+from visual_depth.files import stamp
+from visual_depth.requests import Adapter
 from visual_depth.spec.jobs import GENERATING_RULES, Distilling, Generating, OnModel
-from visual_depth.spec.requests import Adapter
 from visual_depth.store import parquet
-from visual_depth.store.fingerprints import stamp
 from visual_depth.store.job import Job, stored_settings
 from visual_depth.study.freshness import Freshness
 from visual_depth.study.jobs import Jobs
-from visual_depth.tasks.sample import Sample
 
 _needs_model: dict[tuple[object, ...], bool] = {}
 

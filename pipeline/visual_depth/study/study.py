@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from visual_depth.config.files import Config
+from visual_depth.config.sections import AUTO, resolve_cuts
 from visual_depth.errors import InputError
-from visual_depth.spec.config import Config
-from visual_depth.spec.cuts import resolve_cuts
-from visual_depth.spec.method_entries import AUTO
-from visual_depth.spec.names import STAGES
+from visual_depth.names import STAGES
 from visual_depth.study.methods import Candidates, candidates
 from visual_depth.study.sources import StudyDataset, StudyModel
 

@@ -5,13 +5,11 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from visual_depth import tasks
-from visual_depth.spec.entries import Dataset
-from visual_depth.store.atomic import atomic
-from visual_depth.store.fingerprints import cache_folder, stamp
-from visual_depth.store.parquet import digest_of
-from visual_depth.tasks.sources import local_tables, survey
-from visual_depth.tasks.survey import Survey
+from visual_depth import data
+from visual_depth.config.entries import Dataset
+from visual_depth.data.sources import local_tables, survey
+from visual_depth.data.survey import Survey
+from visual_depth.files import atomic, cache_folder, digest_of, stamp
 
 LARGE_BYTES = 10_000_000
 
@@ -21,7 +19,7 @@ def remembered_survey(dataset: Dataset, seed: int) -> Survey:
     if sum(table.stat().st_size for table in tables) < LARGE_BYTES:
         return survey(dataset, seed)
     # Other readers may understand the same table otherwise.
-    readers = sorted(Path(tasks.__file__).parent.rglob("*.py"))
+    readers = sorted(Path(data.__file__).parent.rglob("*.py"))
     key = digest_of([dataset.model_dump(), seed, *map(stamp, (*tables, *readers))])
     memo, stored = cache_folder() / f"survey-{key}.json", TypeAdapter(Survey)
     with suppress(OSError, ValueError):

@@ -10,21 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from visual_depth.engine.encoder import FLOPS_KEY
-from visual_depth.engine.generate import replies_to
-from visual_depth.engine.loading import load_model
-from visual_depth.engine.meter import timed
-from visual_depth.engine.vlm import VLM
+from visual_depth.backends.engine.encoder import FLOPS_KEY
+from visual_depth.backends.engine.generate import replies_to
+from visual_depth.backends.engine.instruments import timed
+from visual_depth.backends.engine.loading import load_model
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.data.sample import Sample
+from visual_depth.data.sources import read_samples
 from visual_depth.experiments.cases import plain_turn
 from visual_depth.methods.method import Method
+from visual_depth.requests import Greedy, Request
 from visual_depth.spec.jobs import Costing, Distilling, Generating, OnModel, Pricing, Shard
-from visual_depth.spec.requests import Request
-from visual_depth.spec.strategies import Greedy
 from visual_depth.store.job import Job
 from visual_depth.study.plan import Planned
 from visual_depth.study.stock import Foresight
-from visual_depth.tasks.sample import Sample
-from visual_depth.tasks.sources import read_samples
 
 # Each batch is tried only if the one before took under QUICK seconds. So a GPU is timed on a batch that fills it.
 BATCHES, QUICK = (1, 4, 16), 1.5

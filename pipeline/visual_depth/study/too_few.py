@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from visual_depth.stats.promise import Promise, fewest_images
 from visual_depth.study.study import Pair, Study
-from visual_depth.verdicts.retention import Promise
-from visual_depth.verdicts.sample_size import fewest_images
 from visual_depth.verdicts.settings_tried import series_of
 
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from visual_depth.spec.names import ANY_ENGINE, OUR_RUNTIME
+from visual_depth.names import ANY_ENGINE, OUR_RUNTIME
+from visual_depth.stats.promise import Promise, Totals, outlook_for, samples_needed, shares_kept, walk
 from visual_depth.store.parquet import Row
-from visual_depth.verdicts.retention import Promise, Totals, shares_kept, walk
-from visual_depth.verdicts.sample_size import outlook_for, samples_needed
 
 # A smaller share of the time cannot be told from the noise of a short timing.
 LEAST_LATENCY_SAVED = 0.05

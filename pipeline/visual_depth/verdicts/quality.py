@@ -8,9 +8,9 @@ from typing import Any
 import polars as pl
 
 from visual_depth.errors import InputError
-from visual_depth.measures.weights import SUMS, UNWEIGHTED
-from visual_depth.verdicts.metric import KEY, is_own, own_score
-from visual_depth.verdicts.retention import Totals
+from visual_depth.scoring.metric import KEY, is_own, own_score
+from visual_depth.stats.promise import Totals
+from visual_depth.stats.weights import SUMS, UNWEIGHTED
 
 KEYS = ("stage", "sample", "image", *UNWEIGHTED, "control", "adapted")
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import polars as pl
 
-from visual_depth.measures.weights import UNKNOWN_SIZES, weighted_mean
-from visual_depth.spec.names import ALL_TASKS
-from visual_depth.spec.settings import Recommendation
+from visual_depth.config.sections import Recommendation
+from visual_depth.names import ALL_TASKS
+from visual_depth.scoring.metric import metric_for
+from visual_depth.stats.promise import Promise, Retention, Totals, assess, outlook_for, samples_needed
+from visual_depth.stats.weights import UNKNOWN_SIZES, weighted_mean
 from visual_depth.store.parquet import Row
-from visual_depth.verdicts.metric import metric_for
 from visual_depth.verdicts.quality import quality_of
-from visual_depth.verdicts.retention import Promise, Retention, Totals, assess
-from visual_depth.verdicts.sample_size import outlook_for, samples_needed
 from visual_depth.verdicts.savings import SAVINGS, savings
 
 VTW_FIRST_CUT = 5

@@ -7,14 +7,14 @@ from typing import Any
 
 import polars as pl
 
-from visual_depth.measures.weights import UNKNOWN_SIZES
-from visual_depth.spec.names import ANY_ENGINE, BASE, OUR_RUNTIME
-from visual_depth.spec.settings import Recommendation
+from visual_depth.config.sections import Recommendation
+from visual_depth.names import ANY_ENGINE, BASE, OUR_RUNTIME
+from visual_depth.scoring.metric import metric_for
+from visual_depth.stats.promise import Promise
+from visual_depth.stats.weights import UNKNOWN_SIZES
 from visual_depth.store.parquet import Row
 from visual_depth.verdicts.best_setting import UNCONFIRMED, Setting, best_settings, change_nothing
-from visual_depth.verdicts.metric import metric_for
 from visual_depth.verdicts.quality import quality_of
-from visual_depth.verdicts.retention import Promise
 
 
 def best_rows(

@@ -1,0 +1,73 @@
+"""A model's stock language decoder, taken apart so that we can run the loop over its layers."""
+
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from torch import Tensor
+
+from visual_depth.backends.engine.attention import Attend
+from visual_depth.families.family import Family
+from visual_depth.families.flops import DecoderShape
+
+Rotary = tuple[Tensor, Tensor]
+
+
+class Projections(NamedTuple):
+    """As a layer hands them to attention, normed and rotated: each [rows, heads, tokens, head width]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float
+
+
+class _Projected(Exception):
+    """Ends a layer's forward pass at its attention."""
+
+
+class Decoder:
+    def __init__(self, model: Any, family: Family) -> None:
+        self.module = family.decoder(model)
+        config = self.module.config
+        self.shape = DecoderShape.of(config)
+        self.layers = list(self.module.layers)
+        self.layer_types: list[str] = getattr(config, "layer_types", None) or [""] * len(self.layers)
+        self.windows = self.shape.windows
+        self.images_attend_both_ways = family.images_attend_both_ways
+        self.embedding = self.module.get_input_embeddings()
+        self.head = model.get_output_embeddings()
+        self._family = family
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.embedding(token_ids.to(self.embedding.weight.device))
+
+    def rotary(self, layer: int, hidden: Tensor, positions: Tensor) -> Rotary:
+        """For `positions` of [rows, tokens, axes]."""
+        return self._family.rotary(self.module, layer, hidden, positions.to(hidden.device))
+
+    def run_layer(self, layer: int, hidden: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
+        """From state `layer` to state `layer + 1`."""
+        return self.layers[layer](hidden, position_embeddings=rotary, attend=attend)
+
+    def project(self, layer: int, hidden: Tensor, positions: Tensor, queries: bool) -> Projections:
+        """The start of a layer, for one row of tokens. Unless `queries` are wanted, zeros stand in for them.
+
+        The stock layer does the work, since families differ in their norms and their rotation.
+        """
+        found = []
+
+        def stop(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            found.append(Projections(query, key, value, scale))
+            raise _Projected
+
+        def zeros(rows: Tensor) -> Tensor:
+            return rows.new_zeros(*rows.shape[:-1], self.shape.query_width)
+
+        skipping = nullcontext() if queries else patch.object(self.layers[layer].self_attn.q_proj, "forward", zeros)
+        with skipping, suppress(_Projected):
+            self.run_layer(layer, hidden[None], self.rotary(layer, hidden[None], positions[None]), stop)
+        return found[0]
+
+    def logits(self, last_state: Tensor) -> Tensor:
+        return self.head(self.module.norm(last_state))

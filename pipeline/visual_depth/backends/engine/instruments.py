@@ -1,0 +1,69 @@
+"""Counting the operations that torch runs, timing them, and noticing an overflow."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from visual_depth.errors import InputError
+
+
+def count_flops(work: Callable[[], object]) -> int:
+    with flop_counter() as counter:
+        work()
+    return counter.get_total_flops()
+
+
+def flop_counter() -> FlopCounterMode:
+    """Torch's counter, which is told here about the kernels that it does not know."""
+    formulas: dict[Any, Any] = {
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
+        torch.ops.aten._grouped_mm: _expert_flops,
+    }
+    if torch.backends.mkldnn.is_available():
+        formulas[torch.ops.mkldnn._linear_pointwise] = _linear_flops
+    return FlopCounterMode(display=False, custom_mapping=formulas)
+
+
+def _attention_flops(query: torch.Size, key: torch.Size, *_: Any, **__: Any) -> int:
+    return 4 * query.numel() * key[2]
+
+
+def _linear_flops(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * rows.numel() * weight[0]
+
+
+def _expert_flops(rows: torch.Size, weights: torch.Size, *_: Any, **__: Any) -> int:
+    """Each row meets one of the [experts, inputs, outputs] weights."""
+    return 2 * rows.numel() * weights[-1]
+
+
+def check_finite(values: Tensor, what: str) -> None:
+    if not values.isfinite().all():
+        dtype = str(values.dtype).removeprefix("torch.")
+        advice = (
+            "this model overflows float16, so set its `dtype` to bfloat16 or float32"
+            if dtype == "float16"
+            else "the weights of the model or its adapter may be damaged"
+        )
+        raise InputError(f"{what} are not finite in {dtype}: {advice}")
+
+
+Result = TypeVar("Result")
+
+
+def timed(work: Callable[[], Result]) -> tuple[Result, float]:
+    """The result, and the milliseconds that it took."""
+    _wait_for_gpus()
+    start = time.perf_counter()
+    result = work()
+    _wait_for_gpus()
+    return result, 1000 * (time.perf_counter() - start)
+
+
+def _wait_for_gpus() -> None:
+    for gpu in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        torch.cuda.synchronize(gpu)

@@ -1,0 +1,73 @@
+"""Loading a checkpoint into the engine."""
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+import torch
+
+from visual_depth.backends.engine.processing import load_processor
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.backends.engine.weights import compute_in, nf4, read_weights
+from visual_depth.errors import InputError
+from visual_depth.families.checkpoint import locate, read_config
+from visual_depth.families.registry import check_quantization, family_of
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load_model(
+    source: str | PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: str = "auto",
+    device: str = "auto",
+    processor: Mapping[str, Any] | None = None,
+    memory_gb: float | None = None,
+    quantization: str | None = None,
+    base_revision: str | None = None,
+) -> VLM:
+    """Loads a Hub id or a local folder. The arguments mean what they do in a model's config entry.
+
+    `base_revision` pins the Hub model that a peft adapter was trained on.
+    """
+    source = str(source)
+    on_gpu = _uses_gpu(device)
+    if dtype == "auto":
+        dtype = "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    if dtype not in DTYPES:
+        raise InputError(f"dtype '{dtype}' is not one of auto, {', '.join(DTYPES)}")
+    config = read_config(source, revision)
+    family = family_of(config, source)  # These two refuse before any weights are downloaded.
+    check_quantization(config, quantization, source)
+
+    checkpoint = locate(source, revision, base_revision)
+    loading = {"dtype": DTYPES[dtype], "device_map": "auto" if on_gpu else "cpu"}
+    if quantization and not config.get("quantization_config"):
+        loading["quantization_config"] = nf4(family, DTYPES[dtype])
+    try:
+        loaded_processor, image_options = load_processor(checkpoint.processor, processor or {})
+        model = read_weights(checkpoint.weights, source, **loading)
+    except OSError as error:
+        raise InputError(f"model '{source}' is incomplete: {error}") from None
+    if any(weight.is_meta for weight in model.parameters()):
+        raise InputError(f"model '{source}' does not fit this job's GPUs in {dtype}: give it more of them")
+    compute_in(model, DTYPES[dtype])
+    if checkpoint.adapter:
+        from visual_depth.backends.engine.merging import merge_adapter  # peft is slow to import.
+
+        merge_adapter(model, checkpoint.adapter)
+    # Asked again, now that the defaults which config.json leaves out are filled in.
+    family = family_of(model.config.to_dict(), source)
+    vlm = VLM(model, loaded_processor, family, image_options, int(memory_gb * 2**30) if memory_gb else None)
+    vlm.origin = {"source": source, "revision": revision, "base_revision": base_revision}
+    vlm.options = {"processor": dict(processor or {})} | ({"quantization": quantization} if quantization else {})
+    return vlm
+
+
+def _uses_gpu(device: str) -> bool:
+    if device not in ("auto", "cpu", "cuda"):
+        raise InputError(f"device '{device}' is not one of auto, cpu, cuda")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError("device is 'cuda', but torch finds no GPU here")
+    return device != "cpu" and torch.cuda.is_available()

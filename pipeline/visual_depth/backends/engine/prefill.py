@@ -1,0 +1,164 @@
+"""Prefill as a tree. Paths run through the layers together, and part at the first step in which they differ."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from visual_depth.backends.engine.cache import Block, PromptCache
+from visual_depth.backends.engine.decoder import Decoder
+from visual_depth.backends.engine.encoder import Prompt
+from visual_depth.backends.engine.guard import guarded
+from visual_depth.backends.engine.ragged import run_ragged
+from visual_depth.backends.engine.seen import Attended, Seen
+from visual_depth.families.flops import Trace
+from visual_depth.methods.method import Method, Step, steps_of
+from visual_depth.methods.tokens import Tokens
+
+# A layer takes about this many tokens at a time, which bounds the MLP's temporaries.
+TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
+
+
+@dataclass(frozen=True)
+class Path:
+    prompt: Prompt
+    method: Method
+
+
+@dataclass(frozen=True)
+class Node:
+    """The tokens that some paths have in common."""
+
+    prompt: Prompt
+    tokens: Tokens
+    waiting: Mapping[int, tuple[Step, ...]]  # For each of those paths, by number, the steps that it has yet to take.
+    earlier: Mapping[int, Tokens] = field(default_factory=dict)
+    attended: Attended | None = None
+
+    def steps_due(self, state: int) -> bool:
+        return any(steps and steps[0].after == state for steps in self.waiting.values())
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    paths: Sequence[Path]
+    last_states: list[Tensor]  # For each path: [tokens, width].
+    cache: PromptCache
+    counts: np.ndarray  # [paths, keys and queries and image tokens, layers]
+    scoring_flops: np.ndarray | None  # For each path.
+
+    def trace(self, path: int) -> Trace:
+        assert self.scoring_flops is not None, "the prefill was not traced"
+        keys, queries, images = self.counts[path].tolist()
+        return Trace(keys, queries, images, self.paths[path].prompt.vision_flops, int(self.scoring_flops[path]))
+
+
+def prefill(
+    decoder: Decoder, paths: Sequence[Path], *, decoding: bool = True, recompute: bool = False, traced: bool = False
+) -> Prefilled:
+    """Keys and values are kept only for `decoding`. `recompute` saves memory in training.
+
+    If it is `traced`, the steps' FLOPs are counted, which takes time that a latency must not include.
+    """
+    layers = len(decoder.layers)
+    steps = {method: steps_of(method, layers) for method in dict.fromkeys(path.method for path in paths)}
+    roots: dict[Prompt, dict[int, tuple[Step, ...]]] = defaultdict(dict)
+    for number, path in enumerate(paths):
+        roots[path.prompt][number] = steps[path.method]
+    nodes = [Node(prompt, prompt.tokens, waiting) for prompt, waiting in roots.items()]
+    cache, counts = PromptCache(layers, len(paths)), np.zeros((len(paths), 3, layers), np.int64)
+    scoring = np.array([_tower_scoring(path.prompt, steps[path.method]) for path in paths]) if traced else None
+
+    for layer in range(layers):
+        parted = [branch for node in nodes for branch in _branches(decoder, paths, scoring, node, layer)]
+        nodes = []
+        for bucket in _buckets(parted):
+            block = Block([(node.tokens.order, len(node.prompt.tokens)) for node in bucket]) if decoding else None
+            nodes += _run_layer(decoder, layer, bucket, block, recompute)
+            if block:
+                cache.add(layer, block, [list(node.waiting) for node in bucket])
+        for node in parted:
+            own = node.tokens
+            counts[list(node.waiting), :, layer] = len(own), int((~own.frozen).sum()), int(own.is_image.sum())
+
+    ends = (branch for node in nodes for branch in _branches(decoder, paths, scoring, node, layers))
+    last_states = {path: end.tokens.states for end in ends for path in end.waiting}
+    return Prefilled(paths, [last_states[path] for path in range(len(paths))], cache, counts, scoring)
+
+
+def _tower_scoring(prompt: Prompt, steps: Sequence[Step]) -> int:
+    return prompt.tower_attention.flops if prompt.tower_attention and any(step.reads_tower for step in steps) else 0
+
+
+def _branches(
+    decoder: Decoder, paths: Sequence[Path], scoring: np.ndarray | None, node: Node, state: int
+) -> list[Node]:
+    """`node` after the steps due at `state`. Each distinct step is taken once, and added to its paths' `scoring`."""
+    if state not in node.earlier and any(state in step.reads for steps in node.waiting.values() for step in steps):
+        node = replace(node, earlier={**node.earlier, state: node.tokens})
+    if not node.steps_due(state):
+        return [node]
+    staying, branches = {}, []
+    leaving: dict[Step, dict[int, tuple[Step, ...]]] = defaultdict(dict)
+    for path, steps in node.waiting.items():
+        if steps and steps[0].after == state:
+            leaving[steps[0]][path] = steps[1:]
+        else:
+            staying[path] = steps
+    for step, waiting in leaving.items():
+        asked, taught = node.prompt.split(node.tokens)
+        seen = Seen(step, decoder, node.prompt, asked, node.attended, node.earlier)
+        # Here tokens leave. Rows that a step does not return are never computed again.
+        left, flops = guarded(step, asked, seen, paths[next(iter(waiting))].method, counted=scoring is not None)
+        if scoring is not None:
+            scoring[list(waiting)] += flops
+        tokens = node.tokens if left is asked else Tokens.joined([left, taught]) if taught else left
+        for branch in _branches(decoder, paths, scoring, replace(node, tokens=tokens, waiting=waiting), state):
+            if branch.tokens is node.tokens:
+                staying |= branch.waiting
+            else:
+                branches.append(branch)
+    return [replace(node, waiting=staying), *branches] if staying else branches
+
+
+def _buckets(nodes: Sequence[Node]) -> Iterator[list[Node]]:
+    """Nodes alike enough to be padded together: in length, and in whether several paths will decode from each."""
+    bucket: list[Node] = []
+    for node in sorted(nodes, key=lambda node: (len(node.waiting) > 1, len(node.tokens))):
+        if bucket and (
+            len(node.tokens) > 1.25 * len(bucket[0].tokens) + 16
+            or (len(node.waiting) > 1) != (len(bucket[0].waiting) > 1)
+        ):
+            yield bucket
+            bucket = []
+        bucket.append(node)
+    yield bucket
+
+
+def _run_layer(
+    decoder: Decoder, layer: int, bucket: Sequence[Node], block: Block | None, recompute: bool
+) -> Iterator[Node]:
+    longest = bucket[-1].tokens
+    at_once = max(1, TOKENS_AT_ONCE[longest.states.device.type] // len(longest))
+    for start in range(0, len(bucket), at_once):
+        nodes = bucket[start : start + at_once]
+        output = run_ragged(decoder, layer, [node.tokens for node in nodes], recompute)
+        if block:
+            block.fill(start, output.block)
+        for row, (node, states) in enumerate(zip(nodes, output.states, strict=True)):
+            tokens, attended = node.tokens.replace(states=states), None
+            if tokens.late.shape[1]:
+                tokens = tokens.replace(states=states + tokens.late[:, 0].to(states.device), late=tokens.late[:, 1:])
+            if node.steps_due(layer + 1):
+                asked = len(tokens) - node.prompt.taught
+                last_query = output.queries[row, :, asked - int(tokens.frozen.sum()) - 1] * output.scale
+                attended = Attended(tokens.order[:asked], output.block.keys[row, :, :asked], last_query)
+            yield Node(node.prompt, tokens, node.waiting, node.earlier, attended)
+
+
+def first_logits(decoder: Decoder, prefilled: Prefilled) -> Tensor:
+    """Of each path's first new token."""
+    return decoder.logits(torch.stack([states[-1] for states in prefilled.last_states]))

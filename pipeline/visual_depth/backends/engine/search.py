@@ -1,0 +1,52 @@
+"""The decoding loop. The rows of all requests advance as one batch, which finished ones leave."""
+
+from collections.abc import Sequence
+from itertools import count, islice
+
+import numpy as np
+from torch import Tensor
+
+from visual_depth.backends.engine.candidates import candidates
+from visual_depth.backends.engine.decode import DecodingBatch, Logits, Move
+from visual_depth.backends.engine.decoder import Decoder
+from visual_depth.backends.engine.prefill import Prefilled
+from visual_depth.backends.engine.writers import Writers, rows_of
+from visual_depth.requests import Parts, Strategy
+
+
+def search(
+    decoder: Decoder,
+    writers: Writers,
+    prefilled: Prefilled,
+    first_logits: Tensor,
+    asked: Sequence[tuple[int, Strategy]],
+) -> list[Parts]:
+    """The reply for each (number of a path, strategy)."""
+    live = {number: writers.start(strategy) for number, (_, strategy) in enumerate(asked)}
+    replies: list[Parts] = [[] for _ in asked]
+    logits = Logits(first_logits, np.array([path for path, strategy in asked for _ in range(rows_of(strategy))]))
+    first_row: dict[int, int] = {}
+    path_of_row: list[int] = []
+    for step in count():
+        strategies = [asked[number][1] for number in live for _ in range(rows_of(asked[number][1]))]
+        offered, moves = iter(candidates(logits, strategies, step, len(writers.end_tokens))), list[Move]()
+        for number, writer in list(live.items()):
+            path, strategy = asked[number]
+            try:
+                going_on = writer.send(list(islice(offered, rows_of(strategy))))
+            except StopIteration as finished:
+                replies[number] = finished.value
+                del live[number]
+                continue
+            if not step:  # Only what outlives its first token gets rows in the batch.
+                first_row[number] = len(path_of_row)
+                path_of_row += [path] * rows_of(strategy)
+            first = first_row[number]
+            moves += [Move(first + row, first + parent, token) for row, (parent, token) in enumerate(going_on)]
+        if not live:
+            break
+        if not step:
+            steps = max(map(writers.longest, {asked[number][1] for number in live})) - 1
+            batch = DecodingBatch(decoder, prefilled, path_of_row, steps)
+        logits = batch.advance(moves)
+    return replies

@@ -1,0 +1,133 @@
+"""What a step may look at besides the tokens themselves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from visual_depth.backends.engine.decoder import Decoder
+from visual_depth.backends.engine.encoder import Prompt
+from visual_depth.backends.engine.tower import TowerAttention
+from visual_depth.families.flops import DecoderShape
+from visual_depth.methods.method import Step
+from visual_depth.methods.tokens import Tokens
+
+
+class Attended(NamedTuple):
+    """One prompt's part in a layer's attention."""
+
+    order: Tensor
+    keys: Tensor  # [key heads, tokens, head width]
+    last_query: Tensor  # [heads, head width], scaled
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a score or a step may look at besides the tokens.
+
+    Each answer has a row for each token that is present. It comes from the method's own pass, and not from base's.
+    """
+
+    _step: Step
+    _decoder: Decoder
+    _prompt: Prompt
+    _tokens: Tokens
+    _attended: Attended | None
+    _earlier: Mapping[int, Tokens]
+
+    @property
+    def after(self) -> int:
+        """How many layers have run."""
+        return self._step.after
+
+    @property
+    def shape(self) -> DecoderShape:
+        return self._decoder.shape
+
+    @property
+    def image_tokens(self) -> int:
+        """How many image tokens the prompt started with."""
+        return self._prompt.image_tokens
+
+    def attention(self) -> Tensor:
+        """The weight that the prompt's last token gave each token in the layer just run, averaged over heads."""
+        return self._weights(self._last_layer, self.after - 1)
+
+    def next_attention(self) -> Tensor:
+        """The last token's attention in the layer to come. It costs that layer's keys and values once more."""
+        if self.after == self.shape.layers:
+            raise ValueError("no layer follows the last one")
+        states, positions = self._tokens.states, self._tokens.positions
+        keys = self._decoder.project(self.after, states, positions, queries=False).key[0]
+        last = self._decoder.project(self.after, states[-1:], positions[-1:], queries=True)
+        return self._weights(Attended(self._tokens.order, keys, last.query[0, :, 0] * last.scale), self.after)
+
+    def keys(self) -> Tensor:
+        """The keys of the layer just run, after rotation: [tokens, key heads, head width]."""
+        return self._present(self._last_layer.keys.transpose(0, 1), self._last_layer.order)
+
+    def final_norm(self, states: Tensor) -> Tensor:
+        """Passes `states` through the norm that follows the decoder's last layer."""
+        return self._decoder.module.norm(states).to(states.device)
+
+    def grid(self, tile: int) -> tuple[int, int]:
+        """The rows and columns that an image or tile started with."""
+        whole = self._prompt.tokens
+        cells = whole.cell[whole.image == tile].nan_to_num(1)
+        rows, columns = (0.5 / cells.amin(0)).round().long().tolist()
+        return rows, columns
+
+    def tower_attention(self) -> Tensor:
+        """The attention that each image token's patches got in the vision tower. The step must set `reads_tower`."""
+        return self._present(self._tower.weights, self._prompt.tokens.order)
+
+    def tower_keys(self) -> Tensor:
+        """The keys of each image token's patches in the vision tower, averaged over heads: [tokens, head width]."""
+        return self._present(self._tower.keys, self._prompt.tokens.order)
+
+    def state(self, after: int) -> Tensor:
+        """An earlier state, which the step must list in `reads`."""
+        self._check_read(after)
+        return self._present(self._earlier[after].states, self._earlier[after].order)
+
+    def donor_state(self, after: int) -> Tensor:
+        """Base's state for the same prompt with the donor's images. The step must list it in `reads`."""
+        self._check_read(after)
+        if after not in self._prompt.donor_states:
+            raise ValueError("it needs `donor` images")
+        return self._present(self._prompt.donor_states[after], self._prompt.tokens.order)
+
+    def _check_read(self, after: int) -> None:
+        """By the step's own word, or it would work only beside some other method that reads the same."""
+        if after not in self._step.reads or after > self.after:
+            raise ValueError(f"state {after} is not an earlier one among the step's `reads`")
+
+    @property
+    def _last_layer(self) -> Attended:
+        if self._attended is None:
+            raise ValueError("no layer has run yet, so there is no attention to read")
+        return self._attended
+
+    @property
+    def _tower(self) -> TowerAttention:
+        if not self._step.reads_tower:
+            raise ValueError("a step that reads the tower's attention sets `reads_tower = True`")
+        if not self._prompt.image_tokens:
+            nothing = torch.zeros(len(self._prompt.tokens), 1)
+            return TowerAttention(nothing[:, 0], nothing, 0)
+        if self._prompt.tower_attention is None:
+            raise ValueError("the prompt was encoded without the tower's attention")
+        return self._prompt.tower_attention
+
+    def _weights(self, attended: Attended, layer: int) -> Tensor:
+        order, keys, query = attended
+        scores = query.unflatten(0, (len(keys), -1)).float() @ keys.float().mT
+        if (window := self._decoder.windows[layer]) is not None:
+            scores = scores.masked_fill((order[-1] - order >= window).to(scores.device), -torch.inf)
+        return self._present(scores.softmax(-1).mean((0, 1)), order)
+
+    def _present(self, rows: Tensor, order: Tensor) -> Tensor:
+        """A copy, so that a step cannot change what other methods read."""
+        return rows[torch.searchsorted(order, self._tokens.order)].to(self._tokens.states.device)

@@ -1,0 +1,175 @@
+"""Holds the engine against the stock model, on the checkpoint and transformers release actually in use.
+
+Rounding grows from layer to layer, until in bfloat16 it hides a real fault. So the engine's values are recorded, and
+the stock model goes on from each of them once it is compared. Every layer is then judged on the same input.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from dataclasses import replace
+from functools import wraps
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from visual_depth.backends.engine.attention import without_cudnn
+from visual_depth.backends.engine.chat import Inputs
+from visual_depth.backends.engine.instruments import check_finite
+from visual_depth.backends.engine.prefill import Path
+from visual_depth.backends.engine.recording import Place, Recording, record, watching
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.errors import InputError
+from visual_depth.methods.cuts import Cut
+from visual_depth.requests import Turn
+
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}
+# So many tokens are decoded, and as many at the prompt's end are judged apart, since they look back the farthest.
+FEW = 8
+# Early, so that features are still waiting to be added and most layers run without the image.
+CUT = 1
+# A prompt is lengthened to pass a sliding window, unless that is longer than this.
+LONGEST_WINDOW = 4096
+FILLER = " Then say what else there is, from left to right."
+
+
+class Difference(NamedTuple):
+    size: float
+    """The length of a token's difference as a share of its stock value's, averaged over the `tokens`."""
+    place: Place
+    tokens: str
+    run: str
+
+    def __str__(self) -> str:
+        return f"{self.size:.2g} in {self.place}, for the {self.tokens} of {self.run}"
+
+
+class Run(NamedTuple):
+    name: str
+    inputs: Inputs
+    cut: int
+
+
+def check(vlm: VLM, turn: Turn, model_name: str = "this model") -> Difference:
+    """The largest difference. One beyond the tolerance is an error, which names the earliest such place."""
+    found, dtype = differences(vlm, turn), vlm.model.dtype
+    if failed := [each for each in found if not each.size <= TOLERANCES[dtype]]:
+        raise InputError(
+            f"self-check failed for {model_name} on {turn.name or 'the prompt'}: the engine differs from the stock "
+            f"model by {failed[0]}, and {str(dtype).removeprefix('torch.')} allows {TOLERANCES[dtype]}. "
+            "This checkpoint or transformers release is not run correctly"
+        )
+    return max(found)
+
+
+def differences(vlm: VLM, turn: Turn) -> list[Difference]:
+    """In the order of depth. The turn runs uncut and cut, in one batch with a text that pads the cut's row."""
+    windows = [window for window in vlm.decoder.windows if window and window <= LONGEST_WINDOW]
+    own = _lengthened(vlm, vlm.chat(turn), min(max(windows, default=0) + 2 * FEW, vlm.chat.context - FEW))
+    prompt = vlm.encoder(own)
+    text = _lengthened(vlm, vlm.chat(replace(turn, images=())), prompt.text_tokens + FEW // 2)
+    runs = [
+        Run("the uncut prompt", own, vlm.layers),
+        Run(f"the prompt cut at {CUT}", own, CUT),
+        Run("the prompt without images", text, vlm.layers),
+    ]
+    paths = [Path(prompt if run.inputs is own else vlm.encoder(text), Cut(run.cut)) for run in runs]
+    fed = _filler(vlm, FEW)
+    found = []
+    with _one_tower_pass(vlm.model.model):
+        for run, recording in zip(runs, record(vlm.decoder, paths, fed), strict=True):
+            found += _against_stock(vlm, run, fed, recording)
+    return sorted(found, key=lambda each: each.place.rank())
+
+
+@torch.no_grad()
+def _against_stock(vlm: VLM, run: Run, fed: Sequence[int], ours: Recording) -> list[Difference]:
+    """One stock pass over the prompt and the `fed` tokens. It hides what the engine removes."""
+    inputs = _extended(run.inputs, fed)
+    is_image = inputs["input_ids"][0] == vlm.model.config.image_token_id
+    from_end = torch.arange(len(is_image), 0, -1)
+    groups = {
+        "image tokens": is_image,
+        "text tokens": ~is_image & (from_end > 2 * FEW),
+        "last tokens": ~is_image & (from_end > FEW) & (from_end <= 2 * FEW),
+        "decoded tokens": from_end <= FEW,
+    }
+    found: list[Difference] = []
+
+    def compare(place: Place, own: Tensor, stock: Tensor, present: Tensor) -> None:
+        sizes = ((own.float() - stock.float()).norm(dim=1) / stock.float().norm(dim=1).clamp(min=1e-20)).cpu()
+        for name, members in groups.items():
+            if members[present].any():
+                found.append(Difference(float(sizes[members[present]].mean()), place, name, run.name))
+
+    def steer(place: Place, stock: Tensor) -> Tensor:
+        present = ~is_image | (place.layers_before < run.cut) | (run.cut == vlm.layers)
+        own, steered = ours.values[place].to(stock), stock.clone()
+        compare(place, own, stock[0, present], present)
+        steered[0, present] = own
+        return steered
+
+    check_finite(ours.logits, "the logits")
+    with watching(vlm.decoder, steer), _hiding(vlm.decoder.layers[run.cut :], is_image), without_cudnn():
+        output = vlm.model(**vlm.encoder.on_device(inputs), use_cache=False, logits_to_keep=len(ours.logits))
+    # Only the differences among a token's logits matter.
+    own, stock = (each.float().cpu() for each in (ours.logits, output.logits[0]))
+    centre = stock.mean(1, keepdim=True)
+    compare(Place(vlm.layers, "logits"), own - centre, stock - centre, from_end <= len(own))
+    return found
+
+
+@contextmanager
+def _hiding(layers: Sequence[Any], hidden: Tensor) -> Iterator[None]:
+    """Narrows the stock model's own masks, so that its windows stay as it makes them."""
+
+    def narrow(_: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> tuple[tuple[Tensor], dict[str, Any]]:
+        itself = torch.eye(len(hidden), dtype=torch.bool, device=args[0].device)
+        mask = torch.ones_like(itself).tril() if kwargs["attention_mask"] is None else kwargs["attention_mask"][0, 0]
+        mask = mask.to(itself.device) & (itself | ~hidden.to(itself.device))
+        return args, kwargs | {"attention_mask": mask[None, None]}
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(narrow, with_kwargs=True))
+        yield
+
+
+@contextmanager
+def _one_tower_pass(model: Any) -> Iterator[None]:
+    """The stock passes have the same images, and the tower can be most of their cost."""
+    see, kept = model.get_image_features, list[Any]()
+
+    @wraps(see)
+    def see_once(*args: Any, **kwargs: Any) -> Any:
+        if not kept:
+            kept.append(see(*args, **kwargs))
+        return copy(kept[0])
+
+    with patch.object(model, "get_image_features", see_once):
+        yield
+
+
+def _filler(vlm: VLM, count: int) -> list[int]:
+    return list(islice(cycle(vlm.processor.tokenizer.encode(FILLER, add_special_tokens=False)), count))
+
+
+def _lengthened(vlm: VLM, inputs: Inputs, tokens: int) -> Inputs:
+    return _extended(inputs, _filler(vlm, max(0, tokens - inputs["input_ids"].shape[1])))
+
+
+def _extended(inputs: Inputs, token_ids: Sequence[int]) -> Inputs:
+    text = [0] * len(token_ids)
+    more = {
+        "input_ids": token_ids,
+        "attention_mask": [1] * len(text),
+        "token_type_ids": text,
+        "mm_token_type_ids": text,
+    }
+    return {
+        name: torch.cat([tensor, tensor.new_tensor([more[name]])], 1) if name in more else tensor
+        for name, tensor in inputs.items()
+    }

@@ -1,0 +1,117 @@
+"""Teaching an adapter to write under a method what base writes. The reply goes through the prefill of inference."""
+
+from __future__ import annotations
+
+import pathlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from visual_depth.backends.engine.chat import Inputs
+from visual_depth.backends.engine.decoder import Decoder
+from visual_depth.backends.engine.encoder import Prompt
+from visual_depth.backends.engine.prefill import Path, prefill
+from visual_depth.config.sections import Training
+from visual_depth.errors import InputError
+from visual_depth.files import atomic
+from visual_depth.methods.method import Method, reads_tower
+from visual_depth.requests import Turn
+
+if TYPE_CHECKING:
+    from visual_depth.backends.engine.vlm import VLM
+
+
+# For the method, and for base if that differs.
+ExampleInputs = tuple[Inputs, Inputs | None]
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: Prompt
+    target: list[int]  # Base's reply, with the end token if it wrote one.
+    # What base is given, where the method edits the images and so has a `prompt` of its own.
+    base_prompt: Prompt | None = None
+
+    @classmethod
+    def of(cls, vlm: VLM, method: Method, inputs: ExampleInputs, target: list[int]) -> Example:
+        own, base = inputs
+        return cls(vlm.encoder(own, reads_tower(method, vlm.layers)), target, vlm.encoder(base) if base else None)
+
+
+def example_inputs(vlm: VLM, method: Method, turn: Turn) -> ExampleInputs:
+    """The processor's part of `Example.of`, which may run in another thread."""
+    steps = method.image_steps()
+    return vlm.chat(turn, steps), vlm.chat(turn) if steps else None
+
+
+def target_logits(decoder: Decoder, examples: Sequence[Example], method: Method, recompute: bool = False) -> Tensor:
+    """The logits that predict each target token, example after example: [target tokens, vocabulary]."""
+    assert not method.image_steps() or all(each.base_prompt for each in examples), "make examples with Example.of"
+    fed = [decoder.embed(torch.tensor(example.target[:-1], dtype=torch.long)) for example in examples]
+    paths = [Path(example.prompt.followed_by(reply), method) for example, reply in zip(examples, fed, strict=True)]
+    last_states = prefill(decoder, paths, decoding=False, recompute=recompute).last_states
+    predicting = [states[-len(example.target) :] for states, example in zip(last_states, examples, strict=True)]
+    return decoder.logits(torch.cat(predicting))
+
+
+MAX_GRADIENT_NORM = 1.0
+
+
+class Distiller:
+    def __init__(self, decoder: Decoder, adapted: Any, method: Method, settings: Training, seed: int) -> None:
+        self.losses: list[float] = []
+        self._decoder, self._adapted = decoder, adapted.train()
+        self._method, self._settings, self._seed = method, settings, seed
+        self._weights = [weight for weight in adapted.parameters() if weight.requires_grad]
+        self._optimiser = torch.optim.AdamW(self._weights, lr=settings.learning_rate, weight_decay=0, fused=True)
+
+    def step(self, batch: Sequence[Example]) -> None:
+        # Dropout is seeded by step, so a resumed run needs no saved generator.
+        torch.manual_seed(hash((self._seed, len(self.losses))))
+        tokens, at_once = sum(len(example.target) for example in batch), self._settings.micro_batch_size
+        by_length = sorted(batch, key=lambda example: len(example.prompt.tokens) + len(example.target))
+        shares = []
+        for start in range(0, len(batch), at_once):
+            share = self._summed_loss(by_length[start : start + at_once]) / tokens
+            share.backward()
+            shares.append(share.detach())
+        loss = torch.stack(shares).sum()
+        norm = torch.nn.utils.clip_grad_norm_(self._weights, MAX_GRADIENT_NORM)
+        if not (loss.isfinite() and norm.isfinite()):
+            raise InputError(
+                f"the loss or its gradient is not finite at step {len(self.losses) + 1} of {self._method}: "
+                "lower recovery.learning_rate, or use bfloat16 or float32 in place of float16"
+            )
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        self.losses.append(float(loss))
+
+    def _summed_loss(self, examples: Sequence[Example]) -> Tensor:
+        base = self._base_log_probabilities(examples) if self._settings.loss == "kl" else None
+        logits = target_logits(self._decoder, examples, self._method, self._settings.gradient_checkpointing)
+        if base is not None:
+            return (base.exp() * (base - logits.float().log_softmax(-1))).sum()
+        targets = torch.tensor([token for example in examples for token in example.target])
+        return cross_entropy(logits.float(), targets.to(logits.device), reduction="sum")
+
+    def _base_log_probabilities(self, examples: Sequence[Example]) -> Tensor:
+        examples = [Example(each.base_prompt or each.prompt, each.target) for each in examples]
+        with self._adapted.disable_adapter(), torch.inference_mode():
+            logits = target_logits(self._decoder, examples, Method())
+        return logits.float().log_softmax(-1)
+
+    def save(self, path: pathlib.Path) -> None:
+        adapter = get_peft_model_state_dict(self._adapted, save_embedding_layers=False)
+        with atomic(path) as draft, draft.open("wb") as file:
+            torch.save({"adapter": adapter, "optimiser": self._optimiser.state_dict(), "losses": self.losses}, file)
+
+    def restore(self, path: pathlib.Path) -> None:
+        saved = torch.load(path, map_location="cpu")
+        set_peft_model_state_dict(self._adapted, saved["adapter"])
+        self._optimiser.load_state_dict(saved["optimiser"])
+        self.losses = saved["losses"]

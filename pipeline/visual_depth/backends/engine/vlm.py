@@ -1,0 +1,136 @@
+"""A loaded vision-language model, and what can be asked of it."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from visual_depth.backends.backend import Timing
+from visual_depth.backends.engine.attention import IMPLEMENTATION
+from visual_depth.backends.engine.calibration import layer_order
+from visual_depth.backends.engine.chat import Chat
+from visual_depth.backends.engine.decoder import Decoder
+from visual_depth.backends.engine.encoder import Encoder, Prompt
+from visual_depth.backends.engine.generate import generate, replies_to
+from visual_depth.backends.engine.meter import measure
+from visual_depth.backends.engine.states import base_states
+from visual_depth.backends.engine.weights import pack_linear_layers, some_signs
+from visual_depth.backends.engine.writers import Writers
+from visual_depth.families.family import Family
+from visual_depth.families.flops import ReplyFlops, Trace
+from visual_depth.methods.method import Method
+from visual_depth.requests import Greedy, Reply, Request, Turn
+from visual_depth.store.identity import Identity, pinned
+
+
+@dataclass(frozen=True)
+class States:
+    """The prompt's residual stream, each [layers + 1, tokens, width]. The last state is before the final norm."""
+
+    image: Tensor
+    text: Tensor
+
+
+class VLM:
+    """A loaded model, as `load_model` returns it.
+
+    `layers` is the depth of its decoder. `model` and `processor` are the transformers objects.
+    """
+
+    def __init__(
+        self, model: Any, processor: Any, family: Family, image_options: Mapping[str, Any], budget: int | None
+    ) -> None:
+        self.origin: Mapping[str, Any] = {}
+        self.options: Mapping[str, Any] = {}
+        self.model = model.eval().requires_grad_(False)
+        self.processor = processor
+        self.family = family
+        self.budget = budget
+        self.decoder = Decoder(model, family)
+        self.chat = Chat(processor, image_options, family, self.decoder.module.config.max_position_embeddings)
+        self.encoder = Encoder(model, family, self.decoder)
+        self.layers = len(self.decoder.layers)
+        self.signature = _signature(model)
+        ends = model.generation_config.eos_token_id
+        ends = processor.tokenizer.eos_token_id if ends is None else ends
+        self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends)
+        self.decoder.module.set_attn_implementation(IMPLEMENTATION)
+        pack_linear_layers(model)
+
+    def sweep(
+        self,
+        images: Sequence[Image],
+        prompt: str,
+        variants: Sequence[Method],
+        max_new_tokens: int = 32,
+        *,
+        donor: Sequence[Image] = (),
+    ) -> list[Reply]:
+        """Returns the greedy reply to one user turn under each setting in `variants`, in order.
+
+        A reply has `text`, which is stripped, and `token_ids`, without the end token. `donor` is the other images that
+        the control `wrong_donor` needs.
+        """
+        turn, greedy = Turn(tuple(images), prompt, donor=tuple(donor)), Greedy(max_new_tokens)
+        return replies_to(self, [Request(turn, method, greedy) for method in variants], keep_logits=True)
+
+    def layer_order(self, training_examples: Sequence[tuple[Sequence[Image], str]]) -> tuple[int, ...]:
+        """Returns the `order` that `ShortV` needs, from (images, prompt) pairs that you will not evaluate on."""
+        return layer_order(self, [Turn(tuple(images), prompt) for images, prompt in training_examples])
+
+    def states(self, images: Sequence[Image], prompt: str) -> States:
+        """Returns every state of the prompt, as `image` and `text`. Each has the shape [layers + 1, tokens, width]."""
+        return self.states_of(Turn(tuple(images), prompt))
+
+    @torch.inference_mode()
+    def states_of(self, turn: Turn) -> States:
+        prompt, every = self.encode(turn), range(self.layers + 1)
+        (states,) = base_states(self.decoder, [(prompt, every)])
+        stack, is_image = torch.stack([states[state].cpu() for state in every]), prompt.tokens.is_image
+        return States(stack[:, is_image], stack[:, ~is_image])
+
+    @cached_property
+    def identity(self) -> Identity:
+        return {**pinned(**self.origin), **self.loaded_as, "signature": self.signature}
+
+    @property
+    def loaded_as(self) -> Identity:
+        device = self.model.device
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+        return {**self.options, "dtype": str(self.model.dtype).removeprefix("torch."), "device": name}
+
+    def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
+        return generate(self, requests)
+
+    def flops(self, trace: Trace, new_tokens: int) -> ReplyFlops:
+        return self.decoder.shape.reply_flops(trace, new_tokens)
+
+    def cache_bytes(self, trace: Trace) -> int:
+        return 2 * self.decoder.shape.key_width * sum(trace.keys) * self.model.dtype.itemsize
+
+    def time(self, turn: Turn, methods: Iterable[Method]) -> dict[Method, Timing]:
+        costs = measure(self, turn, methods)
+        return {method: Timing(cost.vision_ms, cost.first_token_ms, cost.token_ms) for method, cost in costs.items()}
+
+    def encode(self, turn: Turn) -> Prompt:
+        return self.encoder(self.chat(turn))
+
+    @property
+    def writers(self) -> Writers:
+        return Writers(self.processor.tokenizer, self.end_tokens)
+
+    def text_of(self, token_ids: list[int]) -> str:
+        return self.processor.tokenizer.decode(token_ids, skip_special_tokens=True).strip()
+
+
+def _signature(model: Any) -> str:
+    """Tells models apart by a sample of every weight, wherever they are stored and in any dtype."""
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        digest.update(some_signs(weight, 64).to("cpu", torch.int8).numpy().tobytes())
+    return digest.hexdigest()[:20]

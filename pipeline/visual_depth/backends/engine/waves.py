@@ -1,0 +1,135 @@
+"""Packing requests into waves that fit the memory budget, with their images processed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import torch
+
+from visual_depth.backends.engine.chat import Inputs
+from visual_depth.backends.engine.decoder import Decoder
+from visual_depth.backends.engine.writers import rows_of
+from visual_depth.errors import InputError
+from visual_depth.methods.method import ImageStep, Method, steps_of
+from visual_depth.requests import Request, Turn
+
+if TYPE_CHECKING:
+    from visual_depth.backends.engine.vlm import VLM
+
+Item = TypeVar("Item")
+
+# A few hundred rows, beyond which a CPU gains nothing.
+CPU_BUDGET = 1 << 30
+SHARE_OF_FREE_GPU_MEMORY = 0.7
+
+
+@dataclass(frozen=True, eq=False)
+class Processed:
+    inputs: Inputs
+    donor: Inputs | None
+    image_tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return self.inputs["input_ids"].shape[1]
+
+
+class Entry(NamedTuple):
+    request: Request
+    processed: Processed
+
+
+def default_budget(decoder: Decoder) -> int:
+    gpus = {weight.device for weight in decoder.module.parameters() if weight.is_cuda}
+    if not gpus:
+        return CPU_BUDGET
+    free = min(
+        torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+        for gpu in gpus
+    )
+    return int(free * SHARE_OF_FREE_GPU_MEMORY)
+
+
+class Packer:
+    def __init__(self, vlm: VLM) -> None:
+        self.budget = vlm.budget or default_budget(vlm.decoder)
+        self._vlm = vlm
+        self._shape, self._value_bytes = vlm.decoder.shape, vlm.decoder.embedding.weight.element_size()
+
+    def waves(self, requests: Sequence[Request]) -> Iterator[list[Entry]]:
+        """A sample's requests stay together, since they share the most, unless they alone exceed the budget."""
+        samples: dict[Turn, list[Request]] = defaultdict(list)
+        for request in requests:
+            samples[request.reference or request.turn].append(request)
+        wave: list[Entry] = []
+        held: dict[object, int] = {}
+        total = 0
+        for sample in samples.values():
+            needs = [(entry, self._needs(entry)) for entry in self._processed(sample)]
+            whole = sum({key: size for _, own in needs for key, size in own.items()}.values())
+            for index, (entry, own) in enumerate(needs):
+                more = sum(size for key, size in own.items() if key not in held) if index else whole
+                if wave and total + more > self.budget:
+                    yield wave
+                    wave, held, total = [], {}, 0
+                wave.append(entry)
+                total += sum(size for key, size in own.items() if key not in held)
+                held |= own
+        if wave:
+            yield wave
+
+    def _processed(self, requests: Sequence[Request]) -> Iterator[Entry]:
+        vlm, done = self._vlm, dict[tuple[Turn, tuple[ImageStep, ...]], Processed]()
+        for request in requests:
+            turn, steps = key = request.turn, tuple(request.method.image_steps())
+            if key not in done:
+                longest = max(map(vlm.writers.longest, {each.strategy for each in requests if each.turn == turn}))
+                try:
+                    inputs = vlm.chat(turn, steps, longest)
+                except InputError as error:
+                    if not steps:
+                        raise
+                    raise InputError(f"{request.method}: {error}") from error
+                donor = vlm.chat.with_donor(turn, inputs, steps) if turn.donor else None
+                done[key] = Processed(
+                    inputs, donor, int((inputs["input_ids"] == vlm.model.config.image_token_id).sum())
+                )
+            yield Entry(request, done[key])
+
+    def _needs(self, entry: Entry) -> dict[object, int]:
+        """The bytes that it takes, keyed so that what requests share is counted once."""
+        (request, processed), shape = entry, self._shape
+        steps = self._vlm.writers.longest(request.strategy) - 1
+        row = shape.cached_values(steps, steps, 0) * self._value_bytes + 12 * shape.vocabulary
+        state = processed.tokens * shape.width * self._value_bytes
+        pixels = sum(part.nbytes for part in processed.inputs.values())
+        trunk = shape.cached_values(processed.tokens, processed.tokens, 0) * self._value_bytes + 3 * state + pixels
+        reads = {read for step in steps_of(request.method, shape.layers) for read in step.reads}
+        return {
+            processed: trunk * (2 if processed.donor else 1),
+            **{(processed, read): state * (2 if processed.donor else 1) for read in reads},
+            (processed, request.method): self._branch_values(processed, request.method) * self._value_bytes,
+            request: rows_of(request.strategy) * row,
+        }
+
+    def _branch_values(self, processed: Processed, method: Method) -> int:
+        """Its keys and values from its first step on, and its state, which is held twice within a layer."""
+        shape, images = self._shape, float(processed.image_tokens)
+        steps, lengths = steps_of(method, shape.layers), [0.0] * (shape.layers + 1)
+        for step in steps:
+            images *= step.share_left
+            lengths[step.after :] = [processed.tokens - processed.image_tokens + images] * len(lengths[step.after :])
+        return int(2 * shape.key_width * sum(lengths[:-1]) + 2 * shape.width * max(lengths))
+
+
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Makes the next item while the caller uses this one, so that a GPU does not wait for images to decode."""
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(next, items, None)
+        while (item := pending.result()) is not None:
+            pending = pool.submit(next, items, None)
+            yield item

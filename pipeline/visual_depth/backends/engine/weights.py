@@ -1,0 +1,120 @@
+"""A checkpoint's weights: reading them, holding them in four bits, and packing them for a CPU's kernels."""
+
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import AutoModelForImageTextToText, BitsAndBytesConfig
+
+from visual_depth.errors import InputError
+from visual_depth.families.family import Family
+
+# A mark in the names of the weights that found no place, and what it says of the checkpoint.
+CAUSES = {
+    ".lora_": "it holds an adapter that was not merged. Name the folder that peft's save_pretrained writes, with its "
+    "adapter_config.json, or save the model after merge_and_unload()",
+    "._orig_mod.": "it was saved from a compiled model, so its names have '_orig_mod.' in them. Save model._orig_mod",
+    ".module.": "it was saved from a data-parallel wrapper, so its names begin with 'module.'. Save model.module",
+    ".mm_projector.": "it has the original LLaVA layout. Use a converted checkpoint, such as those of llava-hf",
+}
+
+
+def read_weights(folder: Path, source: str, **options: Any) -> Any:
+    """The model. Its `unused_weights` names those of the checkpoint that it has no place for."""
+    try:
+        model, report = AutoModelForImageTextToText.from_pretrained(
+            folder, attn_implementation="sdpa", output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    except SafetensorError as error:
+        raise InputError(f"model '{source}' has a damaged weight file, perhaps copied in part: {error}") from None
+    if fault := _fault(report):
+        raise InputError(f"model '{source}' {fault}")
+    model.unused_weights = sorted(report["unexpected_keys"])
+    return model
+
+
+def some_of(names: Collection[str]) -> str:
+    return min(names) + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+
+
+def _fault(report: Mapping[str, Any]) -> str | None:
+    missing, unused = report["missing_keys"], report["unexpected_keys"]
+    if misshapen := report["mismatched_keys"]:
+        name, stored, expected = min(misshapen)
+        return (
+            f"has weights of the wrong shape: {name} is {list(stored)}, and its config.json implies {list(expected)}. "
+            "Likely cause: the config is another model's, or tokens were added after it was written"
+        )
+    if not missing:
+        return None
+    causes = [cause for mark, cause in CAUSES.items() if any(mark in f".{name}" for name in unused)]
+    other = f"it names its weights in another way, such as {min(unused)}" if unused else "only part of it was saved"
+    return f"lacks weights, which would be random: {some_of(missing)}. Likely cause: {causes[0] if causes else other}"
+
+
+def nf4(family: Family, dtype: torch.dtype) -> Any:
+    """QLoRA's settings, for the decoder's layers. The tower, the embeddings and the head keep their precision."""
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=[rf"(?!model\.{family.decoder_attribute}\.layers\.).*"],
+    )
+
+
+def is_quantised(module_or_weight: Any) -> bool:
+    return hasattr(module_or_weight, "quant_state")
+
+
+def some_signs(weight: Any, count: int) -> torch.Tensor:
+    """Of about `count` evenly spaced values. A byte holds two 4-bit codes, and NF4's code for zero is 7."""
+    flat = weight.data.flatten().view(torch.uint8) if is_quantised(weight) else weight.data.flatten()
+    sample = flat[:: max(1, len(flat) // count)]
+    return ((sample >> 4).short() - 7 if is_quantised(weight) else sample).sign()
+
+
+def compute_in(model: Any, dtype: torch.dtype) -> None:
+    """A checkpoint that is already quantised names a dtype of its own, which the self-check would not allow for."""
+    for module in filter(is_quantised, model.modules()):
+        module.compute_dtype = dtype
+        # On some CPUs bitsandbytes repacks a weight at its first use, for a bfloat16 kernel that passes no gradient.
+        module.support_avx512bf16_for_cpu = False
+
+
+# oneDNN picks the layout for a batch of about this many rows; it serves any other too.
+TYPICAL_ROWS = 32
+# In smaller layers the kernel's overhead outweighs its speed.
+FEWEST_WEIGHTS = 1 << 16
+
+
+class _PackedForward:
+    def __init__(self, linear: nn.Linear, fewest_rows: int) -> None:
+        self._linear = linear
+        self._fewest_values = fewest_rows * linear.in_features
+
+    @cached_property
+    def _packed(self) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(self._linear.weight, TYPICAL_ROWS)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        # Only the engine runs in inference mode. Training and the stock model keep torch's own kernel.
+        if torch.is_inference_mode_enabled() and rows.numel() >= self._fewest_values:
+            return torch.ops.mkldnn._linear_pointwise(rows, self._packed, self._linear.bias, "none", [], "")
+        return nn.Linear.forward(self._linear, rows)
+
+
+def pack_linear_layers(model: Any) -> None:
+    """Costs a second copy of the weights, so it is skipped when memory is short."""
+    suits = model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    if suits and 2 * model.get_memory_footprint() < psutil.virtual_memory().available:
+        # For a single row torch's own kernel, which is Intel's, is the faster one on Intel's CPUs.
+        fewest_rows = 2 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 1
+        for module in model.modules():
+            if type(module) is nn.Linear and module.weight.numel() >= FEWEST_WEIGHTS:
+                module.forward = _PackedForward(module, fewest_rows)  # type: ignore[method-assign, assignment]

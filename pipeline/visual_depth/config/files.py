@@ -1,0 +1,114 @@
+"""A whole study's config: reading a user's file, and the messages for one that is wrong."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from visual_depth.config import sections
+from visual_depth.config.entries import Dataset, Model
+from visual_depth.config.sections import MethodEntries, Section
+from visual_depth.errors import InputError
+
+
+class Config(Section):
+    results: str = "results"
+    """The output folder, relative to the working folder or absolute."""
+    seed: NonNegativeInt = 0
+    """The seed for drawing samples, for training, for sampled replies and for the intervals."""
+    shard_size: PositiveInt = 64
+    """How many samples one model job takes."""
+    models: Annotated[list[Model], Field(min_length=1)]
+    datasets: Annotated[list[Dataset], Field(min_length=1)]
+    methods: MethodEntries = None
+    """The [methods](methods.md) to compare: `auto`, or a list such as `[{use: FastV, share: [0.5, 0.25]}]`."""
+    geometry: sections.Geometry = sections.Geometry()
+    truncation: sections.Truncation = sections.Truncation()
+    substitution: sections.Substitution = sections.Substitution()
+    recovery: sections.Recovery = sections.Recovery()
+    decoding: sections.Decoding = sections.Decoding()
+    cost: sections.Cost = sections.Cost()
+    reasoning: sections.Reasoning = sections.Reasoning()
+    scoring: sections.Scoring = sections.Scoring()
+    recommendation: sections.Recommendation = sections.Recommendation()
+
+    @model_validator(mode="after")
+    def _usable_as_paths(self) -> Self:
+        for key, entries in (("models", self.models), ("datasets", self.datasets)):
+            name, count = Counter(entry.name.casefold() for entry in entries).most_common(1)[0]
+            if count > 1:
+                raise ValueError(f"{key}: {count} entries are named '{name}'")
+        if not self.results.strip() or set("{}") & set(self.results):
+            raise ValueError("results: name a folder, without { or }, which Snakemake reads as wildcards")
+        return self
+
+
+def json_schema() -> str:
+    schema = Config.model_json_schema()
+    del schema["required"]  # The demo's config fills in what a user's file leaves out.
+    for section in (schema, *schema["$defs"].values()):
+        section["additionalProperties"] = False
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(dialect | schema | {"title": "A study of visual-depth"}, indent=2)
+
+
+def parse_config(values: Mapping[str, Any], origin: str = "config") -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as invalid:
+        faults = "".join(f"\n  {_describe(error)}" for error in invalid.errors())
+        raise InputError(f"{origin}:{faults}") from None
+
+
+def _describe(error: Mapping[str, Any]) -> str:
+    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
+    cause = error["msg"].removeprefix("Value error, ")
+    if error["type"] not in ("value_error", "missing"):
+        cause += f", not {error['input']!r}"
+    return f"{where}: {cause}" if where else cause
+
+
+class _NoRepeatedKeys(yaml.SafeLoader):
+    """YAML would let the last of two equal keys win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            values = yaml.load(file, _NoRepeatedKeys)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: expected keys such as `models:` and `datasets:`")
+    return values
+
+
+_PACKAGE = Path(__file__).parents[1]
+BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parents[1]
+DEMO = BUNDLE / "config.yaml"
+PAPER = BUNDLE / "workflow" / "configs" / "paper.yaml"
+
+
+def load_config(path: Path | None) -> Config:
+    """A user's file laid over the demo's, whose sections hold nothing but the defaults."""
+    own = read_yaml(path or DEMO)
+    return parse_config(without_demo_methods(read_yaml(DEMO) | own, own), origin=str(path or DEMO))
+
+
+def without_demo_methods(merged: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Methods run only where the user's `own` file asks for them, so an older file does the work that it did."""
+    return {key: value for key, value in merged.items() if key != "methods" or key in own}

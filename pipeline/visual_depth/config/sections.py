@@ -1,0 +1,213 @@
+"""The config's sections, and the spellings that each of them accepts."""
+
+import math
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from visual_depth.errors import InputError, nearest
+from visual_depth.names import Task
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+OneOrMany = BeforeValidator(
+    lambda value: [part.strip() for part in str(value).split(",")] if isinstance(value, str | int) else value
+)
+
+
+def plain_key(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        values = {plain_key(key): value for key, value in given.items()}
+        unknown = [
+            f"unknown key '{key}'; the nearest valid key is '{nearest(key, cls.model_fields)}'"
+            for key in values
+            if key not in cls.model_fields
+        ]
+        if unknown:
+            raise ValueError("; ".join(unknown))
+        # A key left empty in YAML means its default.
+        return {key: value for key, value in values.items() if value is not None}
+
+
+def _parse_cut(cut: Any) -> int | str:
+    text = str(cut).replace(" ", "")
+    if re.fullmatch(r"\d+", text):
+        return int(text)
+    if re.fullmatch(r"\d+(\.\d+)?%", text) and float(text[:-1]) <= 100:
+        return text
+    raise ValueError(f"{cut!r} is neither a layer (12) nor a share of depth from '0%' to '100%'")
+
+
+def _parse_cuts(given: Any) -> str | list[int | str]:
+    cuts = given if isinstance(given, list | tuple) else str(given).split(",")
+    if [str(cut).strip().lower() for cut in cuts] == ["all"]:
+        return "all"
+    if not cuts:
+        raise ValueError("name at least one cut, or `all`")
+    return [_parse_cut(cut) for cut in cuts]
+
+
+Cuts = Annotated[str | list[int | str], BeforeValidator(_parse_cuts)]
+
+
+def resolve_cuts(cuts: Cuts, layers: int) -> list[int]:
+    """The distinct layers that `cuts` names, in order. Shares round half up."""
+    if cuts == "all":
+        return list(range(layers + 1))
+    resolved = {
+        cut if isinstance(cut, int) else math.floor(Fraction(cut[:-1]) * layers / 100 + Fraction(1, 2)) for cut in cuts
+    }
+    if max(resolved) > layers:
+        raise InputError(f"cut {max(resolved)} is beyond the model's depth of {layers} layers")
+    return sorted(resolved)
+
+
+def substitution_pairs(layers: int, step: int) -> list[tuple[int, int]]:
+    """Every (source, target) on a grid that always includes the last state."""
+    states = sorted({*range(0, layers, step), layers})
+    return [(source, target) for target in states for source in states if source < target]
+
+
+AUTO = "auto"
+# The key of an entry that, like `use`, is no parameter of its method.
+DISTIL = "distil"
+
+
+def _parse_entries(given: Any) -> list[dict[str, Any]] | None:
+    if given is False or given == []:
+        return None
+    if isinstance(given, str):
+        given = given.split(",")
+    return [_parse_entry(entry) for entry in (given if isinstance(given, list) else [given])]
+
+
+def _parse_entry(given: Any) -> dict[str, Any]:
+    entry = {"use": given} if isinstance(given, str) else given
+    if not isinstance(entry, Mapping) or not isinstance(entry.get("use"), str):
+        raise ValueError(
+            f"{given!r} is neither `auto`, a method's name nor an entry such as {{use: FastV, share: 0.5}}"
+        )
+    entry = {**entry, "use": AUTO if plain_key(entry["use"]) == AUTO else entry["use"].strip()}
+    if entry.get(DISTIL) is None:  # A key left empty means its default.
+        entry.pop(DISTIL, None)
+    elif not isinstance(entry[DISTIL], bool):
+        raise ValueError(f"`{DISTIL}` is true or false, not {entry[DISTIL]!r}")
+    if entry["use"] == AUTO and (others := entry.keys() - {"use", DISTIL}):
+        raise ValueError(f"`auto` takes no parameter such as '{min(map(str, others))}'")
+    return entry
+
+
+MethodEntries = Annotated[
+    list[dict[str, Any]] | None,
+    BeforeValidator(_parse_entries, json_schema_input_type=str | list[str | dict[str, Any]] | None),
+]
+
+
+Share = Annotated[float, Field(gt=0, le=1)]
+QUARTERS: Cuts = ["25%", "50%", "75%"]
+
+
+class Geometry(Section):
+    keep_activations: bool = True
+    """If false, each shard of activations is deleted once it is measured."""
+    tolerance: Share = 0.1
+    """A metric has stabilised once it stays within this share of its median over the remaining states."""
+
+
+class Truncation(Section):
+    cuts: Cuts = "all"
+    """`all`, or a list of layers (12) and shares of depth ("50%", rounded half up)."""
+
+
+class Substitution(Section):
+    step: PositiveInt = 4
+    """Every `step`-th state is a source and a target, and the last state always is."""
+    controls: bool = True
+    """Whether the controls `keep_last`, `keep_sink` and `wrong_donor` run on the grid too."""
+
+
+class Training(Section):
+    loss: Annotated[Literal["cross_entropy", "kl"], AnyCase] = "cross_entropy"
+    """`cross_entropy` trains on base's greedy tokens, and `kl` on base's whole distribution at those tokens."""
+    rank: PositiveInt = 16
+    """LoRA's rank."""
+    alpha: PositiveInt = 32
+    """LoRA's alpha."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """LoRA's dropout."""
+    learning_rate: PositiveFloat = 2e-4
+    """AdamW's learning rate, held constant."""
+    epochs: PositiveInt = 3
+    """Passes over the training samples."""
+    batch_size: PositiveInt = 8
+    """Samples per optimiser step."""
+    micro_batch_size: PositiveInt = 4
+    """Samples per forward pass; gradients accumulate up to `batch_size`."""
+    gradient_checkpointing: bool = False
+    """If true, each layer is computed again in the backward pass, which saves memory."""
+
+
+class Recovery(Training):
+    cuts: Cuts = QUARTERS
+    """One adapter is trained per cut, and one at cut 0 as a control. Decoding and cost use these cuts too."""
+    max_target_tokens: PositiveInt = 128
+    """An adapter is trained on at most this many tokens of each of base's replies."""
+
+
+class Decoding(Section):
+    repeats: PositiveInt = 3
+    """How often each strategy that samples is repeated, with another seed each time."""
+    beams: Annotated[int, Field(ge=2)] = 4
+    """The width of the beam search."""
+    top_p: Share = 0.9
+    """The probability mass that nucleus sampling draws from."""
+    top_k: PositiveInt = 50
+    """How many tokens top-k sampling draws from."""
+    temperature: PositiveFloat = 0.7
+    """The temperature of temperature sampling. The other strategies use 1."""
+
+
+class Cost(Section):
+    timed_samples: PositiveInt = 2
+    """How many samples latency is measured on."""
+
+
+class Reasoning(Section):
+    cuts: Cuts = QUARTERS
+    """The cuts at which chains are tried, written as for `truncation`."""
+    staged: bool = True
+    """If true, we write each section's opening tag. If false, the model writes the whole chain freely."""
+    section_tokens: PositiveInt = 32
+    """The most tokens that the summary, the caption and the reasoning may each take."""
+
+
+class Scoring(Section):
+    embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """The sentence-transformers model behind `semantic_similarity`: a Hub id or a folder."""
+
+
+class Recommendation(Section):
+    retain: Share = 0.95
+    """The share of base's quality that a cut or a setting must keep."""
+    confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
+    """How sure a confirmation is. At 0.95, a bad setting is confirmed at most 5% of the time."""
+    looks: Annotated[int, Field(ge=1, le=100)] = 1
+    """At how many sizes you may run the study, growing it until something is confirmed. Set it before the first run."""
+    minimise: Annotated[Literal["latency", "flops"], AnyCase] = "latency"
+    """Whether the best setting has the least `latency` or the least `flops`. Either way it must be faster than base."""
+    metric: str | dict[Annotated[Task, AnyCase], str] | None = None
+    """What quality is measured by: a metric, a `module:function` or a `file.py:function`, or one of these per task."""
+    vtw_threshold: PositiveFloat = 0.003
+    """The most `first_token_kl` that [VTW's rule](decisions.md#the-recommended-cut) allows a cut."""

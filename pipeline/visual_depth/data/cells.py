@@ -1,0 +1,68 @@
+"""What a table's cell holds: text, a list, an image."""
+
+import ast
+import base64
+import math
+import re
+from contextlib import suppress
+from typing import Any
+
+from visual_depth.data.rows import Row, parse_json
+from visual_depth.errors import InputError
+
+# How JPEG, PNG, GIF, WebP, TIFF and BMP files begin in base64. A file's name would have a dot.
+BASE64_IMAGE = re.compile(r"data:image/[\w.+-]+;base64,|(?=(?:/9j/|iVBOR|R0lGO|UklGR|SUkq|TU0A|Qk)[^.]{50})")
+PYTHON_STRING = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")\s*,?""")
+
+
+def text(cell: Any) -> str:
+    if isinstance(cell, list | dict | bytes):
+        raise InputError(f"expected text, not a {type(cell).__name__}: {repr(cell)[:60]}")
+    return "" if cell is None or (isinstance(cell, float) and math.isnan(cell)) else str(cell).strip()
+
+
+def first_filled(row: Row, *columns: str) -> Any:
+    return next((row[column] for column in columns if row.get(column) not in (None, "", [])), None)
+
+
+def items(cell: Any) -> list[Any]:
+    """A list, also one written out as JSON or by Python. Any other cell is a list of one."""
+    if isinstance(cell, str) and re.fullmatch(r"\s*\[.*\]\s*", cell, re.DOTALL):
+        with suppress(ValueError):
+            return list(parse_json(cell))
+        # NumPy prints ['a' 'b'], which Python would read as one string.
+        with suppress(ValueError, SyntaxError, TypeError):
+            return list(ast.literal_eval(PYTHON_STRING.sub(r"\1,", cell.strip())))
+    return cell if isinstance(cell, list) else [cell]
+
+
+def texts(cell: Any) -> tuple[str, ...]:
+    """Accepted answers. Written out, only a list of quoted texts is several: [2013, 2016] is one answer."""
+    several = not isinstance(cell, str) or re.match(r"\s*\[\s*['\"\]]", cell)
+    several = several or re.match(r"""\s*\[\s*\{\s*['"]answer""", cell)
+    return tuple(filter(None, map(_answer, items(cell) if several else [cell])))
+
+
+def _answer(item: Any) -> str:
+    """VQAv2's answers and Karpathy's captions are objects."""
+    fields = [name for name in ("answer", "caption", "raw", "text") if isinstance(item, dict) and name in item]
+    return text(item[fields[0]] if fields else item)
+
+
+def images(cell: Any) -> list[bytes | str]:
+    """Each image of a cell: its bytes if the table holds them, else the name that the table gives."""
+    return [image for image in map(_image, items(cell)) if image]
+
+
+def _image(item: Any) -> bytes | str:
+    if isinstance(item, dict):  # as `datasets` stores an image
+        item = item.get("bytes") or item.get("path")
+    if isinstance(item, bytes):
+        return item
+    name = text(item)
+    if not (prefix := BASE64_IMAGE.match(name)):
+        return name
+    try:
+        return base64.b64decode(name[prefix.end() :])
+    except ValueError as error:
+        raise InputError(f"the image is not valid base64: {error}") from None

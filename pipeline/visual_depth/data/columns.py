@@ -1,0 +1,157 @@
+"""Which of a table's columns holds what: as the config says, or else as the headers say."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import islice, takewhile
+from string import ascii_lowercase
+
+from visual_depth.config.entries import Dataset
+from visual_depth.data.rows import IMAGE_COLUMNS, Table, column_name
+from visual_depth.errors import InputError, nearest
+from visual_depth.names import Role
+
+HEADERS: dict[Role, tuple[str, ...]] = {
+    "id": ("id", "index"),
+    "hint": ("hint", "context"),
+    "question": ("question", "query"),
+    "choices": ("choices", "options"),
+    "answer": ("answer", "answers", "label"),
+    "caption": ("caption", "captions"),
+    "split": ("split",),
+    "subset": ("subset", "category", "sub_task", "subtask"),
+}
+# These count only where a table has none of the headers above.
+OTHER_QUESTIONS = ("question_text", "questions", "prompt", "instruction", "problem")
+OTHER_ANSWERS = ("correct_answer", "right_answer", "correct_option", "ground_truth", "groundtruth", "gt_answer", "gt")
+# Beside a `question`, these are as often some model's replies as the truth.
+REPLIES = ("output", "response", "completion", "target")
+OTHER_CAPTIONS = r"caption_?\d+|sentences"
+NUMBERED_IMAGE = re.compile(r"image(?:s|_?(\d+))?")
+
+
+@dataclass(frozen=True)
+class Columns:
+    headers: list[str]
+    roles: dict[Role, tuple[str, ...]]
+    """Of several headers for a text, a row's first filled one counts, unless the role is in `joined`."""
+    joined: frozenset[Role]
+    options: tuple[tuple[str, ...], ...]
+    """The headers of each option, where options have a column each."""
+
+    def __getitem__(self, role: Role) -> tuple[str, ...]:
+        return self.roles.get(role, ())
+
+    @property
+    def used(self) -> dict[Role, list[str]]:
+        roles = dict(self.roles)
+        roles["choices"] += tuple(name for names in self.options for name in names)
+        return {role: list(names) for role, names in roles.items() if names}
+
+    @property
+    def options_are_numbered(self) -> bool:
+        return bool(self.options) and self.options[0][0][-1].isdigit()
+
+
+def find_columns(table: Table, dataset: Dataset) -> Columns:
+    # A JSON row may leave out the keys that it does not use.
+    rows = (row for _, row in table.rows() if isinstance(row, dict))
+    first = islice(rows, None if "json" in table.name.lower().rpartition(".")[2] else 1)
+    headers = [name for name in dict.fromkeys(name for row in first for name in row) if name]
+    stated = {role: _stated(table, role, names or (), headers) for role, names in dataset.columns.items() if headers}
+    free = [name for name in headers if not any(name in names for names in stated.values())]
+    roles = {"image": image_columns(free), **{role: _present(names, free) for role, names in HEADERS.items()}} | stated
+    joined = {role for role, names in stated.items() if len(names) > 1}
+
+    def fall_back(role: Role, names: Sequence[str]) -> None:
+        if names and not roles[role] and role not in stated:
+            roles[role] = tuple(names)
+            joined.add(role)
+
+    if roles["question"] or not roles["caption"] or _present(OTHER_QUESTIONS, free):
+        fall_back("answer", _present(OTHER_ANSWERS, free)[:1])
+    if not _present(HEADERS["question"], free) and not roles["caption"]:
+        fall_back("answer", _present(REPLIES, free)[:1] if roles["question"] or _present(OTHER_QUESTIONS, free) else ())
+    # Beside a caption and a class `label`, a `prompt` is likelier what the picture was made from.
+    if set(roles["answer"]) - {"label"} or not roles["caption"]:
+        question = _present(OTHER_QUESTIONS, free)[:1]
+        fall_back("question", question + _present(["input"], free) if question == ("instruction",) else question)
+    fall_back("caption", [name for name in free if re.fullmatch(OTHER_CAPTIONS, name)])
+    if "text" in free and not roles["question"] and not roles["caption"] and (role := _text_role(table, roles, free)):
+        fall_back(role, ["text"])
+
+    options = () if "choices" in stated else _option_columns(free)
+    if "choices" in joined:
+        options, roles["choices"] = tuple((name,) for name in roles["choices"]), ()
+    columns = Columns(headers, roles, frozenset(joined), options)
+    if headers:
+        _check(table.name, columns, dataset)
+    return columns
+
+
+def image_columns(names: Iterable[str]) -> tuple[str, ...]:
+    """`image` and `image_1`, `image_2`, ...; a column such as `path` counts only in their absence."""
+    numbers = {name: match[1] for name in names if (match := NUMBERED_IMAGE.fullmatch(name))}
+    others = [name for name in names if re.fullmatch(IMAGE_COLUMNS, name)]
+    return tuple(sorted(numbers, key=lambda name: int(numbers[name] or 0)) or others[:1])
+
+
+def columns_line(roles: Mapping[str, str | None]) -> str:
+    """The config's line for these roles and headers."""
+    plain = {role: re.fullmatch(r"[^\W\d]\w{3,}", name or "") for role, name in roles.items()}
+    pairs = (f"{role}: {name if plain[role] else json.dumps(name, ensure_ascii=False)}" for role, name in roles.items())
+    return f"columns: {{{', '.join(pairs)}}}"
+
+
+def _present(names: Iterable[str], headers: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name in headers)
+
+
+def _stated(table: Table, role: Role, given: Iterable[str], headers: list[str]) -> tuple[str, ...]:
+    for header in given:
+        if column_name(header) not in headers:
+            meant = nearest(column_name(header), headers)
+            raise InputError(f"columns.{role}: {table.name} has no column '{header}'; the nearest is '{meant}'")
+    return tuple(map(column_name, given))
+
+
+def _text_role(table: Table, roles: Mapping[Role, tuple[str, ...]], headers: list[str]) -> Role | None:
+    """`text` is the question in POPE's and LLaVA's files, and the caption in an image folder's metadata."""
+    if "question_id" in headers or set(roles["answer"]) - {"label"}:
+        return "question"
+    texts = (str(row["text"]) for _, row in table.rows() if isinstance(row, dict) and row.get("text"))
+    asks = {bool(re.search(r"[?\uff1f\u061f]|<image>", text)) for text in texts}
+    if asks == {True}:
+        return "question"
+    return None if True in asks or roles["answer"] else "caption"
+
+
+def _option_columns(headers: list[str]) -> tuple[tuple[str, ...], ...]:
+    """A, B, ... or option_a, option_b, ... or option1, option2, ..."""
+    stems = ("option_", "choice_", "option", "choice")
+    for marks, prefixes in ((ascii_lowercase, ("", *stems)), (range(100), stems), (range(1, 100), stems)):
+        spellings = (_present([f"{prefix}{mark}" for prefix in prefixes], headers) for mark in marks)
+        if len(options := tuple(takewhile(bool, spellings))) > 1:
+            return options
+    return ()
+
+
+def _check(table: str, columns: Columns, dataset: Dataset) -> None:
+    if not columns["image"] and "{" not in (dataset.images or ""):
+        meant = nearest("image", columns.headers)
+        raise InputError(
+            f"{table} has no `image` column; the nearest is '{meant}', of {', '.join(columns.headers)}. "
+            f"Name the right one in the config, as `{columns_line({'image': meant})}`"
+        )
+    # Other columns are ignored, so a misspelt one would quietly change the task or lose the truth.
+    used = columns.used
+    unused = [name for name in columns.headers if name.isalpha() and not any(name in each for each in used.values())]
+    for role in ("question", "choices", "answer", "caption", "split"):
+        alike = [name for name in unused if name[0] == role[0]]
+        if role not in used and role not in dataset.columns and (close := get_close_matches(role, alike, 1, 0.8)):
+            raise InputError(
+                f"{table}: the column '{close[0]}' looks like a misspelling of `{role}`. If it is, add "
+                f"`{columns_line({role: close[0]})}` to the config, and otherwise `{columns_line({role: None})}`"
+            )

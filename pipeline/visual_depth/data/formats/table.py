@@ -1,0 +1,98 @@
+"""A user's table of images and questions, in any of the field's usual layouts."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from visual_depth.config.entries import Dataset
+from visual_depth.data import tasks
+from visual_depth.data.chats import with_chats_unfolded
+from visual_depth.data.columns import Columns, columns_line, find_columns
+from visual_depth.data.faults import Faults, quoted
+from visual_depth.data.options import answer_letter, style_of
+from visual_depth.data.records import Listing, Part, Reading, Record, good_records
+from visual_depth.data.rows import open_table
+from visual_depth.data.table_images import TableImages
+from visual_depth.data.table_parser import TableParser
+from visual_depth.errors import InputError
+
+
+def read(path: Path, dataset: Dataset) -> Listing:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; format 'table' takes a file, and 'folder' a folder of images")
+    stated = [header for headers in dataset.columns.values() for header in headers or ()]
+    table = with_chats_unfolded(open_table(path, stated))
+    columns = find_columns(table, dataset)
+    parser = TableParser(columns, TableImages(table, columns, dataset), dataset.task in (None, "caption"))
+    with Faults() as faults:
+        records = good_records([table], parser.record, faults)
+        _refuse_to_guess(path, records, parser, dataset)
+        task = tasks.settled_task(dataset, tasks.implied_task(records)) if records else "caption"
+        records = list(_with_truths(path, records, columns, parser, dataset, faults))
+        for record in records:
+            with faults.at(record.where):
+                tasks.check_record(record, task, dataset.own_question)
+    if path.suffix.lower() == ".xlsx" and records and not any(record.images for record in records):
+        raise InputError(f"{path}: no row names an image; pictures in a sheet are not read, so give their paths")
+
+    notes = [f"{note} ({count:,} time{'s' * (count > 1)})" for note, count in parser.notes.items()]
+    revised = bool(
+        notes or columns.joined or (columns.options and columns.options[0][0] not in ("a", "option_a", "choice_a"))
+    )
+    reading = Reading(parser.used, parser.ignored, notes, _system(path, parser, dataset), revised)
+    training = Part([record for record in records if record.id in parser.training_ids], [path])
+    evaluation = Part([record for record in records if record.id not in parser.training_ids], [path])
+    return Listing(evaluation, lambda: training, reading)
+
+
+def _refuse_to_guess(path: Path, records: list[Record], parser: TableParser, dataset: Dataset) -> None:
+    """With no question, the task would be captions, though an unread column may hold the questions."""
+    if not records or not (texts := parser.ignored_texts) or any(each.question or each.captions for each in records):
+        return
+    if dataset.task == "caption" or (dataset.own_question and (dataset.task or "choices" in parser.used)):
+        return
+    question = max(texts, key=lambda name: ("?" in texts[name], len(texts[name].split())))
+    roles = {"question": question}
+    if "answer" not in parser.used and (others := [name for name in texts if name != question]):
+        roles["answer"] = others[0]
+    given: dict[str, str] = {role: names[0] for role, names in dataset.columns.items() if names and len(names) == 1}
+    examples = "".join(f"\n  {name}: {quoted(example[:60])}" for name, example in texts.items())
+    raise InputError(
+        f"{path} has no question, and these columns of text would go unread:{examples}\n"
+        f"Say in the config what they hold, for example\n  {columns_line({**given, **roles})}\n"
+        f"or, to have the images described, `task: caption` and perhaps `{columns_line({'caption': question})}`"
+    )
+
+
+def _with_truths(
+    path: Path, records: list[Record], columns: Columns, parser: TableParser, dataset: Dataset, faults: Faults
+) -> Iterator[Record]:
+    """With the letters that the answers name, and the captions of later rows."""
+    style = dataset.answers_are
+    with faults.at(str(path)):
+        answered = (("".join(record.answers), record.choices) for record in records if record.choices)
+        if not style and dataset.task != "caption":
+            style = style_of(answered, numbered=columns.options_are_numbered)
+        if style and style.startswith("indexes") and not dataset.answers_are:
+            parser.notes[f"the answers can only be {style}"] = sum(bool(record.choices) for record in records)
+        for record in records:
+            with faults.at(record.where):
+                if further := tuple(parser.further_captions.get(record.id, ())):
+                    record = replace(record, captions=(record.captions or record.answers) + further)
+                if record.choices and dataset.task != "caption":
+                    answer = "".join(record.answers)
+                    # VLMEvalKit's answers are always letters, even where an option's text is a letter too.
+                    lettered = {"index", "a"} <= set(columns.headers) and re.fullmatch("[A-Z]", answer)
+                    row_style = dataset.answers_are or ("letters" if lettered else style)
+                    record = replace(record, answers=answer_letter(answer, record.choices, row_style))
+                yield record
+
+
+def _system(path: Path, parser: TableParser, dataset: Dataset) -> str | None:
+    if len(parser.systems) > 1 and dataset.system is None:
+        raise InputError(
+            f"{path}: its chats have {len(parser.systems)} different system prompts, and a dataset has one; "
+            'give it as `system:` in the config, or `system: ""` for none'
+        )
+    return next(iter(parser.systems)) or None if len(parser.systems) == 1 else None

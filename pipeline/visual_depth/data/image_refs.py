@@ -1,0 +1,127 @@
+"""Where images lie, so that a dataset can be listed and drawn from without holding any of them."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from hashlib import sha256
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from visual_depth.data import cells
+from visual_depth.data.faults import quoted
+from visual_depth.data.rows import Table
+from visual_depth.errors import InputError
+
+
+@dataclass(frozen=True, slots=True)
+class Embedded:
+    """An image inside a table. Two with the same content are equal."""
+
+    digest: bytes
+    size: int
+    table: Table = field(compare=False)
+    row: int = field(compare=False)
+    column: str = field(compare=False)
+
+
+StoredImage = Path | Embedded
+# The demo draws its pictures when they are asked for.
+ImageRef = StoredImage | Callable[[], bytes]
+
+
+def embedded(data: bytes, table: Table, row: int, column: str) -> Embedded:
+    return Embedded(sha256(data).digest(), len(data), table, row, column)
+
+
+def find_file(folder: Path, name: str) -> Path | None:
+    """Also as Windows writes folders, and as either of macOS and Linux writes accents."""
+    portable = name.replace("\\", "/")
+    for spelling in (name, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable)):
+        # Unlike Path's methods, these do not raise on an overlong name or an unknown user.
+        if os.path.isfile(path := folder / os.path.expanduser(spelling)):  # noqa: PTH111, PTH113
+            return path
+    return None
+
+
+def image_file(folder: Path, name: str) -> Path:
+    if path := find_file(folder, name):
+        return path
+    if "://" in name:
+        raise InputError(f"the image {quoted(name)} is an address; download it and give its path")
+    raise InputError(f"the image {quoted(name)} is missing (looked for from {folder})")
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+@contextmanager
+def image_reader(images: Iterable[ImageRef]) -> Iterator[Callable[[ImageRef], bytes]]:
+    """Reads these images in any order. Embedded ones go to a scratch file first, in one pass per table."""
+    wanted: dict[Table, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for image in images:
+        if isinstance(image, Embedded):
+            wanted[image.table][image.row].add(image.column)
+
+    with TemporaryFile() as scratch:
+        offsets: dict[bytes, int] = {}
+        for table, columns in wanted.items():
+            for data in _embedded_in(table, columns):
+                if (digest := sha256(data).digest()) not in offsets:
+                    offsets[digest] = scratch.tell()
+                    scratch.write(data)
+
+        def read(image: ImageRef) -> bytes:
+            if isinstance(image, Path):
+                return _read_file(image)
+            if not isinstance(image, Embedded):
+                return image()
+            scratch.seek(offsets[image.digest])
+            return scratch.read(image.size)
+
+        yield read
+
+
+def _embedded_in(table: Table, columns: dict[int, set[str]]) -> Iterator[bytes]:
+    last = max(columns)
+    for number, row in table.rows():
+        if isinstance(row, dict):
+            for column in columns.get(number, ()):
+                yield from (image for image in cells.images(row[column]) if isinstance(image, bytes))
+        if number == last:
+            return
+
+
+class ImageSet:
+    """Knows its images by content, yet reads a file only when another of the same size is asked about."""
+
+    def __init__(self, images: Iterable[ImageRef]) -> None:
+        self._images = set(images)
+        self._unread: dict[int, list[StoredImage]] = defaultdict(list)
+        self._digests: set[bytes] = set()
+        for image in self._images:
+            if isinstance(image, StoredImage):
+                self._unread[_size(image)].append(image)
+
+    def __contains__(self, image: ImageRef) -> bool:
+        if image in self._images:
+            return True
+        if not isinstance(image, StoredImage) or (unread := self._unread.get(_size(image))) is None:
+            return False
+        while unread:
+            self._digests.add(_digest(unread.pop()))
+        return _digest(image) in self._digests
+
+
+def _size(image: StoredImage) -> int:
+    return image.size if isinstance(image, Embedded) else image.stat().st_size
+
+
+def _digest(image: StoredImage) -> bytes:
+    return image.digest if isinstance(image, Embedded) else sha256(_read_file(image)).digest()

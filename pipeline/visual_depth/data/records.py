@@ -1,0 +1,119 @@
+"""What a format's reader returns: its samples, with images named but not loaded."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from visual_depth.data import cells
+from visual_depth.data.faults import Faults, quoted
+from visual_depth.data.image_refs import ImageRef, embedded, image_file
+from visual_depth.data.rows import Row, Table
+from visual_depth.errors import InputError
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    id: str
+    where: str
+    """For messages: the file, and the row in it."""
+    images: tuple[ImageRef, ...]
+    question: str = ""
+    choices: tuple[str, ...] = ()
+    answers: tuple[str, ...] = ()
+    """With `choices`, the right one's letter."""
+    captions: tuple[str, ...] = ()
+    subset: str = ""
+    group: str = ""
+    """Equal for a benchmark's rows that are scored together, and so are drawn together."""
+    doc: str = ""
+    """A benchmark's row without its image, as JSON."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """The records of one split, and the local files that list them."""
+
+    records: list[Record]
+    files: list[Path]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a user's table was understood."""
+
+    used: dict[str, list[str]] = field(default_factory=dict)
+    """The headers that serve each role."""
+    ignored: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    system: str | None = None
+    """The system prompt of its chats."""
+    revised: bool = False
+    """Version 0.1.0 read it otherwise, so samples that were stored then must be made again."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    evaluation: Part
+    training: Callable[[], Part] = lambda: Part([], [])
+    """Read only when needed. It is empty for a source without a training split."""
+    reading: Reading = field(default_factory=Reading)
+    completed: Callable[[Record], Record] = lambda record: record
+    """Adds to a drawn record what would be too slow to find for every row."""
+
+
+@dataclass(frozen=True)
+class TableRow:
+    table: Table
+    number: int
+    position: int
+    """Among the rows of all the tables read together, from 1. Titles and empty rows do not count."""
+    cells: Row
+
+    @property
+    def where(self) -> str:
+        return f"{self.table.name}, row {self.number}"
+
+    def required(self, column: str) -> Any:
+        if (cell := cells.first_filled(self.cells, column)) is None:
+            raise InputError(f"`{column}` is {'empty' if column in self.cells else 'missing'}")
+        return cell
+
+    def text(self, *columns: str) -> str:
+        """Of the first of these columns that is filled."""
+        return cells.text(cells.first_filled(self.cells, *columns))
+
+    def images(self, *columns: str, named: Callable[[str], Iterable[ImageRef]] | None = None) -> tuple[ImageRef, ...]:
+        """`named` finds the images that a cell only names; by default they are files beside the table."""
+        found: list[ImageRef] = []
+        for column in columns:
+            for image in cells.images(self.cells.get(column)):
+                if isinstance(image, bytes):
+                    found.append(embedded(image, self.table, self.number, column))
+                else:
+                    found.extend(named(image) if named else [image_file(self.folder, image)])
+        return tuple(found)
+
+    @property
+    def folder(self) -> Path:
+        return self.table.file.parent if self.table.file else Path()
+
+
+def read_part(tables: Iterable[Table], parse: Callable[[TableRow], Record | None]) -> Part:
+    """One record per row, or one error that lists every bad row."""
+    tables = list(tables)
+    with Faults() as faults:
+        return Part(good_records(tables, parse, faults), [table.file for table in tables if table.file])
+
+
+def good_records(tables: list[Table], parse: Callable[[TableRow], Record | None], faults: Faults) -> list[Record]:
+    records: dict[str, Record] = {}
+    for table in tables:
+        for number, row in table.rows():
+            with faults.at(f"{table.name}, row {number}"):
+                if isinstance(row, InputError):
+                    raise row
+                record = parse(TableRow(table, number, len(records) + 1, row))
+                if record and (first := records.setdefault(record.id, record)) is not record:
+                    raise InputError(f"the id {quoted(record.id)} is already that of {first.where}")
+    return list(records.values())

@@ -1,0 +1,186 @@
+"""From an entry of `datasets` to its samples, whatever its format."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from visual_depth.config.entries import Dataset
+from visual_depth.data import tasks
+from visual_depth.data.benchmarks.definition import definition
+from visual_depth.data.draw import Draw, chosen_subsets
+from visual_depth.data.faults import Faults
+from visual_depth.data.formats import blink, chartqa, demo, flickr8k, folder, lmms_eval, m3cot, table
+from visual_depth.data.image_refs import ImageRef, image_reader
+from visual_depth.data.origins import Hub, Origin, local_path, locate
+from visual_depth.data.prompts import NEW_TOKENS
+from visual_depth.data.records import Listing, Part, Record
+from visual_depth.data.sample import Sample
+from visual_depth.data.survey import Survey, remarks_on
+from visual_depth.errors import InputError
+from visual_depth.names import Format, Split, Task
+
+
+@dataclass(frozen=True)
+class Published:
+    """A public dataset, and what is known of it without a download."""
+
+    read: Callable[[Origin, Dataset], Listing]
+    hub_id: str
+    task: Task
+    training_size: int
+    subsets: tuple[str, ...] | None
+
+
+OWN_FILES: dict[Format, Callable[[Path, Dataset], Listing]] = {"folder": folder.read, "table": table.read}
+PUBLISHED: dict[Format, Published] = {
+    "blink": Published(blink.read, "BLINK-Benchmark/BLINK", "choice", 0, blink.SUBSETS),
+    "chartqa": Published(chartqa.read, "HuggingFaceM4/ChartQA", "short", 28_299, chartqa.SUBSETS),
+    "flickr8k": Published(flickr8k.read, "jxie/flickr8k", "caption", 6_000, ()),
+    "m3cot": Published(m3cot.read, "LightChen2333/M3CoT", "choice", 7_973, m3cot.SUBSETS),
+}
+
+
+def survey(dataset: Dataset, seed: int) -> Survey:
+    """What a dataset holds, found without decoding an image."""
+    with _naming(dataset):
+        hub = _on_hub(dataset)
+        if hub and (stated := [count for count in (dataset.size, dataset.limit) if count]):
+            published = _published(dataset)
+            task = tasks.settled_task(dataset, published.task)
+            if published.subsets is not None:
+                chosen_subsets(dataset.subsets, published.subsets)
+            training_size = dataset.train_limit or published.training_size
+            return Survey(task, min(stated), training_size, [], [], hub, _new_tokens(dataset, task))
+        task, (evaluation, training), listing = _select(dataset, seed, "evaluation", "training")
+    local = not hub and dataset.format != "demo"
+    listed = (*listing.evaluation.records, *training.records)
+    return Survey(
+        task,
+        len(evaluation.records),
+        len(training.records),
+        _files(evaluation) if local else [],
+        _files(training) if local else [],
+        hub,
+        _new_tokens(dataset, task),
+        list(remarks_on(evaluation.records, task)),
+        listing.reading,
+        local and not any(isinstance(image, Path) for record in listed for image in record.images),
+    )
+
+
+def local_tables(dataset: Dataset) -> list[Path]:
+    """The files of a local source that could hold images, found without reading any."""
+    with _naming(dataset):
+        if dataset.format in ("demo", "folder") or _on_hub(dataset):
+            return []
+        path = local_path(dataset.source or "")
+    patterns = ("*.parquet", "*/*.parquet", "*/*/*.parquet")
+    return sorted(file for each in patterns for file in path.glob(each) if file.is_file()) if path.is_dir() else [path]
+
+
+def read_samples(dataset: Dataset, seed: int, split: Split) -> Iterator[Sample]:
+    """In draw order, with one sample's images in memory at a time."""
+    with _naming(dataset):
+        _, (part,), listing = _select(dataset, seed, split)
+        with image_reader(image for record in part.records for image in record.images) as read:
+            for record in map(listing.completed, part.records):
+                images = tuple(map(read, record.images))
+                given = record.question, record.choices, record.answers, record.subset
+                yield Sample(record.id, images, *given, record.group or None, record.doc or None)
+
+
+def subset_sizes(dataset: Dataset, seed: int) -> dict[str, int]:
+    """How many samples each subset has in the source. The draw ignores this, so the statistics weigh by it."""
+    if dataset.format == "demo":
+        return {}  # Made to order: the samples are all that there is.
+    with _naming(dataset):
+        listing = _listing(dataset)
+        task = tasks.settled_task(dataset, tasks.implied_task(listing.evaluation.records))
+        return dict(Counter(record.subset for record in tasks.posed(Draw(listing, dataset, seed).pool, task)))
+
+
+def check_samples(dataset: Dataset, seed: int, splits: Sequence[Split] = ("evaluation", "training")) -> None:
+    """Decodes each drawn image, and reports all that are unreadable or beyond a limit."""
+    from visual_depth.data.images import open_image
+
+    with _naming(dataset), Faults() as faults:
+        _, parts, listing = _select(dataset, seed, *splits)
+        first_use: dict[ImageRef, str] = {}
+        for record in (record for part in parts for record in part.records):
+            with faults.at(record.where):
+                tasks.check_limits(listing.completed(record), dataset.own_question)
+                for number, image in enumerate(record.images, 1):
+                    first_use.setdefault(image, _image_label(record, number))
+        with image_reader(first_use) as read:
+            for image, label in first_use.items():
+                with faults.at(label):
+                    open_image(read(image))
+
+
+def prefetch(dataset: Dataset) -> None:
+    """Downloads a Hub dataset, after which it can be read offline."""
+    with _naming(dataset):
+        if _on_hub(dataset):
+            _listing(dataset).training()
+
+
+@contextmanager
+def _naming(dataset: Dataset) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"dataset '{dataset.name}': {error}") from None
+
+
+def _published(dataset: Dataset) -> Published:
+    if dataset.format != "lmms-eval":
+        return PUBLISHED[dataset.format]
+    return Published(lmms_eval.read, definition(dataset.benchmark_name).config["dataset_path"], "benchmark", 0, None)
+
+
+def _new_tokens(dataset: Dataset, task: Task) -> int:
+    return definition(dataset.benchmark_name).max_new_tokens if task == "benchmark" else NEW_TOKENS[task]
+
+
+def _origin(dataset: Dataset) -> Origin:
+    return locate(dataset.source or _published(dataset).hub_id, dataset.revision)
+
+
+def _on_hub(dataset: Dataset) -> bool:
+    return dataset.format not in ("demo", *OWN_FILES) and isinstance(_origin(dataset), Hub)
+
+
+def _listing(dataset: Dataset) -> Listing:
+    if dataset.format in OWN_FILES:
+        return OWN_FILES[dataset.format](local_path(dataset.source or ""), dataset)
+    return _published(dataset).read(_origin(dataset), dataset)
+
+
+def _select(dataset: Dataset, seed: int, *splits: Split) -> tuple[Task, list[Part], Listing]:
+    """The task, and the drawn records of these splits as that task poses them."""
+    if dataset.format == "demo":
+        chosen_subsets(dataset.subsets, ())
+        task = dataset.task or "caption"
+        tasks.settled_task(dataset, task)
+        return task, [Part(demo.records(dataset, task, seed, split), []) for split in splits], Listing(Part([], []))
+    listing = _listing(dataset)
+    draw = Draw(listing, dataset, seed)
+    drawn = [draw.evaluation if split == "evaluation" else draw.training for split in splits]
+    task = tasks.settled_task(dataset, tasks.implied_task(listing.evaluation.records))
+    if not tasks.posed(draw.evaluation.records, task):
+        raise InputError("no drawn sample has an image to caption")
+    return task, [Part(tasks.posed(part.records, task), part.files) for part in drawn], listing
+
+
+def _files(part: Part) -> list[Path]:
+    images = (image for record in part.records for image in record.images if isinstance(image, Path))
+    return list(dict.fromkeys([*part.files, *images]))
+
+
+def _image_label(record: Record, number: int) -> str:
+    image = record.images[number - 1]
+    if not isinstance(image, Path):
+        return f"{record.where}, image {number}"
+    return record.where if record.where == str(image) else f"{record.where}, {image}"

@@ -1,0 +1,125 @@
+"""From a row of a user's table to its record, noting all that the reading of the whole table must know."""
+
+import re
+from collections import Counter
+
+from visual_depth.data import cells, chats
+from visual_depth.data.columns import Columns
+from visual_depth.data.options import checked_options, without_letters
+from visual_depth.data.prompts import without_placeholders
+from visual_depth.data.records import Record, TableRow
+from visual_depth.data.table_images import TableImages
+from visual_depth.errors import InputError
+from visual_depth.names import Role
+
+TRAINING_SPLIT = re.compile(r"train(?:ing|set|val)?(?![a-z]).*", re.DOTALL)
+LETTER = re.compile(r"[^\W\d_]")
+# What pandas writes for an empty cell.
+NAN = "nan"
+
+
+class TableParser:
+    def __init__(self, columns: Columns, images: TableImages, captions_may_repeat: bool) -> None:
+        self.training_ids: set[str] = set()
+        self.systems: set[str] = set()
+        self.notes: Counter[str] = Counter()
+        """What was done that the headers do not tell, and to how many rows."""
+        self.used = {role: list(names) for role, names in columns.used.items()} | (
+            {"image": images.fields} if images.fields else {}
+        )
+        known = {chats.SYSTEM, chats.EXCHANGES, *(name for names in self.used.values() for name in names)}
+        self.ignored = [name for name in columns.headers if name not in known]
+        self.ignored_texts: dict[str, str] = {}
+        """The ignored columns that hold words, each with an example."""
+        self.further_captions: dict[str, list[str]] = {}
+        self._columns = columns
+        self._images = images
+        self._captioned: dict[tuple, str] | None = {} if captions_may_repeat else None
+
+    def record(self, row: TableRow) -> Record | None:
+        """Where there are options, `answers` is still as the file gives it."""
+        if all(cell is None or cell == "" for cell in row.cells.values()):
+            return None
+        self._note_the_rest(row)
+        images = self._images.of(row)
+        if (hint := self._text(row, "hint")) == NAN:
+            hint = ""
+            self.notes["the hint `nan` is read as empty"] += 1
+        question = "\n".join(
+            filter(None, (self._plain(text, len(images)) for text in (hint, self._text(row, "question"))))
+        )
+        if not images and not question:
+            raise InputError("it has neither an image nor a question")
+        answers, captions = self._texts(row, "answer"), self._texts(row, "caption")
+        choices = self._choices(row, answers, len(images))
+        if choices and len(answers) > 1:
+            raise InputError(f"a question with options takes one answer, not {len(answers)}")
+        name, subset = self._text(row, "id") or f"row-{row.position}", self._text(row, "subset")
+        training = self._is_training(row)
+
+        if self._captioned is not None and not question and not choices and (captions or answers):
+            if first := self._captioned.get(key := (images, training, subset)):
+                self.further_captions.setdefault(first, []).extend(captions or answers)
+                self.notes["a caption joins those of an earlier row on its image"] += 1
+                return None
+            self._captioned[key] = name
+        if training:
+            self.training_ids.add(name)
+        return Record(name, row.where, images, question, choices, answers, captions, subset)
+
+    def _note_the_rest(self, row: TableRow) -> None:
+        for name in self.ignored:
+            cell = row.cells.get(name)
+            if (
+                name not in self.ignored_texts
+                and isinstance(cell, str | list | dict)
+                and LETTER.search(str(cell)[:200])
+            ):
+                self.ignored_texts[name] = str(cell)[:200]
+        if exchanges := row.cells.get(chats.EXCHANGES):
+            self.systems.add(row.cells[chats.SYSTEM])
+            self.notes["the question and the answer are a chat's turns"] += 1
+            if exchanges > 1:
+                self.notes["the chat goes on, and only its first exchange is asked"] += 1
+
+    def _text(self, row: TableRow, role: Role) -> str:
+        if role in self._columns.joined:
+            return "\n".join(filter(None, map(row.text, self._columns[role])))
+        return row.text(*self._columns[role])
+
+    def _texts(self, row: TableRow, role: Role) -> tuple[str, ...]:
+        if role in self._columns.joined:
+            return tuple(text for name in self._columns[role] for text in cells.texts(row.cells.get(name)))
+        return cells.texts(cells.first_filled(row.cells, *self._columns[role]))
+
+    def _plain(self, text: str, images: int) -> str:
+        if (plain := without_placeholders(text, images)) != text:
+            self.notes["a mark such as <image> is taken out of the text"] += 1
+        return plain
+
+    def _is_training(self, row: TableRow) -> bool:
+        split = self._text(row, "split").lower()
+        if (training := bool(TRAINING_SPLIT.fullmatch(split))) and split not in ("train", "training"):
+            self.notes[f"the split {split!r} is for training"] += 1
+        return training
+
+    def _choices(self, row: TableRow, answers: tuple[str, ...], images: int) -> tuple[str, ...]:
+        cell, gaps = cells.first_filled(row.cells, *self._columns["choices"]), True
+        if isinstance(cell, dict):  # {"A": "cat", "B": "dog"}
+            cell = [cell[letter] for letter in sorted(cell)]
+        if cell is None:
+            options = [row.text(*names) for names in self._columns.options]
+        else:
+            options = [cells.text(item) for item in cells.items(cell)]
+            if isinstance(cell, str) and len(options) == 1:
+                separator = next((mark for mark in "|\n;" if mark in cell.strip()), "|")
+                # Two separators in a row are likelier a slip than a gap.
+                options, gaps = [option.strip() for option in options[0].split(separator)], False
+        filled = sum(map(bool, options))
+        while options and (not options[-1] or (options[-1] == NAN and NAN not in answers)):
+            options.pop()
+        if sum(map(bool, options)) < filled:
+            self.notes["a last option `nan` is read as empty"] += 1
+        # An option that is nothing but a mark must still name its image.
+        options = [self._plain(option, images and max(images, 2)) or option for option in without_letters(options)]
+        return checked_options(options, gaps=gaps) if options else ()

@@ -1,0 +1,82 @@
+"""Fitting a source's records to the task that a study asks of them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from string import ascii_uppercase
+
+from visual_depth.config.entries import Dataset
+from visual_depth.data.prompts import Wording
+from visual_depth.data.records import Record
+from visual_depth.errors import InputError
+from visual_depth.names import Task
+
+MAX_IMAGES = 64
+MAX_PROMPT_CHARACTERS = 50_000
+
+
+def implied_task(records: list[Record]) -> Task:
+    if any(record.doc for record in records):
+        return "benchmark"
+    if any(record.choices for record in records):
+        return "choice"
+    return "short" if any(record.question for record in records) else "caption"
+
+
+def settled_task(dataset: Dataset, implied: Task) -> Task:
+    """The stated task if the source can serve it; by default the source's own."""
+    if dataset.task == "choice" and implied != "choice":
+        raise InputError("task 'choice' needs options (a `choices` column, or A, B, ...); the source has none")
+    if dataset.task in ("short", "open") and implied == "caption" and not dataset.own_question:
+        raise InputError(f"the source has no questions, so task '{dataset.task}' needs a `prompt` to ask of each image")
+    task = dataset.task or implied
+    filled = {"{question}": task != "caption" and implied != "caption", "{options}": task == "choice"}
+    for field, is_filled in filled.items() if dataset.template else ():
+        if is_filled != (field in (dataset.template or "")):
+            cause = "lacks {}, so the model would not see it" if is_filled else "has {}, but there is none to fill in"
+            raise InputError(f"for task '{task}' on this source, `template` {cause.format(field)}")
+    return task
+
+
+def posed(records: list[Record], task: Task) -> list[Record]:
+    """With only what the task shows, and its truth in `answers`. A row with no image has no caption."""
+    return [_pose(record, task) for record in records if record.images or task != "caption"]
+
+
+def _pose(record: Record, task: Task) -> Record:
+    if task == "caption":
+        asks = record.question or record.choices
+        return replace(record, question="", choices=(), answers=record.captions or (() if asks else record.answers))
+    if task in ("short", "open") and record.choices:
+        answers = dict.fromkeys(record.choices[ord(letter) - ord("A")] for letter in record.answers)
+        return replace(record, choices=(), answers=tuple(answers))
+    if task == "open" and not record.question:
+        return replace(record, answers=record.answers or record.captions)
+    return record
+
+
+def check_record(record: Record, task: Task, prompt: str | None) -> None:
+    if task == "choice" and not record.choices and re.fullmatch(r"\(?[A-F]\)?", "".join(record.answers)):
+        raise InputError("it has no options, though its answer is a letter; `task: short` would ignore all options")
+    if task != "caption" and not (record.question or prompt):
+        raise InputError("the question is empty")
+
+
+def check_question(task: Task, wording: Wording, question: str, options: Sequence[str]) -> None:
+    """Refuses what the task's prompt would leave out, or cannot do without."""
+    if options and task != "choice":
+        raise InputError(f"the task '{task}' shows no options")
+    if options and (isinstance(options, str) or not 2 <= len(options) <= len(ascii_uppercase)):
+        raise InputError(f"options are a list of 2 to {len(ascii_uppercase)} texts")
+    has_place = "{question}" in wording.template if wording.template else task != "caption"
+    if question and not has_place:
+        raise InputError("the study's prompt has no place for a question")
+    if not question and has_place and (wording.template or not wording.prompt):
+        raise InputError(f"the task '{task}' needs a question")
+
+
+def check_limits(record: Record, prompt: str | None) -> None:
+    if len(record.images) > MAX_IMAGES:
+        raise InputError(f"it has {len(record.images)} images, and the limit is {MAX_IMAGES}")
+    if (length := sum(map(len, (record.question, *record.choices, prompt or "")))) > MAX_PROMPT_CHARACTERS:
+        raise InputError(f"its prompt has {length:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}")

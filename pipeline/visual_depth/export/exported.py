@@ -1,0 +1,120 @@
+"""Running an exported setting."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+
+from visual_depth.backends.engine.adapters import checked_record
+from visual_depth.backends.engine.generate import replies_to
+from visual_depth.backends.engine.loading import load_model
+from visual_depth.backends.engine.merging import merge_adapter
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.config import plugins
+from visual_depth.data.prompts import Wording, forms_of, likeliest
+from visual_depth.data.sample import Sample
+from visual_depth.data.tasks import check_question
+from visual_depth.errors import InputError
+from visual_depth.families.checkpoint import checkpoint_files
+from visual_depth.files import fingerprint
+from visual_depth.methods import registry
+from visual_depth.methods.cuts import Cut
+from visual_depth.methods.method import Method
+from visual_depth.methods.registry import built_in, from_entry
+from visual_depth.requests import Greedy, Request, Strategy, Turn
+from visual_depth.store.record import read_record
+
+Place = str | PathLike[str]
+LOADING = ("revision", "base_revision", "dtype", "processor", "quantization")
+
+
+class CutModel:
+    """An exported setting, as `load_cut` returns it.
+
+    `method` is the setting. `cut` is its layer if the setting is a cut, and otherwise None.
+    """
+
+    def __init__(self, vlm: VLM, method: Method, asking: Mapping[str, Any] | None = None) -> None:
+        self.method = method
+        self.cut = method.layer if isinstance(method, Cut) else None
+        self._vlm, self._asking = vlm, asking or {}
+        self._wording = Wording.of(self._asking)
+
+    def generate(self, images: Sequence[Image], prompt: str, max_new_tokens: int = 32) -> str:
+        """Returns the greedy reply to a whole prompt of your own. Only the study's system prompt is added."""
+        return self.generate_batch([(images, prompt)], max_new_tokens)[0]
+
+    def generate_batch(self, requests: Sequence[tuple[Sequence[Image], str]], max_new_tokens: int = 32) -> list[str]:
+        """Does what `generate` does for each (images, prompt), and decodes them as one batch."""
+        greedy = Greedy(max_new_tokens)
+        return self.replies((Turn(tuple(images), prompt), greedy) for images, prompt in requests)
+
+    def answer(self, images: Sequence[Image], question: str = "", options: Sequence[str] = ()) -> str:
+        """Returns the reply that the study would have scored, with the study's wording, system prompt and length.
+
+        For a question with options the reply is a letter. Leave out what the task does not have.
+        """
+        return self.answer_batch([(images, question, options)])[0]
+
+    def answer_batch(self, questions: Iterable[Sequence[Any]]) -> list[str]:
+        """Does what `answer` does for each (images, question, options), and decodes them as one batch."""
+        return self.replies(self._as_studied(*each) for each in questions)
+
+    def replies(self, asked: Iterable[tuple[Turn, Strategy]]) -> list[str]:
+        system, method = self._wording.system, self.method
+        requests = [Request(replace(turn, system=system), method, strategy) for turn, strategy in asked]
+        return [reply.text for reply in replies_to(self._vlm, requests)]
+
+    def _as_studied(
+        self, images: Sequence[Image], question: str = "", options: Sequence[str] = ()
+    ) -> tuple[Turn, Strategy]:
+        if not (task := self._asking.get("task")):
+            raise InputError("this export holds no dataset's prompt: call `generate`, or export again with --dataset")
+        check_question(task, self._wording, question, options)
+        sample = Sample("", (), question, tuple(options), (), "")
+        form = forms_of(sample, task)[0]
+        turn = replace(self._wording.turn(sample, form), images=tuple(images))
+        return turn, likeliest(sample, form, self._asking["max_new_tokens"])
+
+
+def load_cut(
+    folder: Place, *, source: Place | None = None, device: str = "auto", code: Place | Sequence[Place] = ()
+) -> CutModel:
+    """Loads what `visual-depth export` wrote.
+
+    `source` says where a local base model has moved to, and `device` is `auto`, `cpu` or `cuda`. `code` names the files
+    or modules of a method of your own.
+    """
+    folder = Path(folder).expanduser()
+    record = read_record(folder)
+    method = _method(record, [code] if isinstance(code, str | PathLike) else code)
+    source = str(source or record["source"])
+    if record.get("fingerprint") and fingerprint(checkpoint_files(source)) not in (None, record["fingerprint"]):
+        raise InputError(f"{folder} was made for other weights: the files in {source} are not those that were studied")
+    vlm = load_model(source, device=device, **{key: record[key] for key in LOADING if key in record})
+    checked_record(vlm, folder)
+    if (folder / "adapter_config.json").exists():
+        merge_adapter(vlm.model, folder)
+    return CutModel(vlm, method, record.get("asking"))
+
+
+def _method(record: Mapping[str, Any], code: Sequence[Place]) -> Method:
+    """A folder may come from anyone, so no code runs but what the caller names."""
+    if "cut" in record:
+        return Cut(record["cut"])
+    given = {plugins.source_hash(plugins.load(str(each))): each for each in code}
+
+    def find(use: str) -> type[Method]:
+        origin, _, name = use.rpartition(":")
+        if not origin:
+            return built_in(name)
+        if not given:
+            raise InputError(f"{name} is a method of your own. Name its code: load_cut(folder, code={origin!r})")
+        if (studied := record.get("sources", {}).get(name)) not in given:
+            raise InputError(f"none of the given code is the {origin} that was studied: was it edited since?")
+        return registry.find(f"{given[studied]}:{name}")
+
+    return from_entry(record["method"], find)

@@ -1,0 +1,155 @@
+"""What the decoder costs, in floating-point operations and cached bytes."""
+
+import json
+from bisect import bisect_left
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+from visual_depth.errors import InputError
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What the prefill ran, layer by layer."""
+
+    keys: list[int]
+    """The tokens that were present."""
+    queries: list[int]
+    """Those of them that were not frozen."""
+    images: list[int] = field(default_factory=list)
+    """Those of them that were image tokens."""
+    vision_flops: int = 0
+    """Of the tower and the projector, whether or not their output was at hand."""
+    scoring_flops: int = 0
+    """Of the method's own products."""
+
+    def cut_at(self, layer: int) -> Self:
+        """Base's trace as it would be if the image tokens left after `layer` layers."""
+        images = self.images[:layer] + [0] * (len(self.images) - layer)
+        keys = [count - before + after for count, before, after in zip(self.keys, self.images, images, strict=True)]
+        return replace(self, keys=keys, queries=keys, images=images)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))
+
+
+@dataclass(frozen=True)
+class Flops:
+    prefill: int
+    decode: int
+
+
+@dataclass(frozen=True)
+class ReplyFlops(Flops):
+    vision: int
+    scoring: int
+
+    @property
+    def total(self) -> int:
+        return self.vision + self.scoring + self.prefill + self.decode
+
+
+@dataclass(frozen=True)
+class DecoderShape:
+    layers: int
+    width: int
+    intermediate: int
+    query_width: int
+    key_width: int
+    vocabulary: int
+    # For each layer, the weights that a token meets in its MLP, and its window.
+    mlp_weights: tuple[int, ...]
+    windows: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, config: Any) -> "DecoderShape":
+        heads = config.num_attention_heads
+        head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        layers = range(config.num_hidden_layers)
+        return cls(
+            layers=len(layers),
+            width=config.hidden_size,
+            intermediate=config.intermediate_size,
+            query_width=heads * head_width,
+            key_width=(getattr(config, "num_key_value_heads", None) or heads) * head_width,
+            vocabulary=config.vocab_size,
+            mlp_weights=tuple(_mlp_weights(config, layer) for layer in layers),
+            windows=tuple(window_of(config, layer) for layer in layers),
+        )
+
+    def layer_flops(self, queries: int, keys: int, layer: int) -> int:
+        """One pass of `layer`, counted from 0. Masked keys count, as a kernel scores them too."""
+        weights = 2 * self.width * (self.query_width + self.key_width) + self.mlp_weights[layer]
+        return 2 * queries * weights + 4 * queries * keys * self.query_width
+
+    def step_flops(self, keys: int, layer: int) -> int:
+        """One decoding step of `layer`, which needs no key from beyond its window."""
+        return self.layer_flops(1, min(keys, self.windows[layer] or keys), layer)
+
+    def flops(self, before: int, after: int, depth: int, new_tokens: int) -> Flops:
+        """A prompt that has `before` tokens in the first `depth` layers and `after` tokens in the rest."""
+        counts = [before] * depth + [after] * (self.layers - depth)
+        flops = self.reply_flops(Trace(counts, counts), new_tokens)
+        return Flops(flops.prefill, flops.decode)
+
+    def reply_flops(self, trace: Trace, new_tokens: int) -> ReplyFlops:
+        """All that a greedy reply costs when it runs alone. `new_tokens` counts an end token too."""
+        prefill = head = 2 * self.width * self.vocabulary
+        for layer, keys, queries in zip(range(self.layers), trace.keys, trace.queries, strict=True):
+            # A frozen token costs its key and its value.
+            prefill += self.layer_flops(queries, keys, layer) + (keys - queries) * 4 * self.width * self.key_width
+        decode = sum(
+            head + sum(self.step_flops(keys + step, layer) for layer, keys in enumerate(trace.keys))
+            for step in range(1, new_tokens)
+        )
+        return ReplyFlops(prefill, decode, trace.vision_flops, trace.scoring_flops)
+
+    def cached_values(self, before: int, after: int, depth: int) -> int:
+        """How many numbers the prompt's keys and values hold."""
+        return 2 * self.key_width * (before * depth + after * (self.layers - depth))
+
+    def share_at_equal_cost(self, image_tokens: int, text_tokens: int, cut: int, depth: int) -> float:
+        """The share of image tokens to keep after `depth` layers whose prefill costs most nearly the cut's."""
+        tokens = image_tokens + text_tokens
+        budget = self.flops(tokens, text_tokens, cut, 1).prefill
+
+        def excess(kept: int) -> int:
+            return self.flops(tokens, text_tokens + kept, depth, 1).prefill - budget
+
+        enough = bisect_left(range(image_tokens), 0, key=excess)
+        return min(max(enough - 1, 0), enough, key=lambda kept: abs(excess(kept))) / max(image_tokens, 1)
+
+
+def _mlp_weights(config: Any, layer: int) -> int:
+    """A gated MLP, or the router and the experts that it picks."""
+    experts = getattr(config, "num_experts", 0)
+    if not experts or layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step:
+        return 3 * config.hidden_size * config.intermediate_size
+    return config.hidden_size * (experts + 3 * config.num_experts_per_tok * config.moe_intermediate_size)
+
+
+def decoder_flops(
+    text_config: Any, image_tokens: int, text_tokens: int, new_tokens: int = 1, cut: int | None = None
+) -> Flops:
+    """Returns the `prefill` and `decode` FLOPs of one reply under `Cut(cut)`, or uncut, for a transformers config.
+
+    A multiply-add is 2 FLOPs, attention counts in full, and prefill yields the first new token. Only the
+    experts that a token is routed to count, and in decoding only the keys within a layer's window.
+    """
+    shape = DecoderShape.of(text_config)
+    cut = shape.layers if cut is None else cut
+    if not 0 <= cut <= shape.layers:
+        raise InputError(f"cut {cut} is outside this model's 0..{shape.layers}")
+    if min(image_tokens, text_tokens) < 0 or new_tokens < 1:
+        raise InputError("token counts cannot be negative, and new_tokens is at least 1")
+    return shape.flops(image_tokens + text_tokens, text_tokens, cut, new_tokens)
+
+
+def window_of(config: Any, layer: int) -> int | None:
+    """How many tokens a query of `layer`, counted from 0, can see, with itself. None if it sees them all."""
+    kinds = getattr(config, "layer_types", None)
+    return getattr(config, "sliding_window", None) if not kinds or kinds[layer] == "sliding_attention" else None

@@ -1,0 +1,123 @@
+"""The plain ways to spend less, which any cleverer method must beat."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from visual_depth.families.family import Family, Pictures
+from visual_depth.methods.method import SHARES, ImageStep, Method, Step, check_scale, check_share
+from visual_depth.methods.steps import KeepTop
+from visual_depth.methods.tokens import Tokens
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from visual_depth.backends.engine.seen import Seen
+
+
+# Random pruning, the baseline that any choice of tokens must beat.
+@dataclass(frozen=True)
+class KeepRandom(Method):
+    """A seeded random share of the image tokens enters the decoder."""
+
+    share: float
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_share(self, self.share)
+
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        return [cls(share) for share in SHARES]
+
+    def steps(self, layers: int) -> list[Step]:
+        return [KeepTop(0, self.share, RandomRank(self.seed))]
+
+
+@dataclass(frozen=True)
+class RandomRank:
+    seed: int
+
+    def __call__(self, tokens: Tokens, seen: Seen) -> Tensor:
+        rows = tokens.is_image.nonzero()[:, 0].tolist()
+        scores = tokens.order.new_zeros(len(tokens))
+        scores[random.Random(self.seed).sample(rows, len(rows))] = scores.new_tensor(range(len(rows), 0, -1))
+        return scores
+
+
+# Lower resolution, the baseline of VTC-Bench (github.com/Chenfei-Liao/VTC-Bench).
+#
+# It alone lowers the work of the vision tower. That study shrinks the file, which a processor may enlarge again.
+# We shrink the size at which the processor would have shown the image, in whole tiles or patches.
+@dataclass(frozen=True)
+class Resolution(Method):
+    """The tower sees each side of an image at about `scale` of its usual length."""
+
+    scale: float
+
+    def __post_init__(self) -> None:
+        check_scale(self, self.scale)
+
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        return [cls(scale) for scale in (0.75, 0.5, 0.25, 0.125)]
+
+    def unsuited(self, family: Family) -> str | None:
+        return family.why_fixed_resolution
+
+    def image_steps(self) -> list[ImageStep]:
+        return [] if self.scale == 1 else [Shrink(self.scale)]
+
+
+@dataclass(frozen=True)
+class Shrink:
+    scale: float
+
+    def __call__(self, pictures: Pictures, family: Family, processor: Any) -> Pictures:
+        return family.shrunk(pictures, processor, self.scale)
+
+
+# Average pooling on the grid, a baseline of VLMUniPruneBench (github.com/TianfanPeng/VLMUniPruneBench).
+#
+# That pools each tile to a fixed count, in windows that may overlap. We pool to a share of each side, since grids
+# differ, and a token joins the one window that holds its centre.
+@dataclass(frozen=True)
+class Pool(Method):
+    """Before the decoder, each side of each tile's grid is averaged down to `scale` of its length."""
+
+    scale: float
+
+    def __post_init__(self) -> None:
+        check_scale(self, self.scale)
+
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        return [cls(scale) for scale in (0.875, 0.75, 0.5, 0.25)]
+
+    def steps(self, layers: int) -> list[Step]:
+        return [PoolGrid(0, self.scale)]
+
+
+@dataclass(frozen=True)
+class PoolGrid(Step):
+    """A window's mean takes the place of the token nearest to the window's centre. Separators stay."""
+
+    scale: float
+
+    def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
+        import torch
+
+        into = torch.arange(len(tokens))
+        for tile, rows in tokens.rows_by_tile().items():
+            sides = torch.tensor(seen.grid(tile))
+            pooled = (sides * self.scale + 0.5).long().clamp(min=1)
+            # In whole numbers, so that a centre on a window's edge falls the same way on every machine.
+            centres = (2 * sides * tokens.cell[rows]).round().long() * pooled
+            windows, offsets = centres // (2 * sides), (centres % (2 * sides) - sides).abs().sum(1)
+            _, window = (windows[:, 0] * pooled[1] + windows[:, 1]).unique(return_inverse=True)
+            ranks = offsets * len(tokens) + rows
+            nearest = ranks.scatter_reduce(0, window, ranks, "amin", include_self=False)
+            into[rows] = nearest[window] % len(tokens)
+        return tokens.merge(into)

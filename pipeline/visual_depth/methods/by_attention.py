@@ -1,0 +1,125 @@
+"""Methods that keep the image tokens which get the most attention."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from visual_depth.families.family import Family
+from visual_depth.methods.method import SHARES, Method, Step, check_count, check_share
+from visual_depth.methods.steps import KeepTop, cosines
+from visual_depth.methods.tokens import Tokens
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from visual_depth.backends.engine.seen import Seen
+
+
+# FastV (arXiv 2403.06764). The tokens are chosen once, in prefill, as its authors do when they use a cache.
+@dataclass(frozen=True)
+class FastV(Method):
+    """After `layer`, the `share` of image tokens that the last prompt token attended to most stay."""
+
+    share: float
+    layer: int = 2
+
+    def __post_init__(self) -> None:
+        check_share(self, self.share)
+        check_count(self, "layer", self.layer, 1)
+
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        return [cls(share) for share in SHARES]
+
+    def steps(self, layers: int) -> list[Step]:
+        return [KeepTop(self.layer, self.share, last_token_attention)]
+
+
+def last_token_attention(tokens: Tokens, seen: Seen) -> Tensor:
+    return seen.attention()
+
+
+# PyramidDrop (arXiv 2410.17247).
+#
+# The tokens that stay keep their positions, where its authors renumber them at each stage, and counts are rounded
+# to the nearest, not down.
+@dataclass(frozen=True)
+class PyramidDrop(Method):
+    """After each of the first three quarters of the layers, a `share` of the image tokens that are left go on."""
+
+    share: float
+
+    def __post_init__(self) -> None:
+        check_share(self, self.share)
+
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        return [cls(share) for share in SHARES]
+
+    def steps(self, layers: int) -> list[Step]:
+        return [KeepTop(layers * quarter // 4, self.share, next_layer_attention) for quarter in (1, 2, 3)]
+
+
+def next_layer_attention(tokens: Tokens, seen: Seen) -> Tensor:
+    return seen.next_attention()
+
+
+# VisionZip (arXiv 2412.04467).
+#
+# Its authors choose and merge before the projector, keep the class token and renumber. We do it after the projector,
+# which may need the whole grid, add no class token, and keep positions. In a tower with no class token, a patch is
+# scored by the mean attention that it gets from all patches.
+# Of the tokens that stay. The authors keep 54 dominant tokens and 10 contextual ones.
+CONTEXTUAL = 10 / 64
+
+
+@dataclass(frozen=True)
+class VisionZip(Method):
+    """A `share` of each tile enters the decoder: what the tower attended to most, and the rest merged into a few."""
+
+    share: float
+
+    def __post_init__(self) -> None:
+        check_share(self, self.share)
+
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        return [cls(share) for share in SHARES]
+
+    def unsuited(self, family: Family) -> str | None:
+        return family.why_no_tower_attention
+
+    def steps(self, layers: int) -> list[Step]:
+        return [Zip(0, self.share)]
+
+
+@dataclass(frozen=True)
+class Zip(Step):
+    share: float
+
+    reads_tower = True
+
+    def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
+        import torch
+
+        attention, keys = seen.tower_attention().cpu(), seen.tower_keys()
+        into, kept = torch.arange(len(tokens)), torch.ones(len(tokens), dtype=torch.bool)
+        for rows in tokens.rows_by_tile().values():
+            budget = round(self.share * len(rows))
+            contextual = round(CONTEXTUAL * budget)
+            rest = rows[attention[rows].argsort(descending=True, stable=True)[budget - contextual :]].sort().values
+            if contextual:
+                targets = rest[:: len(rest) // contextual][:contextual]
+                into[rest] = targets[cosines(keys[rest], keys[targets]).argmax(1)]
+                into[targets] = targets
+            else:
+                kept[rest] = False
+        # A contextual token is its target plus the mean of the others that joined it.
+        stays = into == torch.arange(len(tokens))
+        weights = torch.where(stays, 1, 1 / (into.bincount()[into] - 1))
+        return tokens.merge(into, weights).keep(kept[stays])
+
+    @property
+    def share_left(self) -> float:
+        return self.share

@@ -1,0 +1,132 @@
+"""What every claim is made of: means resampled over images, the parts computed from them, and a verdict."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from visual_depth.paper.claims.finding import CONTRADICTED, SUPPORTED, Finding, Untestable, dataset_names, ratio
+from visual_depth.paper.claims.results import Results
+from visual_depth.stats.bounds import TAIL, Floats, Limits, bayesian_sums, bootstrap_sums, low_quantile
+from visual_depth.stats.summaries import SCORE_LIMITS
+from visual_depth.stats.weights import SUMS, UNWEIGHTED
+
+MIN_IMAGES = 10
+# Picks cells by their keys, as in `at(adapted=True)`: [resamples, the cells that match], in the keys' order.
+At = Callable[..., Floats]
+# A claim holds if all its parts clear the bar. A part is [resamples]. One of values without limits may be
+# [resamples, ways], if any of the ways will do.
+Parts = Callable[[At], Sequence[Floats]]
+
+
+@dataclass(frozen=True)
+class _Resamples:
+    total: Floats  # [resamples, cells]
+    size: Floats
+    worst: Floats | None = None  # The worst image's size in each cell, if scores have limits.
+
+
+class Means:
+    """The mean `value` of each cell of `keys`. All cells share the resampled images, so differences are paired."""
+
+    def __init__(
+        self,
+        results: Results,
+        values: pl.LazyFrame,
+        keys: Sequence[str],
+        needs: str,
+        limits: Limits | None = SCORE_LIMITS,
+    ) -> None:
+        rows = values.select("dataset", "sample", "image", *keys, "value", *UNWEIGHTED).drop_nans("value")
+        scored = rows.drop_nulls("value").collect(engine="streaming")
+        self._results, self._limits, self._needs = results, limits, Untestable(f"Needs {needs}.")
+        if scored.is_empty():
+            raise self._needs
+        self._cells = scored.select(keys).unique().sort(keys).with_row_index("cell")
+        self._matching = cache(self._match)
+        self._levels = cache(lambda key, **where: self._matching(**where)[key].unique().sort().to_list())
+        sums = scored.group_by(*keys, "image").agg(**SUMS).join(self._cells, on=keys, nulls_equal=True)
+        image = sums["image"].rank("dense").to_numpy() - 1
+        by_image = np.zeros((len(SUMS), image.max() + 1, len(self._cells)))
+        by_image[:, image, sums["cell"].to_numpy()] = sums.select(*SUMS).to_numpy().T
+        self._totals, self._sizes, self._heaviest = by_image[0], by_image[1], by_image[2].max(0)
+        self._described = Finding(dataset=dataset_names(scored), n=scored.n_unique(["dataset", "sample"]))
+        if unweighted := sorted(set(scored["dataset"].unique()).intersection(results.unweighted)):
+            note = f"Small subsets may count for too much, as their sizes are unknown in {', '.join(unweighted)}."
+            self._described = self._described.noting(note)
+        # The means as observed, in one row.
+        self.observed = self._reader(self._totals.sum(0, keepdims=True) / self._sizes.sum(0))
+
+    def levels(self, key: str, **where: Any) -> list[Any]:
+        return self._levels(key, **where)
+
+    def judge(self, parts: Parts, above: float, below: float | None = None, implied: Parts | None = None) -> Finding:
+        """Supported if every part's lower bound is over `above`; contradicted if one's upper bound is under `below`.
+
+        `below` is the same bar by default. If the parts hide a minimum, whose resamples run low, the upper bounds
+        are taken from `implied`: parts that clear the bar whenever these do.
+        """
+        value = float(np.min([np.max(part) for part in parts(self.observed)]))
+        found = replace(self._described, value=None if np.isnan(value) else value)
+        if (images := int((self._sizes > 0).sum(0).min())) < MIN_IMAGES:
+            return found.noting(f"Too few images ({images}); a verdict needs {MIN_IMAGES}.")
+        if np.isnan(value):
+            return found.noting("The statistic is undefined on these samples.")
+        low, high = self._bound(parts, sign=1), self._bound(implied or parts, sign=-1)
+        found = replace(found, low=low if np.isfinite(low) else None, high=high if np.isfinite(high) else None)
+        if low > above:
+            return replace(found, verdict=SUPPORTED)
+        if high < (above if below is None else below):
+            return replace(found, verdict=CONTRADICTED)
+        if None in (found.low, found.high):
+            return found.noting("The statistic is undefined on many resamples.")
+        return found.noting("The interval is not clear of the bar.")
+
+    def _bound(self, parts: Parts, sign: int) -> float:
+        """On the least part: the lower bound if `sign` is 1, the upper if it is -1.
+
+        Support needs every part, so the parts need no correction there, but the ways of one part do. Any part can
+        contradict, so there the parts share the error rate.
+        """
+        ways = [part.size for part in parts(self.observed)]
+        errors = [TAIL / count if sign > 0 else TAIL / (len(ways) * self._results.parts_of) for count in ways]
+        resamples = self._resample(min(errors))
+        plain = parts(self._reader(ratio(resamples.total, resamples.size))) if resamples.worst is None else None
+        bounds = []
+        for index, error in enumerate(errors):
+            part = plain[index] if plain else self._with_worst_image(parts, index, sign, resamples)
+            # A resample in which the part is undefined counts against the verdict.
+            signed = np.where(np.isnan(part), -np.inf, sign * part)
+            bounds.append(np.max(sign * low_quantile(signed, error)))
+        return float(np.min(bounds))
+
+    def _resample(self, error: float) -> _Resamples:
+        if not self._limits:
+            return _Resamples(*bootstrap_sums(self._totals, self._sizes, error, self._results.seed))
+        total, size, weight = bayesian_sums(self._totals, self._sizes, error, self._results.seed)
+        return _Resamples(total, size, weight * self._heaviest)
+
+    def _with_worst_image(self, parts: Parts, index: int, sign: int, resamples: _Resamples) -> Floats:
+        """One part in each resample, with one more image whose scores take `sign` times that part lowest."""
+        assert self._limits and resamples.worst is not None
+        total, size = self._totals.sum(0), self._sizes.sum(0)
+        scores = total / size
+        for cell in range(len(scores)):
+            trials = np.array([scores, scores])
+            trials[:, cell] = self._limits
+            outcomes = sign * parts(self._reader((total + self._heaviest * trials) / (size + self._heaviest)))[index]
+            scores = trials[outcomes.argmin()]
+        means = (resamples.total + resamples.worst * scores) / (resamples.size + resamples.worst)
+        return parts(self._reader(means))[index]
+
+    def _reader(self, means: Floats) -> At:
+        return lambda **where: means[:, self._matching(**where)["cell"].to_numpy()]
+
+    def _match(self, **where: Any) -> pl.DataFrame:
+        cells = self._cells.filter(**where) if where else self._cells
+        if cells.is_empty():
+            raise self._needs
+        return cells

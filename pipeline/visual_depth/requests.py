@@ -1,0 +1,150 @@
+"""What is asked of a backend, and what it answers."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from visual_depth.errors import InputError
+from visual_depth.families.flops import Trace
+from visual_depth.files import digest_of
+from visual_depth.methods.method import Method
+from visual_depth.methods.registry import as_entry, sources_of
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Greedy:
+    max_new_tokens: int
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1:
+            raise InputError("max_new_tokens is at least 1")
+
+
+@dataclass(frozen=True)
+class Sampling(Greedy):
+    """Its random numbers come from `seed` alone, so the rest of the batch cannot change a reply."""
+
+    seed: str = ""
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Beams(Greedy):
+    width: int
+
+
+@dataclass(frozen=True)
+class Letter:
+    """The likeliest of `letters`, as the first token."""
+
+    letters: str
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A greedy reply in sections, each with an opening tag, a closing tag and a token budget."""
+
+    sections: tuple[tuple[str, str, int], ...]
+    tag: str
+    """A pattern for any tag. Writing one ends a section."""
+    staged: bool
+    """Whether the tags are forced. If not, the model writes one part, as long as all sections together."""
+
+
+Strategy = Greedy | Letter | Chain
+
+
+# A reply's token ids without the end token, by section. Only staged chains have more than one.
+Parts = list[list[int]]
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """One user turn: the images, as encoded files or opened, and then the text."""
+
+    images: tuple[bytes | Image, ...]
+    text: str
+    reply_start: str = ""
+    system: str | None = None
+    donor: tuple[bytes | Image, ...] = ()
+    """Other images, for a method that borrows their states."""
+    name: str = ""
+    """What to call it in a message."""
+
+    @cached_property
+    def content(self) -> tuple[object, ...]:
+        """Equal for turns that are the same to a model."""
+        images, donor = (tuple(map(_image_identity, each)) for each in (self.images, self.donor))
+        return images, self.text, self.reply_start, self.system, donor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Turn) and self.content == other.content
+
+    def __hash__(self) -> int:
+        return hash(self.content)
+
+
+def _image_identity(image: bytes | Image) -> str | int:
+    return hashlib.sha256(image).hexdigest() if isinstance(image, bytes) else id(image)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path = field(compare=False)
+    digest: str
+    """Of its weights and its config."""
+
+
+@dataclass(frozen=True)
+class Request:
+    turn: Turn
+    method: Method
+    strategy: Strategy
+    reference: Turn | None = None
+    """The first token's distribution is compared with the one that the unchanged model gives to this turn."""
+    adapter: Adapter | None = None
+    replica: int = 0
+    """Requests that differ only in this are computed apart, which shows the noise of the arithmetic."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    parts: Parts
+    texts: list[str]
+    """Each part, decoded and stripped."""
+    image_tokens: int
+    text_tokens: int
+    trace: Trace | None = None
+    first_token_kl: float | None = None
+    letter_mass: float | None = None
+    first_logits: Tensor | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        return " ".join(self.texts)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token for part in self.parts for token in part]
+
+
+def key_of(request: Request) -> str:
+    reference, adapter = request.reference and request.reference.content, request.adapter and request.adapter.digest
+    method, strategy = _method_identity(request.method), repr(request.strategy)
+    return digest_of([request.turn.content, method, strategy, reference, adapter, request.replica])
+
+
+def _method_identity(method: Method) -> object:
+    """A user's class may print itself as it likes, and may be edited under the same name."""
+    sources = sources_of(method)
+    return [as_entry(method), sources] if sources else repr(method)

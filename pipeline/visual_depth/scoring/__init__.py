@@ -1,0 +1,1 @@
+"""Metrics: pure functions from texts and states to numbers."""

@@ -1,0 +1,89 @@
+"""The `recommendation.metric` setting: a built-in metric, or a function of the user's."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cache
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from visual_depth.config import plugins
+from visual_depth.errors import InputError, nearest
+from visual_depth.names import MAIN_METRIC, MATCH_METRICS
+
+MetricSetting = str | Mapping[Any, str] | None
+KEY = "recommendation.metric"
+PROSE_METRICS = ("semantic_similarity", "bleu", "rouge1", "rouge2", "rougeL")
+TASK_METRICS = {
+    "caption": PROSE_METRICS,
+    "open": PROSE_METRICS,
+    "short": ("exact_match", "relaxed_accuracy", "vqa_accuracy", "anls", "yes_no_accuracy"),
+    "benchmark": ("benchmark_score",),
+    "choice": ("choice_match", "index_answer_match"),
+}
+
+
+def metric_for(metric_setting: MetricSetting, task: str) -> str:
+    named = metric_setting.get(task) if isinstance(metric_setting, Mapping) else metric_setting
+    return named or MAIN_METRIC[task]
+
+
+def is_own(metric: str) -> bool:
+    return ":" in metric
+
+
+def check_metric(metric_setting: MetricSetting, tasks: set[str]) -> None:
+    """Raises InputError unless the setting gives each task a metric that can score it."""
+    for task in sorted(tasks.union(metric_setting) if isinstance(metric_setting, Mapping) else tasks):
+        metric = metric_for(metric_setting, task)
+        if is_own(metric):
+            _load(metric)
+        elif metric in ("cider", "precision", "recall", "f1"):
+            raise InputError(f"{KEY}: the promise needs a score from 0 to 1 for each sample, which '{metric}' is not")
+        elif metric not in MATCH_METRICS:
+            meant = nearest(metric, TASK_METRICS[task])
+            raise InputError(
+                f"{KEY}: unknown metric '{metric}'; the nearest valid one for task '{task}' is '{meant}'. "
+                "Name a function of your own as module:function or file.py:function"
+            )
+        elif metric not in TASK_METRICS[task]:
+            raise InputError(
+                f"{KEY}: '{metric}' does not suit task '{task}', which has {', '.join(TASK_METRICS[task])}. "
+                "A mapping gives each task its own metric"
+            )
+
+
+def metric_files(metric_setting: MetricSetting) -> list[Path]:
+    """The source files of the user's functions."""
+    named = metric_setting.values() if isinstance(metric_setting, Mapping) else [metric_setting]
+    return sorted({file for metric in named if metric and is_own(metric) and (file := _load(metric)[1])})
+
+
+def own_score(metric: str, text: str, references: list[str]) -> float:
+    function = _load(metric)[0]
+    try:
+        score = function(text, references)
+    except Exception as error:
+        raise InputError(f"{KEY}: {metric} raised {error!r} on {text!r}") from error
+    # NumPy's booleans are not Real; `item` turns any NumPy scalar into Python's own.
+    score = score.item() if getattr(score, "ndim", None) == 0 else score
+    if not (isinstance(score, Real) and 0 <= float(score) <= 1):
+        raise InputError(f"{KEY}: {metric} returned {score!r} on {text!r}, not a number from 0 to 1")
+    return float(score)
+
+
+@cache
+def _load(metric: str) -> tuple[Callable, Path | None]:
+    """The function that `metric` names, and the file that it was named in."""
+    source, _, name = metric.rpartition(":")
+    try:
+        names = vars(plugins.load(source))
+    except InputError as error:
+        raise InputError(f"{KEY}: {error}") from error
+    if not callable(function := names.get(name)):
+        raise InputError(f"{KEY}: '{source}' has no function '{name}'")
+    try:
+        inspect.signature(function).bind("text", ["reference"])
+    except (TypeError, ValueError):
+        raise InputError(f"{KEY}: {metric} must take two arguments, (text, references)") from None
+    return function, Path(file).resolve() if (file := names.get("__file__")) else None

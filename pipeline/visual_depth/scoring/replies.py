@@ -1,0 +1,109 @@
+"""The scores of each reply, against base's and against the truth."""
+
+from dataclasses import dataclass
+from string import ascii_uppercase
+
+from visual_depth.scoring.answers import is_degenerate, normalised, parse_option, relaxed_match
+from visual_depth.scoring.benchmark import BenchmarkScores
+from visual_depth.scoring.cider import Cider
+from visual_depth.scoring.short_answers import VQA_FEWEST_ANSWERS, anls, vqa_accuracy, yes_or_no
+from visual_depth.store.parquet import Row
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a row's scores depend on beyond its own sample."""
+
+    cider: Cider | None = None
+    benchmark: BenchmarkScores | None = None
+    templated: bool = False
+
+
+def scored(rows: list[Row], embedder: str, context: Context = Context()) -> list[Row]:
+    def reply_to(row: Row) -> tuple[str, ...]:
+        return row["sample"], row["form"], row["section"]
+
+    bases = {reply_to(row): row["text"] for row in rows if row["control"] == "base"}
+    has_letters = any(row["form"] == "letter" for row in rows)
+    prose = []
+    for row in rows:
+        row["base_text"] = bases[reply_to(row)]
+        if row["form"] == "short":
+            row |= _short_scores(row)
+        elif row["form"] == "benchmark":
+            assert context.benchmark
+            same = normalised(row["text"]) == normalised(row["base_text"])
+            row |= _as_floats({"benchmark_score": same, "unparsed_rate": is_degenerate(row["text"])})
+            row |= context.benchmark.of(row)
+        elif row["form"] == "letter" or row["section"] == "conclusion":
+            row |= _choice_scores(row)
+        elif row["form"] == "index_answer":
+            # Where the letter form ran too, the metrics that both could give are left to it.
+            row |= {"first_token_kl": None} if has_letters else _choice_scores(row)
+            row |= _index_answer_scores(row, context.templated)
+        else:
+            row["unparsed_rate"] = float(is_degenerate(row["text"]))
+            if context.cider and row["truth"] and not row["section"]:
+                row["cider_truth"] = context.cider(row["text"], row["truth"])
+            prose.append(row)
+    _score_prose(prose, embedder)
+    return rows
+
+
+def _short_scores(row: Row) -> Row:
+    text, base, truth = row["text"], row["base_text"], row["truth"] or []
+    scores: Row = {"unparsed_rate": is_degenerate(text)}
+    for against, answers in (("", [base]), ("_truth", truth)):
+        if answers:
+            scores[f"exact_match{against}"] = normalised(text) in map(normalised, answers)
+            scores[f"anls{against}"] = anls(text, answers)
+            # So that the main metric of a file with both kinds of question covers all its rows.
+            if row["task"] == "choice":
+                scores[f"choice_match{against}"] = scores[f"exact_match{against}"]
+    if truth:
+        scores["relaxed_accuracy_truth"] = any(relaxed_match(text, answer) for answer in truth)
+    if len(truth) >= VQA_FEWEST_ANSWERS:
+        scores["vqa_accuracy_truth"] = vqa_accuracy(text, truth)
+    if is_binary := set(map(normalised, truth)) in ({"yes"}, {"no"}):
+        scores["yes_no_accuracy_truth"] = yes_or_no(text) == normalised(truth[0])
+    if (is_binary or not truth) and yes_or_no(base):
+        scores["yes_no_accuracy"] = yes_or_no(text) == yes_or_no(base)
+    return _as_floats(scores)
+
+
+def _choice_scores(row: Row) -> Row:
+    given, base = (parse_option(row[text], len(row["choices"])) for text in ("text", "base_text"))
+    scores = {} if row["form"] == "letter" else {"unparsed_rate": given is None}
+    if row["base_text"] or not row["section"]:
+        scores["choice_match"] = given[0] == base[0] if given and base else row["text"] == row["base_text"]
+    if row["truth"]:
+        scores["choice_match_truth"] = given is not None and given[0] in row["truth"]
+    return _as_floats(scores)
+
+
+def _index_answer_scores(row: Row, templated: bool) -> Row:
+    given, base = (parse_option(row[text], len(row["choices"])) for text in ("text", "base_text"))
+    same = given == base if given else row["text"] == row["base_text"]
+    scores = {"index_answer_match": same, "unparsed_rate": given is None}
+    if row["truth"]:
+        right = [(letter, normalised(row["choices"][ascii_uppercase.index(letter)])) for letter in row["truth"]]
+        if templated:  # A user's template need not ask for the option's text.
+            right += [(letter, "") for letter in row["truth"]]
+        scores["index_answer_match_truth"] = given in right
+    return _as_floats(scores)
+
+
+def _as_floats(scores: Row) -> Row:
+    return {metric: float(score) for metric, score in scores.items()}
+
+
+def _score_prose(rows: list[Row], embedder: str) -> None:
+    # A chain's section is not scored where base's is empty, and the truth says nothing about it.
+    wanted = [(row, "", (row["base_text"],)) for row in rows if row["base_text"] or not row["section"]]
+    wanted += [(row, "_truth", tuple(row["truth"])) for row in rows if row["truth"] and not row["section"]]
+    if wanted:
+        from visual_depth.scoring.text import text_scores  # Takes seconds, which answers need not wait for.
+
+        scores = text_scores([(row["text"], references) for row, _, references in wanted], embedder)
+        for row, against, references in wanted:
+            row |= {metric + against: score for metric, score in scores[row["text"], references].items()}

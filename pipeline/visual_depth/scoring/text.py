@@ -1,0 +1,106 @@
+"""Scores of a text against its references. Identical texts score 1, and an empty one 0 against any other."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import datasets
+import evaluate
+import numpy as np
+from rouge_score.rouge_scorer import RougeScorer
+from sacrebleu import BLEU
+from sentence_transformers import SentenceTransformer
+
+from visual_depth.families.checkpoint import fetch
+from visual_depth.scoring.answers import spaced, words
+
+Comparison = tuple[str, tuple[str, ...]]
+ROUGES = ("rouge1", "rouge2", "rougeL")
+# The default embedder gives English words about 1.1 tokens each, and those of other languages 1.6 or more.
+MOST_TOKENS_PER_WORD = 1.5
+MOST_UNKNOWN_TOKENS = 0.05
+
+
+class _PerText(evaluate.Metric):
+    """Defined here because `evaluate.load` needs the network."""
+
+    def _info(self) -> evaluate.MetricInfo:
+        text = datasets.Value("string")
+        features = datasets.Features(predictions=text, references=datasets.List(text))
+        return evaluate.MetricInfo(description="", citation="", features=features)
+
+
+class Bleu(_PerText):
+    def _compute(self, predictions: list[str], references: list[list[str]]) -> dict[str, list[float]]:
+        bleu = BLEU(effective_order=True)
+        pairs = zip(predictions, references, strict=True)
+        return {"bleu": [bleu.sentence_score(spaced(text), [*map(spaced, them)]).score / 100 for text, them in pairs]}
+
+
+class _Words:
+    """As rouge-score's own tokenizer, which however drops every letter outside a-z."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return words(text)
+
+
+class Rouge(_PerText):
+    def _compute(self, predictions: list[str], references: list[list[str]]) -> dict[str, list[float]]:
+        scores = list(map(RougeScorer(ROUGES, tokenizer=_Words()).score_multi, references, predictions))
+        return {name: [score[name].fmeasure for score in scores] for name in ROUGES}
+
+
+@cache
+def _embedder(source: str) -> Any:
+    return SentenceTransformer(str(fetch(source, None)), device="cpu")
+
+
+def _similarities(comparisons: Sequence[Comparison], embedder: str) -> list[float]:
+    """The cosine to the nearest reference. Each distinct text is embedded once."""
+    texts = sorted({text for given, references in comparisons for text in (given, *references)})
+    vectors = dict(zip(texts, _embedder(embedder).encode(texts, normalize_embeddings=True), strict=True))
+    return [max(np.dot(vectors[text], vectors[other]) for other in references) for text, references in comparisons]
+
+
+def embedder_warnings(texts: Sequence[str], embedder: str) -> Iterator[str]:
+    """Why `semantic_similarity` may say little about these texts."""
+    model = _embedder(embedder)
+
+    def tokens_of(given: Sequence[str]) -> list[list[int]]:
+        return model.tokenizer(list(given), add_special_tokens=False, verbose=False)["input_ids"]
+
+    if spelt := [word for text in texts for word in words(text) if not word.isdigit()]:
+        tokens = [token for of_word in tokens_of(spelt) for token in of_word]
+        unknown, per_word = tokens.count(model.tokenizer.unk_token_id) / len(tokens), len(tokens) / len(spelt)
+        # A multilingual vocabulary splits the words of every language.
+        split = per_word > MOST_TOKENS_PER_WORD and len(model.tokenizer) < 100_000
+        if unknown > MOST_UNKNOWN_TOKENS or split:
+            yield (
+                f"the embedder {embedder} seems not to know the language of these texts ({unknown:.0%} unknown tokens, "
+                f"{per_word:.1f} tokens a word), so `semantic_similarity` says little; set `scoring.embedder`"
+            )
+    room = model.max_seq_length - model.tokenizer.num_special_tokens_to_add()
+    if cut_off := sum(len(tokens) > room for tokens in tokens_of(texts)):
+        yield (
+            f"the embedder {embedder} reads only the first {room} tokens of a text, so `semantic_similarity` misses "
+            f"the end of {cut_off:,} of {len(texts):,} texts; set `scoring.embedder`"
+        )
+
+
+def text_scores(comparisons: Sequence[Comparison], embedder: str) -> dict[Comparison, dict[str, float]]:
+    metrics = ("semantic_similarity", "bleu", *ROUGES)
+    scores = {(text, references): dict.fromkeys(metrics, float(text in references)) for text, references in comparisons}
+    unsettled = [
+        (text, references) for text, references in scores if text and any(references) and text not in references
+    ]
+    if unsettled:
+        given = {
+            "predictions": [text for text, _ in unsettled],
+            "references": [list(them) for _, them in unsettled],
+        }
+        columns = {"semantic_similarity": _similarities(unsettled, embedder)}
+        for metric in (Bleu, Rouge):
+            columns |= metric(keep_in_memory=True).compute(**given)
+        for index, comparison in enumerate(unsettled):
+            scores[comparison] = {name: min(float(columns[name][index]), 1.0) for name in metrics}
+    return scores

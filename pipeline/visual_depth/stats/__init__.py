@@ -1,0 +1,1 @@
+"""From scores to means, bounds and tests."""

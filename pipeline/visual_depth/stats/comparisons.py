@@ -1,0 +1,98 @@
+"""Settings of different methods side by side: their costs, their frontier, and their differences at equal cost."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from visual_depth.names import BASE, MAIN_METRIC, OUTPUT_METRICS
+from visual_depth.stats.summaries import GAIN_LIMITS, PAIR, SCORE_COLUMNS, summarise_scores
+
+COSTS = ("gflops", "flops_saved", "mean_image_tokens", "latency_ms", "latency_saved")
+MEASURE = (*PAIR, "against", "metric")
+# A method's distilled settings make a curve of their own.
+CURVE = pl.col("method") + pl.when("adapted").then(pl.lit("+adapter")).otherwise(pl.lit(""))
+# Closer than this, two settings' FLOPs differ only by rounding.
+SAME_COST = 1e-9
+
+
+def priced(summary: pl.DataFrame, costs: pl.DataFrame) -> pl.DataFrame:
+    """The settings' rows of a summary that also has base's, with their costs and the share of base that they keep."""
+    base = summary.filter(control=BASE).select(*MEASURE, base="mean")
+    rows = (
+        summary.filter(pl.col("control").is_null() | (pl.col("control") == BASE))
+        .with_columns(pl.col("setting").fill_null(BASE))
+        .join(costs.select(*PAIR, "setting", *COSTS), on=[*PAIR, "setting"], validate="m:1", maintain_order="left")
+        .join(base, on=MEASURE, how="left", maintain_order="left")
+    )
+    is_score = ~pl.col("metric").is_in(OUTPUT_METRICS)
+    return rows.with_columns(
+        retained=pl.when(is_score & (pl.col("base") > 0)).then(pl.col("mean") / pl.col("base")),
+        on_frontier=pl.when(is_score).then(on_frontier("gflops").over(MEASURE)),
+    ).filter(pl.col("control").is_null())
+
+
+def deciding_metric(rows: pl.DataFrame, best_setting: pl.DataFrame) -> str:
+    """For one model and dataset's rows: what chose its best setting, or their task's main metric if they lack that."""
+    model, dataset, task = rows.select(PAIR).row(0)
+    used = best_setting.filter(model=model, dataset=dataset)["metric"]
+    return next((metric for metric in used if metric in rows["metric"]), MAIN_METRIC[task])
+
+
+def on_frontier(cost: str) -> pl.Expr:
+    """Whether no other row is as cheap and has as high a `mean`, and is better in one of the two."""
+    order = pl.arg_sort_by([cost, "mean"], descending=[False, True])
+    costs, means = pl.col(cost).gather(order), pl.col("mean").gather(order)
+    is_record = means > means.cum_max().shift(fill_value=-float("inf"))
+    # What equals a record, at the record's own cost, shares its place.
+    record_cost = pl.when(is_record).then(costs).forward_fill()
+    return ((means == means.cum_max()) & (costs == record_cost)).gather(order.arg_sort())
+
+
+def at_equal_cost(scores: pl.LazyFrame, costs: pl.DataFrame, seed: int) -> Iterator[pl.DataFrame]:
+    """For one model and dataset: each setting's score less each other method's at the same FLOPs, sample by sample.
+
+    A rival seldom has a setting of just that cost. Its two neighbouring settings are then mixed, as if each served
+    a share of the samples. Base is every method's costliest setting, and nothing is extrapolated.
+    """
+    scores = scores.filter(pl.col("control").is_null() | (pl.col("control") == BASE))
+    values = scores.select("sample", *SCORE_COLUMNS, part=pl.col("setting").fill_null(BASE))
+    costs = costs.with_columns(curve=CURVE)
+    for rival in costs.filter(pl.col("setting") != BASE)["curve"].unique(maintain_order=True):
+        if (mixes := _mixes(costs, rival)).is_empty():
+            continue
+        theirs = (
+            mixes.lazy()
+            .join(values, on="part")
+            .sort("part")
+            .group_by("setting", "sample")
+            .agg(_mixed(column).alias(f"{column}_rival") for column in SCORE_COLUMNS)
+        )
+        differences = scores.join(theirs, on=["setting", "sample"]).with_columns(
+            pl.col(column) - pl.col(f"{column}_rival") for column in SCORE_COLUMNS
+        )
+        named = mixes.group_by("setting").agg(rival_settings="part", rival_shares="share")
+        summary = summarise_scores(differences.collect().lazy(), ["method", "setting", "adapted"], seed, GAIN_LIMITS)
+        for more in (named, costs.select("setting", "gflops")):
+            summary = summary.join(more, on="setting", maintain_order="left")
+        yield summary.with_columns(rival=pl.lit(rival))
+
+
+def _mixed(column: str) -> pl.Expr:
+    return pl.when(pl.col(column).null_count() == 0).then((pl.col(column) * pl.col("share")).sum())
+
+
+def _mixes(costs: pl.DataFrame, rival: str) -> pl.DataFrame:
+    """For each setting of the other methods, the `share` of each `part`, which is a setting of the rival's or base."""
+    is_theirs = pl.col("curve").is_in([rival, BASE])
+    points = dict(costs.filter(is_theirs).select("setting", "gflops").iter_rows())
+    rows = []
+    for setting, cost in costs.filter(~is_theirs).select("setting", "gflops").iter_rows():
+        below = max((each for each in points.values() if each <= cost * (1 + SAME_COST)), default=None)
+        above = min((each for each in points.values() if each >= cost * (1 - SAME_COST)), default=None)
+        if below is None or above is None:
+            continue
+        upper = (cost - below) / (above - below) if above > below else 1.0
+        for end, share in {below: 1 - upper, above: upper}.items():
+            alike = [part for part, each in points.items() if each == end]  # Such as those of several seeds.
+            rows += [(setting, part, share / len(alike)) for part in alike if share]
+    return pl.DataFrame(rows, {"setting": pl.String, "part": pl.String, "share": pl.Float64}, orient="row")

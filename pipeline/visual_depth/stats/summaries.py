@@ -1,0 +1,132 @@
+"""From one model's and dataset's scores to the rows of the tables."""
+
+from collections.abc import Mapping, Sequence
+
+import polars as pl
+
+from visual_depth.names import MATCH_METRICS, OUTPUT_METRICS, STRATEGIES
+from visual_depth.scoring.geometry import stabilisation_layer
+from visual_depth.stats.bounds import Limits, bounded_interval, percentile_interval
+from visual_depth.stats.weights import SUMS, UNWEIGHTED, with_default_weights
+
+PAIR = ("model", "dataset", "task")
+SCORE_COLUMNS = {metric: (metric, "base") for metric in (*MATCH_METRICS, *OUTPUT_METRICS)} | {
+    f"{metric}_truth": (metric, "truth") for metric in MATCH_METRICS
+}
+SCORE_LIMITS = (0.0, 1.0)
+# A metric that is not listed has no limits.
+LIMITS = {metric: SCORE_LIMITS for metric in (*MATCH_METRICS, *OUTPUT_METRICS) if metric != "first_token_kl"}
+LIMITS["cider"] = (0.0, 10.0)
+GAIN_LIMITS = {metric: (least - most, most - least) for metric, (least, most) in LIMITS.items()}
+IS_VARIANT = pl.col("control").is_null()
+# Of the last state only the last position is read, so a substitution that leaves that alone changes nothing.
+IS_INERT = (pl.col("target") == pl.col("target").max()) & (
+    (pl.col("modality") == "image") | pl.col("control").eq_missing("keep_last")
+)
+
+
+def summarise_scores(
+    scores: pl.LazyFrame, keys: list[str], seed: int, limits: Mapping[str, Limits] = LIMITS
+) -> pl.DataFrame:
+    """A row for each group of `keys`, metric and reference."""
+    groups, scores = [*PAIR, *keys], with_default_weights(scores)
+    return pl.concat(
+        summarise(
+            scores.select(*groups, "sample", "image", *UNWEIGHTED, value=column).drop_nulls("value").collect(),
+            groups,
+            seed,
+            limits.get(metric),
+        ).with_columns(against=pl.lit(against), metric=pl.lit(metric))
+        for column, (metric, against) in SCORE_COLUMNS.items()
+    )
+
+
+def with_paired_gains(summary: pl.DataFrame, scores: pl.LazyFrame, seed: int) -> pl.DataFrame:
+    """Adds to each adapted row its gain over the unadapted model on the same samples."""
+    keys = ["control", "cut", "sample", "form"]
+    unadapted = scores.filter(~pl.col("adapted")).select(*keys, *SCORE_COLUMNS)
+    differences = (
+        scores.filter("adapted")
+        .join(unadapted, on=keys, suffix="_before", nulls_equal=True)
+        .with_columns(pl.col(column) - pl.col(f"{column}_before") for column in SCORE_COLUMNS)
+    )
+    on = ["control", "cut", "adapted", "against", "metric"]
+    gains = summarise_scores(differences, on[:3], seed, GAIN_LIMITS)
+    gains = gains.select(*on, gain="mean", gain_low="low", gain_high="high")
+    return summary.join(gains, on=on, how="left", nulls_equal=True, maintain_order="left")
+
+
+def chance(scores: pl.LazyFrame, summary: pl.DataFrame, seed: int) -> pl.DataFrame:
+    """What a guess among each question's options would score, for the choice metrics in `summary`."""
+    guesses = (
+        with_default_weights(scores)
+        .filter(control="base", task="choice")
+        .unique("sample")
+        .select(*PAIR, "sample", "image", *UNWEIGHTED, value=1 / pl.col("choices").list.len())
+    )
+    scored = summary.filter(pl.col("metric").is_in(["choice_match", "index_answer_match"]))
+    metrics = scored.select("against", "metric", control=pl.lit("chance")).unique(maintain_order=True)
+    return summarise(guesses.collect(), PAIR, seed).join(metrics, how="cross", maintain_order="left_right")
+
+
+def by_gap(scores: pl.LazyFrame, seed: int) -> pl.DataFrame:
+    """Substitutions pooled by target - source, without those that cannot change anything."""
+    cells = scores.filter(pl.col("modality").is_not_null(), ~IS_INERT)
+    return summarise_scores(
+        cells.with_columns(gap=pl.col("target") - pl.col("source")), ["control", "modality", "gap"], seed
+    )
+
+
+def variation(decoding: pl.DataFrame) -> pl.DataFrame:
+    """The coefficient of variation over the strategies' mean agreements with base."""
+    agreements = decoding.filter(
+        pl.col("metric").is_in(MATCH_METRICS), pl.col("strategy").is_in(STRATEGIES), against="base"
+    )
+    means = pl.col("mean")
+    return agreements.group_by(*PAIR, "cut", "adapted", "metric", maintain_order=True).agg(
+        cv=pl.when(means.mean() != 0).then(means.std(ddof=0) / means.mean())
+    )
+
+
+def stabilisation(geometry: pl.DataFrame, tolerance: float) -> list[dict[str, object]]:
+    """For each mean curve. The last state is left out: no layer reads it, and it jumps."""
+    keys = (*PAIR, "modality", "metric")
+    read_by_a_layer = geometry.filter(pl.col("layer") < pl.col("layer").max().over("model"))
+    return [
+        dict(
+            zip(keys, names, strict=True),
+            layer=stabilisation_layer(dict(curve["layer", "mean"].iter_rows()), tolerance),
+        )
+        for names, curve in read_by_a_layer.group_by(keys, maintain_order=True)
+    ]
+
+
+def summarise(values: pl.DataFrame, keys: Sequence[str], seed: int, limits: Limits | None = None) -> pl.DataFrame:
+    """The `mean` of `value`, its 95% interval (`low`, `high`) and `n` samples, for each group of `keys`.
+
+    `values` also has the columns `sample` and `image`, and may have those of `Subsets.weigh`. Nulls are left out.
+    `limits` are the least and the most that a value can be. Every group with as many images is resampled alike,
+    so a group's interval does not depend on what else is summarised.
+    """
+    cells = (
+        with_default_weights(values.lazy())
+        .drop_nulls("value")
+        .group_by(*keys, "image")
+        .agg(**SUMS, n=pl.col("sample").n_unique())
+        .sort("image")
+        .group_by(keys)
+        .agg("total", "size", pl.max("heaviest"), pl.col("n").sum().cast(pl.Int64), images=pl.len())
+        .collect()
+    )
+    summaries = [cells.clear().with_columns(mean=0.0, low=0.0, high=0.0)]
+    for (images,), alike in cells.group_by("images"):
+        for part in alike.iter_slices(1024):
+            totals, sizes = (part[column].list.to_array(images).to_numpy().T for column in ("total", "size"))
+            if limits:
+                low, high = bounded_interval(totals, sizes, part["heaviest"].to_numpy(), limits, seed)
+            else:
+                low, high = percentile_interval(totals, sizes, seed)
+            mean = totals.sum(0) / sizes.sum(0)
+            # Rounding must not leave the mean outside its interval.
+            summaries.append(part.with_columns(mean=mean, low=low.clip(max=mean), high=high.clip(min=mean)))
+    return pl.concat(summaries).select(*keys, "mean", "low", "high", "n").sort(keys)

@@ -1,0 +1,46 @@
+"""Which weights these are, how they are loaded and in what arithmetic they run: all that a reply depends on."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from visual_depth.families.checkpoint import base_of, checkpoint_files, local_folder, locate
+from visual_depth.files import digest_of, fingerprint
+
+# As a footer records it under `models`. The keys of `pinned` say which weights; `processor` and `quantization` how
+# they are loaded; `dtype` and `device` the arithmetic. A loaded model adds the `signature` of the weights it holds.
+Identity = Mapping[str, Any]
+
+
+def pinned(source: str, revision: str | None = None, base_revision: str | None = None) -> Identity:
+    """A Hub model by its commit, and a local one by its files. It downloads the model."""
+    checkpoint = locate(source, revision, base_revision)
+    folder = checkpoint.adapter or checkpoint.weights
+    if local_folder(source):
+        weights = {"source": str(folder.resolve()), "revision": None, "fingerprint": weights_fingerprint(source)}
+    else:
+        weights = {"source": source, "revision": folder.name}
+    if (base := base_of(folder)) and not local_folder(base.source):
+        weights["base_revision"] = checkpoint.weights.name
+    return weights
+
+
+def weights_fingerprint(source: str) -> str | None:
+    """None for a Hub id."""
+    return fingerprint(checkpoint_files(source))
+
+
+def model_key(identity: Identity) -> str:
+    """Of the weights and how they are loaded, but for the arithmetic. A local model may be moved."""
+    weights = identity.get("fingerprint") or [identity["source"], identity["revision"]]
+    return digest_of([weights, identity.get("base_revision"), identity["processor"], identity.get("quantization")])
+
+
+class Arithmetic(NamedTuple):
+    """What `auto` came to. Replies from different arithmetic are never mixed."""
+
+    dtype: str
+    device: str
+
+    @classmethod
+    def of(cls, identity: Identity) -> Self:
+        return cls(identity["dtype"], identity["device"] if identity["device"] in ("cpu", "auto") else "cuda")

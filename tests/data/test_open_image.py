@@ -1,0 +1,71 @@
+import struct
+import zlib
+from io import BytesIO
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from data.sample_files import encoded, png
+from visual_depth.data.images import open_image
+from visual_depth.errors import InputError
+
+NOISE = np.random.default_rng(0).integers(0, 256, (12, 20, 3), dtype=np.uint8)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "BMP", "TIFF"])
+def test_an_ordinary_image_keeps_its_pixels(format):
+    data = encoded(Image.fromarray(NOISE), format)
+    assert np.array_equal(open_image(data), Image.open(BytesIO(data)).convert("RGB"))
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+@pytest.mark.parametrize(("orientation", "quarter_turns"), [(1, 0), (3, 2), (6, -1), (8, 1)])
+def test_exif_rotation_is_applied_once(format, orientation, quarter_turns):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = encoded(Image.fromarray(NOISE), format, exif=exif)
+    assert np.array_equal(open_image(data), np.rot90(NOISE, quarter_turns))
+
+
+def _palette():
+    image = Image.new("P", (2, 2), 1)
+    image.putpalette([0, 0, 0, 200, 10, 20])
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "options", "colour"),
+    [
+        (Image.new("RGBA", (2, 2), (200, 0, 0, 0)), {}, (255, 255, 255)),
+        (Image.new("RGBA", (2, 2), (0, 0, 0, 128)), {}, (127, 127, 127)),
+        (Image.new("LA", (2, 2), (0, 0)), {}, (255, 255, 255)),
+        (Image.new("RGB", (2, 2), (1, 2, 3)), {"transparency": (1, 2, 3)}, (255, 255, 255)),
+        (_palette(), {"transparency": 1}, (255, 255, 255)),
+        (_palette(), {}, (200, 10, 20)),
+        (Image.new("L", (2, 2), 90), {}, (90, 90, 90)),
+        (Image.new("1", (2, 2), 1), {}, (255, 255, 255)),
+        (Image.new("I;16", (2, 2), 100 * 257), {}, (100, 100, 100)),
+        (Image.new("I;16B", (2, 2), 100 * 257), {"format": "TIFF"}, (100, 100, 100)),
+        (Image.new("I;16", (2, 2), 100 * 257), {"format": "PPM"}, (100, 100, 100)),
+        (Image.new("F", (2, 2), 0.2), {"format": "TIFF"}, (51, 51, 51)),
+        (Image.new("CMYK", (2, 2), (0, 255, 255, 0)), {"format": "JPEG", "quality": 100}, (255, 0, 0)),
+    ],
+)
+def test_every_mode_gives_the_colour_that_a_viewer_shows(image, options, colour):
+    opened = open_image(encoded(image, **options))
+    assert (opened.mode, opened.getpixel((0, 0))) == ("RGB", colour)
+
+
+@pytest.mark.parametrize("side", [13_000, 100_000])
+def test_too_many_pixels_are_refused_from_the_header(side):
+    header = b"IHDR" + struct.pack(">II", side, side) + png(0)[24:29]
+    with pytest.raises(InputError, match="limit of 160,000,000 pixels"):
+        open_image(png(0)[:12] + header + struct.pack(">I", zlib.crc32(header)) + png(0)[33:])
+
+
+def test_what_is_no_whole_image_is_named():
+    with pytest.raises(InputError, match="not a readable image"):
+        open_image(b"<html>Not found</html>")
+    with pytest.raises(InputError, match="damaged"):
+        open_image(encoded(Image.fromarray(NOISE), "JPEG", quality=100)[:-200])
