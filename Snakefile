@@ -4,15 +4,9 @@
 configfile: workflow.basedir + "/config.yaml"
 
 
-include: "workflow/rules/common.smk"
+include: "workflow/rules/study.smk"
+include: "workflow/rules/jobs.smk"
 include: "workflow/rules/progress.smk"
-include: "workflow/rules/sources.smk"
-include: "workflow/rules/geometry.smk"
-include: "workflow/rules/distillation.smk"
-include: "workflow/rules/generation.smk"
-include: "workflow/rules/tables.smk"
-include: "workflow/rules/figures.smk"
-include: "workflow/rules/decisions.smk"
 
 
 rule all:
@@ -24,19 +18,17 @@ rule all:
 onstart:
     with readable_errors():
         cancel_abandoned_runs()
-        preflight.before_running(jobs, jobs_to_run())
+        preflight.before_running(jobs, jobs_to_run(), lambda check: workers().run(Task(check)))
         keep_what_still_serves(jobs_to_run(), freshness)
-    from visual_depth.study.too_few import too_few_samples
-
-    print(*study.notices(), *too_few_samples(study), sep="\n", file=sys.stderr)
-    bars.enter_context(progress_bar())
+    print(*notices(study), sep="\n", file=sys.stderr)
+    until_the_end.enter_context(progress_bar())
 
 
 onerror:
-    bars.close()
+    until_the_end.close()
 
 
 onsuccess:
-    bars.close()
+    until_the_end.close()
     if not workflow.remote_exec:
         print(*the_answer(), sep="\n", file=sys.stderr)

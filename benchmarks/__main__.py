@@ -4,6 +4,7 @@ import argparse
 import random
 import sys
 from statistics import fmean
+from tempfile import TemporaryDirectory
 
 import torch
 import transformers
@@ -11,12 +12,12 @@ import transformers
 from benchmarks import serving, stage
 from benchmarks.distillation import step_times
 from benchmarks.instruments import matmul_rate, peak_memory, phase_times
-from benchmarks.models import MODELS, pictures, smolvlm_with
+from benchmarks.models import MODELS, ONE_TILE, SMOLVLM, pictures, smolvlm_with
 from benchmarks.workloads import WORKLOADS, Work
 from oracle import Oracle
-from visual_depth import Cut
 from visual_depth.backends.engine.instruments import count_flops, timed
-from visual_depth.backends.engine.vlm import VLM
+from visual_depth.config.sections import Scoring
+from visual_depth.families.checkpoint import fetch
 
 WORK = ("stage", "distil", "serve", *WORKLOADS)
 COLUMNS = (
@@ -67,17 +68,25 @@ def table_row(name: str, count: int, photos: list[dict[str, float]], share: floa
     )
 
 
-def stage_beside_stock(vlm: VLM, oracle: Oracle, options: argparse.Namespace) -> int:
+def stage_beside_stock(oracle: Oracle, options: argparse.Namespace) -> int:
     """Prints the headline, and gives the number of replies that differ."""
     photos = pictures(options.model, options.samples)
-    oracle.generate(oracle.inputs(photos[:1], ""), max_new_tokens=2)  # Both warm up.
-    vlm.sweep(photos[:1], "", [Cut(vlm.layers)], 2)
-    found = stage.compare(vlm, oracle, photos)
-    phases = ", ".join(f"{phase} {milliseconds / 1000:.1f}" for phase, milliseconds in found.phases.items())
+    oracle.generate(oracle.inputs(photos[:1], ""), max_new_tokens=2)  # The baseline warms up.
+    if options.model == "smolvlm":
+        fetch(Scoring().embedder, None)
+        entry = {"source": SMOLVLM, "dtype": "float32", "processor": ONE_TILE, "device": options.device}
+        found = stage.compare(entry, oracle, photos)
+    else:
+        with TemporaryDirectory() as folder:
+            for part in (oracle.model, oracle.processor):
+                part.save_pretrained(folder)
+            entry = {"source": folder, "dtype": "bfloat16", "device": options.device}
+            found = stage.compare(entry, oracle, photos, task="short")
+    rules = ", ".join(f"{rule} {seconds:.1f}" for rule, seconds in found.rule_seconds.items())
     print(
-        f"The truncation stage on {len(photos)} photos: {found.stage_ms / 1000:.1f} s ({phases}), "
-        f"{found.peak_bytes / 1e9:.1f} GB; batched `generate`: {found.stock_ms / 1000:.1f} s; "
-        f"{found.stock_ms / found.stage_ms:.2f} times faster; {found.equal}/{found.replies} replies equal\n",
+        f"`snakemake fig_truncation` on {len(photos)} photos: {found.command_ms / 1000:.1f} s ({rules}); "
+        f"batched `generate`: {found.stock_ms / 1000:.1f} s; "
+        f"{found.stock_ms / found.command_ms:.2f} times faster; {found.equal}/{found.replies} replies equal\n",
         flush=True,
     )
     return found.replies - found.equal
@@ -107,7 +116,7 @@ def main() -> int:
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
     unequal = 0.0
     if "stage" in options.work:
-        unequal += stage_beside_stock(vlm, oracle, options)
+        unequal += stage_beside_stock(oracle, options)
     if "distil" in options.work:
         ours, plain = (time / 1000 for time in step_times(vlm, oracle, batch))
         print(f"A distillation step on {len(batch)} photos: {ours:.2f} s; plain peft: {plain:.2f} s\n")

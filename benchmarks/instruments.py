@@ -4,9 +4,11 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import polars as pl
 import psutil
 import torch
 
@@ -68,3 +70,16 @@ def matmul_rate(device: str, dtype: torch.dtype) -> float:
     if device == "cpu" and torch.backends.mkldnn.is_available():
         kernels.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
     return 2 * size**3 / min(timed(kernel)[1] for kernel in kernels for _ in range(5)) * 1000
+
+
+def usage_by_rule(results: Path) -> pl.DataFrame:
+    """The seconds and the CPU time of all of each rule's jobs, and the peak megabytes of their workers."""
+    logs = results / "logs"
+    jobs = (
+        pl.read_csv(file, separator="\t").with_columns(
+            rule=pl.lit(file.relative_to(logs).parts[0].removesuffix(".tsv"))
+        )
+        for file in logs.rglob("*.tsv")
+    )
+    totals = {"seconds": pl.sum("s"), "cpu_seconds": pl.sum("cpu_time"), "megabytes": pl.max("max_rss")}
+    return pl.concat(jobs).group_by("rule").agg(**totals).sort("seconds", descending=True)

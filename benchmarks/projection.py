@@ -6,11 +6,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from visual_depth.config.files import BUNDLE, load_config
-from visual_depth.study.estimate import TEXT_TOKENS, USUAL_IMAGE_TOKENS
-from visual_depth.study.jobs import Jobs
-from visual_depth.study.plan import work_of
+from visual_depth.study.experiment import Shard
 from visual_depth.study.study import Study
+from visual_depth.workflow.jobs import Jobs
 from visual_depth.workflow.resources import WEIGHTS_GB_PER_GPU, weights_gb
+from visual_depth.workflow.work import TEXT_TOKENS, USUAL_IMAGE_TOKENS, WorkLeft
 
 FLOPS_PER_SECOND = 400e12
 # A decoding step waits for Python, layer by layer, whatever the batch holds.
@@ -24,17 +24,17 @@ ROWS_IN_A_WAVE = 512
 
 def gpu_hours(study: Study, scratch: Path) -> Counter[str]:
     hours: Counter[str] = Counter()
-    for stage, name, estimate in work_of(Jobs(study, scratch), scratch):
+    jobs = Jobs(study, scratch)
+    shards = jobs.of_kind(Shard)
+    for stage, name, estimate in WorkLeft(jobs, scratch).by_stage_and_model():
         model = study.models[name]
         prompt = (model.entry.image_tokens or USUAL_IMAGE_TOKENS) + TEXT_TOKENS
-        pairs = study.pairs("recovery" if stage == "distillation" else stage) if estimate.model_jobs else []
-        counted = "teacher" if stage == "distillation" else stage
-        samples = sum(study.datasets[pair.dataset].count(counted) for pair in pairs if pair.model == name)
+        samples = sum(len(range(*job.samples)) for job in shards if (job.stage, job.model) == (stage, name))
         # In passes of one token through the whole model. A substitution has a third of the layers left, on average.
         branch = prompt / 3 if stage == "substitution" else TEXT_TOKENS / 2
         passes = PREFILLS * samples * prompt + estimate.generations * (branch + NEW_TOKENS)
         if stage == "distillation":  # Backward costs as much again, with frozen weights.
-            adapters = len(study.adapter_cuts(name, "recovery"))
+            adapters = len({0, *study.cuts(name, "recovery")})
             passes += 2 * samples * prompt * study.config.recovery.epochs * adapters
         steps = NEW_TOKENS * math.ceil(estimate.generations / ROWS_IN_A_WAVE)
         weights = weights_gb(model, on_gpu=True)

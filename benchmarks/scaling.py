@@ -11,29 +11,20 @@ from tempfile import TemporaryDirectory
 
 import polars as pl
 
+from benchmarks.instruments import usage_by_rule
 from tiny_models import save_tiny_model
 
 COUNTS = (8, 80)
 
 
 def study(model: Path, samples: int) -> pl.DataFrame:
-    """For each rule the seconds of all its jobs and the peak megabytes of the largest, as Snakemake recorded."""
     dataset = {"name": "shapes", "format": "demo", "task": "choice", "limit": samples, "train_limit": samples}
     config = {"models": [{"name": "tiny", "source": str(model)}], "datasets": [dataset | {"max_new_tokens": 8}]}
     with TemporaryDirectory() as folder:
         Path(folder, "study.yaml").write_text(json.dumps(config | {"recovery": {"cuts": [2]}}))
         command = [Path(sys.executable).with_name("visual-depth"), "run", "--config", "study.yaml"]
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        logs = Path(folder, "results", "logs")
-        jobs = [
-            pl.read_csv(file, separator="\t", null_values=["NA", "-"], infer_schema=False)
-            .select(pl.col("s", "max_rss").cast(pl.Float64))
-            .with_columns(rule=pl.lit(file.relative_to(logs).parts[0].removesuffix(".tsv")))
-            for file in logs.rglob("*.tsv")
-        ]
-    return (
-        pl.concat(jobs).group_by("rule").agg(seconds=pl.sum("s"), megabytes=pl.max("max_rss").fill_null(float("nan")))
-    )
+        return usage_by_rule(Path(folder, "results")).drop("cpu_seconds")
 
 
 if __name__ == "__main__":

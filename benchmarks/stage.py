@@ -1,31 +1,29 @@
-"""The truncation stage as the workflow runs it, beside stock `generate` batched over the same samples.
+"""The whole `snakemake` command for a cut sweep, beside stock `generate` batched over the same samples.
 
-Both make every cut and the three controls, run the vision tower once an image, and start with the model loaded.
+Both make every cut and the three controls, and run the vision tower once an image. The baseline starts with its model
+loaded, and ends with token ids. The command starts from nothing, and ends with scores, tables and the figure.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+import subprocess
+import sys
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
-import pyarrow.parquet as pq
+import polars as pl
 import torch
 from PIL.Image import Image
 
-from benchmarks.instruments import peak_memory, phase_times
+from benchmarks.instruments import usage_by_rule
 from benchmarks.workloads import CAPTION
-from in_process import jobs_of
 from oracle import Oracle
 from visual_depth.backends.engine.instruments import timed
-from visual_depth.backends.engine.vlm import VLM
+from visual_depth.config.files import BUNDLE
 from visual_depth.data.images import open_image
-from visual_depth.experiments.cases import StoredSamples
-from visual_depth.stages import dispatch, loaded_model
-from visual_depth.store.job import Job
+from visual_depth.study.samples import StoredSamples
 
 NEW_TOKENS = 32
 # Each reply by its control or cut, and its sample's place in the draw.
@@ -34,45 +32,35 @@ Replies = dict[tuple[str | int, int], list[int]]
 
 @dataclass(frozen=True)
 class Comparison:
-    stage_ms: float
-    phases: dict[str, float]
-    peak_bytes: int
+    command_ms: float
+    rule_seconds: dict[str, float]
     stock_ms: float
     equal: int
     replies: int
 
 
-def compare(vlm: VLM, oracle: Oracle, photos: list[Image]) -> Comparison:
-    with _job(vlm, photos) as job:
-        with peak_memory(vlm.model.device.type) as peak, phase_times() as phases:
-            _, stage_ms = timed(lambda: dispatch.run(job))
-        draw = StoredSamples(job.input("samples"))
-        place = {sample.id: index for index, sample in enumerate(draw)}
-        rows = pq.read_table(job.output()).to_pylist()
-        images = [open_image(sample.images[0]) for sample in draw]
-    ours = {(row["control"] or row["cut"], place[row["sample"]]): row["token_ids"] for row in rows}
-    stock, stock_ms = timed(lambda: _stock(oracle, images, vlm.layers))
-    equal = sum(tokens == ours[key] for key, tokens in stock.items())
-    return Comparison(stage_ms, dict(phases), peak[0], stock_ms, equal, len(stock))
-
-
-@contextmanager
-def _job(vlm: VLM, photos: list[Image]) -> Iterator[Job[Any]]:
-    """In an empty results folder, so with no stored reply or image feature."""
-    with TemporaryDirectory() as folder, patch.object(loaded_model, "load_model", lambda *_, **__: vlm):
+def compare(model: dict[str, Any], oracle: Oracle, photos: list[Image], task: str = "caption") -> Comparison:
+    """`model` is its entry in the config. The task `short` is scored without the embedder, which needs a download."""
+    with TemporaryDirectory() as folder:
         for index, photo in enumerate(photos):
             photo.save(Path(folder, f"{index}.png"))
+        results = Path(folder, ".results")
         dataset = {"name": "photos", "format": "folder", "source": folder, "max_new_tokens": NEW_TOKENS}
-        model = {"name": "timed", "source": "already/loaded", "layers": vlm.layers}
-        jobs = jobs_of(
-            {"results": f"{folder}/.results", "shard_size": len(photos), "models": [model], "datasets": [dataset]}
-        )
-        job, card = jobs.making("generations/truncation/timed/photos/0.parquet"), jobs.making("models/timed.parquet")
-        pinned = {"source": model["source"], "revision": None}
-        card.write(card.output(), "model", [[{"layers": vlm.layers}]], models={"timed": pinned})
-        dispatch.run(jobs.making(job.inputs["samples"][0]))
-        with patch.object(vlm.encoder, "vision_cache"):  # The job sets its own.
-            yield job
+        dataset |= {"task": task, "prompt": CAPTION}
+        config = {"results": str(results), "models": [{"name": "timed", **model}], "datasets": [dataset]}
+        Path(folder, ".study.json").write_text(json.dumps(config))
+        command = [sys.executable, "-m", "snakemake", "fig_truncation", "--configfile", f"{folder}/.study.json"]
+        _, command_ms = timed(lambda: subprocess.run(command, cwd=BUNDLE, check=True, capture_output=True))
+
+        draw = StoredSamples(results / "samples/photos/evaluation.parquet")
+        place = {sample.id: index for index, sample in enumerate(draw)}
+        rows = pl.read_parquet(results / "generations/truncation/timed/photos/*.parquet").to_dicts()
+        images = [open_image(sample.images[0]) for sample in draw]
+        seconds = dict(usage_by_rule(results)["rule", "seconds"].rows())
+    ours = {(row["control"] or row["cut"], place[row["sample"]]): row["token_ids"] for row in rows}
+    stock, stock_ms = timed(lambda: _stock(oracle, images, max(row["cut"] for row in rows)))
+    equal = sum(tokens == ours[key] for key, tokens in stock.items())
+    return Comparison(command_ms, seconds, stock_ms, equal, len(stock))
 
 
 def _stock(oracle: Oracle, images: list[Image], layers: int) -> Replies:

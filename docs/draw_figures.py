@@ -1,14 +1,13 @@
 """Draws the manual's figures, each on a part of the study: `python docs/draw_figures.py RESULTS [NAME...]`."""
 
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import polars as pl
 from PIL import Image
 
-from visual_depth.figures.inputs import TABLES
-from visual_depth.figures.sheet import save
+from visual_depth.figures.render import save
+from visual_depth.paper.stages import FIGURES
 
 WIDTH = 1800
 SMALL_MODEL, CAPTIONS = pl.col("model") == "smolvlm-256m", pl.col("dataset") == "flickr8k"
@@ -16,10 +15,10 @@ PARTS = {"truncation": SMALL_MODEL, "geometry": CAPTIONS, "methods": pl.col("aga
 
 
 def draw(results: Path, name: str) -> None:
-    tables = [pl.read_parquet(results / "tables" / f"{table}.parquet") for table in TABLES[name]]
+    tables = [pl.read_parquet(results / "tables" / f"{table}.parquet") for table in FIGURES[name].tables]
     part, path = PARTS.get(name, pl.lit(True)), Path(__file__).parent / "figures" / f"{name}.png"
     tables = [table.filter(part) if set(part.meta.root_names()) <= set(table.columns) else table for table in tables]
-    save(import_module(f"visual_depth.figures.{name}").sheet(*tables), [path])
+    save(FIGURES[name].sheet(*tables), [path])
     # Fewer pixels and colours keep the repository small.
     picture = Image.open(path).convert("RGB")
     picture.thumbnail((WIDTH, picture.height))
@@ -28,5 +27,5 @@ def draw(results: Path, name: str) -> None:
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    for name in sys.argv[2:] or [name for name in TABLES if (folder / "figures" / f"{name}.png").exists()]:
+    for name in sys.argv[2:] or [name for name in FIGURES if (folder / "figures" / f"{name}.png").exists()]:
         draw(folder, name)

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ from visual_depth.cli import parser
 from visual_depth.config.entries import Dataset, Model
 from visual_depth.config.files import Config, json_schema
 from visual_depth.config.sections import Section
+from visual_depth.core.compare import Comparison
 from visual_depth.export.exported import CutModel
 from visual_depth.methods.method import Method, Step
 from visual_depth.methods.tokens import Tokens
-from visual_depth.names import STAGES
+from visual_depth.paper.stages import STAGES
 
 DOCS = Path(__file__).parent
 GENERATED = "<!-- Generated from the code: python docs/write_references.py -->"
@@ -28,7 +30,7 @@ CONFIG = f"""# Config reference
 
 A study is described by one YAML file. Your file needs only the keys that it changes, and its `models` and `datasets`
 replace those of the demo. Relative paths start at the folder that you run from. The stages are
-{", ".join(f"`{stage}`" for stage in STAGES)}.
+{", ".join(f"`{stage.name}`" for stage in STAGES)}.
 
 With [the JSON schema](config.schema.json), an editor can complete and check the keys. Run
 `visual-depth schema > schema.json` beside your config, and begin the config with the line
@@ -52,6 +54,7 @@ columns of the tables, so they keep working in later releases. The package's sub
 # Users are handed objects of these classes under the given name, and may call these of their members.
 MEMBERS: dict[type, tuple[str, tuple[str, ...]]] = {
     VLM: ("vlm", ("sweep", "states", "layer_order")),
+    Comparison: ("result", ("table", "best", "note", "replies")),
     CutModel: ("model", ("answer", "answer_batch", "generate", "generate_batch")),
     Method: ("method", ("steps", "settings", "unsuited", "label")),
     Step: ("step", ("reads",)),
@@ -123,7 +126,7 @@ def _python_names() -> Iterator[str]:
     groups = {"Methods": kinds_of(Method), "Steps": kinds_of(Step)}
     placed = {*MEMBERS, *groups["Methods"], *groups["Steps"]}
     for title, group in {
-        "Functions and errors": [each for each in named.values() if each not in placed],
+        "Functions, samples and errors": [each for each in named.values() if each not in placed],
         **groups,
     }.items():
         yield f"## {title}"
@@ -131,7 +134,15 @@ def _python_names() -> Iterator[str]:
     for kind, (name, members) in MEMBERS.items():
         yield f"## `{kind.__name__}`"
         yield inspect.getdoc(kind) or ""
-        yield _table(("name", "meaning"), [_entry(f"{name}.{member}", getattr(kind, member)) for member in members])
+        yield _table(("name", "meaning"), [_member(kind, name, member) for member in members])
+
+
+def _member(kind: type, name: str, member: str) -> tuple[str, str]:
+    if hasattr(kind, member):
+        return _entry(f"{name}.{member}", getattr(kind, member))
+    # A dataclass's field, whose docstring only the source holds.
+    (found,) = re.findall(rf'^    {member}: .*\n    """(.*)"""', inspect.getsource(kind), re.MULTILINE)
+    return f"`{name}.{member}`", found
 
 
 def _entry(name: str, documented: Any) -> tuple[str, str]:

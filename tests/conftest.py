@@ -1,3 +1,4 @@
+import shutil
 from contextlib import chdir
 from functools import cache
 from pathlib import Path
@@ -35,3 +36,24 @@ def unbroken(tiny_folder, tmp_path_factory):
     with chdir(study.folder):
         make(study.config, "tables/truncation.parquet", "tables/recovery.parquet")
     return study
+
+
+@pytest.fixture(scope="session")
+def every_stage(tiny_folder, tmp_path_factory):
+    """Every stage that a table of short questions can take, run in this process."""
+    from in_process import jobs_of, make
+    from tiny_study import TinyStudy
+
+    settings = {"substitution": {"step": 4}, "recovery": {"cuts": [2], "rank": 2}, "shard_size": 3}
+    study = TinyStudy(tmp_path_factory.mktemp("every") / "study", tiny_folder("llava"), **settings)
+    with chdir(study.folder):
+        study.tables = [path for path in jobs_of(study.config).targets if path.startswith("tables/")]
+        make(study.config, *study.tables, "figures/truncation.png")
+    return study
+
+
+@pytest.fixture
+def copied(every_stage, tmp_path, monkeypatch):
+    """A copy of that study under another path, which is the working folder."""
+    monkeypatch.chdir(shutil.copytree(every_stage.folder, tmp_path / "moved here"))
+    return every_stage

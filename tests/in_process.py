@@ -4,13 +4,14 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from visual_depth.backends.engine import loading
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.config.files import parse_config
-from visual_depth.stages import dispatch, loaded_model
-from visual_depth.study.freshness import Freshness
-from visual_depth.study.jobs import Jobs
-from visual_depth.study.stock import keep_what_still_serves
+from visual_depth.study.model import drop_model
 from visual_depth.study.study import Study
+from visual_depth.workflow.jobs import Jobs
+from visual_depth.workflow.status import Freshness
+from visual_depth.workflow.work import keep_what_still_serves
 
 
 def jobs_of(config):
@@ -40,13 +41,13 @@ def make(config, *targets):
     keep_what_still_serves(to_run, Freshness(jobs_of(config)))
     with counting() as counts:
         for job in to_run:
-            dispatch.run(job)
+            job.make()
     return counts
 
 
 @contextmanager
 def counting():
-    counts, run_layer, load_model = Counter(), Decoder.run_layer, loaded_model.load_model
+    counts, run_layer, load_model = Counter(), Decoder.run_layer, loading.load_model
 
     def counted_layer(decoder, layer, hidden, *more, **options):
         counts.update(calls=1, tokens=hidden.shape[:-1].numel())
@@ -56,5 +57,6 @@ def counting():
         counts.update(loads=1)
         return load_model(*arguments, **options)
 
-    with patch.object(Decoder, "run_layer", counted_layer), patch.object(loaded_model, "load_model", counted_load):
+    drop_model()
+    with patch.object(Decoder, "run_layer", counted_layer), patch.object(loading, "load_model", counted_load):
         yield counts

@@ -17,6 +17,8 @@ from visual_depth.methods.tokens import Tokens
 
 if TYPE_CHECKING:
     from visual_depth.backends.engine.loading import load_model
+    from visual_depth.core.compare import compare
+    from visual_depth.data.sample import Sample
     from visual_depth.export.exported import load_cut
 
 __all__ = [
@@ -33,22 +35,29 @@ __all__ = [
     "Pool",
     "PyramidDrop",
     "Resolution",
+    "Sample",
     "ShortV",
     "Step",
     "Substitute",
     "Then",
     "Tokens",
     "VisionZip",
+    "compare",
     "decoder_flops",
     "load_cut",
     "load_model",
 ]
 
-# Imported on first use: the workflow, the figures and the audit start without torch.
-_NEED_TORCH = {"load_model": "visual_depth.backends.engine.loading", "load_cut": "visual_depth.export.exported"}
+# Imported on first use: the command line and the workflow start without torch, and a method's file without polars.
+_LATER = {
+    "load_model": "backends.engine.loading",
+    "load_cut": "export.exported",
+    "compare": "core.compare",
+    "Sample": "data.sample",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _NEED_TORCH:
+    if name not in _LATER:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_NEED_TORCH[name]), name)
+    return getattr(import_module(f"visual_depth.{_LATER[name]}"), name)

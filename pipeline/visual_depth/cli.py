@@ -1,6 +1,8 @@
-"""The `visual-depth` command. Each subcommand is a module of `commands`, imported when it is asked for."""
+"""The `visual-depth` command. A subcommand's module is imported when it is asked for."""
 
 import argparse
+import os
+import shlex
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -8,7 +10,10 @@ from importlib.metadata import version
 from io import TextIOWrapper
 from pathlib import Path
 
+from visual_depth.config.files import BUNDLE, json_schema, load_config
 from visual_depth.errors import InputError
+from visual_depth.files import atomic, digest_of
+from visual_depth.names import COMMAND_VARIABLE
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -20,41 +25,56 @@ def parser() -> argparse.ArgumentParser:
     whole.add_argument("--version", action="version", version=version("visual-depth"))
     subcommands = whole.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, module: str, text: str, with_config: bool = False) -> argparse.ArgumentParser:
+    def command(name: str, function: str, text: str, with_config: bool = False) -> argparse.ArgumentParser:
         subparser = subcommands.add_parser(name, help=text, description=text, allow_abbrev=False)
-        subparser.set_defaults(module=module)
+        subparser.set_defaults(function=function)
         if with_config:
             subparser.add_argument("--config", type=Path, help="your study's config; by default, the demo's")
         return subparser
 
-    run = command("run", "run", "run a study: all of it, or the named targets", with_config=True)
+    run = command("run", "cli:run", "run a study: all of it, or the named targets", with_config=True)
     run.add_argument("--profile", help="`slurm`, or a Snakemake profile of your own")
     run.usage = "%(prog)s [--config CONFIG] [--profile PROFILE] [TARGET ...] [Snakemake's options, such as -n]"
 
-    init = command("init", "init", "write a config: a short one for your model and data, or else the demo's")
+    init = command(
+        "init", "commands.init:init", "write a config: a short one for your model and data, or else the demo's"
+    )
     init.add_argument("path", type=Path, nargs="?", default=Path("config.yaml"), help="by default, config.yaml")
     init.add_argument("--model", help="a Hub id or a folder")
     init.add_argument("--data", help="a table of questions, a folder, or a name such as pope or chartqa")
     init.add_argument("--paper", action="store_true", help="write the config of the paper's whole study")
-    command("schema", "schema", "print the config's JSON schema, for an editor")
-    plan = command("plan", "plan", "print the work, disk, device memory and time of a study", with_config=True)
+    command("schema", "cli:schema", "print the config's JSON schema, for an editor")
+    plan = command(
+        "plan", "commands.plan:plan", "print the work, disk, device memory and time of a study", with_config=True
+    )
     plan.add_argument("--no-timing", action="store_true", help="load no model, and so give no expected time")
-    preview = command("preview", "preview", "print the first samples as the model will get them", with_config=True)
+    preview = command(
+        "preview", "commands.preview:preview", "print the first samples as the model will get them", with_config=True
+    )
     preview.add_argument("--dataset", help="by default, each of them")
     preview.add_argument("--samples", type=int, default=3, help="how many of each dataset; by default, 3")
-    command("prefetch", "prefetch", "download a study's models and datasets, for offline nodes", with_config=True)
+    command(
+        "prefetch",
+        "commands.plan:prefetch",
+        "download a study's models and datasets, for offline nodes",
+        with_config=True,
+    )
 
-    audit = command("audit", "audit", "verify every stored file; exit 1 if one is damaged")
+    audit = command("audit", "commands.audit:audit", "verify every stored file; exit 1 if one is damaged")
     audit.add_argument("results", type=Path)
     audit.add_argument("--json", action="store_true", dest="as_json", help="print a list of objects")
     audit.add_argument("--config", type=Path, help="also compare with this config, and its data and weights today")
     audit.add_argument("--strict", action="store_true", help="exit 1 on anything that is not sound")
     audit.add_argument("--repair", action="store_true", help="set damaged files aside, for the next run to remake")
-    clean = command("clean", "clean", "show, and then free, what a study no longer needs", with_config=True)
+    clean = command(
+        "clean", "commands.clean:clean", "show, and then free, what a study no longer needs", with_config=True
+    )
     clean.add_argument("--yes", action="store_true", help="free it without asking")
-    show = command("show", "show", "print a stored file's provenance, lineage and first rows")
+    show = command("show", "commands.show:show", "print a stored file's provenance, lineage and first rows")
     show.add_argument("file", type=Path)
-    table = command("table", "table", "print a table; for `methods`, each method on each dataset at equal budgets")
+    table = command(
+        "table", "commands.table:table", "print a table; for `methods`, each method on each dataset at equal budgets"
+    )
     table.add_argument("results", type=Path)
     table.add_argument("name", help="such as methods, truncation or recommendation")
     table.add_argument("--format", choices=("text", "csv", "markdown", "latex"), default="text", dest="style")
@@ -67,7 +87,9 @@ def parser() -> argparse.ArgumentParser:
         help="the cost that the budgets limit; by default, the FLOPs outside the vision tower",
     )
 
-    export = command("export", "export", "write a folder that `load_cut` runs, with its prompt and a card")
+    export = command(
+        "export", "commands.export:export", "write a folder that `load_cut` runs, with its prompt and a card"
+    )
     export.add_argument("results", type=Path)
     export.add_argument("folder", type=Path)
     export.add_argument("--model", help="needed if the study has several")
@@ -78,13 +100,17 @@ def parser() -> argparse.ArgumentParser:
     which.add_argument("--cut", type=int, help="a cut; with none of these three, the recommended one")
     export.add_argument("--no-adapter", action="store_true", help="leave out the adapter even if there is one")
 
-    check = command("check", "check", "compare the engine with the stock model, layer by layer; exit 1 if they differ")
+    check = command(
+        "check",
+        "commands.model:check",
+        "compare the engine with the stock model, layer by layer; exit 1 if they differ",
+    )
     check.add_argument("model", help="a Hub id or a folder")
     check.add_argument("--image", type=Path, action="append", dest="images", help="a picture to use; may repeat")
     for key, default in (("revision", None), ("dtype", "auto"), ("device", "auto"), ("quantization", None)):
         check.add_argument(f"--{key}", default=default, help="as in a model's config entry")
 
-    trial = command("try", "trial", "print a model's answer at every cut")
+    trial = command("try", "commands.model:try_cuts", "print a model's answer at every cut")
     trial.add_argument("image", type=Path)
     trial.add_argument("prompt")
     trial.add_argument("--model", default=DEFAULT_MODEL, help="a Hub id or a folder; by default, SmolVLM-256M")
@@ -98,15 +124,35 @@ def main(argv: Sequence[str] | None = None) -> int:
     command_line = parser()
     known, others = command_line.parse_known_args(argv)
     arguments = vars(known)
-    module = arguments.pop("module")
-    if module == "run":
+    module, function = arguments.pop("function").split(":")
+    if function == "run":
         arguments["for_snakemake"] = others
     elif others:
         command_line.error(f"unrecognized arguments: {' '.join(others)}")
     try:
-        return import_module(f"visual_depth.commands.{module}").main(**arguments) or 0
+        return getattr(import_module(f"visual_depth.{module}"), function)(**arguments) or 0
     except BrokenPipeError:  # Piped into `head`.
         return 1
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+
+
+def run(config: Path | None, profile: str | None, for_snakemake: list[str]) -> None:
+    """Becomes Snakemake."""
+    # Cluster jobs read the config again when they start. They get a copy, which later edits cannot change.
+    settled = load_config(config).model_dump_json(indent=2)
+    copy = Path(".snakemake", "configs", f"{digest_of(settled)}.json")
+    with atomic(copy) as draft:
+        draft.write_text(settled, encoding="utf-8")
+
+    if profile == "slurm" and not Path("slurm", "config.yaml").exists():
+        profile = str(BUNDLE / "slurm")
+    command = [sys.executable, "-m", "snakemake", *for_snakemake, "--snakefile", str(BUNDLE / "Snakefile")]
+    command += ["--workflow-profile", str(BUNDLE / "profiles" / "default"), "--configfile", str(copy)]
+    os.environ[COMMAND_VARIABLE] = shlex.join(["visual-depth", *sys.argv[1:]])
+    os.execv(sys.executable, command + (["--profile", profile] if profile else []))
+
+
+def schema() -> None:
+    print(json_schema())

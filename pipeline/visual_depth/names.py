@@ -1,8 +1,8 @@
 """The study's vocabulary."""
 
-from typing import Literal, get_args
+from typing import Literal
 
-Stage = Literal["geometry", "substitution", "truncation", "recovery", "decoding", "cost", "reasoning", "methods"]
+StageName = Literal["geometry", "substitution", "truncation", "recovery", "decoding", "cost", "reasoning", "methods"]
 Task = Literal["caption", "short", "open", "choice", "benchmark"]
 Format = Literal["demo", "folder", "table", "blink", "chartqa", "flickr8k", "m3cot", "lmms-eval"]
 Split = Literal["evaluation", "training"]
@@ -12,7 +12,6 @@ Form = Literal["caption", "short", "open", "letter", "index_answer", "chain", "b
 Role = Literal["image", "id", "hint", "question", "choices", "answer", "caption", "split", "subset"]
 AnswerStyle = Literal["letters", "texts", "indexes_from_0", "indexes_from_1"]
 
-STAGES: tuple[Stage, ...] = get_args(Stage)
 STRATEGIES = ("greedy", "beam", "nucleus", "top_k", "temperature")
 SECTIONS = ("summary", "caption", "reasoning", "conclusion")
 MODALITIES = ("image", "text", "text_without_sink")
@@ -59,3 +58,7 @@ MATCH_METRICS = (
 )
 # Need no truth; tables list them as against base.
 OUTPUT_METRICS = ("first_token_kl", "letter_mass", "unparsed_rate")
+
+
+# `visual-depth run` becomes Snakemake, and leaves its own words here.
+COMMAND_VARIABLE = "VISUAL_DEPTH_COMMAND"

@@ -16,4 +16,6 @@ rerun-incomplete: true
 # Stored footers decide what is outdated, so Snakemake's own records of params and code must not.
 rerun-triggers: [mtime]
 scheduler: greedy
+# A rule only hands its job to a worker process, which needs no second Snakemake.
+force-use-threads: true
 quiet: [rules, host]

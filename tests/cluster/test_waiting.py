@@ -1,7 +1,6 @@
 """Jobs that wait, and how often we trouble SLURM meanwhile."""
 
 import re
-import time
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,7 +47,6 @@ def test_by_default_submissions_are_spaced_and_do_not_hasten_the_polling(study):
     study.start(*(f"{name}.done" for name in names), brisk=False)
     for name in names:
         study.await_submissions(name)
-    time.sleep(2)
     for program, least_seconds in (("sbatch", 1), ("squeue", 30)):
         times = map(float, study.read(f"{program}.times").split())
         assert all(later - earlier >= least_seconds for earlier, later in pairwise(times))

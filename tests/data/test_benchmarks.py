@@ -13,17 +13,14 @@ from pydantic import ValidationError
 
 from data.benchmark_copies import COPIES, GQA_IMAGES, ROWS, reply, write_copy
 from data.sample_files import by_id, entry, refusal, samples, write_parquet
-from visual_depth.config.sections import Section
 from visual_depth.data.benchmarks.definition import definition
 from visual_depth.data.images import open_image
 from visual_depth.data.prompts import prompt_for
 from visual_depth.data.sources import survey
 from visual_depth.scoring.short_answers import anls, vqa_accuracy
-from visual_depth.spec.jobs import Draw, Scoring, Tabling
-from visual_depth.stages import samples as samples_stage
-from visual_depth.stages import score, tables
-from visual_depth.store.job import Job
-from visual_depth.study import layout
+from visual_depth.study.experiment import Score
+from visual_depth.study.samples import Samples
+from visual_depth.study.stage import Tables
 
 pytestmark = pytest.mark.skipif(not find_spec("lmms_eval"), reason="needs the extra `lmms-eval`")
 
@@ -82,8 +79,7 @@ def our_scores(dataset, replies, shard_size=5):
     """Through the stages, with shards that part the groups."""
     root = Path("results").absolute()
     stored, scores = "samples/mine/evaluation.parquet", "scores/truncation/m/mine.parquet"
-    draw = Draw(entry=dataset, split="evaluation", task="benchmark", seed=0)
-    samples_stage.run(Job("samples", draw, root, {}, {"samples": stored}))
+    Samples(entry=dataset, split="evaluation", task="benchmark", seed=0, root=root, outputs={"file": stored}).run()
     pair = {"model": "m", "dataset": "mine", "task": "benchmark", "form": "benchmark"}
     rows = [
         [row | pair | {"text": replies[row["sample"]], "cut": 4, "control": control} for control in ("base", None)]
@@ -92,21 +88,20 @@ def our_scores(dataset, replies, shard_size=5):
     ]
     shards = [f"generations/truncation/m/mine/{start}.parquet" for start in range(0, len(rows), shard_size)]
     for number, shard in enumerate(shards):
-        Job("truncation", Section(), root, {"samples": [stored]}, {}).write(
+        Score(root=root, inputs={"samples": [stored]}).write(
             root / shard, "generations", rows[number * shard_size :][:shard_size]
         )
-    score.run(
-        Job("score", Scoring(embedder="unused"), root, {"generations": shards, "samples": [stored]}, {"scores": scores})
-    )
+    inputs = {"generations": shards, "samples": [stored]}
+    Score(embedder="unused", root=root, inputs=inputs, outputs={"scores": scores}).run()
     return pl.read_parquet(root / scores).filter(pl.col("control").is_null())
 
 
 def our_table():
     """Of the last scores: each metric's row against the truth."""
-    root, outputs = Path("results").absolute(), layout.stage_tables("truncation")
+    root = Path("results").absolute()
     inputs = {"results": ["scores/truncation/m/mine.parquet"]}
-    tables.run(Job("tables", Tabling(stage="truncation", seed=0), root, inputs, outputs))
-    rows = pl.read_parquet(root / outputs["summary"]).filter(against="truth")
+    Tables(stage="truncation", seed=0, root=root, inputs=inputs).run()
+    rows = pl.read_parquet(root / "tables/truncation.parquet").filter(against="truth")
     return rows.rows_by_key("metric", named=True, unique=True)
 
 

@@ -8,9 +8,10 @@ import polars as pl
 import pytest
 
 from in_process import make
-from visual_depth import FastV, InputError, load_cut
+from visual_depth import FastV, InputError, Method, load_cut
+from visual_depth.backends.backend import Timing
+from visual_depth.backends.engine.vlm import VLM
 from visual_depth.cli import main
-from visual_depth.stages import method_costs
 
 OWN = """
 from dataclasses import dataclass
@@ -65,8 +66,7 @@ def test_each_kind_of_setting_replies_as_it_did_alone_and_in_a_batch(images, con
         assert model.cut == (1 if label == "Cut(1)" else None)
         card = Path(f"{number}/README.md").read_text()
         assert "Nothing is promised" in card and "needs `load_cut`" in card and "`exact_match`" in card
-        # The first release reads version 1 alone, and so refuses what it could not run.
-        assert json.loads(Path(f"{number}/visual_depth.json").read_text())["format_version"] == 1 + bool(number)
+        assert json.loads(Path(f"{number}/visual_depth.json").read_text())["format_version"] == 2
 
     assert main(["export", "results", "out", "--setting", "FastV(0.5)"]) == 1
     assert "the nearest is 'FastV(0.25)'" in capsys.readouterr().err and not Path("out").exists()
@@ -90,12 +90,9 @@ def test_a_method_of_ones_own_runs_only_when_its_code_is_named(images, config_fo
 
 def test_best_is_the_confirmed_setting_and_its_card_says_what_was_promised(images, config_for, capsys):
     """Keeping every token changes no reply, and the clock is made to favour it."""
-    config, times = config_for([{"use": "FastV", "share": 1.0}]), iter([100.0, 60.0])
-
-    def latency(*_):
-        return {"vision_ms": 1.0, "first_token_ms": 1.0, "token_ms": 1.0, "latency_ms": next(times)}
-
-    with patch.object(method_costs, "_latency", latency):
+    config = config_for([{"use": "FastV", "share": 1.0}])
+    timings = {Method(): Timing(50, 50, 0), FastV(1.0): Timing(50, 10, 0)}
+    with patch.object(VLM, "time", lambda *_: timings):
         make(config, "tables/best_setting.parquet", "tables/methods.parquet")
     assert main(["export", "results", "out", "--best"]) == 0
     assert load_cut("out").method == FastV(1.0)

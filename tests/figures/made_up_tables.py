@@ -8,7 +8,11 @@ import polars as pl
 import pyarrow as pa
 
 from visual_depth.names import GEOMETRY_METRICS, MAIN_METRIC, MODALITIES, STRATEGIES
+from visual_depth.paper.stages import FIGURES
+from visual_depth.store import parquet
 from visual_depth.store.schemas import SCHEMAS
+from visual_depth.study import layout
+from visual_depth.study.stage import Draw
 
 DEMO = {"photos": "caption", "charts": "short", "shapes": "choice"}
 OVERLAP = ["semantic_similarity", "bleu", "rouge1", "rouge2", "rougeL"]
@@ -153,3 +157,13 @@ def _methods(layers, task, against):
                     yield "controls/methods", CEILING[side] * level, scored | {"control": control}
             else:
                 yield "methods", CEILING[side] * (share**0.5 - lag), scored | keys
+
+
+def drawing(name, root, tables=None):
+    """The figure's job, on these tables or on none."""
+    names = FIGURES[name].tables if tables else ()
+    for each in names:
+        origin = {"models": {}, "datasets": {}}
+        parquet.write(root / layout.table_path(each), kind_of(each), [tables[each].to_arrow()], origin)
+    inputs = {key: [path] for key, path in layout.tables(*names).items()}
+    return Draw(name=name, figure=FIGURES[name], root=root, inputs=inputs, outputs=layout.figure(name))

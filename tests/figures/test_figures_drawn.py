@@ -1,6 +1,3 @@
-import subprocess
-import sys
-from importlib import import_module
 from itertools import combinations
 
 import numpy as np
@@ -9,16 +6,11 @@ import pytest
 from matplotlib.transforms import Bbox
 from PIL import Image
 
-from figures.made_up_tables import kind_of, made_up, rise
-from visual_depth.figures.captions import CAPTIONS
+from figures.made_up_tables import drawing, made_up, rise
 from visual_depth.figures.looks import METRIC_LABELS
-from visual_depth.figures.sheet import render
+from visual_depth.figures.render import render
+from visual_depth.paper.stages import FIGURES
 from visual_depth.scoring.metric import TASK_METRICS
-from visual_depth.spec.jobs import Drawing
-from visual_depth.stages import figure as stage
-from visual_depth.store import parquet
-from visual_depth.store.job import Job
-from visual_depth.study import layout
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -27,8 +19,7 @@ TEN = {"_hidden": 12, r"$\frac$ a_b": 16, "W" * 80: 20} | {f"model {depth}": dep
 
 
 def draw(name, tables):
-    module = import_module(f"visual_depth.figures.{name}")
-    return render(module.sheet(*(tables[table] for table in stage.TABLES[name])))
+    return render(FIGURES[name].sheet(*(tables[table] for table in FIGURES[name].tables)))
 
 
 def points(axes, label):
@@ -53,7 +44,7 @@ def assert_nothing_overlaps_or_is_clipped(figure):
         assert not any(first.overlaps(second) for first, second in combinations(ticks, 2))
 
 
-@pytest.mark.parametrize("name", stage.TABLES)
+@pytest.mark.parametrize("name", FIGURES)
 def test_one_model(name):
     figure = draw(name, made_up(datasets=SHAPES) if name == "geometry" else made_up())
     assert_nothing_overlaps_or_is_clipped(figure)
@@ -61,7 +52,7 @@ def test_one_model(name):
     assert all(axes.get_ylabel() for axes in figure.axes)
 
 
-@pytest.mark.parametrize("name", stage.TABLES)
+@pytest.mark.parametrize("name", FIGURES)
 def test_ten_models_with_awkward_names(name):
     figure = draw(name, made_up(TEN, {"$x^$" + "M" * 76: "choice"}, n=30))
     assert_nothing_overlaps_or_is_clipped(figure)
@@ -190,13 +181,13 @@ def test_without_truth_or_controls(name):
 def test_one_dataset_without_truth_leaves_no_hole():
     kept = (pl.col("dataset") != "photos") | (pl.col("against") == "base")
     tables = made_up()
-    figure = draw("truncation", {key: tables[key].filter(kept) for key in stage.TABLES["truncation"]})
+    figure = draw("truncation", {key: tables[key].filter(kept) for key in FIGURES["truncation"]})
     photos, _, base, truth, *_ = (axes.get_position() for axes in figure.axes)
     assert len(figure.axes) == 8
     assert (photos.y0, photos.y1) == pytest.approx((truth.y0, base.y1))
 
 
-@pytest.mark.parametrize("name", stage.TABLES)
+@pytest.mark.parametrize("name", FIGURES)
 def test_null_means_are_said_to_be_missing(name):
     nulls = pl.col("^(mean|low|high|cv)$") * None
     figure = draw(name, {key: table.with_columns(nulls) for key, table in made_up(datasets=SHAPES).items()})
@@ -214,32 +205,21 @@ def test_a_single_cut_is_a_point_with_a_bar(name):
     assert list(axes.get_xticks()) == [15]
 
 
-@pytest.mark.parametrize("name", stage.TABLES)
+@pytest.mark.parametrize("name", FIGURES)
 def test_absent_tables_give_a_figure_that_says_so(name, tmp_path):
     assert "Nothing to draw" in words(draw(name, {key: table.clear() for key, table in made_up().items()}))
-    stage.run(Job("figure", Drawing(name=name), tmp_path, {}, layout.figure(name)))
+    drawing(name, tmp_path).run()
     assert Image.open(tmp_path / "figures" / f"{name}.png").format == "PNG"
 
 
 def test_the_stage_writes_the_same_png_and_pdf_each_time(tmp_path):
-    tables = made_up({r"$\nope$": 8}, SHAPES)
-    inputs = {stage.input_name(key): [layout.table_path(key)] for key in stage.TABLES["truncation"]}
-    for key in stage.TABLES["truncation"]:
-        origin = {"models": {}, "datasets": {}}
-        parquet.write(tmp_path / layout.table_path(key), kind_of(key), [tables[key].to_arrow()], origin)
+    job = drawing("truncation", tmp_path, made_up({r"$\nope$": 8}, SHAPES))
     outputs = [tmp_path / "figures" / f"truncation.{suffix}" for suffix in ("pdf", "png")]
     written = []
     for _ in range(2):
-        stage.run(Job("figure", Drawing(name="truncation"), tmp_path, inputs, layout.figure("truncation")))
+        job.run()
         written.append([path.read_bytes() for path in outputs])
     assert written[0] == written[1]
     assert written[0][0].startswith(b"%PDF")
     assert Image.open(outputs[1]).width > 1500
     assert sorted((tmp_path / "figures").iterdir()) == outputs
-
-
-def test_captions_cover_every_figure_and_import_nothing_heavy():
-    assert CAPTIONS.keys() == stage.TABLES.keys()
-    code = "import sys, visual_depth.figures.captions; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"torch", "matplotlib", "polars"} & set(loaded.split())

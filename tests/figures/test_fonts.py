@@ -5,13 +5,9 @@ from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
 
-from figures.made_up_tables import kind_of, made_up
+from figures.made_up_tables import drawing, made_up
 from visual_depth.figures.fonts import OWN_FAMILY, fonts_for
-from visual_depth.spec.jobs import Drawing
-from visual_depth.stages import figure as stage
 from visual_depth.store import parquet
-from visual_depth.store.job import Job
-from visual_depth.study import layout
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -54,14 +50,10 @@ def test_the_fewest_fonts_are_taken_and_the_missing_ones_named(install):
 
 
 def test_a_figure_warns_of_a_missing_font_and_draws_with_it_once_it_is_there(tmp_path, install):
-    tables, inputs = made_up({"猫": 4}, {"shapes": "choice"}), {}
-    for key in stage.TABLES["truncation"]:
-        origin, inputs[stage.input_name(key)] = {"models": {}, "datasets": {}}, [layout.table_path(key)]
-        parquet.write(tmp_path / layout.table_path(key), kind_of(key), [tables[key].to_arrow()], origin)
+    job = drawing("truncation", tmp_path, made_up({"猫": 4}, {"shapes": "choice"}))
 
     def draw():
-        job = Job("figure", Drawing(name="truncation"), tmp_path, inputs, layout.figure("truncation"))
-        stage.run(job)
+        job.run()
         return parquet.read_footer(job.output("receipt")).provenance["warnings"], job.output("pdf").read_bytes()
 
     (warning,), pdf = draw()

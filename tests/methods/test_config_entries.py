@@ -10,7 +10,7 @@ from in_process import jobs_of
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import InputError
 from visual_depth.config.files import load_config, parse_config
-from visual_depth.experiments.methods import rebuilt
+from visual_depth.paper.stages import SCORED, left_out, notices, stages_of
 from visual_depth.study.study import Pair
 from visual_depth.workflow.preflight import check_config
 
@@ -41,8 +41,8 @@ def test_auto_leaves_out_with_a_notice_what_a_list_is_refused_for(checked):
     Path("tests.csv").write_text("image,question\n0.png,What?")
     untrained = [QUESTIONS | {"source": "tests.csv"}]
     study = checked("Auto", datasets=untrained)
-    notices = [notice for notice in study.notices() if "is left out for model 'tiny'" in notice]
-    assert [notice.split()[0] for notice in notices] == ["Resolution", "ShortV", "Then"]
+    said = [notice for notice in notices(study) if "is left out for model 'tiny'" in notice]
+    assert [notice.split()[0] for notice in said] == ["Resolution", "ShortV", "Then"]
     assert not {"Resolution", "ShortV", "Then"} & {setting.entry["use"] for setting in settings(study)}
     with pytest.raises(InputError, match=r"methods\[1\]: Resolution suits no model .* one size"):
         checked(["FastV", "Resolution"])
@@ -52,13 +52,13 @@ def test_auto_leaves_out_with_a_notice_what_a_list_is_refused_for(checked):
 
 def test_a_named_method_may_suit_only_some_models(checked, tiny_folder):
     models = [{"name": "tiny", "source": "./tiny"}, {"name": "other", "source": str(tiny_folder("qwen2_vl"))}]
-    assert checked("Resolution", models=models).pairs("methods") == [("other", "questions")]
+    assert SCORED["methods"].pairs(checked("Resolution", models=models)) == [("other", "questions")]
 
 
 def test_only_a_file_with_the_key_runs_methods(checked):
     Path("my.yaml").write_text("seed: 1")
     assert load_config(None).methods and load_config(Path("my.yaml")).methods is None
-    assert "methods" not in [*checked(None).stages, *checked(None).left_out]
+    assert "methods" not in [*(stage.name for stage in stages_of(checked(None))), *left_out(checked(None))]
     with pytest.raises(InputError, match="add `methods: auto`"):
         checked(None, datasets=[QUESTIONS | {"stages": ["methods"]}])
     config = checked(yaml.safe_load("[auto, FastV, {use: Cut, layer: [1, 2]}]")).config
@@ -105,4 +105,4 @@ def test_the_hash_covers_the_users_files_that_the_method_imports(checked, use):
     Path("kit/scores.py").write_text("edited = True")
     assert settings(checked([use])) != [first]
     with pytest.raises(InputError, match="was edited after this run began"):
-        rebuilt(first, ())
+        first.rebuilt(())

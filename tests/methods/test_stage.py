@@ -7,18 +7,19 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from polars.testing import assert_frame_equal
 
 from in_process import jobs_of, make, outdated
 from tiny_models import LAYERS, picture
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Cut, load_model
+from visual_depth.core.price import is_disturbed
 from visual_depth.data.prompts import INSTRUCTIONS
 from visual_depth.methods.registry import BUILT_IN, find, from_entry
-from visual_depth.stages.busy_machine import is_disturbed
 from visual_depth.store import parquet
-from visual_depth.store.audit import Audit
-from visual_depth.study.plan import work_of
 from visual_depth.workflow.leftovers import leftovers
+from visual_depth.workflow.status import Audit
+from visual_depth.workflow.work import WorkLeft
 
 TABLE = "tables/methods.parquet"
 OWN = """
@@ -82,7 +83,7 @@ def table(name):
 
 
 def new_replies(config, tmp_path):
-    return sum(work.new for _, _, work in work_of(jobs_of(config), tmp_path))
+    return sum(work.new for _, _, work in WorkLeft(jobs_of(config), tmp_path).by_stage_and_model())
 
 
 def test_each_row_is_what_its_stored_setting_gives_and_costs_alone(config, vlm):
@@ -131,7 +132,7 @@ def test_a_distilled_setting_runs_with_its_own_adapter_and_a_cuts_also_serves_re
         assert setting.startswith(record["method"]["use"] if "method" in record else f"Cut({record['cut']})")
     assert len(list(Path("results/adapters/tiny/questions").iterdir())) == 3
     to_run = outdated(config | {"datasets": [QUESTIONS]}, "tables/recovery.parquet")
-    assert [job.settings.cut for job in to_run if job.rule == "distil"] == [0]
+    assert [job.cut for job in to_run if job.rule == "distil"] == [0]
 
 
 def test_editing_ones_own_file_reruns_only_its_replies(config, tmp_path):
@@ -149,12 +150,12 @@ def test_editing_ones_own_file_reruns_only_its_replies(config, tmp_path):
     assert "Latest(0.5)" in changed["setting"] and set(changed["method"]) == {"Latest"}
 
 
-def test_replies_that_do_not_say_what_they_cost_are_computed_again(config):
+def test_replies_that_do_not_say_what_they_ran_are_priced_all_the_same(config):
     for path in Path("results/cache/replies").rglob("*.parquet"):
         rows = pl.read_parquet(path).with_columns(trace=None).to_dicts()
         parquet.write(path, "replies", [rows], parquet.read_footer(path).provenance)
-    before = table("method_costs").filter(pl.col("setting").is_in(["base", "Cut(1)"]))
-    make(config | {"methods": [{"use": "Cut", "layer": 1}]}, TABLE)
+    before = table("method_costs").filter(pl.col("setting").is_in(["base", "Cut(1)", "FastV(0.5)"]))
+    make(config | {"methods": [{"use": "Cut", "layer": 1}, {"use": "FastV", "share": 0.5}]}, TABLE)
     assert table("method_costs")["gflops"].to_list() == before["gflops"].to_list()
 
 
@@ -186,3 +187,18 @@ def test_timing_on_a_busy_machine_is_warned_of(config, monkeypatch, caplog, targ
 )
 def test_a_timing_is_disturbed_when_its_threads_lack_cores(own, in_use, threads, cores, disturbed):
     assert is_disturbed(own, in_use, threads, cores) == disturbed
+
+
+def test_a_cut_has_one_price_whichever_stage_tried_it(config):
+    both = config | {"datasets": [QUESTIONS | {"stages": ["methods", "cost"]}]}
+    make(both, "tables/cost.parquet")
+    columns = ["setting", "gflops", "vision_gflops", "prefill_gflops", "decode_gflops", "cache_bytes", "flops_saved"]
+    as_methods = table("method_costs").filter(method="Cut", adapted=False).select(columns).sort("setting")
+    cuts = table("cost")
+    assert len(as_methods) > 2
+    assert_frame_equal(
+        cuts.filter(pl.col("setting").is_in(as_methods["setting"].to_list())).select(columns), as_methods
+    )
+    # Cut 1 is not timed, and lies halfway between the two that are.
+    latency = dict(cuts["cut", "latency_ms"].rows())
+    assert cuts.filter(cut=1)["token_ms"].item() is None and latency[1] == pytest.approx((latency[0] + latency[2]) / 2)

@@ -18,7 +18,7 @@ from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Cut, load_cut
 from visual_depth.cli import main
 from visual_depth.data.prompts import INSTRUCTIONS
-from visual_depth.store.audit import Audit
+from visual_depth.workflow.status import Audit
 
 FAMILIES = ["qwen3_vl", "gemma3", "llava_onevision"]
 RECOVERY = {"cuts": [2], "rank": 2, "learning_rate": 0.02}

@@ -7,11 +7,10 @@ from pathlib import Path
 from PIL import Image
 
 from visual_depth.names import MAIN_METRIC
-from visual_depth.spec.invocation import Invocation
-from visual_depth.spec.jobs import Drawing, Reporting
+from visual_depth.report.page import Invocation, Report
 from visual_depth.store import parquet
-from visual_depth.store.job import Job
 from visual_depth.study import layout
+from visual_depth.study.stage import Draw
 
 MODEL, LAYERS = "smol v1.5", 6
 MARKUP = "</td></script><img src=x onerror=\"document.title='run'\"><b>{{ 7 * 7 }}</b> &amp; é\n  猫"
@@ -116,9 +115,9 @@ def report_job(root, stored, **settings):
         inputs[Path(path).stem if path.startswith("tables/") else path.partition("/")[0]].append(path)
     (root / "figures").mkdir()
     for name in ("truncation", "geometry"):
-        figure = Job("figure", Drawing(name=name), root, {"controls": inputs["controls"]}, layout.figure(name))
+        figure = Draw(name=name, root=root, inputs={"controls": inputs["controls"]}, outputs=layout.figure(name))
         figure.output("png").write_bytes(png("silver", (1800, 300)))
         figure.output("pdf").touch()
         figure.write_receipt(warnings=["A font is missing."] * (name == "geometry"))
         inputs["figures"].append(figure.outputs["receipt"])
-    return Job("report", Reporting(**SETTINGS | settings), root, inputs, layout.REPORT, invocation=INVOCATION)
+    return Report(**SETTINGS | settings, root=root, inputs=inputs, outputs=layout.REPORT, invocation=INVOCATION)

@@ -21,13 +21,13 @@ from report.made_up_results import (
     outputs,
     report_job,
 )
-from visual_depth.figures.captions import CAPTIONS
+from visual_depth.data.formats.demo import Drawing
+from visual_depth.names import COMMAND_VARIABLE
 from visual_depth.paper.claims.table import STATISTICS
-from visual_depth.report import downloads, gallery
+from visual_depth.paper.stages import FIGURES
+from visual_depth.report import gallery
 from visual_depth.report.claims import CLAIMS
-from visual_depth.spec.invocation import COMMAND_VARIABLE, Invocation
-from visual_depth.spec.jobs import Drawing
-from visual_depth.stages import report
+from visual_depth.report.page import Invocation
 
 RECOMMENDATION, CONTROLS = "tables/recommendation.parquet", "tables/controls.parquet"
 PHOTOS = f"scores/truncation/{MODEL}/photos.parquet"
@@ -35,7 +35,7 @@ PHOTOS = f"scores/truncation/{MODEL}/photos.parquet"
 
 def sections(root, stored, **settings):
     """Each section's words, by its id, in the page's order."""
-    report.run(report_job(root, stored, **settings))
+    report_job(root, stored, **settings).run()
     page = (root / "report.html").read_text(encoding="utf-8")
     return {
         name: " ".join(html.unescape(re.sub(r"<[^>]*>", " ", body)).split())
@@ -133,14 +133,14 @@ def test_a_figures_tables_can_be_saved_and_names_stay_text_in_a_spreadsheet(tmp_
 
 
 def test_a_table_too_large_for_the_page_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(downloads, "LARGEST_BYTES", 10)
+    monkeypatch.setattr("visual_depth.report.page.LARGEST_DOWNLOAD_BYTES", 10)
     assert "tables/controls.parquet in the results folder" in sections(tmp_path, files())["figures"]
 
 
 def test_figures_follow_the_study_and_missing_stages_are_named(page):
     text = page["figures"]
-    assert text.index(CAPTIONS["geometry"]) < text.index(CAPTIONS["truncation"])
-    assert CAPTIONS["recovery"] not in text
+    assert text.index(FIGURES["geometry"].caption) < text.index(FIGURES["truncation"].caption)
+    assert FIGURES["recovery"].caption not in text
     assert "took part in them: recovery." in text
     assert text.count("A font is missing.") == 1
 
@@ -247,5 +247,5 @@ def test_a_study_of_geometry_alone(tmp_path):
 
 
 def test_every_claim_that_is_tested_has_a_statement_and_a_figure():
-    assert {wording.figure for wording in CLAIMS.values()} <= CAPTIONS.keys()
+    assert {wording.figure for wording in CLAIMS.values()} <= FIGURES.keys()
     assert [*CLAIMS] == [*(test.__name__ for test in STATISTICS), "across_models"]

@@ -8,7 +8,6 @@ import subprocess
 import pytest
 
 from report.made_up_results import BEST, MARKUP, files, report_job
-from visual_depth.stages import report
 
 FLAGS = [
     "--headless",
@@ -77,7 +76,7 @@ def seen(tmp_path_factory):
     if not chromium:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
     root = tmp_path_factory.mktemp("results")
-    report.run(report_job(root, files() | BEST))
+    report_job(root, files() | BEST).run()
     source = html.escape((root / "report.html").read_text(encoding="utf-8"))
     styles = ("width: 1200px", "width: 375px", "width: 1200px; color-scheme: dark")
     frames = "".join(f'<iframe style="{style}" srcdoc="{source}"></iframe>' for style in styles)

@@ -2,15 +2,14 @@ from random import Random
 
 import pytest
 
+from visual_depth.config.sections import Scoring
 from visual_depth.scoring.answers import is_degenerate, parse_option, relaxed_match, section_of
 from visual_depth.scoring.cider import Cider
 from visual_depth.scoring.replies import scored
 from visual_depth.scoring.text import embedder_warnings, text_scores
-from visual_depth.spec.jobs import Scoring
-from visual_depth.stages import score as stage
 from visual_depth.store import parquet
-from visual_depth.store.job import Job
 from visual_depth.store.schemas import SCHEMAS
+from visual_depth.study.experiment import Score
 
 EMBEDDER = Scoring().embedder
 
@@ -219,7 +218,7 @@ def test_scoring_warns_if_base_often_answers_in_sentences(tmp_path, replies, cou
         for control, text in (("base", base), (None, "A cut model often rambles on and on"))
     ]
     parquet.write(tmp_path / "0.parquet", "generations", [rows], {"models": {}, "datasets": {}, "settings": {}})
-    job = Job("score", Scoring(), tmp_path, {"generations": ["0.parquet"]}, {"scores": "scores.parquet"})
-    stage.run(job)
+    job = Score(root=tmp_path, inputs={"generations": ["0.parquet"]}, outputs={"scores": "scores.parquet"})
+    job.run()
     warnings = parquet.read_footer(job.output()).provenance["warnings"]
     assert [f"base answers {counted} short questions" in each for each in warnings] == [True] * bool(counted)

@@ -1,36 +1,27 @@
 import errno
 import json
 import random
-import shutil
 from pathlib import Path
 
-import pandas as pd
 import polars as pl
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from visual_depth import InputError
 from visual_depth.cli import main
-from visual_depth.spec.jobs import Scoring
-from visual_depth.store import parquet, tensors
-from visual_depth.store.audit import Audit
-from visual_depth.store.job import Job
-from visual_depth.store.record import read_record
+from visual_depth.paper.geometry import Geometry
+from visual_depth.store import parquet
 from visual_depth.store.schemas import SCHEMAS
-from visual_depth.store.versions import RULE_VERSIONS
+from visual_depth.study.experiment import Score
+from visual_depth.workflow.status import Audit
 
-FORMAT_1 = Path(__file__).with_name("format-1")
 SCORES = "scores/truncation/tiny/questions.parquet"
 SHARD = "generations/truncation/tiny/questions/0.parquet"
 
 
 @pytest.fixture
-def results(tmp_path, monkeypatch):
-    """A copy of the kept folder, as the release that wrote it would see it."""
-    for rule in RULE_VERSIONS:
-        monkeypatch.setitem(RULE_VERSIONS, rule, 1)
-    return Path(shutil.copytree(FORMAT_1, tmp_path / "moved here"))
+def results(copied):
+    return Path("results").absolute()
 
 
 def unsound(results, capsys):
@@ -38,20 +29,6 @@ def unsound(results, capsys):
     return status, {
         each["path"]: each["state"] for each in json.loads(capsys.readouterr().out) if each["state"] != "sound"
     }
-
-
-def test_format_1_opens_whole(results, capsys):
-    assert unsound(results, capsys) == (0, {})
-    kinds = set()
-    for path in results.rglob("*.parquet"):
-        footer = parquet.verified(path)
-        kinds.add(footer.provenance["kind"])
-        assert pl.read_parquet(path).shape == pd.read_parquet(path).shape == (footer.rows, len(footer.schema))
-    assert kinds >= {"samples", "vision", "activations", "generations", "scores", "loss", "truncation", "claims"}
-    state = pl.read_parquet(results / "activations/tiny/questions/0.parquet").row(0, named=True)
-    assert tensors.as_array(state).shape == (9, 64)
-    adapter = results / "adapters/tiny/questions/cut-2"
-    assert (read_record(adapter)["cut"], len(load_file(adapter / "adapter_model.safetensors"))) == (2, 56)
 
 
 def test_a_flipped_byte_anywhere_is_damage(results):
@@ -85,7 +62,7 @@ def test_a_deleted_input_is_named(results, capsys):
 
 def test_staleness_follows_the_lineage(results, capsys, monkeypatch):
     parquet.write(results / SHARD, "generations", [], parquet.read_footer(results / SHARD).provenance)
-    monkeypatch.setitem(RULE_VERSIONS, "geometry", 2)
+    monkeypatch.setattr(Geometry, "version", 2)
     _, states = unsound(results, capsys)
     assert set(states.values()) == {"stale"}
     assert {SCORES, "tables/truncation.parquet", "tables/geometry.parquet"} <= states.keys()
@@ -101,7 +78,7 @@ def test_show_gives_provenance_lineage_rows_and_a_way_to_rebuild(results, capsys
 def test_no_job_computes_from_a_damaged_input(results):
     (results / SHARD).write_bytes((results / SHARD).read_bytes().replace(b"PAR1", b"PAR2", 1))
     with pytest.raises(InputError, match=r"0\.parquet is damaged"):
-        Job("score", Scoring(), results, {"generations": [SHARD]}, {}).provenance()
+        Score(root=results, inputs={"generations": [SHARD]}).provenance()
 
 
 def test_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
@@ -120,7 +97,7 @@ def test_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_activations_are_stored_without_loss(dtype):
     matrix = torch.tensor([[15692.123, -1e-7, 0.1], [torch.finfo(dtype).max, 0, 1]]).to(dtype)
-    assert torch.equal(torch.from_numpy(tensors.as_array(tensors.as_row(matrix))), matrix.float())
+    assert torch.equal(torch.from_numpy(parquet.as_array(parquet.as_row(matrix))), matrix.float())
 
 
 def test_the_docs_give_every_column():

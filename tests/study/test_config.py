@@ -9,10 +9,11 @@ from tiny_study import COMMAND
 from visual_depth import InputError
 from visual_depth.cli import main
 from visual_depth.config.files import DEMO, PAPER, Config, load_config, read_yaml
-from visual_depth.config.sections import resolve_cuts, substitution_pairs
-from visual_depth.study.jobs import Jobs
-from visual_depth.study.plan import work_of
+from visual_depth.config.sections import resolve_cuts
+from visual_depth.paper.substitution import substitution_pairs
 from visual_depth.study.study import Study
+from visual_depth.workflow.jobs import Jobs
+from visual_depth.workflow.work import WorkLeft
 
 
 @pytest.fixture
@@ -88,7 +89,8 @@ def test_the_grid_always_reaches_the_last_state(layers, step):
 
 def test_the_papers_study_is_planned_without_a_download(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr("visual_depth.study.sources.read_config", None)
-    planned = {(stage, model): work for stage, model, work in work_of(Jobs(Study(load_config(PAPER))), tmp_path)}
+    left = WorkLeft(Jobs(Study(load_config(PAPER))), tmp_path)
+    planned = {(stage, model): work for stage, model, work in left.by_stage_and_model()}
     truncation = planned["truncation", "llava-1.5-7b"]
     assert (truncation.model_jobs, truncation.generations) == (2 * 15, 3 * 1901 * (33 + 4))
     assert {model for stage, model in planned if stage == "reasoning"} == {"llava-1.5-7b", "qwen2.5-vl-7b"}
@@ -109,14 +111,7 @@ def test_init_writes_the_papers_config_unless_asked_for_another_model_too(tmp_pa
 
 
 def test_planning_drawing_and_auditing_import_no_torch():
-    modules = [
-        "study.preflight",
-        "stages.figure",
-        "stages.report",
-        "stages.tables",
-        "stages.geometry",
-        "commands.audit",
-    ]
+    modules = ["workflow.jobs", "workflow.preflight", "workflow.workers", "figures.render", "commands.audit"]
     code = (
         "".join(f"import visual_depth.{module}\n" for module in modules) + "import sys; print('torch' in sys.modules)"
     )

@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 from in_process import make, outdated
 from tiny_models import picture
 from tiny_study import QUESTIONS
-from visual_depth.study.stock import needs_model
+from visual_depth.workflow.work import needs_model
 
 TRUNCATION = "tables/truncation_samples.parquet"
 
@@ -34,7 +34,7 @@ def test_a_moved_study_reruns_what_changed(study):
     assert rules(study) == {"samples", "teacher", "distil", "recovery", "decoding", "score", "tables"}
     weights = Path("tiny/model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
-    assert rules(study) >= {"model", "activations", "truncation", "substitution", "cost"}
+    assert rules(study) >= {"model", "activations", "truncation", "substitution", "cost", "cut_costs"}
 
 
 def test_corrected_answers_are_scored_and_load_no_model(study):
@@ -81,3 +81,7 @@ def test_base_is_computed_once_for_all_stages(study):
     bases = [pl.read_parquet(path).filter(control="base") for path in Path("results/generations").glob("*/*/*/0.*")]
     assert sum(not rows.is_empty() for rows in bases) >= 4
     assert not stored["key"].is_duplicated().any()
+
+
+def test_a_process_loads_the_model_once_for_all_its_jobs(study):
+    assert make(study.config | {"results": "fresh"}, TRUNCATION, "tables/geometry.parquet")["loads"] == 1

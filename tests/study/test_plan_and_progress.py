@@ -11,13 +11,11 @@ from tiny_models import picture
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Method, load_model
 from visual_depth.cli import main
+from visual_depth.paper.stages import too_few_samples
 from visual_depth.requests import Greedy, Request, Turn
-from visual_depth.stages import progress
-from visual_depth.study import timing
-from visual_depth.study.overall_progress import OverallProgress, work_in
-from visual_depth.study.plan import model_jobs
-from visual_depth.study.stock import Foresight
-from visual_depth.study.too_few import too_few_samples
+from visual_depth.workflow import timing
+from visual_depth.workflow.progress import OverallProgress
+from visual_depth.workflow.work import WorkLeft
 
 TRUNCATION = "generations/truncation/tiny/questions/0.parquet"
 
@@ -59,10 +57,9 @@ def test_the_tower_is_paid_for_once_and_stored_replies_not_at_all(config, tmp_pa
     monkeypatch.setattr(timing._Timer, "_rate", lambda *_: timing.Seconds(10, 1))
 
     def seconds(config):
-        foresight = Foresight(jobs_of(config), tmp_path / "scratch")
-        timer = timing._Timer(timing.load_model("tiny"), foresight)
-        planned = [each for each in model_jobs(foresight) if each.work.generations]
-        return sum(map(timer.seconds, planned))
+        left = WorkLeft(jobs_of(config), tmp_path / "scratch")
+        timer = timing._Timer(timing.load_model("tiny"), left)
+        return sum(timer.seconds(job, work) for job, work in left.of_model_jobs if work.generations)
 
     both = config | {"datasets": [QUESTIONS | {"stages": ["truncation", "substitution"]}]}
     assert (seconds(config), seconds(both), seconds(both | {"shard_size": 2})) == (44, 48, 48)
@@ -73,10 +70,10 @@ def test_the_tower_is_paid_for_once_and_stored_replies_not_at_all(config, tmp_pa
 def test_a_samples_time_is_scaled_up_from_the_requests_that_were_tried(config, tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "MOST_REQUESTS", 2)
     monkeypatch.setattr(timing._Timer, "_run", lambda _, requests: (10, len(requests)))
-    foresight = Foresight(jobs_of(config), tmp_path)
-    (planned,) = (each for each in model_jobs(foresight) if each.work.generations)
+    left = WorkLeft(jobs_of(config), tmp_path)
+    (planned,) = (each for each in left.of_model_jobs if each[1].generations)
     # Two cuts, base, the noise floor and no image; a lone sample has no wrong image.
-    assert timing._Timer(timing.load_model("tiny"), foresight).seconds(planned) == 4 * (10 + 5)
+    assert timing._Timer(timing.load_model("tiny"), left).seconds(*planned) == 4 * (10 + 5)
 
 
 def test_an_images_tower_time_is_the_same_for_every_job_that_is_timed_on_it(tiny_folder, monkeypatch):
@@ -113,9 +110,9 @@ def test_the_bar_follows_work_within_jobs_and_counts_down(config, tmp_path, monk
     bar = OverallProgress({small: 1, large: 99}, lambda: (finished, running), lambda: now[0])
     assert bar.line().startswith("  0%") and "left" not in bar.line()
 
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("visual_depth.study.job.SECONDS_BETWEEN_COUNTS", 0)
     with caplog.at_level(logging.DEBUG, "visual_depth"):
-        progress.Progress(jobs_of(config).making(TRUNCATION), 99, "replies").advance(24)
+        jobs_of(config).making(TRUNCATION).counter(99, "replies")(24)
     large.write_text(caplog.text)
     finished[:], running[:], now[0] = [small], [large], 600
     assert bar.line().startswith(" 25%") and bar.line().endswith("1 of 2 jobs, 10 min gone, about 30 min left")
@@ -135,7 +132,7 @@ def test_the_bar_gives_no_time_left_while_only_small_jobs_have_run(tmp_path):
 def test_a_job_counts_by_its_samples_and_requests(config, tmp_path):
     def work(path, **changes):
         jobs = jobs_of(config | changes)
-        return work_in(jobs.making(path), Foresight(jobs, tmp_path))
+        return WorkLeft(jobs, tmp_path).size_of(jobs.making(path))
 
     assert work("tables/truncation.parquet") < work(TRUNCATION, shard_size=1) < work(TRUNCATION)
     assert work(TRUNCATION) < work(TRUNCATION, truncation={"cuts": "all"})

@@ -9,8 +9,8 @@ import pytest
 from in_process import jobs_of, outdated
 from tiny_study import QUESTIONS
 from visual_depth import InputError
-from visual_depth.stages.lengths import lengths_of
 from visual_depth.store.parquet import read_footer
+from visual_depth.study.experiment import lengths_of
 from visual_depth.workflow.preflight import before_running
 
 

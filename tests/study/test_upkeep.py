@@ -12,7 +12,7 @@ from in_process import make, outdated
 from tiny_models import picture
 from visual_depth import InputError, load_cut
 from visual_depth.cli import main
-from visual_depth.store.versions import RULE_VERSIONS
+from visual_depth.store.parquet import CACHE_VERSIONS
 
 SHARD = "generations/truncation/tiny/questions/0.parquet"
 FIGURE = "figures/truncation.png"
@@ -103,7 +103,7 @@ def test_clean_shows_and_then_frees_only_what_is_not_needed(study, capsys):
 
 
 def test_a_cache_of_an_earlier_version_fails_no_audit_and_is_freed(study, capsys, monkeypatch):
-    monkeypatch.setitem(RULE_VERSIONS, "self_check", RULE_VERSIONS["self_check"] + 1)
+    monkeypatch.setitem(CACHE_VERSIONS, "self_check", CACHE_VERSIONS["self_check"] + 1)
     assert audit(capsys, "--strict", *saved(study)) == (0, {})
     before = files()
     main(["clean", *saved(study), "--yes"])

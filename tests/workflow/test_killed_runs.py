@@ -1,11 +1,9 @@
-import random
-import time
 from contextlib import suppress
 
 import psutil
 
 from tiny_study import SHORT, SHORT_TARGETS, TinyStudy
-from visual_depth.store.audit import Audit
+from visual_depth.workflow.status import Audit
 
 
 def kill(process):
@@ -19,12 +17,12 @@ def kill(process):
     process.communicate()
 
 
-def test_ten_kills_change_no_table_and_lose_only_running_jobs(unbroken, tiny_folder, tmp_path):
-    study, moments = TinyStudy(tmp_path / "study", tiny_folder("llava"), **SHORT), random.Random(0)
-    stamps = {}
-    for _ in range(10):
+def test_kills_change_no_table_and_lose_only_running_jobs(unbroken, tiny_folder, tmp_path):
+    study, stamps = TinyStudy(tmp_path / "study", tiny_folder("llava"), **SHORT), {}
+    # While it checks, asks, trains, trains again, and scores.
+    for news in ("Dataset 'questions'", "replies stored", "training from", "training from", "scores/recovery"):
         process = study.start(*SHORT_TARGETS, "--nolock", "--cores", "2")
-        time.sleep(moments.uniform(2, 16))
+        assert any(news in line for line in process.stdout), news
         kill(process)
         assert "damaged" not in {finding.state for finding in Audit(study.results).everything()}
         shards = [

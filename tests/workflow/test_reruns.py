@@ -6,19 +6,10 @@ from contextlib import contextmanager
 import pytest
 
 from tiny_models import picture
+from visual_depth.study.model import OnModel
+from visual_depth.workflow.jobs import RULES
 
-MODEL_RULES = {
-    "activations",
-    "truncation",
-    "substitution",
-    "reasoning",
-    "teacher",
-    "distil",
-    "recovery",
-    "decoding",
-    "pruning",
-    "cost",
-}
+MODEL_RULES = {rule.name for rule in RULES if issubclass(rule.job, OnModel)}
 
 
 def model_jobs(study, **changes):
@@ -50,7 +41,7 @@ def test_a_deleted_figure_is_drawn_without_a_model(finished):
 
 def test_adding_a_cut_trains_only_that_adapter(finished):
     jobs = model_jobs(finished, recovery=finished.config["recovery"] | {"cuts": [2, 3]})
-    assert (jobs["distil"], jobs.keys() - {"cost", "pruning"}) == (1, {"distil", "recovery", "decoding"})
+    assert (jobs["distil"], jobs.keys() - {"cost", "cut_costs"}) == (1, {"distil", "recovery", "decoding"})
 
 
 def test_adding_a_model_and_a_dataset_recomputes_nothing_of_the_others(finished):
@@ -62,7 +53,7 @@ def test_adding_a_model_and_a_dataset_recomputes_nothing_of_the_others(finished)
 def test_the_claims_count_the_cost_of_a_model_that_only_runs_truncation(finished):
     models = [{"name": "new", "source": "./tiny", "stages": ["truncation"]}, *finished.config["models"]]
     jobs = finished.would_run("results/tables/claims.parquet", models=models)
-    assert jobs["cost"] == len(finished.config["datasets"])
+    assert jobs["cut_costs"] == len(finished.config["datasets"])
 
 
 def test_settings_rerun_only_their_own_stage(finished):
@@ -73,7 +64,11 @@ def test_settings_rerun_only_their_own_stage(finished):
 
 def test_a_changed_training_image_reruns_only_what_was_trained(finished):
     with changed(finished.folder / "6.png", picture(99).save):
-        assert model_jobs(finished) == {"teacher": 1, "distil": 2, "recovery": 1, "decoding": 1}
+        jobs = model_jobs(finished)
+    # ShortV ranks the layers on the training samples.
+    assert jobs == dict.fromkeys(["teacher", "recovery", "decoding", "calibration", "methods", "method_costs"], 1) | {
+        "distil": 2
+    }
 
 
 def test_a_changed_weight_reruns_the_model_but_not_the_samples(finished):

@@ -10,11 +10,11 @@ from tiny_models import BUILDERS, LAYERS, picture
 from tiny_study import COMMAND, QUESTIONS, TinyStudy
 from visual_depth import Cut, Substitute
 from visual_depth.data.prompts import INSTRUCTIONS
-from visual_depth.figures.inputs import TABLES
 from visual_depth.names import GEOMETRY_METRICS, MODALITIES, SECTIONS, STRATEGIES
-from visual_depth.store.audit import Audit
+from visual_depth.paper.stages import FIGURES
 from visual_depth.store.parquet import read_footer
 from visual_depth.store.schemas import VARIANT_KEYS
+from visual_depth.workflow.status import Audit
 
 
 def request(row):
@@ -25,7 +25,7 @@ def request(row):
 
 def test_a_run_ends_with_every_figure_and_says_where(finished):
     drawn = {path.name for path in (finished.results / "figures").iterdir()}
-    assert drawn == {f"{name}.{suffix}" for name in TABLES for suffix in ("png", "pdf")}
+    assert drawn == {f"{name}.{suffix}" for name in FIGURES for suffix in ("png", "pdf")}
     assert "Figures: results/figures" in finished.output
     assert "What is number" in (finished.results / "report.html").read_text()
     assert {finding.state for finding in Audit(finished.results).everything()} == {"sound"}
@@ -77,7 +77,7 @@ def test_files_say_where_they_came_from(finished):
     provenance = read_footer(finished.results / "tables/truncation.parquet").provenance
     assert provenance["models"]["tiny"].keys() >= {"source", "revision", "fingerprint", "dtype", "device"}
     assert provenance["datasets"]["questions"]["fingerprint"]
-    assert (provenance["format_version"], provenance["seed"]) == (1, 0)
+    assert (provenance["format_version"], provenance["seed"]) == (2, 0)
     assert provenance["packages"].keys() >= {"torch", "transformers"}
 
 

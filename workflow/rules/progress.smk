@@ -1,10 +1,10 @@
 """What a run says: one progress bar in place of the scheduler's count of steps, and at the end its answer."""
 
 import re
-from contextlib import ExitStack
 from pathlib import Path
 
-bars = ExitStack()
+from visual_depth.workflow.progress import OverallProgress, closing_lines, wipe
+from visual_depth.workflow.work import WorkLeft
 
 
 def worth_saying(record):
@@ -16,19 +16,14 @@ def worth_saying(record):
 
 
 def the_answer():
-    from visual_depth.study.closing import closing_lines  # Here, so that jobs do not wait for polars to load.
-
     current = {path.removeprefix(at("")) for job in workflow.dag.jobs for path in job.output}
-    return ["", *closing_lines(RESULTS, current)]
+    return ["", *closing_lines(jobs.root, current)]
 
 
 logger.addFilter(worth_saying)
 
 
 def progress_bar():
-    from visual_depth.study.overall_progress import OverallProgress, wipe, work_in
-    from visual_depth.study.stock import Foresight
-
     def around_the_bar(record):
         if getattr(record, "event", None) in ("progress", "job_finished"):
             return False
@@ -44,6 +39,5 @@ def progress_bar():
     for handler in logger.handlers:
         if handler.name == "DefaultStreamHandler":
             handler.addFilter(around_the_bar)
-    foresight = Foresight(jobs, RESULTS)
-    work = {log: work_in(jobs.making(job.output[0].removeprefix(at(""))), foresight) for job, log in logs.items()}
-    return OverallProgress(work, state)
+    left = WorkLeft(jobs, jobs.root)
+    return OverallProgress({log: left.size_of(job_of(job.output[0])) for job, log in logs.items()}, state)

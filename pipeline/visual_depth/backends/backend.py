@@ -28,6 +28,10 @@ class Backend(Protocol):
     def identity(self) -> Identity:
         """Stored replies serve only a backend that states the same."""
 
+    @property
+    def threads(self) -> int:
+        """How many of this machine's cores it keeps busy."""
+
     def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
         """Each distinct request's reply, in waves as they finish. An unsuited method is refused before any work."""
 

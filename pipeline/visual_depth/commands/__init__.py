@@ -1,1 +1,1 @@
-"""One module for each subcommand of `visual-depth`."""
+"""The subcommands of `visual-depth`."""

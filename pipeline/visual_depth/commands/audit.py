@@ -3,8 +3,6 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from tabulate import tabulate
@@ -12,14 +10,12 @@ from tqdm import tqdm
 
 from visual_depth.config.files import load_config
 from visual_depth.errors import InputError
-from visual_depth.store.audit import Audit, Finding
-from visual_depth.study.freshness import Freshness
-from visual_depth.study.jobs import Jobs
 from visual_depth.study.study import Study
+from visual_depth.workflow.jobs import Jobs
 from visual_depth.workflow.leftovers import DAMAGED
+from visual_depth.workflow.status import Audit, Finding, Freshness
 
 HEADERS = ("state", "file", "stage", "rows", "size", "made with", "reason")
-NOT_IN_STUDY = "today's config does not make it"
 MENDS = {
     "damaged": "Set it aside with `visual-depth audit RESULTS --repair`, then run the study again.",
     "stale": "Run the study again; what is sound is kept. If the study no longer makes it, use `visual-depth clean`.",
@@ -27,14 +23,14 @@ MENDS = {
 }
 
 
-def main(results: Path, as_json: bool, config: Path | None = None, strict: bool = False, repair: bool = False) -> int:
+def audit(results: Path, as_json: bool, config: Path | None = None, strict: bool = False, repair: bool = False) -> int:
     if not results.is_dir():
         raise InputError(f"{results} is not a folder")
     jobs = Jobs(Study(load_config(config)), results) if config else None
     findings = Audit(results).everything()
     if not findings:
         raise InputError(f"{results} holds no stored files")
-    findings = list(_beside_config(findings, jobs)) if jobs else findings
+    findings = list(map(Freshness(jobs).applied_to, findings)) if jobs else findings
     states = Counter[str](finding.state for finding in findings)
     if as_json:
         print(json.dumps([vars(finding) | {"mend": MENDS.get(finding.state)} for finding in findings], indent=2))
@@ -50,16 +46,6 @@ def main(results: Path, as_json: bool, config: Path | None = None, strict: bool 
         _set_aside(results, [finding.path for finding in findings if finding.state == "damaged"])
         print(f"Moved {damaged} damaged to {results / DAMAGED}. Run the study again to remake them.", file=sys.stderr)
     return 1 if states["damaged"] or (strict and any(each.state != "sound" for each in findings)) else 0
-
-
-def _beside_config(findings: list[Finding], jobs: Jobs) -> Iterator[Finding]:
-    freshness = Freshness(jobs)
-    for finding in findings:
-        if finding.path in jobs.by_output:
-            reason = freshness.why_outdated(finding.path)
-        else:
-            reason = None if finding.path.startswith("cache/") else NOT_IN_STUDY
-        yield replace(finding, state="stale", reason=reason) if reason and finding.state == "sound" else finding
 
 
 def _set_aside(results: Path, names: list[str]) -> None:

@@ -10,22 +10,22 @@ from tqdm import tqdm
 
 from visual_depth.config.files import load_config
 from visual_depth.errors import InputError
-from visual_depth.experiments.older_shards import take_in
-from visual_depth.study.jobs import Jobs
 from visual_depth.study.study import Study
+from visual_depth.workflow.jobs import Jobs
 from visual_depth.workflow.leftovers import Leftover, leftovers
+from visual_depth.workflow.migrate import migrate
 from visual_depth.workflow.preflight import check_config
 
 FILES_SHOWN = 10
 
 
-def main(config: Path | None, yes: bool) -> None:
+def clean(config: Path | None, yes: bool) -> None:
     study = Study(load_config(config))
     check_config(study)
     jobs = Jobs(study)
     if not jobs.root.is_dir():
         raise InputError(f"{jobs.root} is not a folder")
-    take_in(jobs.root)  # A shard that goes may hold replies that are still wanted.
+    migrate(jobs.root)  # A shard that goes may hold replies that are still wanted.
     with TemporaryDirectory() as scratch:
         found = leftovers(jobs, Path(scratch))
     if not found:

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from visual_depth.errors import InputError
 from visual_depth.export.card import card, verdict
-from visual_depth.export.choice import a_cut, best_setting, named_setting
-from visual_depth.export.record import record_of
+from visual_depth.export.choice import a_cut, best_setting, named_setting, record_of
 from visual_depth.export.results import Results
 from visual_depth.files import atomic
+from visual_depth.names import ANY_ENGINE
 from visual_depth.store.record import write_record
 
 
-def main(
+def export(
     results: Path,
     folder: Path,
     model: str | None,
@@ -34,10 +34,10 @@ def main(
     record, engine = record_of(study, choice), None
     with atomic(folder.resolve()) as draft:
         draft.mkdir()
-        if choice.adapter:
-            for file in (results / choice.adapter).glob("adapter_*"):
+        if choice.setting.adapter:
+            for file in (results / study.adapter_of(choice.setting)).glob("adapter_*"):
                 shutil.copy(file, draft)
-        elif record.get("method", {}).get("use") == "Resolution":
+        elif choice.runs_in == ANY_ENGINE:
             from visual_depth.export.any_engine import write_processor  # Only this needs transformers.
 
             engine = write_processor(draft, record)

@@ -13,7 +13,8 @@ from visual_depth.config.entries import Model
 from visual_depth.config.files import DEMO, PAPER, load_config
 from visual_depth.data.recognise import recognised
 from visual_depth.errors import InputError
-from visual_depth.study.sources import CALIBRATION_SAMPLES, StudyDataset, StudyModel
+from visual_depth.study.sources import StudyDataset, StudyModel
+from visual_depth.study.training import CALIBRATION_SAMPLES
 
 LIMIT = 500
 SHORT = """\
@@ -28,7 +29,7 @@ recommendation: {{retain: 0.95}}  # the share of the unchanged model's quality t
 """
 
 
-def main(path: Path, model: str | None, data: str | None, paper: bool) -> None:
+def init(path: Path, model: str | None, data: str | None, paper: bool) -> None:
     if path.exists():
         raise InputError(f"{path} exists already: name another file")
     option = f"--config {quote(str(path))}"

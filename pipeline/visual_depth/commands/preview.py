@@ -17,7 +17,7 @@ from visual_depth.study.sources import StudyDataset
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def main(config: Path | None, dataset: str | None, samples: int) -> None:
+def preview(config: Path | None, dataset: str | None, samples: int) -> None:
     study = load_config(config)
     entries = {entry.name: entry for entry in study.datasets}
     if dataset and dataset not in entries:

@@ -9,14 +9,14 @@ import pyarrow.parquet as pq
 import yaml
 
 from visual_depth.errors import InputError
-from visual_depth.store.audit import Audit
 from visual_depth.store.parquet import read_footer
+from visual_depth.workflow.status import Audit
 
 FIRST_ROWS = 5
 INPUTS_SHOWN = 8
 
 
-def main(file: Path) -> int:
+def show(file: Path) -> int:
     if not file.is_file():
         raise InputError(f"{file} is not a file")
     file = file.resolve()

@@ -17,7 +17,7 @@ from visual_depth.study.layout import table_path
 BUDGETS = (0.75, 0.5, 0.25)
 
 
-def main(
+def table(
     results: Path,
     name: str,
     style: str,

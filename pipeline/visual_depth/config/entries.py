@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, PositiveFloat, PositiveInt, model_validator
 
 from visual_depth.config.sections import AnyCase, OneOrMany, Section, plain_key
-from visual_depth.names import AnswerStyle, Format, Role, Stage, Task
+from visual_depth.names import AnswerStyle, Format, Role, StageName, Task
 
 TABLE_KEYS = ("columns", "images", "answers_are")
 
@@ -28,7 +28,7 @@ Headers = Annotated[
         lambda given: given if isinstance(given, list) else [given], json_schema_input_type=str | list[str]
     ),
 ]
-Stages = Annotated[list[Annotated[Stage, AnyCase]], OneOrMany]
+Stages = Annotated[list[Annotated[StageName, AnyCase]], OneOrMany]
 
 
 class Model(Section):
@@ -93,7 +93,7 @@ class Dataset(Section):
     """How many samples to evaluate on. They are drawn with `seed`. By default all of them are used."""
     train_limit: PositiveInt | None = None
     """How many samples to train adapters on. They never share an image with the evaluation samples."""
-    stage_limits: dict[Annotated[Stage, AnyCase], PositiveInt] = {}  # noqa: RUF012
+    stage_limits: dict[Annotated[StageName, AnyCase], PositiveInt] = {}  # noqa: RUF012
     """A lower limit for a costly stage, as in `{substitution: 4}`. That stage takes the first samples of the draw."""
     max_new_tokens: PositiveInt | None = None
     """The longest reply. By default it is 16 for short answers, 128 for open ones, a benchmark's own, or else 32."""

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import yaml
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
@@ -13,6 +13,8 @@ from visual_depth.config import sections
 from visual_depth.config.entries import Dataset, Model
 from visual_depth.config.sections import MethodEntries, Section
 from visual_depth.errors import InputError
+
+Checked = TypeVar("Checked", bound=Section)
 
 
 class Config(Section):
@@ -57,8 +59,12 @@ def json_schema() -> str:
 
 
 def parse_config(values: Mapping[str, Any], origin: str = "config") -> Config:
+    return checked(Config, values, origin)
+
+
+def checked(section: type[Checked], values: Mapping[str, Any], origin: str) -> Checked:
     try:
-        return Config.model_validate(values)
+        return section.model_validate(values)
     except ValidationError as invalid:
         faults = "".join(f"\n  {_describe(error)}" for error in invalid.errors())
         raise InputError(f"{origin}:{faults}") from None

@@ -74,12 +74,6 @@ def resolve_cuts(cuts: Cuts, layers: int) -> list[int]:
     return sorted(resolved)
 
 
-def substitution_pairs(layers: int, step: int) -> list[tuple[int, int]]:
-    """Every (source, target) on a grid that always includes the last state."""
-    states = sorted({*range(0, layers, step), layers})
-    return [(source, target) for target in states for source in states if source < target]
-
-
 AUTO = "auto"
 # The key of an entry that, like `use`, is no parameter of its method.
 DISTIL = "distil"

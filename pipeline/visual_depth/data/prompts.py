@@ -48,11 +48,6 @@ class Wording:
     def of(cls, settings: Mapping[str, Any]) -> Self:
         return cls(*map(settings.get, ("prompt", "template", "system")))
 
-    @property
-    def settings(self) -> dict[str, str | None]:
-        """Without the later keys where they are unset, so that results stored before they existed stay current."""
-        return {key: text for key, text in vars(self).items() if text or key == "prompt"}
-
     def text(self, sample: Sample, form: Form) -> str:
         return prompt_for(sample, form, self.prompt, self.template)
 

@@ -1,26 +1,46 @@
 """What every dataset format is read into."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from hashlib import sha256
+from io import BytesIO
+from os import PathLike
+from pathlib import Path
 from string import ascii_uppercase
+from typing import Any
+
+from PIL.Image import Image
+
+from visual_depth.data.images import upright_rgb
+from visual_depth.errors import InputError
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One question about some images. Lists may stand for the tuples, and only `id` and `images` are needed."""
+
     id: str
     images: tuple[bytes, ...] = field(repr=False)
-    """The encoded files, as given."""
-    question: str
+    """Encoded files. A PIL image or a path is turned into one."""
+    question: str = ""
     """With its context, without options or an instruction on how to answer. Empty for a caption."""
-    choices: tuple[str, ...]
+    choices: tuple[str, ...] = ()
     """An empty one is a gap: it is not shown, and the others keep their letters."""
-    truth: tuple[str, ...]
+    truth: tuple[str, ...] = ()
     """The right option's letter, or the accepted answers or captions. Empty when hidden or absent."""
-    subset: str
+    subset: str = ""
     group: str | None = None
     """Equal for a benchmark's samples that are scored together."""
     doc: str | None = field(default=None, repr=False)
     """A benchmark's row without its image, as JSON."""
+
+    def __post_init__(self) -> None:
+        try:
+            images = tuple(map(_encoded, _several(self.images)))
+        except (InputError, OSError) as error:
+            raise InputError(f"sample '{self.id}': {error}") from None
+        texts = {name: tuple(map(str, _several(getattr(self, name)))) for name in ("choices", "truth")}
+        vars(self).update(id=str(self.id), images=images, question=self.question or "", **texts)
 
     @property
     def letters(self) -> str:
@@ -31,3 +51,22 @@ class Sample:
         """Equal for samples that show the same images. A sample with no image has a key of its own."""
         content = b"".join(sha256(image).digest() for image in self.images) or f"id:{self.id}".encode()
         return sha256(content).hexdigest()[:16]
+
+
+def _several(given: Any) -> Iterable[Any]:
+    """A lone value stands for a list of one, so a text is never taken letter by letter."""
+    if given is None:
+        return ()
+    return given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else (given,)
+
+
+def _encoded(image: object) -> bytes:
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, str | PathLike):
+        return Path(image).expanduser().read_bytes()
+    if not isinstance(image, Image):
+        raise InputError(f"an image is a PIL image or a path, not {type(image).__name__}")
+    file = BytesIO()
+    upright_rgb(image).save(file, "PNG", compress_level=1)
+    return file.getvalue()

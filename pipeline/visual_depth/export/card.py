@@ -37,7 +37,7 @@ def card(results: Results, choice: Choice, record: Mapping[str, Any], folder: Pa
     return environment.get_template("card.md").render(
         model=results.model,
         label=choice.label,
-        has_adapter=choice.adapter is not None,
+        has_adapter=choice.setting.adapter is not None,
         record=record,
         asking=asking,
         turn=asking.get("task") and _example_turn(asking, asks),
@@ -64,7 +64,7 @@ def verdict(results: Results, choice: Choice) -> Row | None:
 
 
 def _scores(results: Results, choice: Choice) -> list[Row]:
-    summary, controls = (layout.stage_tables(choice.stage)[name] for name in ("summary", "controls"))
+    summary, controls = table_path(choice.stage), table_path(f"controls/{choice.stage}")
     if not (results.is_sound(summary) and results.is_sound(controls)):
         return []
     keys = ["dataset", "metric", "against"]
@@ -78,11 +78,13 @@ def _scores(results: Results, choice: Choice) -> list[Row]:
 
 
 def _costs(results: Results, choice: Choice) -> list[Row]:
-    """Base's, and then the setting's."""
-    if choice.stage != "methods":
+    """Base's and then the setting's, if both were timed."""
+    outputs = layout.METHOD_COSTS if choice.stage == "methods" else layout.CUT_COSTS
+    if not results.is_sound(path := layout.path(outputs, model=results.model, dataset=results.dataset)):
         return []
-    rows = results.rows(layout.path(layout.METHOD_COSTS, model=results.model, dataset=results.dataset))
-    return [rows.filter(setting=label).row(0, named=True) for label in (BASE, choice.label)]
+    timed = {row["setting"]: row for row in results.rows(path).drop_nulls("token_ms").to_dicts()}
+    label = choice.label if choice.stage == "methods" else choice.label.removesuffix("+adapter")
+    return [timed[BASE], timed[label]] if label in timed else []
 
 
 def _example_turn(asking: Mapping[str, Any], asks: bool) -> Turn:

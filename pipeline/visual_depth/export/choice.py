@@ -1,31 +1,44 @@
-"""Which setting is exported: a cut or a method's, the recommended one or one that the user names."""
+"""Which setting is exported, the recommended one or one that the user names, and the record that rebuilds it."""
 
-import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
+from visual_depth.core.ask import Setting
+from visual_depth.core.decide import runs_in
 from visual_depth.errors import InputError, nearest
 from visual_depth.export.results import Results
-from visual_depth.names import ALL_TASKS, BASE
+from visual_depth.methods.cuts import Cut
+from visual_depth.names import ALL_TASKS
+from visual_depth.store import parquet
+from visual_depth.store.record import read_record
 from visual_depth.study import layout
 from visual_depth.study.layout import table_path
+from visual_depth.study.settings import StoredSetting, layer_order
 
+# How the model ran in the study. The last two let `load_cut` notice other weights.
+RECORDED = ("source", "revision", "base_revision", "dtype", "processor", "quantization", "fingerprint", "signature")
+ASKING = ("task", "prompt", "template", "system", "max_new_tokens")
 NO_METHODS = "give the config `methods: auto`, and run the study"
 
 
 @dataclass(frozen=True)
 class Choice:
-    label: str
+    setting: StoredSetting
     stage: str
     """The one that tried it."""
     keys: dict[str, Any]
     """Of its rows in that stage's table."""
-    record: dict[str, Any]
-    """What `load_cut` rebuilds it from."""
-    adapter: str | None
-    """A folder of the results."""
+
+    @property
+    def label(self) -> str:
+        return self.setting.label
+
+    @property
+    def runs_in(self) -> str:
+        return runs_in(self.setting.entry, bool(self.setting.adapter))
 
 
 def best_setting(results: Results) -> Choice:
@@ -41,21 +54,28 @@ def best_setting(results: Results) -> Choice:
 
 
 def named_setting(results: Results, label: str) -> Choice:
-    costs = results.rows(
-        layout.path(layout.METHOD_COSTS, model=results.model, dataset=results.one_dataset()), NO_METHODS
-    )
-    tried = {row["setting"]: row for row in costs.to_dicts() if row["setting"] != BASE}
+    """From the footer of the job that tried it."""
+    shard = layout.path(layout.generations("methods"), model=results.model, dataset=results.one_dataset(), shard=0)
+    provenance = results.provenance(shard, NO_METHODS)
+    tried = {each["label"]: StoredSetting(**each) for each in provenance["settings"]["methods"]}
     alike = [each for each in tried if "".join(each.split()).casefold() == "".join(label.split()).casefold()]
-    if not (row := tried.get(alike[0] if len(alike) == 1 else label)):
+    if not (setting := tried.get(alike[0] if len(alike) == 1 else label)):
         raise InputError(
             f"--setting: '{label}' was not tried; the nearest is '{nearest(label, tried)}'. "
             f"These were: {'; '.join(tried)}"
         )
-    entry = json.loads(row["entry"])
-    record = (
-        {"cut": entry["layer"]} if entry["use"] == "Cut" else {"method": entry, "sources": json.loads(row["sources"])}
-    )
-    return Choice(row["setting"], "methods", {"setting": row["setting"]}, record, row["adapter"])
+    if setting.calibrated:
+        order = layer_order([results.root / name for name in provenance["inputs"] if name.startswith("generations/")])
+        setting = setting.model_copy(update={"entry": _ranked(setting.entry, order)})
+    return Choice(setting, "methods", {"setting": setting.label})
+
+
+def _ranked(entry: Any, order: Sequence[int]) -> Any:
+    """With ShortV's `order` filled in. The entry is not rebuilt, since an export runs no code of the user's."""
+    if not isinstance(entry, dict):
+        return [_ranked(each, order) for each in entry] if isinstance(entry, list) else entry
+    waits = entry.get("frozen") and entry.get("order") == []
+    return entry | {"order": list(order)} if waits else {key: _ranked(each, order) for key, each in entry.items()}
 
 
 def a_cut(results: Results, cut: int | None, with_adapter: bool) -> Choice:
@@ -66,10 +86,10 @@ def a_cut(results: Results, cut: int | None, with_adapter: bool) -> Choice:
     layers = results.rows(layout.path(layout.MODEL, model=results.model))["layers"].item()
     if not 0 <= cut <= layers:
         raise InputError(f"cut {cut} is outside the 0..{layers} layers of '{results.model}'")
-    adapter = f"adapters/{results.model}/{results.dataset}/cut-{cut}"
-    if with_adapter and (results.root / adapter).is_dir():
-        return Choice(f"Cut({cut})+adapter", "recovery", {"cut": cut, "adapted": True}, {"cut": cut}, adapter)
-    return Choice(f"Cut({cut})", "truncation", {"cut": cut}, {"cut": cut}, None)
+    adapted = StoredSetting.of(Setting(Cut(cut), adapted=True))
+    if with_adapter and (results.root / results.adapter_of(adapted)).is_dir():
+        return Choice(adapted, "recovery", {"cut": cut, "adapted": True})
+    return Choice(StoredSetting.of(Setting(Cut(cut))), "truncation", {"cut": cut})
 
 
 def _recommended_cut(results: Results, with_adapter: bool) -> tuple[int, bool]:
@@ -85,3 +105,25 @@ def _recommended_cut(results: Results, with_adapter: bool) -> tuple[int, bool]:
         )
     cut, adapted = rows.filter("confirmed").sort("cut", "adapted")["cut", "adapted"].row(0)
     return cut, adapted
+
+
+def record_of(results: Results, choice: Choice) -> dict[str, Any]:
+    runs = results.runs(choice.stage)
+    ran_as = runs[0]["models"][results.model]
+    entry, sources = choice.setting.entry, choice.setting.sources
+    record = {"cut": entry["layer"]} if entry["use"] == "Cut" else {"method": entry, "sources": sources}
+    record |= {key: ran_as[key] for key in RECORDED if key in ran_as} | {"asking": _asking(runs)}
+    if choice.setting.adapter:
+        adapter = results.adapter_of(choice.setting)
+        results.provenance(f"{adapter}/loss.parquet")
+        parquet.verified(results.root / adapter / "loss.parquet")  # It vouches for the weights.
+        record["signature"] = read_record(results.root / adapter)["signature"]
+    return record
+
+
+def _asking(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """How the datasets put their samples to the model, as far as they agree."""
+    first, *others = ({key: run["settings"].get(key) for key in ASKING} for run in runs)
+    if any(other["system"] != first["system"] for other in others):
+        raise InputError("the datasets have different system prompts, and an export has one: choose a --dataset")
+    return first if all(other == first for other in others) else {"system": first["system"]}

@@ -18,13 +18,12 @@ from visual_depth.data.prompts import Wording, forms_of, likeliest
 from visual_depth.data.sample import Sample
 from visual_depth.data.tasks import check_question
 from visual_depth.errors import InputError
-from visual_depth.families.checkpoint import checkpoint_files
-from visual_depth.files import fingerprint
 from visual_depth.methods import registry
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method
 from visual_depth.methods.registry import built_in, from_entry
 from visual_depth.requests import Greedy, Request, Strategy, Turn
+from visual_depth.store.identity import weights_fingerprint
 from visual_depth.store.record import read_record
 
 Place = str | PathLike[str]
@@ -92,7 +91,7 @@ def load_cut(
     record = read_record(folder)
     method = _method(record, [code] if isinstance(code, str | PathLike) else code)
     source = str(source or record["source"])
-    if record.get("fingerprint") and fingerprint(checkpoint_files(source)) not in (None, record["fingerprint"]):
+    if record.get("fingerprint") and weights_fingerprint(source) not in (None, record["fingerprint"]):
         raise InputError(f"{folder} was made for other weights: the files in {source} are not those that were studied")
     vlm = load_model(source, device=device, **{key: record[key] for key in LOADING if key in record})
     checked_record(vlm, folder)

@@ -6,16 +6,17 @@ from typing import Any
 import polars as pl
 
 from visual_depth.errors import InputError
-from visual_depth.names import STAGES
-from visual_depth.store.audit import Audit
+from visual_depth.paper.stages import SCORED
 from visual_depth.study import layout
+from visual_depth.study.settings import StoredSetting
+from visual_depth.workflow.status import Audit, Finding
 
 
 class Results:
     """Those of one model, and of one dataset if it is named or the only one."""
 
     def __init__(self, root: Path, model: str | None, dataset: str | None) -> None:
-        self.root, self._audit = root, Audit(root)
+        self.root, self._of_findings, self._of_the_model = root, Audit(root), Audit(root, any_version=True)
         if not (scores := sorted(root.glob("scores/*/*/*.parquet"))):
             raise InputError(f"{root} holds no scored generations: run the study first")
         self.model = _chosen("model", model, {path.parent.name for path in scores})
@@ -27,8 +28,13 @@ class Results:
     def one_dataset(self) -> str:
         return _chosen("dataset", None, set(self.datasets))
 
-    def provenance(self, name: str) -> dict[str, Any]:
-        finding = self._audit.of(name)
+    def adapter_of(self, setting: StoredSetting) -> str:
+        return f"adapters/{self.model}/{self.dataset}/{setting.adapter}"
+
+    def provenance(self, name: str, if_absent: str = "finish the study") -> dict[str, Any]:
+        if not (self.root / name).exists():
+            raise InputError(f"{self.root / name} does not exist: {if_absent}")
+        finding = self._finding(name)
         if finding.state != "sound":
             raise InputError(
                 f"{self.root / name} is not sound ({finding.state}: {finding.reason}). "
@@ -36,14 +42,16 @@ class Results:
             )
         return finding.provenance
 
+    def _finding(self, name: str) -> Finding:
+        """Scores and costs must be this release's. What a model was given and what it learnt stay true."""
+        return (self._of_findings if name.startswith(("tables/", "costs/")) else self._of_the_model).of(name)
+
     def is_sound(self, name: str) -> bool:
-        return (self.root / name).exists() and self._audit.of(name).state == "sound"
+        return (self.root / name).exists() and self._finding(name).state == "sound"
 
     def rows(self, name: str, if_absent: str = "finish the study") -> pl.DataFrame:
         """The model's."""
-        if not (self.root / name).exists():
-            raise InputError(f"{self.root / name} does not exist: {if_absent}")
-        self.provenance(name)
+        self.provenance(name, if_absent)
         return pl.read_parquet(self.root / name, glob=False).filter(model=self.model)
 
     def runs(self, stage: str) -> list[dict[str, Any]]:
@@ -52,7 +60,7 @@ class Results:
         Those of `stage` come first. Those of a stage or a dataset that has left the study may be stale.
         """
         shards = [
-            [name for each in (stage, *STAGES) if (self.root / (name := self._first_shard(each, dataset))).exists()]
+            [name for each in (stage, *SCORED) if (self.root / (name := self._first_shard(each, dataset))).exists()]
             for dataset in self.datasets
         ]
         if not any(shards):

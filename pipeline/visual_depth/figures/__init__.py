@@ -1,1 +1,1 @@
-"""Tables in, pictures out. Each figure's module describes a `Sheet`, and `sheet.save` draws it."""
+"""What figures are made of. A stage describes a `Sheet` from its tables, and `render.save` draws it."""

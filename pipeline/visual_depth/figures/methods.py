@@ -14,6 +14,11 @@ from visual_depth.figures.sheet import Row, Sheet
 from visual_depth.names import BASE
 from visual_depth.stats.comparisons import CURVE, deciding_metric, on_frontier
 
+CAPTION = (
+    "Quality against cost for every setting of every method, with 95% intervals: up and to the left is better. A ring "
+    "marks a setting that no other beats in both. A method is worth having only where it rises above the two "
+    "baselines, random pruning and lower resolution. The last panel leaves out the vision tower."
+)
 KNOWN = {
     "KeepRandom": Look("KeepRandom (baseline)", GREY, "--"),
     "Resolution": Look("Resolution (baseline)", INK, "--"),

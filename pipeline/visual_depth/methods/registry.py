@@ -135,3 +135,15 @@ def _joined(*parts: dict[str, str]) -> dict[str, str]:
 
 def _is_own(value: object) -> TypeGuard[type[Method]]:
     return isinstance(value, type) and issubclass(value, Method) and not value.__module__.startswith("visual_depth.")
+
+
+def has_known_code(setting: Method) -> bool:
+    """False if it holds a class that `find` did not load, whose edits no stored reply could notice."""
+
+    def within(value: Any) -> bool:
+        if isinstance(value, Method):
+            is_known = type(value) in _origins or not _is_own(type(value))
+            return is_known and within(tuple(getattr(value, field.name) for field in fields(value)))
+        return all(map(within, value)) if isinstance(value, tuple) else True
+
+    return within(setting)

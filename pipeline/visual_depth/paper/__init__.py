@@ -1,1 +1,1 @@
-"""The paper's experiments, one to a file, and the verdicts on its claims."""
+"""The paper's experiments, one file each with its requests, tables and figure, and what is concluded from them."""

@@ -1,10 +1,13 @@
 """The recommendation in plain words, and what should make a reader doubt it."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import polars as pl
 
-from visual_depth.store.parquet import Row
+from visual_depth.store.parquet import Footer, Row
 
 LOW_LETTER_MASS = 0.5
 SAVINGS = {"flops_saved": "FLOPs", "latency_saved": "latency", "cache_saved": "key/value cache"}
@@ -58,3 +61,30 @@ def unsure_of_letters(controls: pl.DataFrame, truncation: pl.DataFrame, layers: 
     base = pl.concat([controls.filter(control="base"), truncation.filter(cut=depth)], how="diagonal")
     mass = base.filter(metric="letter_mass").group_by("model", "dataset").agg(mass=pl.col("mean").min())
     return mass.filter(pl.col("mass") < LOW_LETTER_MASS).sort("model", "dataset").to_dicts()
+
+
+@dataclass(frozen=True)
+class Note:
+    model: str
+    dataset: str
+    stages: list[str]
+    text: str
+
+
+def lengths(scores: Mapping[Path, Footer]) -> list[Note]:
+    """Of prompts and replies, as the scoring noted them."""
+    return _notes({path: [footer.provenance.get("lengths")] for path, footer in scores.items()})
+
+
+def warnings(scores: Mapping[Path, Footer]) -> list[Note]:
+    return _notes({path: footer.provenance.get("warnings", []) for path, footer in scores.items()})
+
+
+def _notes(texts: Mapping[Path, list[str | None]]) -> list[Note]:
+    """Stages that say the same share a note."""
+    stages = defaultdict(list)
+    for path, said in texts.items():
+        for text in filter(None, said):
+            stages[path.parent.name, path.stem, text].append(path.parent.parent.name)
+    notes = (Note(model, dataset, names, text) for (model, dataset, text), names in stages.items())
+    return sorted(notes, key=lambda note: (note.model, note.dataset))

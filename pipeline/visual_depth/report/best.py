@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from visual_depth.core.decide import leading
 from visual_depth.names import ANY_ENGINE
 from visual_depth.store.parquet import Row
-from visual_depth.verdicts.best_setting import NONE_TRIED
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,7 @@ class Answer:
 
 def answers(best_setting: pl.DataFrame) -> list[Answer]:
     by_pair = (rows.to_dicts() for rows in best_setting.partition_by("model", "dataset", maintain_order=True))
-    return [Answer(max(rows, key=_rank), rows) for rows in by_pair]
-
-
-def _rank(row: Row) -> tuple[bool, bool, bool]:
-    return row["recommended"], row["setting"] is not None, NONE_TRIED not in row["note"]
+    return [Answer(leading(rows), rows) for rows in by_pair]
 
 
 def _outcome(row: Row) -> str:

@@ -10,11 +10,11 @@ import polars as pl
 from visual_depth.data.images import open_image
 from visual_depth.data.prompts import Wording, forms_of
 from visual_depth.data.sample import Sample
-from visual_depth.experiments.cases import StoredSamples
 from visual_depth.names import Form
 from visual_depth.paper.claims.results import main_metric
 from visual_depth.report.transcripts import FORM_NAMES, ROWS_OF, Transcript, transcripts
 from visual_depth.store.schemas import SCHEMAS
+from visual_depth.study.samples import StoredSamples
 
 SAMPLES_SHOWN = 12
 THUMBNAIL_SIZE = (480, 480)

@@ -1,13 +1,172 @@
-"""Sets the report's parts in the template, which escapes every value."""
+"""Gathers the study into one HTML file. The template escapes every value."""
 
+import codecs
+import os
+import re
+import shlex
+import sys
 from base64 import b64encode
-from typing import Any
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
 
+import polars as pl
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from pydantic import Field
+
+from visual_depth.config.sections import Section
+from visual_depth.data.prompts import Wording
+from visual_depth.files import atomic
+from visual_depth.names import COMMAND_VARIABLE
+from visual_depth.paper import truncation
+from visual_depth.paper.stages import FIGURES, SCORED, left_out, model_cards, stages_of
+from visual_depth.report import advice, best, claims, gallery
+from visual_depth.report.table_formats import as_csv
+from visual_depth.store.parquet import verified
+from visual_depth.study import layout, methods
+from visual_depth.study.job import Job, Rule
+from visual_depth.study.layout import table_path
+from visual_depth.study.stage import Figure, pairs_in
+from visual_depth.study.study import Study
 
 FORMAT_VERSION = 1
 UNKNOWN = "\N{EN DASH}"
+LARGEST_DOWNLOAD_BYTES = 2_000_000
+
+
+class Invocation(Section):
+    """How a run was started."""
+
+    command: str
+    config: dict[str, Any]
+    """With every default filled in."""
+
+    @classmethod
+    def of_this_process(cls, config: Section) -> Self:
+        command = os.environ.get(COMMAND_VARIABLE) or shlex.join(["snakemake", *sys.argv[1:]])
+        return cls(command=_without_home(command), config=_without_home(config.model_dump(mode="json")))
+
+
+def _without_home(value: Any) -> Any:
+    """A report is passed on, and a home folder names its owner."""
+    if isinstance(value, dict):
+        return {key: _without_home(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_home, value))
+    return re.sub(rf"(?<![^ ]){re.escape(str(Path.home()))}/", "~/", value) if isinstance(value, str) else value
+
+
+class Report(Job):
+    rule = "report"
+    version = 2
+
+    stages: list[str]
+    left_out: list[str]
+    retain: float
+    confidence: float
+    looks: int = 1
+    minimise: str = "latency"
+    invocation: Invocation | None = Field(default=None, exclude=True)
+
+    @classmethod
+    def plan(cls, study: Study) -> dict[str, Any]:
+        stages = stages_of(study)
+        datasets = sorted({pair.dataset for pair in pairs_in(study, *stages)})
+        inputs = {
+            "models": model_cards(study),
+            **{name: [table_path(name)] for name in ("recommendation", "claims", "controls")},
+            **methods.STAGE.table_inputs(study, "best_setting"),
+            **truncation.STAGE.table_inputs(study, "truncation"),
+            "scores": [path for stage in SCORED.values() for path in stage.scores(study)],
+            "figures": [layout.figure(stage.figure.name)["receipt"] for stage in stages],
+            "samples": [layout.path(layout.SAMPLES, dataset=dataset, split="evaluation") for dataset in datasets],
+        }
+        return study.config.recommendation.model_dump(include={"retain", "confidence", "looks", "minimise"}) | {
+            "stages": [stage.name for stage in stages],
+            "left_out": left_out(study),
+            "invocation": Invocation.of_this_process(study.config),
+            "inputs": inputs,
+        }
+
+    def run(self) -> None:
+        provenance = self.provenance()
+        models = self.read("models", "model")
+        layers = dict(models.select("model", "layers").iter_rows())
+        tables = {kind: self.read(kind, kind) for kind in ("recommendation", "claims", "controls", "truncation")}
+        scores = {path: self.footers[path] for path in self.paths("scores")}
+        receipts = {receipt.stem: receipt for receipt in self.paths("figures")}
+        galleries, prompts = {}, {}
+        for samples in self.paths("samples"):
+            dataset, draw = samples.parent.name, self.footers[samples].provenance["settings"]
+            wording, by_stage = Wording.of(draw["entry"]), self._scores_by_stage(dataset)
+            galleries[dataset] = gallery.exhibits(samples, wording, by_stage)
+            prompts[dataset] = gallery.first_prompts(samples, wording, draw["task"], by_stage)
+        html = render(
+            settings=self.settings,
+            answers=best.answers(self.read("best_setting", "best_setting")),
+            advice=advice.advise(tables["recommendation"], layers),
+            unsure_of_letters=advice.unsure_of_letters(tables["controls"], tables["truncation"], layers),
+            warnings=advice.warnings(scores),
+            lengths=advice.lengths(scores),
+            claims=claims.gather(tables["claims"]),
+            figures={
+                name: self._figure(figure, receipts[name]) for name, figure in FIGURES.items() if name in receipts
+            },
+            galleries=galleries,
+            prompts=prompts,
+            models={row["model"]: row | provenance["models"].get(row["model"], {}) for row in models.to_dicts()},
+            datasets=provenance["datasets"],
+            packages=provenance["packages"],
+            invocation=self.invocation,
+            date=datetime.now(UTC),
+        )
+        with atomic(self.output("page")) as draft:
+            draft.write_text(html, encoding="utf-8")
+        self.write_receipt()
+
+    def _scores_by_stage(self, dataset: str) -> dict[str, list[Path]]:
+        by_stage = defaultdict(list)
+        for path in self.paths("scores"):
+            if path.stem == dataset:
+                by_stage[path.parent.parent.name].append(path)
+        return by_stage
+
+    def _figure(self, figure: Figure, receipt: Path) -> dict[str, Any]:
+        drawn = self.footers[receipt].provenance
+        for table in drawn["inputs"]:
+            verified(self.root / table)
+        return {
+            "caption": figure.caption,
+            "png": (self.root / "figures" / f"{figure.name}.png").read_bytes(),
+            "tables": [download(table, pl.read_parquet(self.root / table, glob=False)) for table in drawn["inputs"]],
+            "warnings": drawn.get("warnings", []),
+        }
+
+
+RULE = Rule("report_page", Report, layout.REPORT, local=True)
+
+
+@dataclass(frozen=True)
+class Download:
+    """A figure's table as a CSV file inside the page."""
+
+    path: str
+    """Of its Parquet file, under the results folder."""
+    csv: bytes | None
+    """None if it would make the page too large."""
+
+    @property
+    def name(self) -> str:
+        return self.path.removeprefix("tables/").removesuffix(".parquet").replace("/", "_") + ".csv"
+
+
+def download(path: str, table: pl.DataFrame) -> Download:
+    # Excel reads a file without the mark in the system's own encoding.
+    csv = codecs.BOM_UTF8 + as_csv(table).encode()
+    return Download(path, csv if len(csv) <= LARGEST_DOWNLOAD_BYTES else None)
 
 
 def render(**parts: Any) -> str:

@@ -12,6 +12,8 @@ from visual_depth.errors import InputError, nearest
 from visual_depth.names import MAIN_METRIC, MATCH_METRICS
 
 MetricSetting = str | Mapping[Any, str] | None
+# A built-in name, the `file.py:function` that a config gives, or the function itself.
+Metric = str | Callable[[str, list[str]], float]
 KEY = "recommendation.metric"
 PROSE_METRICS = ("semantic_similarity", "bleu", "rouge1", "rouge2", "rougeL")
 TASK_METRICS = {
@@ -28,8 +30,12 @@ def metric_for(metric_setting: MetricSetting, task: str) -> str:
     return named or MAIN_METRIC[task]
 
 
-def is_own(metric: str) -> bool:
-    return ":" in metric
+def is_own(metric: Metric) -> bool:
+    return not isinstance(metric, str) or ":" in metric
+
+
+def name_of(metric: Metric) -> str:
+    return metric if isinstance(metric, str) else getattr(metric, "__name__", repr(metric))
 
 
 def check_metric(metric_setting: MetricSetting, tasks: set[str]) -> None:
@@ -59,16 +65,16 @@ def metric_files(metric_setting: MetricSetting) -> list[Path]:
     return sorted({file for metric in named if metric and is_own(metric) and (file := _load(metric)[1])})
 
 
-def own_score(metric: str, text: str, references: list[str]) -> float:
-    function = _load(metric)[0]
+def own_score(metric: Metric, text: str, references: list[str]) -> float:
+    function = _load(metric)[0] if isinstance(metric, str) else metric
     try:
-        score = function(text, references)
+        score: Any = function(text, references)
     except Exception as error:
-        raise InputError(f"{KEY}: {metric} raised {error!r} on {text!r}") from error
+        raise InputError(f"{KEY}: {name_of(metric)} raised {error!r} on {text!r}") from error
     # NumPy's booleans are not Real; `item` turns any NumPy scalar into Python's own.
     score = score.item() if getattr(score, "ndim", None) == 0 else score
     if not (isinstance(score, Real) and 0 <= float(score) <= 1):
-        raise InputError(f"{KEY}: {metric} returned {score!r} on {text!r}, not a number from 0 to 1")
+        raise InputError(f"{KEY}: {name_of(metric)} returned {score!r} on {text!r}, not a number from 0 to 1")
     return float(score)
 
 
@@ -82,8 +88,12 @@ def _load(metric: str) -> tuple[Callable, Path | None]:
         raise InputError(f"{KEY}: {error}") from error
     if not callable(function := names.get(name)):
         raise InputError(f"{KEY}: '{source}' has no function '{name}'")
+    check_signature(function, metric)
+    return function, Path(file).resolve() if (file := names.get("__file__")) else None
+
+
+def check_signature(function: Callable, name: str) -> None:
     try:
         inspect.signature(function).bind("text", ["reference"])
     except (TypeError, ValueError):
-        raise InputError(f"{KEY}: {metric} must take two arguments, (text, references)") from None
-    return function, Path(file).resolve() if (file := names.get("__file__")) else None
+        raise InputError(f"{KEY}: {name} must take two arguments, (text, references)") from None

@@ -54,11 +54,6 @@ class Retention:
     estimated_from: int
 
 
-def assess(totals: Totals, promise: Promise, seed: int) -> Retention:
-    """Base must have scored above 0 somewhere."""
-    return walk(*shares_kept(totals, promise, seed), promise.retain)
-
-
 def shares_kept(totals: Totals, promise: Promise, seed: int) -> tuple[Floats, Floats]:
     """Each column's share of base's quality, and a lower bound on it."""
     retained = totals.kept.sum(0) / totals.base.sum()
@@ -129,7 +124,7 @@ def outlook_for(needed: int | None, images: int, promise: Promise) -> str:
 
 
 def _bound_on_surplus(counts: Floats, surplus: Floats, error: float) -> Floats:
-    """[studies, cuts], and not negative where `assess` would pass the cut.
+    """[studies, cuts], and not negative where `shares_kept` would pass the cut.
 
     Its bootstrap gives each image an exponential weight. Cornish and Fisher's expansion finds the quantile of such
     a sum from three cumulants, at a cost that does not grow with the study.

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import polars as pl
 
-from visual_depth.names import MATCH_METRICS, OUTPUT_METRICS, STRATEGIES
-from visual_depth.scoring.geometry import stabilisation_layer
+from visual_depth.names import MATCH_METRICS, OUTPUT_METRICS
 from visual_depth.stats.bounds import Limits, bounded_interval, percentile_interval
 from visual_depth.stats.weights import SUMS, UNWEIGHTED, with_default_weights
 
@@ -41,21 +40,6 @@ def summarise_scores(
     )
 
 
-def with_paired_gains(summary: pl.DataFrame, scores: pl.LazyFrame, seed: int) -> pl.DataFrame:
-    """Adds to each adapted row its gain over the unadapted model on the same samples."""
-    keys = ["control", "cut", "sample", "form"]
-    unadapted = scores.filter(~pl.col("adapted")).select(*keys, *SCORE_COLUMNS)
-    differences = (
-        scores.filter("adapted")
-        .join(unadapted, on=keys, suffix="_before", nulls_equal=True)
-        .with_columns(pl.col(column) - pl.col(f"{column}_before") for column in SCORE_COLUMNS)
-    )
-    on = ["control", "cut", "adapted", "against", "metric"]
-    gains = summarise_scores(differences, on[:3], seed, GAIN_LIMITS)
-    gains = gains.select(*on, gain="mean", gain_low="low", gain_high="high")
-    return summary.join(gains, on=on, how="left", nulls_equal=True, maintain_order="left")
-
-
 def chance(scores: pl.LazyFrame, summary: pl.DataFrame, seed: int) -> pl.DataFrame:
     """What a guess among each question's options would score, for the choice metrics in `summary`."""
     guesses = (
@@ -67,38 +51,6 @@ def chance(scores: pl.LazyFrame, summary: pl.DataFrame, seed: int) -> pl.DataFra
     scored = summary.filter(pl.col("metric").is_in(["choice_match", "index_answer_match"]))
     metrics = scored.select("against", "metric", control=pl.lit("chance")).unique(maintain_order=True)
     return summarise(guesses.collect(), PAIR, seed).join(metrics, how="cross", maintain_order="left_right")
-
-
-def by_gap(scores: pl.LazyFrame, seed: int) -> pl.DataFrame:
-    """Substitutions pooled by target - source, without those that cannot change anything."""
-    cells = scores.filter(pl.col("modality").is_not_null(), ~IS_INERT)
-    return summarise_scores(
-        cells.with_columns(gap=pl.col("target") - pl.col("source")), ["control", "modality", "gap"], seed
-    )
-
-
-def variation(decoding: pl.DataFrame) -> pl.DataFrame:
-    """The coefficient of variation over the strategies' mean agreements with base."""
-    agreements = decoding.filter(
-        pl.col("metric").is_in(MATCH_METRICS), pl.col("strategy").is_in(STRATEGIES), against="base"
-    )
-    means = pl.col("mean")
-    return agreements.group_by(*PAIR, "cut", "adapted", "metric", maintain_order=True).agg(
-        cv=pl.when(means.mean() != 0).then(means.std(ddof=0) / means.mean())
-    )
-
-
-def stabilisation(geometry: pl.DataFrame, tolerance: float) -> list[dict[str, object]]:
-    """For each mean curve. The last state is left out: no layer reads it, and it jumps."""
-    keys = (*PAIR, "modality", "metric")
-    read_by_a_layer = geometry.filter(pl.col("layer") < pl.col("layer").max().over("model"))
-    return [
-        dict(
-            zip(keys, names, strict=True),
-            layer=stabilisation_layer(dict(curve["layer", "mean"].iter_rows()), tolerance),
-        )
-        for names, curve in read_by_a_layer.group_by(keys, maintain_order=True)
-    ]
 
 
 def summarise(values: pl.DataFrame, keys: Sequence[str], seed: int, limits: Limits | None = None) -> pl.DataFrame:

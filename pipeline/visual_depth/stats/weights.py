@@ -1,6 +1,6 @@
 """The draw takes subsets in turn, whatever their sizes. Weights give each its share of the source back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -13,10 +13,6 @@ SUMS = {
     "heaviest": pl.max_horizontal("weight", "undrawn_weight").sort().sum(),
 }
 UNWEIGHTED = {"weight": 1.0, "undrawn_weight": 0.0}
-UNKNOWN_SIZES = (
-    "Nothing can be confirmed: the samples file does not say how large each subset is in the source, so small "
-    "subsets may count for too much. Run the study again with --forcerun samples, which records the sizes."
-)
 
 
 def weighted_mean(value: pl.Expr) -> pl.Expr:
@@ -37,8 +33,6 @@ class Subsets:
     of_sample: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     sizes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     """In the source."""
-    unknown: Sequence[str] = ()
-    """The datasets that need weights, but whose sizes were never recorded."""
 
     def weigh(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         """Adds two columns to one stage's rows, each model's and dataset's on the samples that it has there.

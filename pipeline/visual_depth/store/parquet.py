@@ -7,16 +7,23 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from visual_depth.errors import InputError
 from visual_depth.files import atomic, file_digest
 from visual_depth.store.schemas import SCHEMAS
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSION = 2
+# Raise one when what it holds changes; "replies" is the engine's, and the generating rules' versions go up with it.
+CACHE_VERSIONS = {"replies": 1, "vision": 1, "self_check": 2}
 PROVENANCE_KEY = b"visual_depth"
 CHECKSUM_KEY = b"visual_depth.sha256"
 # The checksum is of the whole file with these zeros in its place.
@@ -34,6 +41,11 @@ class Footer:
     checksum: str
     rows: int
     schema: pa.Schema
+
+
+def of_cache(kind: str, **settings: Any) -> dict[str, Any]:
+    """What a cached file says in place of a job's rule, settings and inputs."""
+    return {"stage": kind, "stage_version": CACHE_VERSIONS[kind], "settings": settings, "inputs": {}}
 
 
 def write(path: Path, kind: str, batches: Iterable[list[Row] | pa.Table], provenance: Mapping[str, Any]) -> None:
@@ -100,12 +112,37 @@ def verified(path: Path) -> Footer:
         raise InputError(f"{path} is damaged: {REPAIR}")
     for name in changed_attachments(path, footer.provenance):
         raise InputError(f"{os.path.normpath(path.parent / name)} is damaged: {REPAIR}")
+    check_format(path, footer)
+    return footer
+
+
+def check_format(path: Path, footer: Footer) -> None:
     if footer.provenance["format_version"] > FORMAT_VERSION:
         raise InputError(f"{path} was written by a newer visual-depth: upgrade to read it")
-    return footer
 
 
 def row_groups(path: Path, start: int = 0, stop: int | None = None) -> Iterator[pa.Table]:
     with pq.ParquetFile(path) as file:
         for index in range(file.num_row_groups)[start:stop]:
             yield file.read_row_group(index, use_threads=False)
+
+
+def as_row(matrix: "Tensor") -> Row:
+    """Bit for bit, in the model's dtype."""
+    import torch
+
+    return {
+        "dtype": str(matrix.dtype).removeprefix("torch."),
+        "tokens": matrix.shape[0],
+        "width": matrix.shape[1],
+        "values": matrix.cpu().contiguous().view(torch.uint8).numpy().tobytes(),
+    }
+
+
+def as_array(row: Row) -> NDArray[np.float32]:
+    """float32 holds every value of the three stored dtypes exactly."""
+    if row["dtype"] == "bfloat16":  # NumPy has none, but it is the upper half of a float32.
+        values = (np.frombuffer(row["values"], np.uint16).astype(np.uint32) << 16).view(np.float32)
+    else:
+        values = np.frombuffer(row["values"], row["dtype"]).astype(np.float32)
+    return values.reshape(row["tokens"], row["width"])

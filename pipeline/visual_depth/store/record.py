@@ -7,13 +7,11 @@ from typing import Any
 from visual_depth.errors import InputError
 
 RECORD = "visual_depth.json"
-# Releases that read version 1 know only cuts, and would leave out a system prompt without a word.
 VERSION = 2
 
 
 def write_record(folder: Path, **fields: Any) -> None:
-    version = VERSION if "method" in fields or fields.get("asking", {}).get("system") else 1
-    (folder / RECORD).write_text(json.dumps({"format_version": version, **fields}, indent=2))
+    (folder / RECORD).write_text(json.dumps({"format_version": VERSION, **fields}, indent=2))
 
 
 def read_record(folder: Path) -> dict[str, Any]:

@@ -128,6 +128,9 @@ _COLUMNS = {
         "vision_ms": FLOAT,
         "first_token_ms": FLOAT,
         "token_ms": FLOAT,
+        "setting": TEXT,
+        **SETTING_COSTS,
+        "cache_saved": FLOAT,
     },
     "recommendation": {
         **PAIR,

@@ -1,1 +1,1 @@
-"""From a config to jobs: what runs, on what, with which settings and resources."""
+"""A config as jobs: the kinds of job that every stage is built from, and the stage `methods`."""

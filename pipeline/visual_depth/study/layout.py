@@ -3,11 +3,6 @@
 from visual_depth.store.record import RECORD
 
 Outputs = dict[str, str]
-DERIVED_TABLES = {
-    "substitution": {"gaps": "substitution_gaps"},
-    "decoding": {"stability": "stability"},
-    "methods": {"costs": "method_costs", "differences": "method_differences"},
-}
 
 MODEL = {"card": "models/{model}.parquet"}
 SAMPLES = {"samples": "samples/{dataset}/{split}.parquet"}
@@ -23,7 +18,7 @@ ADAPTER = {
     }.items()
 }
 SCORES = {"scores": "scores/{stage}/{model}/{dataset}.parquet"}
-COSTS = {"costs": "costs/{model}/{dataset}.parquet"}
+CUT_COSTS = {"costs": "costs/{model}/{dataset}.parquet"}
 METHOD_COSTS = {"costs": "costs/methods/{model}/{dataset}.parquet"}
 REPORT = {"page": "report.html", "receipt": "cache/receipts/report.parquet"}
 
@@ -32,18 +27,17 @@ def generations(stage: str) -> Outputs:
     return {"shard": f"generations/{stage}/{{model}}/{{dataset}}/{{shard}}.parquet"}
 
 
-def table(name: str) -> Outputs:
-    return {"table": table_path(name)}
+def tables(*names: str) -> Outputs:
+    return {key_of_table(name): table_path(name) for name in names}
+
+
+def key_of_table(name: str) -> str:
+    """Among a rule's named inputs or outputs."""
+    return name.replace("/", "_of_")
 
 
 def table_path(name: str) -> str:
     return f"tables/{name}.parquet"
-
-
-def stage_tables(stage: str) -> Outputs:
-    names = {"summary": "frontier" if stage == "cost" else stage, "samples": f"{stage}_samples"}
-    names |= {"stabilisation": "stabilisation"} if stage == "geometry" else {"controls": f"controls/{stage}"}
-    return {name: table_path(file) for name, file in (names | DERIVED_TABLES.get(stage, {})).items()}
 
 
 def figure(name: str) -> Outputs:

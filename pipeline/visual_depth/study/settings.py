@@ -1,119 +1,120 @@
-"""Each job's slice of the config. A job reruns when its slice changes, so a slice holds nothing it need not."""
+"""The settings that the config's `methods` come to for one model on one dataset, and how a job records them."""
 
-import re
-from typing import Any
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
-from visual_depth.config.entries import Dataset
-from visual_depth.families.checkpoint import checkpoint_files
-from visual_depth.files import fingerprint
-from visual_depth.names import Split
-from visual_depth.scoring.metric import metric_files
-from visual_depth.spec import jobs
-from visual_depth.study.study import Pair, Study
+import pyarrow.parquet as pq
 
-# The keys of a dataset that change neither its draw nor what is stored with it.
-NOT_OF_THE_DRAW = {"stage_limits", "max_new_tokens", "stages"}
+from visual_depth.config.sections import AUTO, DISTIL, Section
+from visual_depth.core.ask import Setting
+from visual_depth.errors import InputError
+from visual_depth.methods.method import Method, why_unsuited
+from visual_depth.methods.registry import BUILT_IN, adapter_name, as_entry, find, from_entry, sources_of, use_of
+from visual_depth.methods.shortv import ranked_layers
+from visual_depth.methods.sweeps import settings_of
+from visual_depth.names import BASE
+from visual_depth.study.sources import StudyDataset, StudyModel
 
-
-def for_model(study: Study, name: str) -> jobs.Download:
-    model = study.models[name]
-    origin = model.entry.model_dump(include={"source", "revision"})
-    return jobs.Download(model=name, **origin, layers=model.layers, fingerprint=model.fingerprint)
-
-
-def for_samples(study: Study, name: str, split: Split) -> jobs.Draw:
-    dataset = study.datasets[name]
-    # Only an evaluation that takes all that training leaves depends on how much training takes.
-    left_out = NOT_OF_THE_DRAW | ({"train_limit"} if split == "evaluation" and dataset.entry.limit else set())
-    return jobs.Draw(
-        entry=Dataset(**dataset.entry.model_dump(exclude=left_out)),
-        split=split,
-        task=dataset.survey.task,
-        seed=study.config.seed,
-        fingerprint=dataset.fingerprints[split],
-        reading=2 if dataset.survey.reading.revised else 1,
-    )
+NO_TRAINING = "{} needs training samples, and the dataset has none; set `train_limit`"
 
 
-def for_shard(study: Study, pair: Pair, stage: str, shard: int) -> jobs.Shard:
-    samples = study.shards(pair.dataset, stage)[shard]
-    values: dict[str, Any] = _on_model(study, pair) | {"samples": (samples.start, samples.stop)}
-    if stage == "geometry":
-        return jobs.Shard(**values)
-    values["max_new_tokens"] = study.datasets[pair.dataset].max_new_tokens
-    if stage == "teacher":
-        values["max_new_tokens"] = min(values["max_new_tokens"], study.config.recovery.max_target_tokens)
-    if stage in ("substitution", "reasoning", "decoding"):
-        values |= getattr(study.config, stage).model_dump()
-    if stage == "calibration":
-        values["max_new_tokens"] = 1
-    if stage == "methods":
-        values["methods"] = study.methods(pair).settings
-    if stage not in ("substitution", "teacher", "calibration", "methods"):
-        values["cuts"] = study.cuts(pair.model, stage)
-    settings = jobs.SETTINGS_OF[jobs.GENERATING_RULES[stage]](**values)
-    assert isinstance(settings, jobs.Shard)
-    return settings
+class StoredSetting(Section):
+    """A setting as JSON holds it."""
+
+    label: str
+    entry: dict[str, Any]
+    """What `from_entry` rebuilds it from."""
+    sources: dict[str, str]
+    """The hash of the user's code behind each of its classes."""
+    calibrated: bool
+    """Whether it waits for the layers to be ranked."""
+    adapter: str | None = None
+    """The name of its adapter's folder."""
+
+    @classmethod
+    def of(cls, setting: Setting) -> Self:
+        method = setting.method
+        return cls(
+            label=setting.label,
+            entry=as_entry(method, use_of),
+            sources=sources_of(method),
+            calibrated=method.needs_layer_order,
+            adapter=adapter_name(method) if setting.adapted else None,
+        )
+
+    def rebuilt(self, layer_order: Sequence[int]) -> Setting:
+        method = _loaded(json.dumps(self.entry), json.dumps(self.sources, sort_keys=True))
+        return Setting(method.with_layer_order(layer_order) if self.calibrated else method, bool(self.adapter))
 
 
-def for_prompts(study: Study, pair: Pair) -> jobs.Generating:
-    """Enough to word every prompt of the pair."""
-    length = study.datasets[pair.dataset].max_new_tokens
-    return jobs.Generating(**_on_model(study, pair), samples=(0, 0), max_new_tokens=length)
+@cache
+def _loaded(entry: str, sources: str) -> Method:
+    method = from_entry(json.loads(entry), find)
+    if sources_of(method) != json.loads(sources):
+        raise InputError(f"the code of {method.label} was edited after this run began: run again")
+    return method
 
 
-def for_measuring(study: Study, pair: Pair) -> jobs.Measuring:
-    return jobs.Measuring(**_on_pair(study, pair), keep_activations=study.config.geometry.keep_activations)
+def layer_order(shards: Sequence[Path]) -> tuple[int, ...]:
+    """What the calibration's shards found. Empty if there are no shards."""
+    tables = [pq.read_table(path, columns=["target", "first_token_kl"]).drop_null() for path in shards]
+    return ranked_layers(tuple(row.values()) for table in tables for row in table.to_pylist()) if shards else ()
 
 
-def for_adapter(study: Study, pair: Pair, name: str) -> jobs.Distilling:
-    """`name` is its folder's. A cut's adapter serves recovery and the methods alike."""
-    training = study.config.recovery.model_dump(exclude={"cuts", "max_target_tokens"})
-    if cut := re.fullmatch(r"cut-(\d+)", name):
-        return jobs.Distilling(**_on_model(study, pair), **training, cut=int(cut[1]))
-    setting = next(setting for setting in study.methods(pair).settings if setting.adapter == name)
-    return jobs.Distilling(**_on_model(study, pair), **training, setting=setting)
+class LeftOut(NamedTuple):
+    entry: int
+    """Its place in `methods`."""
+    name: str
+    reason: str
 
 
-def for_method_costs(study: Study, pair: Pair) -> jobs.Pricing:
-    return jobs.Pricing(
-        **_on_model(study, pair), **study.config.cost.model_dump(), methods=study.methods(pair).settings
-    )
+class Tried(NamedTuple):
+    settings: list[StoredSetting]
+    left_out: list[LeftOut]
 
 
-def for_cost(study: Study, pair: Pair) -> jobs.Costing:
-    return jobs.Costing(**_on_model(study, pair), **study.config.cost.model_dump(), cuts=study.cuts(pair.model, "cost"))
+def settings_to_try(entries: Sequence[Mapping[str, Any]], model: StudyModel, dataset: StudyDataset) -> Tried:
+    chosen: dict[tuple[Method, bool], StoredSetting] = {}
+    left_out = []
+    for index, entry in enumerate(entries):
+        try:
+            for method, adapted in _asked_for(entry, model.layers):
+                if reason := _why_not(method, adapted, model, dataset):
+                    left_out.append(LeftOut(index, type(method).__name__ + "+adapter" * adapted, reason))
+                else:
+                    chosen.setdefault((method, adapted), StoredSetting.of(Setting(method, adapted)))
+            _check_labels(list(chosen.values()))
+        except InputError as error:
+            raise InputError(f"methods[{index}], for model '{model.entry.name}': {error}") from error
+    return Tried(list(chosen.values()), list(dict.fromkeys(left_out)))
 
 
-def for_scoring(study: Study) -> jobs.Scoring:
-    section = study.config.scoring
-    return jobs.Scoring(**section.model_dump(), fingerprint=fingerprint(checkpoint_files(section.embedder)))
+def _asked_for(entry: Mapping[str, Any], layers: int) -> Iterator[tuple[Method, bool]]:
+    """Each setting, and whether it has an adapter. A distilled one also runs without."""
+    own = {key: value for key, value in entry.items() if key != DISTIL}
+    for each in [{"use": name} for name in BUILT_IN] if own["use"] == AUTO else [own]:
+        for method in settings_of(each, layers):
+            yield from ((method, adapted) for adapted in {False, entry.get(DISTIL, False)})
 
 
-def for_tables(study: Study, stage: str | None) -> jobs.Tabling:
-    tolerance = study.config.geometry.tolerance if stage == "geometry" else None
-    return jobs.Tabling(stage=stage, seed=study.config.seed, tolerance=tolerance)
+def _why_not(method: Method, adapted: bool, model: StudyModel, dataset: StudyDataset) -> str | None:
+    if reason := why_unsuited(method.with_layer_order(range(1, model.layers + 1)), model.family, model.layers):
+        return reason
+    if (adapted or method.needs_layer_order) and not dataset.survey.training:
+        return NO_TRAINING.format("an adapter" if adapted else "ranking the layers")
+    return None
 
 
-def for_recommendation(study: Study) -> jobs.Recommending:
-    section = study.config.recommendation
-    files = fingerprint(metric_files(section.metric))
-    return jobs.Recommending(**section.model_dump(), seed=study.config.seed, fingerprint=files)
-
-
-def for_claims(study: Study) -> jobs.Judging:
-    return jobs.Judging(seed=study.config.seed, tolerance=study.config.geometry.tolerance)
-
-
-def for_report(study: Study) -> jobs.Reporting:
-    promise = study.config.recommendation.model_dump(include={"retain", "confidence", "looks", "minimise"})
-    return jobs.Reporting(stages=study.stages, left_out=study.left_out, **promise)
-
-
-def _on_pair(study: Study, pair: Pair) -> dict[str, Any]:
-    return {**pair._asdict(), "task": study.datasets[pair.dataset].survey.task, "seed": study.config.seed}
-
-
-def _on_model(study: Study, pair: Pair) -> dict[str, Any]:
-    loading = study.models[pair.model].entry.model_dump(include=set(jobs.Loading.model_fields))
-    return _on_pair(study, pair) | {"loading": loading} | study.datasets[pair.dataset].wording.settings
+def _check_labels(settings: Sequence[StoredSetting]) -> None:
+    """Tables tell settings apart by their labels alone, and draw one curve for each class's name."""
+    entries: dict[str, object] = {BASE: "the unchanged model"}
+    uses: dict[str, str] = {}
+    for setting in settings:
+        if (other := entries.setdefault(setting.label, setting.entry)) != setting.entry:
+            raise InputError(f"{setting.entry} and {other} would both be called {setting.label}")
+        use = setting.entry["use"]
+        if (other := uses.setdefault(use.rpartition(":")[2], use)) != use:
+            raise InputError(f"'{use}' and '{other}' have one name: rename a class")

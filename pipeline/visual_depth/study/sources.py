@@ -1,27 +1,32 @@
 """What is known of a study's models and datasets before any job runs."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
+from visual_depth import data
 from visual_depth.config.entries import Dataset, Model
 from visual_depth.data.prompts import Wording
+from visual_depth.data.sources import local_tables, survey
 from visual_depth.data.survey import Survey
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import checkpoint_files, local_folder, read_config
 from visual_depth.families.family import Family
 from visual_depth.families.registry import check_quantization, family_of, text_config
-from visual_depth.files import fingerprint
+from visual_depth.files import atomic, cache_folder, digest_of, fingerprint, stamp
 from visual_depth.names import Split
-from visual_depth.study.surveys import remembered_survey
+from visual_depth.store.identity import weights_fingerprint
 
 # LLaVA-1.5-7B's config.json leaves its decoder at transformers' defaults.
 LLAMA_DEFAULTS = {"num_hidden_layers": 32, "hidden_size": 4096}
 # A decoder layer has about this many times width squared in weights.
 WEIGHTS_PER_SQUARED_WIDTH = 14
-# As many as ShortV's authors rank the layers on.
-CALIBRATION_SAMPLES = 40
+LARGE_BYTES = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class StudyModel:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        return fingerprint(checkpoint_files(self.entry.source))
+        return weights_fingerprint(self.entry.source)
 
     def check_against_checkpoint(self) -> None:
         if (actual := self._decoder["num_hidden_layers"]) != self.layers:
@@ -102,19 +107,25 @@ class StudyDataset:
             "training": fingerprint(self.survey.training_files),
         }
 
-    def unsuited(self, stage: str) -> str | None:
-        """Why it cannot take part in `stage`, if it cannot."""
-        if stage in ("recovery", "decoding") and not self.survey.training:
-            return "it has no training samples; set `train_limit`"
-        if stage == "reasoning" and self.survey.task != "choice":
-            return "its task is not `choice`"
-        return None
-
     def count(self, stage: str) -> int:
         """How many samples `stage` runs on."""
-        if stage == "teacher":
-            return self.survey.training
-        if stage == "calibration":
-            return min(self.survey.training, CALIBRATION_SAMPLES)
         limits: Mapping[Any, int] = self.entry.stage_limits
         return min(self.survey.evaluation, limits.get(stage, self.survey.evaluation))
+
+
+def remembered_survey(dataset: Dataset, seed: int) -> Survey:
+    """That of a large table is kept, so that the workflow need not read through its images at each start."""
+    tables = local_tables(dataset)
+    if sum(table.stat().st_size for table in tables) < LARGE_BYTES:
+        return survey(dataset, seed)
+    # Other readers may understand the same table otherwise.
+    readers = sorted(Path(data.__file__).parent.rglob("*.py"))
+    key = digest_of([dataset.model_dump(), seed, *map(stamp, (*tables, *readers))])
+    memo, stored = cache_folder() / f"survey-{key}.json", TypeAdapter(Survey)
+    with suppress(OSError, ValueError):
+        return stored.validate_json(memo.read_bytes())
+    found = survey(dataset, seed)
+    if found.self_contained:
+        with suppress(OSError), atomic(memo) as draft:  # A read-only home only costs time.
+            draft.write_bytes(stored.dump_json(found))
+    return found

@@ -11,15 +11,14 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from visual_depth.errors import InputError
-from visual_depth.experiments import reuse
-from visual_depth.experiments.shard import Shard
-from visual_depth.spec.jobs import OnModel
 from visual_depth.store import parquet, replies
-from visual_depth.store.job import Job
-from visual_depth.store.replies import ReplyStore, model_key
-from visual_depth.store.versions import NAMED_BY_VERSION, is_superseded
-from visual_depth.study.jobs import Jobs
-from visual_depth.study.stock import Foresight
+from visual_depth.store.identity import model_key
+from visual_depth.study.experiment import Experiment
+from visual_depth.study.model import OnModel
+from visual_depth.study.reuse import EARLIER, UNFINISHED, Reusable
+from visual_depth.workflow.jobs import Jobs
+from visual_depth.workflow.status import NAMED_BY_VERSION, why_superseded
+from visual_depth.workflow.work import WorkLeft
 
 DAMAGED = "cache/damaged"
 RESULT_FOLDERS = ("models", "samples", "activations", "measurements", "generations", "adapters", "scores", "costs")
@@ -41,16 +40,11 @@ class Leftover:
 
 
 def leftovers(jobs: Jobs, scratch: Path) -> list[Leftover]:
-    foresight = Foresight(jobs, scratch)
-    shards = [foresight.shard(job) for job in foresight.generating() if _has_replies(job)]
-    for job in (shard.job for shard in shards):
+    left, asking = WorkLeft(jobs, scratch), [job for job in jobs.of_kind(Experiment) if job.reply_folder.is_dir()]
+    for job in asking:
         if not job.input("models").exists():  # Without its pinned revision, none of a model's replies would be known.
             raise InputError(f"{job.input('models')} is missing: run the study before you clean it")
-    return [*_results(jobs), *_replies(jobs.root, shards), *_features(jobs, foresight), *_remains(jobs, foresight)]
-
-
-def _has_replies(job: Job[OnModel]) -> bool:
-    return (job.root / replies.FOLDER / job.settings.model / job.settings.dataset).is_dir()
+    return [*_results(jobs), *_replies(left, asking), *_features(left), *_remains(left)]
 
 
 def _ours(root: Path, *folders: str) -> Iterator[tuple[Path, dict[str, Any]]]:
@@ -70,12 +64,12 @@ def _results(jobs: Jobs) -> Iterator[Leftover]:
             yield from (_whole("results that it does not make", file) for file in (path, *attached) if file.exists())
 
 
-def _replies(root: Path, shards: list[Shard]) -> Iterator[Leftover]:
-    stores: dict[Path, ReplyStore] = {shard.store.folder: shard.store for shard in shards}
+def _replies(left: WorkLeft, asking: list[Experiment]) -> Iterator[Leftover]:
+    stores = {job.reply_folder: job.store(left.weights(job)) for job in asking}
     wanted: dict[Path, set[str]] = defaultdict(set)
-    for shard in shards:
-        wanted[shard.store.folder].update(shard.keys())
-    for path, provenance in _ours(root, replies.FOLDER):
+    for job in asking:
+        wanted[job.reply_folder].update(left.keys(job))
+    for path, provenance in _ours(left.jobs.root, replies.FOLDER):
         with suppress(OSError, ValueError):  # A damaged file is for `audit`.
             keys = pq.read_table(path, columns=["key"])["key"].to_pylist()
             is_ours = path.parent in stores and stores[path.parent].holds(provenance)
@@ -85,27 +79,21 @@ def _replies(root: Path, shards: list[Shard]) -> Iterator[Leftover]:
                 yield Leftover("replies that it does not ask for", path, size, frozenset(kept))
 
 
-def _features(jobs: Jobs, foresight: Foresight) -> Iterator[Leftover]:
-    on_model = [job for job in jobs.by_output.values() if isinstance(job.settings, OnModel)]
+def _features(left: WorkLeft) -> Iterator[Leftover]:
     in_use = {
-        (job.settings.dataset, model_key(foresight.pinned(job), job.settings.loading)): job.settings.loading
-        for job in on_model
+        (job.dataset, model_key({**left.weights(job), **vars(job.loading)})) for job in left.jobs.of_kind(OnModel)
     }
-    for path, provenance in _ours(jobs.root, *(f"cache/{kind}" for kind in NAMED_BY_VERSION)):
-        (facts,) = provenance["models"].values()
-        datasets = {name.removesuffix(" (training)") for name in provenance["datasets"]}
-        if is_superseded(provenance) or not any(
-            dataset in datasets and facts["processor"] == loading.processor and model_key(facts, loading) == key
-            for (dataset, key), loading in in_use.items()
-        ):
+    for path, provenance in _ours(left.jobs.root, *(f"cache/{kind}" for kind in NAMED_BY_VERSION)):
+        (identity,) = provenance["models"].values()
+        serves = {(name.removesuffix(" (training)"), model_key(identity)) for name in provenance["datasets"]}
+        if why_superseded(provenance) or not serves & in_use:
             yield _whole("image features and self-checks that it does not read", path)
 
 
-def _remains(jobs: Jobs, foresight: Foresight) -> Iterator[Leftover]:
+def _remains(left: WorkLeft) -> Iterator[Leftover]:
     """Checkpoints and results that were set aside stay until the jobs that may want them have run."""
-    root, pending = jobs.root, (job for job in jobs.by_output.values() if job.rule in reuse.RULES)
-    finished = all(map(foresight.freshness.is_settled, pending))
-    folders = [root / name for name in (DAMAGED, *((reuse.FOLDER, reuse.UNFINISHED) if finished else ()))]
+    root, finished = left.jobs.root, all(map(left.freshness.is_settled, left.jobs.of_kind(Reusable)))
+    folders = [root / name for name in (DAMAGED, *((EARLIER, UNFINISHED) if finished else ()))]
     for path in [*folders, *root.rglob(".*.draft")]:
         for file in [path, *path.rglob("*")]:
             if file.is_file():

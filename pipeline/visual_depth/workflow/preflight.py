@@ -2,26 +2,45 @@
 
 import os
 import shutil
-from collections.abc import Collection, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from io import BytesIO
+from operator import call
 from pathlib import Path
-from typing import Any
 
-from visual_depth.data.sources import check_samples, read_samples
+from PIL import Image
+
+from visual_depth.config.entries import Model
+from visual_depth.core.ask import Asking
+from visual_depth.data.sample import Sample
+from visual_depth.data.sources import check_samples
 from visual_depth.errors import InputError
-from visual_depth.experiments.cases import StoredSamples
-from visual_depth.families.checkpoint import fetch, local_folder
-from visual_depth.names import STAGES
+from visual_depth.families.checkpoint import fetch, local_folder, locate
+from visual_depth.families.registry import family_of
+from visual_depth.paper.stages import SCORED, STAGES, notices, stages_of
+from visual_depth.requests import Turn
 from visual_depth.scoring.metric import check_metric
-from visual_depth.spec.jobs import OnModel
-from visual_depth.store.job import Job
-from visual_depth.store.schemas import VARIANT_KEYS
-from visual_depth.study import settings
-from visual_depth.study.estimate import disk_gb
-from visual_depth.study.jobs import Jobs
-from visual_depth.study.study import Pair, Study
+from visual_depth.store.identity import weights_fingerprint
+from visual_depth.study.experiment import Score
+from visual_depth.study.job import Job
+from visual_depth.study.model import OnModel, Pin
+from visual_depth.study.samples import Samples, StoredSamples
+from visual_depth.study.stage import pairs_in
+from visual_depth.study.study import Study
+from visual_depth.workflow.jobs import Jobs
+from visual_depth.workflow.work import disk_gb
 
 EMBEDDED_TASKS = {"caption", "open"}
+# Processors spend the most tokens on one of these: the largest image, the widest, the tallest or the squarest.
+EXTREMES: tuple[Callable[[int, int], float], ...] = (
+    lambda width, height: width * height,
+    lambda width, height: width / height,
+    lambda width, height: height / width,
+    lambda width, height: min(width / height, height / width),
+)
+# What reads a draw's samples, and how they are asked.
+Prompts = tuple[Callable[[], Iterable[Sample]], Asking]
 
 
 def check_config(study: Study) -> None:
@@ -30,32 +49,36 @@ def check_config(study: Study) -> None:
         local_folder(model.entry.source)
     check_metric(study.config.recommendation.metric, {dataset.survey.task for dataset in study.datasets.values()})
     study.check_methods()
-    if not study.stages:
-        raise InputError(
-            "\n".join(["no model and dataset share a stage, so there is nothing to run", *study.notices()])
-        )
-    for stage in ("truncation", "recovery", "decoding", "cost", "reasoning"):
-        for pair in study.pairs(stage):
-            study.cuts(pair.model, stage)
-    for pair in study.pairs(*STAGES):
-        settings.for_model(study, pair.model)
-        settings.for_samples(study, pair.dataset, "evaluation")
-    settings.for_scoring(study)
+    if not stages_of(study):
+        raise InputError("\n".join(["no model and dataset share a stage, so there is nothing to run", *notices(study)]))
+    for stage in STAGES:
+        for pair in stage.pairs(study):
+            stage.job.settings_for(study, pair)
+            Pin.plan(study, pair.model)
+            Samples.plan(study, pair.dataset, "evaluation")
+    weights_fingerprint(study.config.scoring.embedder)
 
 
-def before_running(jobs: Jobs, to_run: Sequence[Job[Any]]) -> None:
+def before_running(
+    jobs: Jobs, to_run: Sequence[Job], in_a_worker: Callable[[Callable[[], None]], object] = call
+) -> None:
     """What would otherwise fail hours in. It may download, and reads the samples that are not stored yet."""
-    study, on_model = jobs.study, [job for job in to_run if isinstance(job.settings, OnModel)]
-    for name in dict.fromkeys(pair.model for pair in study.pairs(*STAGES)):
+    study, on_model = jobs.study, [job for job in to_run if isinstance(job, OnModel)]
+    for name in dict.fromkeys(pair.model for pair in pairs_in(study, *STAGES)):
         study.models[name].check_against_checkpoint()
-    drawn = [job.settings for job in to_run if job.rule == "samples"]
+    drawn = [job for job in to_run if isinstance(job, Samples)]
     for name in dict.fromkeys(draw.entry.name for draw in drawn):
         splits = sorted(draw.split for draw in drawn if draw.entry.name == name)
         check_samples(study.datasets[name].entry, study.config.seed, splits)
     _check_folder(jobs.root, sum(disk_gb(study, job) for job in on_model if not job.output().exists()))
-    if any(job.rule == "score" for job in to_run):
+    if any(isinstance(job, Score) for job in to_run):
         _check_embedder(study)
-    _check_prompts(jobs, on_model, {job.output() for job in to_run})
+    for name in dict.fromkeys(job.model for job in to_run if isinstance(job, OnModel | Pin)):
+        entry = study.models[name].entry
+        locate(entry.source, entry.revision)  # Here, where the download shows its progress.
+        if prompts := _prompts(jobs, [job for job in on_model if job.model == name], drawn):
+            # It brings torch, which the worker then has for its first job.
+            in_a_worker(partial(_check_prompts, entry, prompts))
 
 
 def _check_folder(results: Path, needed_gb: float) -> None:
@@ -70,8 +93,8 @@ def _check_folder(results: Path, needed_gb: float) -> None:
 
 
 def _check_embedder(study: Study) -> None:
-    tasks = {study.datasets[pair.dataset].survey.task for pair in study.pairs(*VARIANT_KEYS)}
-    if tasks & EMBEDDED_TASKS or study.pairs("reasoning"):
+    tasks = {study.datasets[pair.dataset].survey.task for pair in pairs_in(study, *SCORED.values())}
+    if tasks & EMBEDDED_TASKS or SCORED["reasoning"].pairs(study):
         try:
             folder = fetch(study.config.scoring.embedder, None)
         except InputError as error:
@@ -80,21 +103,45 @@ def _check_embedder(study: Study) -> None:
             raise InputError(f"scoring.embedder: {folder} holds no sentence-transformers model")
 
 
-def _check_prompts(jobs: Jobs, on_model: Sequence[Job[OnModel]], remade: Collection[Path]) -> None:
-    """Once for each model and samples file. It also shows a processor option that would have no effect."""
-    if not on_model:
-        return
-    from visual_depth.workflow.prompt_lengths import (
-        chat_of,
-        check_lengths,  # It brings torch.
-    )
+def _prompts(jobs: Jobs, on_model: Sequence[OnModel], drawn: Sequence[Samples]) -> list[Prompts]:
+    """Once for each samples file."""
+    found: list[Prompts] = []
+    for path, job in {job.inputs["samples"][0]: job for job in on_model}.items():
+        samples, longest = jobs.making(path), jobs.study.datasets[job.dataset].max_new_tokens
+        read = samples.drawn if any(each is samples for each in drawn) else partial(StoredSamples, samples.output())
+        found.append((read, replace(job.asking, max_new_tokens=longest)))
+    return found
 
-    study, chats = jobs.study, cache(lambda name: chat_of(jobs.study.models[name].entry))
-    for (model, path), job in {(job.settings.model, job.inputs["samples"][0]): job for job in on_model}.items():
-        draw, pair = jobs.making(path), Pair(model, job.settings.dataset)
-        own = settings.for_prompts(study, pair)
-        if draw.output() in remade:
-            entry = study.datasets[pair.dataset].entry
-            check_lengths(chats(model), partial(read_samples, entry, study.config.seed, draw.settings.split), own)
-        else:
-            check_lengths(chats(model), partial(StoredSamples, draw.output()), own)
+
+def _check_prompts(model: Model, prompts: Sequence[Prompts]) -> None:
+    """Whether each fits the model's context, told from its processor alone, which also refuses an idle option.
+
+    Processing every image would take long, so only the prompts that could come near the limit are processed.
+    """
+    from transformers import AutoConfig
+
+    from visual_depth.backends.engine.chat import Chat
+    from visual_depth.backends.engine.processing import load_processor
+
+    checkpoint = locate(model.source, model.revision)
+    config = AutoConfig.from_pretrained(checkpoint.weights)
+    family, context = family_of(config.to_dict(), model.source), config.get_text_config().max_position_embeddings
+    chat = Chat(*load_processor(checkpoint.processor, model.processor), family, context)
+    for samples, asking in prompts:
+        probes = (Turn((image,), "", name=f"an image of '{asking.dataset}'") for image in _extreme_images(samples()))
+        image_tokens = max((chat(probe)["input_ids"].shape[1] for probe in probes), default=0)
+        for turn in (turn for sample in samples() for turn in asking.turns(sample)):
+            # No token is shorter than a byte.
+            text_tokens = len(chat.text(replace(turn, images=())).encode())
+            if 2 * image_tokens * len(turn.images) + text_tokens + asking.max_new_tokens > chat.context:
+                chat(turn, new_tokens=asking.max_new_tokens)
+
+
+def _extreme_images(samples: Iterable[Sample]) -> set[bytes]:
+    best: dict[object, tuple[float, bytes]] = {}
+    for image in (image for sample in samples for image in sample.images):
+        size = Image.open(BytesIO(image)).size
+        for measure in EXTREMES:
+            if measure not in best or measure(*size) > best[measure][0]:
+                best[measure] = measure(*size), image
+    return {image for _, image in best.values()}

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,8 +15,6 @@ from visual_depth.workflow.gpus import Gpu, visible
 WEIGHTS_GB_PER_GPU = 50
 WEIGHTS_SHARE = WEIGHTS_GB_PER_GPU / 80
 CLUSTER_THREADS = 4
-# Minutes for a shard of a 7B model. Generous: a job that runs out saves its work and requeues.
-MINUTES = {"substitution": 240, "distil": 240, "reasoning": 120, "decoding": 120, "methods": 120}
 USUAL_MINUTES = 60
 MEGABYTES_WITHOUT_MODEL = 4000
 # A 4-bit weight with its share of the scales. The tower, the embeddings and the head keep their precision.
@@ -57,16 +56,24 @@ class Site:
 
     def jobs_at_once(self, model: StudyModel) -> int:
         """How many of this model's jobs this machine runs side by side."""
-        request = self.request(model, "", attempt=1)
+        request = self.request(model, USUAL_MINUTES, attempt=1)
         gpus, megabytes = int(request["gpu"]), int(request["mem_mb"])
         by_cores = self.threads(model, alone=True) // self.threads(model)
         return max(1, min(by_cores, self.memory_mb // megabytes, len(self.gpus) // gpus if gpus else by_cores))
 
+    def has_room_for(self, models: Iterable[StudyModel]) -> bool:
+        """Whether every job that runs at once could hold any of these models in the machine's own memory."""
+        needs = (int(self.request(model, USUAL_MINUTES, attempt=1)["mem_mb"]) for model in models)
+        return self.local and not self.gpus and 2 * max(needs) <= self.memory_mb
+
     def memory(self, megabytes: int, attempt: int) -> int:
         return min(megabytes * attempt, self.memory_mb) if self.local else megabytes * attempt
 
-    def request(self, model: StudyModel, rule: str, attempt: int, needs_model: bool = True) -> dict[str, int | str]:
-        """A model rule's resources. A job that will not load its model gets those of a small CPU job."""
+    def request(self, model: StudyModel, minutes: int, attempt: int, needs_model: bool = True) -> dict[str, int | str]:
+        """A model rule's resources. A job that will not load its model gets those of a small CPU job.
+
+        `minutes` are for a shard of a 7B model. They are generous: a job that runs out saves its work and requeues.
+        """
         # Its `cpus_per_task` become the job's threads, which --max-threads can limit.
         own = {name: value for name, value in model.entry.resources.items() if name != "cpus_per_task"}
         if needs_model:
@@ -74,7 +81,7 @@ class Site:
             weights = weights_gb(model, on_gpu=gpus > 0)
             # On a CPU the weights are held twice, once packed for its kernels.
             megabytes = int(own.get("mem_mb", 1000 * (16 + weights / 4 if gpus else 4 + 2 * weights)))
-            minutes = MINUTES.get(rule, USUAL_MINUTES) * math.ceil(model.billions / 16)
+            minutes *= math.ceil(model.billions / 16)
         else:
             own = {name: value for name, value in own.items() if name == "slurm_account"}
             gpus, megabytes, minutes = 0, MEGABYTES_WITHOUT_MODEL, USUAL_MINUTES

@@ -104,6 +104,10 @@ class VLM:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         return {**self.options, "dtype": str(self.model.dtype).removeprefix("torch."), "device": name}
 
+    @property
+    def threads(self) -> int:
+        return torch.get_num_threads() if self.model.device.type == "cpu" else 1
+
     def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
         return generate(self, requests)
 

@@ -54,9 +54,6 @@ class Means:
         by_image[:, image, sums["cell"].to_numpy()] = sums.select(*SUMS).to_numpy().T
         self._totals, self._sizes, self._heaviest = by_image[0], by_image[1], by_image[2].max(0)
         self._described = Finding(dataset=dataset_names(scored), n=scored.n_unique(["dataset", "sample"]))
-        if unweighted := sorted(set(scored["dataset"].unique()).intersection(results.unweighted)):
-            note = f"Small subsets may count for too much, as their sizes are unknown in {', '.join(unweighted)}."
-            self._described = self._described.noting(note)
         # The means as observed, in one row.
         self.observed = self._reader(self._totals.sum(0, keepdims=True) / self._sizes.sum(0))
 

@@ -1,6 +1,6 @@
 """A study's results as the claims read them: lazily, and only the columns that they need."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -34,8 +34,6 @@ class Results:
     frames: Mapping[str, pl.LazyFrame]
     seed: int
     tolerance: float
-    unweighted: Sequence[str] = ()
-    """The datasets whose subsets' sizes are unknown."""
     parts_of: int = 1
     """How many claims make up the one at stake, any of which would contradict it."""
 

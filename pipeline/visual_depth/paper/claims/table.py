@@ -4,10 +4,16 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from visual_depth.paper import cost, geometry
 from visual_depth.paper.claims import adapters, cuts, states
 from visual_depth.paper.claims.families import across_models
 from visual_depth.paper.claims.finding import Finding, Untestable
 from visual_depth.paper.claims.results import Results
+from visual_depth.paper.stages import PAPER_STAGES, SCORED, model_cards
+from visual_depth.study import layout
+from visual_depth.study.job import Job, Rule
+from visual_depth.study.samples import subsets_of
+from visual_depth.study.study import Study
 
 ALL_MODELS = "all models"
 # A claim is named after the function that tests it.
@@ -26,6 +32,36 @@ STATISTICS = {
 }
 FIRST_FOUR = list(STATISTICS)[:4]
 RANKING = "margin by which LLaVA agrees most under a cut and InternVL least"
+
+
+class Claims(Job):
+    rule = "claims"
+    version = 2
+    megabytes = 8000
+
+    seed: int
+    tolerance: float
+
+    @classmethod
+    def plan(cls, study: Study) -> dict[str, Any]:
+        inputs = {stage.name: stage.scores(study) for stage in PAPER_STAGES if stage.name in SCORED}
+        inputs |= {"models": model_cards(study), "costs": cost.cut_costs(study, *cost.PRICED_FROM)}
+        inputs |= geometry.STAGE.table_inputs(study, "geometry_samples", "stabilisation")
+        return {"seed": study.config.seed, "tolerance": study.config.geometry.tolerance, "inputs": inputs}
+
+    def run(self) -> None:
+        subsets = subsets_of(self)
+        frames = {
+            **{stage: subsets.weigh(self.scan(stage, "scores")) for stage in SCORED},
+            "geometry": subsets.weigh(self.scan("geometry_samples", "geometry_samples")),
+            "stabilisation": self.scan("stabilisation", "stabilisation"),
+            "costs": self.scan("costs", "cost"),
+            "models": self.scan("models", "model"),
+        }
+        self.write(self.output(), "claims", [claim_rows(Results(frames, self.seed, self.tolerance))])
+
+
+RULE = Rule.of(Claims, layout.tables("claims"))
 
 
 def claim_rows(results: Results) -> list[dict[str, Any]]:

@@ -1,0 +1,50 @@
+"""On a model alone: `check` holds the engine against the stock model, and `try` prints an answer at every cut."""
+
+from pathlib import Path
+
+from PIL import Image
+
+from visual_depth.data.images import open_image_file
+from visual_depth.methods.cuts import Cut
+from visual_depth.requests import Turn
+
+PROMPT = "What is shown here?"
+
+
+def check(
+    model: str, images: list[Path] | None, revision: str | None, dtype: str, device: str, quantization: str | None
+) -> None:
+    if images:
+        turns = [Turn(tuple(map(open_image_file, images)), PROMPT, name="your images")]
+    else:  # Several images are laid out in another way than one.
+        wide, tall = _pattern(640, 320), _pattern(300, 450)
+        turns = [Turn((wide,), PROMPT, name="one image"), Turn((tall, wide), PROMPT, name="two images")]
+
+    from visual_depth.backends.engine import self_check
+    from visual_depth.backends.engine.loading import load_model  # After the images, whose faults should show at once.
+
+    vlm = load_model(model, revision=revision, dtype=dtype, device=device, quantization=quantization)
+    precision = str(vlm.model.dtype).removeprefix("torch.")
+    print(f"{model}: {vlm.model.config.model_type}, {vlm.layers} layers, {precision} on {vlm.model.device.type}")
+    for turn in turns:
+        print(f"  {turn.name}: the largest difference is {self_check.check(vlm, turn, f'model {model!r}')}", flush=True)
+    print(f"The engine agrees with the stock model: {precision} allows {self_check.TOLERANCES[vlm.model.dtype]}.")
+
+
+def _pattern(width: int, height: int) -> Image.Image:
+    """No two patches are alike, so one that is out of place shows."""
+    fractal = Image.effect_mandelbrot((width, height), (-2, -1, 1, 1), 30)
+    shades = (gradient("L").resize(fractal.size) for gradient in (Image.linear_gradient, Image.radial_gradient))
+    return Image.merge("RGB", [fractal, *shades])
+
+
+def try_cuts(image: Path, prompt: str, model: str, max_new_tokens: int) -> None:
+    picture = open_image_file(image)
+
+    from visual_depth.backends.engine.loading import load_model  # After the image, whose faults should show at once.
+
+    vlm = load_model(model)
+    outputs = vlm.sweep([picture], prompt, [Cut(cut) for cut in range(vlm.layers + 1)], max_new_tokens)
+    print(f"cut  answer (0 never sees the image; {vlm.layers} is the uncut model)")
+    for cut, output in enumerate(outputs):
+        print(f"{cut:3}  {output.text!r}")

@@ -1,0 +1,227 @@
+"""From samples to requests, and from requests to rows of replies."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+from visual_depth.backends.backend import Backend
+from visual_depth.data.prompts import Wording, forms_of, likeliest, written_form
+from visual_depth.data.sample import Sample
+from visual_depth.errors import InputError
+from visual_depth.methods.cuts import Cut
+from visual_depth.methods.method import Method
+from visual_depth.methods.registry import adapter_name, has_known_code
+from visual_depth.names import BASE, SECTIONS, Form
+from visual_depth.requests import Adapter, Chain, Greedy, Reply, Request, Turn, key_of
+from visual_depth.scoring.answers import before_any_tag, section_of
+from visual_depth.store import replies
+from visual_depth.store.parquet import Row
+from visual_depth.store.replies import ReplyStore
+
+# Their images are held at once. It is more than any wave takes, and bounds the memory of a very large shard.
+SAMPLES_IN_MEMORY = 256
+
+
+@dataclass(frozen=True)
+class Asking:
+    """How a dataset's samples are put to a model."""
+
+    dataset: str
+    task: str
+    wording: Wording
+    max_new_tokens: int = 1
+
+    def turn(self, sample: Sample, form: Form | None = None) -> Turn:
+        """By default in the sample's first form."""
+        name = f"sample '{sample.id}'" + f" of '{self.dataset}'" * bool(self.dataset)
+        return self.wording.turn(sample, form or forms_of(sample, self.task)[0], name)
+
+    def turns(self, sample: Sample) -> list[Turn]:
+        return [self.turn(sample, form) for form in forms_of(sample, self.task)]
+
+    def plain_turn(self, sample: Sample) -> Turn:
+        """With no start of a reply: the prompt whose states are measured."""
+        return replace(self.turn(sample), reply_start="")
+
+
+class Outline(NamedTuple):
+    """What can be known of a model without loading it."""
+
+    layers: int
+    adapters: Mapping[str, Adapter]
+    """By the name of each one's folder."""
+    layer_order: Sequence[int] = ()
+    """For the methods that need the layers ranked."""
+
+    def adapter(self, setting: Method) -> Adapter:
+        return self.adapters[adapter_name(setting)]
+
+
+class Asked(NamedTuple):
+    sample: Sample
+    form: Form
+    columns: Mapping[str, Any]
+    """What tells its row from the sample's others."""
+    request: Request
+
+
+@dataclass(frozen=True)
+class Case:
+    """A sample in its place in the draw, about to be put to a model."""
+
+    draw: Sequence[Sample]
+    index: int
+    asking: Asking
+    model: Outline
+
+    @cached_property
+    def sample(self) -> Sample:
+        return self.draw[self.index]
+
+    @cached_property
+    def wrong_images(self) -> tuple[bytes, ...] | None:
+        """As many images as the sample has, from the next sample of the whole draw that shows none of them."""
+        own = self.sample.images
+        if not own:
+            return ()
+        for offset in range(1, len(self.draw)):
+            other = self.draw[(self.index + offset) % len(self.draw)].images
+            if other and set(own).isdisjoint(other):
+                return tuple(other[index % len(other)] for index in range(len(own)))
+        return None
+
+    @property
+    def questions(self) -> list["Question"]:
+        """One in each of the sample's forms."""
+        return [Question(self, form) for form in forms_of(self.sample, self.asking.task)]
+
+    @property
+    def written(self) -> "Question":
+        """The one whose reply the model writes out."""
+        return Question(self, written_form(self.asking.task, self.sample))
+
+
+@dataclass(frozen=True)
+class Question:
+    """A case in one form, and the requests that are made of it."""
+
+    case: Case
+    form: Form
+
+    @cached_property
+    def turn(self) -> Turn:
+        return self.case.asking.turn(self.case.sample, self.form)
+
+    def ask(self, method: Method, columns: Mapping[str, Any], **changes: Any) -> Asked:
+        """Its greedy reply, unless `changes` to the request say otherwise."""
+        greedy = likeliest(self.case.sample, self.form, self.case.asking.max_new_tokens)
+        request = replace(Request(self.turn, method, greedy, reference=self.turn), **changes)
+        return Asked(self.case.sample, self.form, columns, request)
+
+    def base(self, **columns: Any) -> Asked:
+        layers = self.case.model.layers
+        return self.ask(Cut(layers), {"control": BASE, "cut": layers, **columns})
+
+    def controls(self) -> Iterator[Asked]:
+        """Base once more in another batch, base without the image, and base with another sample's."""
+        layers = self.case.model.layers
+        changes: dict[str, dict[str, Any]] = {
+            "noise_floor": {"replica": 1},
+            "no_image": {"turn": replace(self.turn, images=())},
+        }
+        if (wrong := self.case.wrong_images) is not None:
+            changes["wrong_image"] = {"turn": replace(self.turn, images=wrong)}
+        for control, change in changes.items():
+            yield self.ask(Cut(layers), {"control": control, "cut": layers}, **change)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A method with its parameters filled in, and perhaps an adapter that was distilled for it."""
+
+    method: Method
+    adapted: bool = False
+
+    @property
+    def label(self) -> str:
+        return self.method.label + "+adapter" * self.adapted
+
+    @property
+    def columns(self) -> Row:
+        return {"method": type(self.method).__name__, "setting": self.label, "adapted": self.adapted}
+
+
+def settings_and_controls(case: Case, settings: Iterable[Setting]) -> Iterator[Asked]:
+    """What a comparison of settings asks about each sample."""
+    question = case.questions[0]
+    yield question.base()
+    for setting in settings:
+        adapter = case.model.adapter(setting.method) if setting.adapted else None
+        yield question.ask(setting.method, setting.columns, adapter=adapter)
+    yield from question.controls()
+
+
+def ask(
+    backend: Backend | None,
+    samples: Iterable[Iterable[Asked]],
+    store: ReplyStore | None = None,
+    on_wave: Callable[[int], object] = lambda replies: None,
+) -> Iterator[list[Row]]:
+    """Each sample's rows. The backend answers what the store lacks; there need be none if it lacks nothing."""
+    pending = map(list, samples)
+    while part := list(islice(pending, SAMPLES_IN_MEMORY)):
+        answers = _answers(backend, [each.request for asked in part for each in asked], store, on_wave)
+        yield from (list(_rows(asked, answers)) for asked in part)
+
+
+def _answers(
+    backend: Backend | None, requests: list[Request], store: ReplyStore | None, on_wave: Callable[[int], object]
+) -> dict[Request, Reply]:
+    """Each wave is stored as it finishes, so a killed job loses at most one."""
+    keys = {request: key_of(request) for request in requests if store and has_known_code(request.method)}
+    stored = store.read(set(keys.values())) if store else {}
+    answers = {request: stored[key] for request, key in keys.items() if key in stored}
+    if missing := [request for request in requests if request not in answers]:
+        if not backend:
+            raise InputError("replies vanished from the store while they were read: run again")
+        pieces = []
+        for wave in backend.answer(missing):
+            answers |= wave
+            if store and (new := {keys[request]: reply for request, reply in wave.items() if request in keys}):
+                pieces.append(store.add(new))
+            on_wave(len(wave))
+        replies.merge(pieces)
+    return answers
+
+
+def _rows(asked: Sequence[Asked], answers: Mapping[Request, Reply]) -> Iterator[Row]:
+    """Of one sample."""
+    bases = {each.form: answers[each.request] for each in asked if each.columns.get("control") == BASE}
+    image = asked[0].sample.image_key if asked else None
+    for sample, form, columns, request in asked:
+        reply, strategy = answers[request], request.strategy
+        row: Row = {"sample": sample.id, "image": image, "truth": sample.truth, "choices": sample.choices, "form": form}
+        # The counts are those of the sample's own prompt, whatever a control or a method made of it.
+        row |= {"image_tokens": bases[form].image_tokens, "text_tokens": bases[form].text_tokens, **columns}
+        if isinstance(strategy, Chain):
+            yield from (row | section for section in _sections(reply, strategy))
+            continue
+        is_priced = reply is bases[form] or "setting" in columns
+        yield row | {
+            "text": reply.text,
+            "token_ids": reply.token_ids,
+            "new_tokens": min(len(reply.token_ids) + 1, strategy.max_new_tokens if isinstance(strategy, Greedy) else 1),
+            "first_token_kl": reply.first_token_kl,
+            "letter_mass": reply.letter_mass,
+            "trace": reply.trace.to_json() if reply.trace and is_priced else None,
+        }
+
+
+def _sections(reply: Reply, chain: Chain) -> Iterator[Row]:
+    for index, section in enumerate(SECTIONS):
+        if chain.staged:
+            yield {"section": section, "text": before_any_tag(reply.texts[index]), "token_ids": reply.parts[index]}
+        else:  # Each section's row keeps the whole chain's tokens.
+            yield {"section": section, "text": section_of(reply.text, section), "token_ids": reply.token_ids}

@@ -1,0 +1,163 @@
+"""Lays panels out in inches, so that they keep their size and the sheet grows with the study."""
+
+import textwrap
+import warnings
+from collections.abc import Sequence
+from math import ceil
+from pathlib import Path
+
+import matplotlib.style
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.text import Text
+from matplotlib.textpath import text_to_path
+
+from visual_depth.figures.fonts import OWN_FAMILY, Fonts, fonts_for
+from visual_depth.figures.looks import CHANCE, GREY, INK, LEVELS, SETTLED
+from visual_depth.figures.sheet import Block, Row, Sheet
+from visual_depth.files import atomic
+
+FONT, HEADING_FONT = 8, 9.5
+
+
+STYLE = {
+    "font.size": FONT,
+    "text.color": INK,
+    # A name with dollar signs in it is not a formula.
+    "text.parse_math": False,
+    "axes.formatter.useoffset": False,
+    "axes.titlesize": FONT,
+    "axes.titlelocation": "left",
+    "axes.titlepad": 4,
+    "axes.labelpad": 3,
+    "axes.edgecolor": GREY,
+    "axes.linewidth": 0.6,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    **{f"{axis}tick.{key}": value for axis in "xy" for key, value in (("labelsize", 7), ("major.size", 2.5))},
+    "legend.frameon": False,
+    "legend.borderpad": 0,
+    "legend.columnspacing": 1.4,
+    "legend.handletextpad": 0.6,
+    "pdf.fonttype": 42,
+}
+
+# In inches. A cell is a panel with its axis labels.
+CELL, Y_LABELS, MARGIN, TEXT_LINE = 3.0, 0.68, 0.12, 0.17
+LEGEND_HANDLE = 4 * FONT / 72
+
+
+MOST_COLUMNS, MOST_STACKED_BLOCKS = 6, 4
+
+
+DPI, MOST_PIXELS = 200, 24e6
+
+
+def save(sheet: Sheet, paths: Sequence[Path]) -> Fonts:
+    """Draws the sheet into each path, in the format that its suffix names."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # `Fonts` names them once, with the cure.
+        figure = render(sheet)
+        fonts = fonts_for("".join(text.get_text() for text in figure.findobj(Text)))
+        with matplotlib.style.context(["default", STYLE, {"font.family": fonts.families}]):
+            _write(figure if fonts.families == [OWN_FAMILY] else render(sheet, fonts.families), paths)
+    return fonts
+
+
+def _write(figure: Figure, paths: Sequence[Path]) -> None:
+    dpi = min(DPI, (MOST_PIXELS / figure.get_size_inches().prod()) ** 0.5)
+    for path in paths:
+        with atomic(path) as draft:
+            # Without a date, the same tables give the same bytes.
+            figure.savefig(draft, format=path.suffix[1:], dpi=dpi, metadata={"CreationDate": None})
+
+
+def render(sheet: Sheet, families: Sequence[str] = (OWN_FAMILY,)) -> Figure:
+    with matplotlib.style.context(["default", STYLE, {"font.family": list(families)}]):
+        return _lay_out(sheet)
+
+
+def _lay_out(sheet: Sheet) -> Figure:
+    blocks = sheet.blocks or [Block("Nothing to draw", "The tables of this stage have no rows.", [])]
+    columns = max((len(row.panels) for block in blocks for row in block.rows), default=1)
+    crowded = len(blocks) > MOST_STACKED_BLOCKS
+    across = min(len(blocks), sheet.across or (max(1, MOST_COLUMNS // columns) if crowded else 1))
+    block_width = columns * CELL
+    figure = Figure(figsize=(across * block_width + MARGIN, 1))
+    FigureCanvasAgg(figure)
+
+    lines = [blocks[start : start + across] for start in range(0, len(blocks), across)]
+    room = block_width - 2 * MARGIN
+    header_heights = [max(_header_height(block, room) for block in line) for line in lines]
+    body_heights = [max(sum(row.full_height for row in block.rows) for block in line) for line in lines]
+    legend_height = _add_legend(figure, blocks)
+    figure.set_figheight(MARGIN * len(lines) + sum(header_heights) + sum(body_heights) + legend_height)
+
+    top = figure.get_figheight() - MARGIN
+    for line, header_height, body_height in zip(lines, header_heights, body_heights, strict=True):
+        for place, block in enumerate(line):
+            _draw_header(figure, block, place * block_width + MARGIN, top, room)
+            _draw_rows(figure, block.rows, place * block_width, top - header_height)
+        top -= header_height + body_height + MARGIN
+    return figure
+
+
+def _header(block: Block, room: float) -> tuple[list[str], list[str]]:
+    return _wrap(block.heading, room, HEADING_FONT, "bold"), _wrap(block.note, room, FONT)
+
+
+def _header_height(block: Block, room: float) -> float:
+    return TEXT_LINE * sum(map(len, _header(block, room))) + 0.05
+
+
+def _draw_header(figure: Figure, block: Block, left: float, top: float, room: float) -> None:
+    heading, note = _header(block, room)
+    inches, note_top = figure.dpi_scale_trans, top - TEXT_LINE * len(heading)
+    figure.text(left, top, "\n".join(heading), size=HEADING_FONT, weight="bold", va="top", transform=inches)
+    figure.text(left, note_top, "\n".join(note), color="#555555", va="top", transform=inches)
+
+
+def _draw_rows(figure: Figure, rows: list[Row], left: float, top: float) -> None:
+    width, height = figure.get_size_inches()
+    for row in rows:
+        bottom = top - row.above - row.height
+        for column, panel in enumerate(row.panels):
+            start, length = left + column * CELL + Y_LABELS, CELL - Y_LABELS - MARGIN
+            panel.draw(figure.add_axes((start / width, bottom / height, length / width, row.height / height)))
+        top -= row.full_height
+
+
+def _add_legend(figure: Figure, blocks: list[Block]) -> float:
+    """One legend at the foot of the sheet, in as few lines as fit. Returns the height that it takes."""
+    panels = [panel for block in blocks for row in block.rows for panel in row.panels]
+    looks = [*dict.fromkeys(look for panel in panels for look in panel.looks() if look.label)]
+    if not looks:
+        return 0
+    looks.sort(key=lambda look: look in (*LEVELS.values(), CHANCE, SETTLED))
+    room = figure.get_figwidth() - 2 * MARGIN
+    labels = [_wrap(look.label, room - LEGEND_HANDLE, FONT) for look in looks]
+    widths = np.array([max(_width(line, FONT) for line in label) + LEGEND_HANDLE for label in labels])
+    counts = (ceil(len(looks) / lines) for lines in range(1, len(looks) + 1))
+    columns = next((n for n in counts if sum(part.max() for part in np.array_split(widths, n)) <= room), 1)
+    legend = figure.legend([look.handle() for look in looks], ["-"] * len(looks), loc="lower center", ncols=columns)
+    # Set afterwards, as `legend` may drop a label that begins with an underscore.
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text("\n".join(label))
+    return legend.get_window_extent().height / figure.dpi + MARGIN
+
+
+def _width(text: str, size: float, weight: str = "normal") -> float:
+    font = FontProperties(size=size, weight=weight)
+    # Hinting widens drawn text a little.
+    return 1.04 * text_to_path.get_text_width_height_descent(text, font, ismath=False)[0] / 72
+
+
+def _wrap(text: str, room: float, size: float, weight: str = "normal") -> list[str]:
+    characters = len(text)
+    while True:
+        lines = textwrap.wrap(text, characters)
+        if all(_width(line, size, weight) <= room for line in lines):
+            return lines
+        characters = int(0.9 * characters)

@@ -1,1 +1,0 @@
-"""Pure functions from numbers and texts to numbers."""

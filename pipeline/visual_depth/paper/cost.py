@@ -1,0 +1,149 @@
+"""Cost: what each cut costs, and each cut beside other ways of spending the same FLOPs on image tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import polars as pl
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from visual_depth.core.ask import Asked, Case, Setting
+from visual_depth.figures.blocks import X_LABELS, block, groups, main_metric, of_pair
+from visual_depth.figures.curves import Curve, Curves
+from visual_depth.figures.looks import AGAINST, BLUE, GREEN, METRICS, ORANGE, PURPLE, RED, SKY, Look
+from visual_depth.figures.sheet import Panel, Row, Sheet
+from visual_depth.methods.by_attention import FastV
+from visual_depth.methods.cuts import Cut
+from visual_depth.methods.equal_cost import FastVAtCostOf, RandomAtCostOf
+from visual_depth.paper import recovery, truncation
+from visual_depth.paper.truncation import AtCuts
+from visual_depth.study import layout
+from visual_depth.study.decision import Price
+from visual_depth.study.job import Rule
+from visual_depth.study.stage import Figure, Gather, Stage, Tables, pairs_in
+from visual_depth.study.study import Pair, Study
+
+CAPTION = (
+    "Quality against the decoder's cost for a cut, a cut with its adapter, FastV and random image tokens: up and to "
+    "the left is better. Beside it is the whole cost by cut; no cut saves on vision."
+)
+METHODS = {
+    "cut": Look("Cut", BLUE),
+    "adapted": Look("Cut + adapter", RED),
+    "fastv": Look("FastV", GREEN, "--"),
+    "random": Look("Random keep", PURPLE, ":"),
+}
+PARTS = {
+    "vision_gflops": Look("Vision", "#cccccc", filled=True),
+    "prefill_gflops": Look("Prefill", SKY, filled=True),
+    "decode_gflops": Look("Decode", ORANGE, filled=True),
+}
+
+
+class Cost(AtCuts):
+    rule = stage = "cost"
+    section = "recovery"
+
+    def requests(self, case: Case) -> Iterator[Asked]:
+        question = case.questions[0]
+        yield question.base(method="cut")
+        for cut in dict.fromkeys((case.model.layers, 0, *self.cuts)):
+            yield question.ask(Cut(cut), {"cut": cut, "method": "cut"})
+        for cut in self.cuts:
+            yield question.ask(RandomAtCostOf(cut, hash((self.seed, case.index))), {"cut": cut, "method": "random"})
+            if cut > FastV.layer:
+                yield question.ask(FastVAtCostOf(cut), {"cut": cut, "method": "fastv"})
+
+
+class CostTables(Tables):
+    @classmethod
+    def names(cls, stage: str) -> list[str]:
+        return ["frontier", *super().names(stage)[1:]]
+
+
+class CutCosts(Price):
+    """The price of every cut. Cut 0, the full depth and the `cuts` are timed."""
+
+    rule = "cut_costs"
+    stage = "cost"
+    version = 2
+
+    cuts: list[int]
+
+    @classmethod
+    def plan(cls, study: Study, model: str, dataset: str) -> dict[str, Any]:
+        pair = Pair(model, dataset)
+        stage = next(stage for stage in PRICED_FROM if stage.takes_part(study, pair))
+        own = study.config.cost.model_dump() | Cost.settings_for(study, pair)
+        return cls.on(study, pair, generations=stage.job.files(study, pair)) | own
+
+    def run(self) -> None:
+        cuts = range(self.read("models", "model")["layers"].item())
+        (base, *rows), provenance = self.priced([Setting(Cut(cut)) for cut in cuts], set(cuts) - {0, *self.cuts})
+        self.write(self.output(), "cost", [[*rows, base]], **provenance)
+
+
+def cut_costs(study: Study, *stages: Stage) -> list[str]:
+    """The files of those that take part in any of the stages."""
+    return [layout.path(layout.CUT_COSTS, **pair._asdict()) for pair in pairs_in(study, *stages)]
+
+
+def _own_cut_costs(study: Study) -> list[str]:
+    STAGE.check_runs(study)
+    return cut_costs(study, STAGE)
+
+
+@dataclass(frozen=True)
+class CostSplit:
+    cost: pl.DataFrame
+    title: str = "Where the cost lies"
+    xlabel: str = X_LABELS["cut"][0]
+
+    def looks(self) -> list[Look]:
+        return [*PARTS.values()]
+
+    def draw(self, axes: Axes) -> None:
+        cost = self.cost.sort("cut")
+        colours = [look.colour for look in PARTS.values()]
+        axes.stackplot(cost["cut"].to_numpy(), cost.select(*PARTS).to_numpy().T, colors=colours, lw=0)
+        axes.set(title=self.title, xlabel=self.xlabel, ylabel="GFLOPs per sample", xmargin=0)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(4))
+
+
+def sheet(cost: pl.DataFrame, frontier: pl.DataFrame, recovered: pl.DataFrame) -> Sheet:
+    adapted = recovered.filter(adapted=True).with_columns(method=pl.lit("adapted")).select(frontier.columns)
+    quality = pl.concat([frontier, adapted])
+    decoder_gflops = pl.col("prefill_gflops") + pl.col("decode_gflops")
+    blocks = []
+    for costs in groups(cost, "dataset", "model"):
+        metric = main_metric(costs)
+        # Every method's `cut` names the cut whose cost it matches.
+        priced = of_pair(quality, costs).filter(metric=metric).join(costs.select("cut", *PARTS), on="cut")
+        looks, untrained = dict(METHODS), priced.filter(pl.col("method") != "adapted")
+        # `stage_limits` can give recovery other samples than the rest, which the heading counts.
+        if (count := priced.filter(method="adapted").select(pl.max("n")).item()) not in (None, untrained["n"].max()):
+            looks["adapted"] = replace(looks["adapted"], label=f"Cut + adapter (n = {count:,})")
+        panels: list[Panel] = []
+        for against, title in AGAINST.items():
+            rows = priced.filter(against=against)
+            curves = [Curve.of(look, rows.filter(method=name), decoder_gflops) for name, look in looks.items()]
+            if not rows.is_empty():
+                xlabel = "Decoder GFLOPs per sample"
+                panels.append(Curves(curves, title, xlabel, METRICS[metric].label, whole_x=False))
+        blocks.append(block(costs if untrained.is_empty() else untrained, [Row([*panels, CostSplit(costs)])]))
+    return Sheet(blocks)
+
+
+STAGE = Stage(
+    Cost,
+    Figure("frontier", sheet, ("cost", "frontier", "recovery"), CAPTION, optional={"recovery": recovery.STAGE}),
+    CostTables,
+    more_rules=(
+        Rule.of(CutCosts, layout.CUT_COSTS),
+        Rule("table_of_costs", Gather, layout.tables("cost"), (_own_cut_costs,), local=True),
+    ),
+)
+# The stages whose replies of base can give a pair's prices, the preferred one first.
+PRICED_FROM = (STAGE, truncation.STAGE, recovery.STAGE)

@@ -1,0 +1,110 @@
+"""Decoding: each strategy at each trained cut, without and with its adapter, and how much the strategies differ."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import polars as pl
+
+from visual_depth.config import sections
+from visual_depth.core.ask import Asked, Case
+from visual_depth.data.sample import Sample
+from visual_depth.figures.blocks import X_LABELS, block, groups, main_metric, of_pair
+from visual_depth.figures.curves import Curve, Curves
+from visual_depth.figures.looks import ADAPTED, GREEN, INK, METRICS, ORANGE, PURPLE, SKY, Look
+from visual_depth.figures.sheet import Row, Sheet
+from visual_depth.methods.cuts import Cut
+from visual_depth.methods.registry import adapter_name
+from visual_depth.names import MATCH_METRICS, STRATEGIES
+from visual_depth.paper.truncation import AtCuts
+from visual_depth.requests import Beams, Greedy, Sampling, Strategy
+from visual_depth.stats.summaries import PAIR
+from visual_depth.study.stage import Batches, Figure, Stage, Tables
+from visual_depth.study.study import Pair, Study
+from visual_depth.study.training import adapter_files, needs_training
+
+CAPTION = (
+    "Agreement with the unmodified model's greedy output under five strategies, without and with the adapter. The "
+    "lower the coefficient of variation, the less the strategy matters."
+)
+LOOKS = {
+    "greedy": Look("Greedy", INK),
+    "beam": Look("Beam", SKY, "--"),
+    "nucleus": Look("Nucleus", GREEN, "-."),
+    "top_k": Look("Top-k", ORANGE),
+    "temperature": Look("Temperature", PURPLE, ":"),
+}
+
+
+class Decoding(AtCuts, sections.Decoding):
+    rule = stage = "decoding"
+    section = "recovery"
+    minutes = 120
+
+    @classmethod
+    def settings_for(cls, study: Study, pair: Pair) -> dict[str, Any]:
+        return study.config.decoding.model_dump() | super().settings_for(study, pair)
+
+    @classmethod
+    def inputs_for(cls, study: Study, pair: Pair) -> dict[str, list[str]]:
+        return adapter_files(pair, (adapter_name(Cut(cut)) for cut in study.cuts(pair.model, cls.section)))
+
+    def requests(self, case: Case) -> Iterator[Asked]:
+        question = case.written
+        yield question.base(adapted=False, strategy="greedy")
+        for adapted, cut in product((False, True), self.cuts):
+            adapter = case.model.adapter(Cut(cut)) if adapted else None
+            for name, repeat, strategy in self._strategies(case.sample):
+                columns = {"cut": cut, "adapted": adapted, "strategy": name, "repeat": repeat}
+                yield question.ask(Cut(cut), columns, strategy=strategy, adapter=adapter)
+
+    def _strategies(self, sample: Sample) -> Iterator[tuple[str, int, Strategy]]:
+        length = self.max_new_tokens
+        yield "greedy", 0, Greedy(length)
+        yield "beam", 0, Beams(length, self.beams)
+        for repeat in range(self.repeats):
+            seed = f"{self.seed}/{sample.id}/{repeat}"
+            yield "nucleus", repeat, Sampling(length, seed, top_p=self.top_p)
+            yield "top_k", repeat, Sampling(length, seed, top_k=self.top_k)
+            yield "temperature", repeat, Sampling(length, seed, temperature=self.temperature)
+
+
+class DecodingTables(Tables):
+    @classmethod
+    def names(cls, stage: str) -> list[str]:
+        return [*super().names(stage), "stability"]
+
+    def tables(self) -> list[Batches]:
+        return [*super().tables(), [variation(self.variants()).to_arrow()]]
+
+
+def variation(decoding: pl.DataFrame) -> pl.DataFrame:
+    """The coefficient of variation over the strategies' mean agreements with base."""
+    agreements = decoding.filter(
+        pl.col("metric").is_in(MATCH_METRICS), pl.col("strategy").is_in(STRATEGIES), against="base"
+    )
+    means = pl.col("mean")
+    return agreements.group_by(*PAIR, "cut", "adapted", "metric", maintain_order=True).agg(
+        cv=pl.when(means.mean() != 0).then(means.std(ddof=0) / means.mean())
+    )
+
+
+def sheet(decoding: pl.DataFrame, stability: pl.DataFrame) -> Sheet:
+    xlabel, cut = X_LABELS["cut"][0], pl.col("cut")
+    spread = stability.with_columns(mean="cv", low=None, high=None)
+    blocks = []
+    for summaries in groups(decoding, "dataset", "model"):
+        metric = main_metric(summaries)
+        panels, variations = [], []
+        for adapted in (False, True):
+            rows = summaries.filter(metric=metric, against="base", adapted=adapted)
+            curves = [Curve.of(look, rows.filter(strategy=name), cut) for name, look in LOOKS.items()]
+            panels.append(Curves(curves, f"{ADAPTED[adapted].label}, against base", xlabel, METRICS[metric].label))
+            cv = of_pair(spread, summaries).filter(metric=metric, adapted=adapted)
+            variations.append(Curve.of(ADAPTED[adapted], cv, cut))
+        panels.append(Curves(variations, "Spread of the strategies", xlabel, "Coefficient of variation", "gain"))
+        blocks.append(block(summaries, [Row(panels)]))
+    return Sheet(blocks)
+
+
+STAGE = Stage(Decoding, Figure("decoding", sheet, ("decoding", "stability"), CAPTION), DecodingTables, needs_training)

@@ -1,0 +1,156 @@
+"""Geometry: every state of the prompt is stored and measured, for image and text tokens, to see where each settles."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+import pyarrow.parquet as pq
+
+from visual_depth.figures.blocks import Lineup, block, groups
+from visual_depth.figures.looks import MODALITIES
+from visual_depth.figures.sheet import Sheet, wrapped_rows
+from visual_depth.scoring.geometry import measure, stabilisation_layer
+from visual_depth.stats.summaries import PAIR, summarise
+from visual_depth.store import parquet
+from visual_depth.study import layout
+from visual_depth.study.experiment import Shard
+from visual_depth.study.job import Rule
+from visual_depth.study.model import OnPair
+from visual_depth.study.reuse import Reusable
+from visual_depth.study.samples import subsets_of
+from visual_depth.study.stage import Batches, Figure, Stage, Tables, all_rows
+from visual_depth.study.study import Pair, Study
+
+if TYPE_CHECKING:
+    from visual_depth.backends.engine.vlm import VLM
+
+# Each stored modality, what is measured from it, and how many leading tokens that leaves out.
+MEASURED = {"image": {"image": 0}, "text": {"text": 0, "text_without_sink": 1}}
+
+CAPTION = (
+    "The geometry of image and text tokens in each state of the decoder, with text also without its first token, an "
+    "attention sink. A ring marks the state from which a metric stays settled."
+)
+LABELS = {
+    "entropy": "Entropy (nats)",
+    "effective_rank": "Effective rank",
+    "intrinsic_dimension": "Intrinsic dimension",
+    "curvature": "Curvature (rad)",
+    "entropy_unit": "Unit-token entropy (nats)",
+    "effective_rank_unit": "Unit-token effective rank",
+    "entropy_normalized": "Normalised entropy",
+    "token_curvature": "Token curvature (rad)",
+}
+
+
+class Activations(Shard, Reusable):
+    """Stores every state of a shard's prompts, with a row group for each sample, modality and state."""
+
+    rule = "activations"
+    stage = "geometry"
+
+    def run(self) -> None:
+        if not self.indices:
+            return self.write(self.output(), "activations", [])
+        vlm = self.load(self.draw[self.indices[0]])
+        return self.write(self.output(), "activations", self._states(vlm), **self.made_by(vlm.identity))
+
+    def _states(self, vlm: "VLM") -> Iterator[list[parquet.Row]]:
+        for sample in map(self.draw.__getitem__, self.counted(self.indices, "samples")):
+            keys = {"sample": sample.id, "image": sample.image_key}
+            for modality, states in vars(vlm.states_of(self.asking.plain_turn(sample))).items():
+                for layer, state in enumerate(states if states.shape[1] else []):
+                    yield [{**keys, "modality": modality, "layer": layer, **parquet.as_row(state)}]
+
+
+class Geometry(OnPair):
+    """Measures a shard of activations, one state in memory at a time."""
+
+    rule = "geometry"
+    minutes = 120
+    priority = 1  # Before more activations are written, so that unkept ones never pile up.
+
+    keep_activations: bool
+
+    @classmethod
+    def plan(cls, study: Study, model: str, dataset: str, shard: str) -> dict[str, Any]:
+        inputs = {"activations": [layout.path(layout.ACTIVATIONS, model=model, dataset=dataset, shard=shard)]}
+        own = {"keep_activations": study.config.geometry.keep_activations, "inputs": inputs}
+        return cls.on(study, Pair(model, dataset)) | own
+
+    def run(self) -> None:
+        self.write(self.output(), "geometry_samples", self._measurements(), transient_inputs=not self.keep_activations)
+
+    def _measurements(self) -> Iterator[list[parquet.Row]]:
+        file = pq.ParquetFile(self.input("activations"))
+        row_groups: dict[tuple[str, ...], list[int]] = {}
+        for group, keys in enumerate(file.read(["sample", "image", "modality"]).to_pylist()):
+            row_groups.setdefault(tuple(keys.values()), []).append(group)
+
+        for sample, image, stored in self.counted(list(row_groups), "token sets"):
+            for modality, skipped in MEASURED[stored].items():
+                rows = (file.read_row_group(group).to_pylist()[0] for group in row_groups[sample, image, stored])
+                states = (parquet.as_array(row)[skipped:].astype(np.float64) for row in rows)
+                keys = {**self.columns, "sample": sample, "image": image, "modality": modality}
+                yield [keys | found._asdict() for found in measure(states)]
+
+
+class GeometryTables(Tables):
+    @classmethod
+    def names(cls, stage: str) -> list[str]:
+        return ["geometry", "geometry_samples", "stabilisation"]
+
+    @classmethod
+    def plan(cls, study: Study, stage: Stage) -> dict[str, Any]:
+        shards = [path for pair in stage.pairs(study) for path in Activations.files(study, pair, layout.MEASUREMENTS)]
+        return super().plan(study, stage) | {
+            "tolerance": study.config.geometry.tolerance,
+            "inputs": {"results": shards},
+        }
+
+    def tables(self) -> list[Batches]:
+        assert self.tolerance is not None
+        keys, subsets = [*PAIR, "modality", "layer", "metric"], subsets_of(self)
+        geometry = pl.concat(
+            summarise(subsets.weigh(pl.scan_parquet(list(shards), glob=False)).collect(), keys, self.seed)
+            for _, shards in groupby(self.paths("results"), lambda shard: shard.parent)
+        )
+        return [[geometry.to_arrow()], all_rows(self), [stabilisation(geometry, self.tolerance)]]
+
+
+def stabilisation(geometry: pl.DataFrame, tolerance: float) -> list[dict[str, object]]:
+    """For each mean curve. The last state is left out: no layer reads it, and it jumps."""
+    keys = (*PAIR, "modality", "metric")
+    read_by_a_layer = geometry.filter(pl.col("layer") < pl.col("layer").max().over("model"))
+    return [
+        dict(
+            zip(keys, names, strict=True),
+            layer=stabilisation_layer(dict(curve["layer", "mean"].iter_rows()), tolerance),
+        )
+        for names, curve in read_by_a_layer.group_by(keys, maintain_order=True)
+    ]
+
+
+def sheet(geometry: pl.DataFrame, layers: pl.DataFrame) -> Sheet:
+    lineup = Lineup.of("layer", geometry)
+    keys = ["model", "dataset", "modality", "metric", "layer"]
+    settled = layers.select(*keys, settled=True)
+    table = geometry.join(settled, on=keys, how="left", maintain_order="left")
+    blocks = []
+    for rows in groups(table, "dataset"):
+        panels = []
+        for metric, label in LABELS.items():
+            series = {look: rows.filter(metric=metric, modality=name) for name, look in MODALITIES.items()}
+            panels += lineup.panels(series, "", label, "free")
+        blocks.append(block(rows, wrapped_rows(panels, 4 if lineup.is_single else 6)))
+    return Sheet(blocks)
+
+
+STAGE = Stage(
+    Activations,
+    Figure("geometry", sheet, ("geometry", "stabilisation"), CAPTION),
+    GeometryTables,
+    more_rules=(Rule.of(Activations, layout.ACTIVATIONS), Rule.of(Geometry, layout.MEASUREMENTS)),
+)

@@ -1,0 +1,202 @@
+"""The recommended cut: one per dataset, with and without an adapter, and one for all tasks.
+
+It is decided as any setting is, with the cuts as one series. Beside it stand the cuts that two predictors would give.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from visual_depth.core.decide import Candidate, Decision, pick
+from visual_depth.core.score import quality_of
+from visual_depth.names import ALL_TASKS, OUR_RUNTIME
+from visual_depth.paper import geometry, recovery, truncation
+from visual_depth.paper.cost import cut_costs
+from visual_depth.scoring.metric import metric_for
+from visual_depth.stats.weights import weighted_mean
+from visual_depth.store.parquet import Row
+from visual_depth.study import layout
+from visual_depth.study.decision import Decide
+from visual_depth.study.job import Rule
+from visual_depth.study.study import Study
+
+VTW_FIRST_CUT = 5
+SAVINGS = ("flops_saved", "latency_saved", "cache_saved")
+
+
+@dataclass(frozen=True)
+class Advice:
+    """For one dataset, adapted or not: its row, the `retained` and `low` of each cut tried, and every cut's price."""
+
+    row: Row
+    curve: dict[int, tuple[float, float]]
+    prices: dict[int, Row]
+
+    @property
+    def layers(self) -> int:
+        return max(self.prices)
+
+    def at(self, cut: int | None) -> tuple[float, float] | tuple[None, None]:
+        return (None, None) if cut is None else self.curve.get(cut, (None, None))
+
+
+class Recommend(Decide):
+    rule = "recommendation"
+    version = 3
+
+    @classmethod
+    def plan(cls, study: Study) -> dict[str, Any]:
+        stages = (truncation.STAGE, recovery.STAGE)
+        inputs = {stage.name: stage.scores(study) for stage in stages} | {"costs": cut_costs(study, *stages)}
+        return cls.on(study, **inputs, **geometry.STAGE.table_inputs(study, "stabilisation"))
+
+    def run(self) -> None:
+        scores = pl.concat(self.weighted(stage, stage) for stage in ("truncation", "recovery"))
+        scores = scores.with_columns(setting=pl.format("Cut({})", "cut"))
+        settled = self.read("stabilisation", "stabilisation").filter(modality="image", metric="entropy")
+        rows = []
+        for of_model in self.read("costs", "cost").sort("model", "dataset").partition_by("model"):
+            advice: list[Advice] = []
+            for prices in of_model.partition_by("dataset"):
+                pair = prices.select("model", "dataset").row(0, named=True)
+                shared = pair | {
+                    "task": prices["task"][0],
+                    "stabilisation_cut": settled.filter(**pair)["layer"].first(),
+                }
+                advice += self._advise(shared, scores.filter(**pair), {row["cut"]: row for row in prices.to_dicts()})
+            rows += [each.row for each in advice]
+            rows += [_for_all_tasks(advice, adapted) for adapted in sorted({each.row["adapted"] for each in advice})]
+        self.write(self.output(), "recommendation", [rows])
+
+    def _advise(self, shared: Row, scores: pl.LazyFrame, prices: dict[int, Row]) -> Iterator[Advice]:
+        metric, layers = metric_for(self.metric, shared["task"]), max(prices)
+        quality = quality_of(scores, metric, shared["dataset"])
+        stages = set(quality.scores["stage"].unique())
+        sources = {False: "truncation" if "truncation" in stages else "recovery"}
+        if "recovery" in stages:
+            sources[True] = "recovery"
+        vtw_cut = _vtw_cut(scores.filter(stage=sources[False]), self.vtw_threshold, layers)
+
+        for adapted, stage in sources.items():
+            labels, totals = quality.totals(pl.col("cut") < layers, stage=stage, adapted=adapted)
+            curve = {layers: (1.0, 1.0)}
+            if not labels:
+                choice = _no_cut(layers, "No cut short of the full depth was scored.")
+            elif not totals.base.any():
+                choice, curve = _no_cut(layers, f"Base scores 0 on {metric}, so there is no quality to keep."), {}
+            else:
+                tried = [row for _, row in sorted(prices.items(), reverse=True) if row["setting"] in labels]
+                candidates = [
+                    Candidate(row["setting"], "Cut", "Cut", OUR_RUNTIME, row["flops_saved"], row["latency_saved"])
+                    for row in tried
+                ]
+                columns = [labels.index(row["setting"]) for row in tried]
+                decision = Decision(candidates, totals.of(columns), self.promise, self.seed)
+                cuts = {row["setting"]: row["cut"] for row in tried}
+                choice = _choose(decision, cuts, layers)
+                curve |= {cuts[each.candidate.label]: (each.retained, each.low) for each in decision.assessed}
+                if adapted and choice["cut"] == layers:
+                    choice["note"] += " Or add a deeper cut to recovery.cuts: this row knows only the trained ones."
+            choice["note"] += quality.needless_image(self.retain)
+            described = {"adapted": adapted, "metric": metric, "against": quality.against, "n": totals.samples}
+            advice = Advice(shared | described | choice | {"vtw_cut": vtw_cut}, curve, prices)
+            advice.row.update(_outcome([advice], advice.row))
+            yield advice
+
+
+def _no_cut(layers: int, why: str) -> Row:
+    return {"cut": layers, "confirmed": False, "n_needed": None, "note": f"{why} Keep all {layers} layers."}
+
+
+def _choose(decision: Decision, cuts: Mapping[str, int], layers: int) -> Row:
+    """The shallowest cut that is confirmed, or else the best estimate."""
+    (best, estimate), totals, deepest = pick(decision.assessed), decision.totals, decision.assessed[-1]
+    if not estimate:
+        return _no_cut(
+            layers,
+            f"On {totals.samples} samples even the deepest cut tried, {cuts[deepest.candidate.label]}, keeps only "
+            f"{deepest.retained:.1%} of base's quality, short of {100 * decision.promise.retain:g}%.",
+        )
+    estimated = cuts[estimate.candidate.label]
+    if best:
+        note = f"Confirmed on {len(totals.base):,} images."
+        if estimate is not best:
+            note += f" Cut {estimated} may do as well; {decision.outlook(estimate)[1]}."
+        return {"cut": cuts[best.candidate.label], "confirmed": True, "n_needed": None, "note": note}
+    needed, outlook = decision.outlook(estimate)
+    note = (
+        f"Too few samples ({totals.samples}) to confirm a cut. Cut {estimated} is the best estimate; "
+        f"{outlook}. Only the uncut model is sure to keep its quality."
+    )
+    return {"cut": estimated, "confirmed": False, "n_needed": needed, "note": note}
+
+
+def _vtw_cut(scores: pl.LazyFrame, threshold: float, layers: int) -> int | None:
+    divergence = (
+        scores.filter(pl.col("control").is_null(), pl.col("adapted").ne_missing(True))
+        .group_by("cut")
+        .agg(weighted_mean(pl.col("first_token_kl")))
+        .drop_nulls()
+        .collect()
+    )
+    close = [cut for cut, kl in divergence.iter_rows() if cut >= VTW_FIRST_CUT and kl <= threshold]
+    return min(close, default=layers) if len(divergence) else None
+
+
+def _outcome(served: list[Advice], row: Row) -> Row:
+    """What the row's cut and the predictors' cuts keep and save, on the dataset where that is least."""
+    outcomes = {
+        "retained": [each.at(row["cut"])[0] for each in served],
+        "low": [each.at(row["cut"])[1] for each in served],
+        "stabilisation_retained": [each.at(row["stabilisation_cut"])[0] for each in served],
+        "vtw_retained": [each.at(row["vtw_cut"])[0] for each in served],
+        # Timing noise can put a deep cut above the uncut model.
+        **{name: [max(0.0, each.prices[row["cut"]][name]) for each in served] for name in SAVINGS},
+    }
+    return {name: min(_if_all_known(values), default=None) for name, values in outcomes.items()}
+
+
+def _if_all_known(values: list[Any]) -> list[Any]:
+    return [] if None in values else values
+
+
+def _for_all_tasks(advice: list[Advice], adapted: bool) -> Row:
+    """The shallowest cut that every dataset was tried at and is served by."""
+    # A dataset's adapted advice follows its unadapted one, and so replaces it.
+    served = list({a.row["dataset"]: a for a in advice if adapted or not a.row["adapted"]}.values())
+    rows, layers = [each.row for each in served], served[0].layers
+    hardest = max(rows, key=lambda row: row["cut"])
+    common = set.intersection(*(set(each.curve) for each in served))
+    cut = min((cut for cut in common if cut >= hardest["cut"]), default=layers)
+    unconfirmed = [row for row in rows if not row["confirmed"]]
+
+    notes = [f"The deepest cut is needed by {hardest['dataset']}."]
+    if cut == layers:
+        notes.append(f"No cut tried serves every task. Keep all {layers} layers.")
+    elif unconfirmed:
+        notes.append(f"Too few samples to confirm it on {', '.join(row['dataset'] for row in unconfirmed)}.")
+    if adapted:
+        notes.append("Each dataset uses its own adapter, or none if none was trained.")
+    row = {
+        "model": hardest["model"],
+        "dataset": ALL_TASKS,
+        "task": None,
+        "cut": cut,
+        "adapted": adapted,
+        "confirmed": cut < layers and not unconfirmed,
+        "n": sum(row["n"] for row in rows),
+        "n_needed": None,
+        "note": " ".join(notes),
+    }
+    if unconfirmed and all(each["n_needed"] for each in unconfirmed):
+        row["n_needed"] = sum(each["n_needed"] or each["n"] for each in rows)
+    for name in ("metric", "against"):
+        row[name] = ", ".join(sorted({each[name] for each in rows}))
+    for name in ("stabilisation_cut", "vtw_cut"):
+        row[name] = max(_if_all_known([each[name] for each in rows]), default=None)
+    return row | _outcome(served, row)
+
+
+RULE = Rule.of(Recommend, layout.tables("recommendation"))

@@ -1,0 +1,144 @@
+"""Substitution: whether the image or text tokens of one depth can stand in for those of another."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+from matplotlib.axes import Axes
+
+from visual_depth.config import sections
+from visual_depth.core.ask import Asked, Case
+from visual_depth.figures.blocks import block, groups, main_metric, of_pair
+from visual_depth.figures.curves import Curve, Curves
+from visual_depth.figures.looks import METRICS, MODALITIES, ORANGE, PURPLE, SKY, Look
+from visual_depth.figures.sheet import Panel, Row, Sheet
+from visual_depth.methods.cuts import CONTROLS, Substitute
+from visual_depth.stats.summaries import IS_INERT, summarise_scores
+from visual_depth.study.experiment import Experiment
+from visual_depth.study.stage import Batches, Figure, Stage, Tables
+from visual_depth.study.study import Pair, Study
+
+CAPTION = (
+    "Agreement with the unmodified model when the image or text tokens of a target state are replaced by those of an "
+    "earlier source state, by cell and by the gap between them. Image tokens in the last state are never read, so the "
+    "curves leave those cells out, with the gaps that only that column has. If another image scores as well as the "
+    "right one, the later layers ignore the image."
+)
+CONTROL_LOOKS = {
+    "wrong_donor": Look("Image tokens of another image", SKY, "--"),
+    "keep_last": Look("Text, last position kept", ORANGE, "--"),
+    "keep_sink": Look("Text, sink kept", PURPLE, ":"),
+}
+MOST_TICKS = 7
+
+
+class Substitution(Experiment, sections.Substitution):
+    rule = stage = "substitution"
+    minutes = 240
+
+    @classmethod
+    def settings_for(cls, study: Study, pair: Pair) -> dict[str, Any]:
+        return study.config.substitution.model_dump()
+
+    def requests(self, case: Case) -> Iterator[Asked]:
+        question = case.questions[0]
+        yield question.base(cut=None)
+        for modality, controls in CONTROLS.items():
+            for control in (None, *(controls if self.controls else ())):
+                turn = question.turn
+                if control == "wrong_donor":
+                    if not case.wrong_images:
+                        continue
+                    turn = replace(turn, donor=case.wrong_images)
+                for source, target in substitution_pairs(case.model.layers, self.step):
+                    method = Substitute(modality, source, target, control)
+                    yield question.ask(method, vars(method), turn=turn)
+
+
+def substitution_pairs(layers: int, step: int) -> list[tuple[int, int]]:
+    """Every (source, target) on a grid that always includes the last state."""
+    states = sorted({*range(0, layers, step), layers})
+    return [(source, target) for target in states for source in states if source < target]
+
+
+class SubstitutionTables(Tables):
+    @classmethod
+    def names(cls, stage: str) -> list[str]:
+        return [*super().names(stage), "substitution_gaps"]
+
+    def tables(self) -> list[Batches]:
+        return [*super().tables(), (by_gap(scores, self.seed).to_arrow() for scores in self.by_pair)]
+
+
+def by_gap(scores: pl.LazyFrame, seed: int) -> pl.DataFrame:
+    """Substitutions pooled by target - source, without those that cannot change anything."""
+    cells = scores.filter(pl.col("modality").is_not_null(), ~IS_INERT)
+    return summarise_scores(
+        cells.with_columns(gap=pl.col("target") - pl.col("source")), ["control", "modality", "gap"], seed
+    )
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    cells: pl.DataFrame
+    title: str
+    score: str
+    lowest: float
+    xlabel: str = "Target state"
+
+    def looks(self) -> list[Look]:
+        return []
+
+    def draw(self, axes: Axes) -> None:
+        if self.cells.is_empty():
+            Curves([], self.title, self.xlabel, "Source state").draw(axes)
+            return
+        sources, row = np.unique(self.cells["source"].to_numpy(), return_inverse=True)
+        targets, column = np.unique(self.cells["target"].to_numpy(), return_inverse=True)
+        grid = np.full((len(sources), len(targets)), np.nan)
+        grid[row, column] = self.cells["mean"].to_numpy()
+        image = axes.imshow(
+            grid, "viridis", vmin=self.lowest, vmax=1, origin="lower", aspect="auto", interpolation="none"
+        )
+        for axis, states in ((axes.xaxis, targets), (axes.yaxis, sources)):
+            # Counted back from the last state, which the grid always has.
+            places = np.arange(len(states))[:: -int(np.ceil(len(states) / MOST_TICKS))]
+            axis.set_ticks(places, [str(state) for state in states[places]])
+        axes.set(title=self.title, xlabel=self.xlabel, ylabel="Source state")
+        axes.figure.colorbar(image, ax=axes, label=self.score, fraction=0.18, pad=0.04, ticks=[0, 0.5, 1])
+
+
+def sheet(substitution: pl.DataFrame, gaps: pl.DataFrame) -> Sheet:
+    pairs = [
+        (rows, rows.filter(metric=main_metric(rows), against="base").drop_nulls("mean"))
+        for rows in groups(substitution, "dataset", "model")
+    ]
+    lowest = min([0, *(mean for _, cells in pairs for mean in cells["mean"])])
+    blocks = []
+    for rows, cells in pairs:
+        score = METRICS[main_metric(rows)].label
+        panels: list[Panel] = [
+            Heatmap(cells.filter(modality=name), f"{MODALITIES[name].label} replaced", score, lowest)
+            for name in ("image", "text")
+        ]
+        curves = _gap_curves(of_pair(gaps, rows).filter(metric=main_metric(rows), against="base"))
+        panels.append(Curves(curves, "Against base, by gap", "Gap (target \N{MINUS SIGN} source)", score))
+        blocks.append(block(rows, [Row(panels, 1.6)]))
+    return Sheet(blocks)
+
+
+def _gap_curves(gaps: pl.DataFrame) -> list[Curve]:
+    # The other gaps reach only the last state, where text sets the first token alone: the curves would zigzag.
+    if shared := gaps.filter(modality="image")["gap"].to_list():
+        gaps = gaps.filter(pl.col("gap").is_in(shared))
+    own = gaps.filter(pl.col("control").is_null())
+    series = {MODALITIES[name]: own.filter(modality=name) for name in ("image", "text")}
+    series |= {look: gaps.filter(control=name) for name, look in CONTROL_LOOKS.items()}
+    return [Curve.of(look, rows.drop("control"), pl.col("gap")) for look, rows in series.items()]
+
+
+STAGE = Stage(
+    Substitution, Figure("substitution", sheet, ("substitution", "substitution_gaps"), CAPTION), SubstitutionTables
+)

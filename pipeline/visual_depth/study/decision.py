@@ -1,0 +1,67 @@
+"""The two jobs that lead from any settings' scores to an answer: one prices them, and one decides among them."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import polars as pl
+import pyarrow.parquet as pq
+
+from visual_depth.config import sections
+from visual_depth.core.ask import Setting
+from visual_depth.core.decide import promise_of
+from visual_depth.core.price import BUSY, price
+from visual_depth.files import fingerprint
+from visual_depth.scoring.metric import metric_files
+from visual_depth.stats.promise import Promise
+from visual_depth.store.parquet import Row
+from visual_depth.study.job import Job
+from visual_depth.study.reuse import Reusable
+from visual_depth.study.samples import subsets_of
+from visual_depth.study.study import Study
+
+PRICED_COLUMNS = {"sample", "form", "control", "setting", "trace", "new_tokens"}
+
+
+class Price(Reusable, sections.Cost):
+    """It runs alone, so that no other job disturbs its timing."""
+
+    cores = "all"
+
+    def priced(
+        self, settings: Sequence[Setting], untimed_cuts: Collection[int] = ()
+    ) -> tuple[list[Row], dict[str, Any]]:
+        """Base's row and the settings', and what their footer must say."""
+        draw = self.draw
+        vlm = self.load(draw[0])
+        prices = price(vlm, draw, self.asking, self._replies(), settings, self.timed_samples, untimed_cuts)
+        warnings = [f"{BUSY}. To time it again, delete this file"] * prices.disturbed
+        for warning in warnings:
+            self.say(f"warning: {warning}")
+        return [self.columns | row for row in prices.rows], self.made_by(vlm.identity) | {"warnings": warnings}
+
+    def _replies(self) -> Iterator[Row]:
+        for path in self.paths("generations"):
+            columns = PRICED_COLUMNS.intersection(self.footers[path].schema.names)
+            yield from pq.read_table(path, columns=list(columns)).to_pylist()
+
+
+class Decide(Job, sections.Recommendation):
+    fingerprinted = "the metric"
+    megabytes = 8000
+
+    seed: int
+    fingerprint: str | None = None
+
+    @classmethod
+    def on(cls, study: Study, **inputs: Sequence[str]) -> dict[str, Any]:
+        section = study.config.recommendation
+        own = {"seed": study.config.seed, "fingerprint": fingerprint(metric_files(section.metric))}
+        return section.model_dump() | own | {"inputs": inputs}
+
+    @property
+    def promise(self) -> Promise:
+        return promise_of(self)
+
+    def weighted(self, name: str, stage: str) -> pl.LazyFrame:
+        """The inputs of this name, which are the stage's scores."""
+        return subsets_of(self).weigh(self.scan(name, "scores")).with_columns(stage=pl.lit(stage))

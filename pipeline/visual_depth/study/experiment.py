@@ -1,0 +1,226 @@
+"""An experiment asks a model about a shard of samples, and its replies are then scored.
+
+They are separate jobs, so a new metric runs no model.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from visual_depth.config import sections
+from visual_depth.config.entries import Dataset
+from visual_depth.core.ask import Asked, Asking, Case, Outline, ask
+from visual_depth.core.score import doubts, score
+from visual_depth.data.sample import Sample
+from visual_depth.files import digest_of
+from visual_depth.names import BASE
+from visual_depth.requests import Adapter, key_of
+from visual_depth.scoring.benchmark import BenchmarkScores
+from visual_depth.store import parquet, replies
+from visual_depth.store.identity import Identity, weights_fingerprint
+from visual_depth.store.parquet import Footer, Row
+from visual_depth.store.replies import ReplyStore
+from visual_depth.study import layout
+from visual_depth.study.job import Job
+from visual_depth.study.layout import Outputs
+from visual_depth.study.model import OnModel
+from visual_depth.study.settings import layer_order
+from visual_depth.study.sources import StudyDataset
+from visual_depth.study.study import Pair, Study
+
+ROWS_SCORED_AT_ONCE = 50_000
+
+
+class Shard(OnModel):
+    """A job that runs the model on part of the draw."""
+
+    samples: tuple[int, int]
+    """The first sample's place in the draw, and the place after the last."""
+
+    @classmethod
+    def count(cls, dataset: StudyDataset) -> int:
+        """How many samples all the shards take."""
+        return dataset.count(cls.stage)
+
+    @classmethod
+    def places(cls, study: Study, pair: Pair) -> list[tuple[int, int]]:
+        count, size = cls.count(study.datasets[pair.dataset]), study.config.shard_size
+        return [(start, min(start + size, count)) for start in range(0, count, size)]
+
+    @classmethod
+    def files(cls, study: Study, pair: Pair, outputs: Outputs | None = None) -> list[str]:
+        """One for each shard; by default, its generations."""
+        shards = range(len(cls.places(study, pair)))
+        return [layout.path(outputs or layout.generations(cls.rule), **pair._asdict(), shard=each) for each in shards]
+
+    @classmethod
+    def plan(cls, study: Study, model: str, dataset: str, shard: str) -> dict[str, Any]:
+        pair = Pair(model, dataset)
+        own = cls.settings_for(study, pair) | {"samples": cls.places(study, pair)[int(shard)]}
+        return cls.on(study, pair, **cls.inputs_for(study, pair)) | own
+
+    @classmethod
+    def settings_for(cls, study: Study, pair: Pair) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def inputs_for(cls, study: Study, pair: Pair) -> dict[str, list[str]]:
+        """Besides the model and the samples."""
+        return {}
+
+    @property
+    def indices(self) -> range:
+        return self.indices_in(self.draw)
+
+    def indices_in(self, draw: Sequence[Sample]) -> range:
+        # A Hub dataset may hold fewer samples than the config allows for, which leaves shards empty.
+        return range(len(draw))[slice(*self.samples)]
+
+
+class Experiment(Shard):
+    """A subclass lists the `requests` that it makes of each sample."""
+
+    max_new_tokens: int
+
+    def requests(self, case: Case) -> Iterator[Asked]:
+        raise NotImplementedError
+
+    @classmethod
+    def plan(cls, study: Study, model: str, dataset: str, shard: str) -> dict[str, Any]:
+        return {"max_new_tokens": study.datasets[dataset].max_new_tokens} | super().plan(study, model, dataset, shard)
+
+    @property
+    def asking(self) -> Asking:
+        return replace(super().asking, max_new_tokens=self.max_new_tokens)
+
+    @property
+    def outline(self) -> Outline:
+        layers = pq.read_table(self.input("models"), columns=["layers"])["layers"][0].as_py()
+        return Outline(
+            layers, dict(map(stored_adapter, self.paths("adapters"))), layer_order(self.paths("calibration"))
+        )
+
+    def asked(self, draw: Sequence[Sample], model: Outline) -> Iterator[Iterator[Asked]]:
+        """For each of its samples."""
+        asking = self.asking
+        return (self.requests(Case(draw, index, asking, model)) for index in self.indices_in(draw))
+
+    def keys(self, draw: Sequence[Sample], model: Outline) -> list[str]:
+        """One for each generation, so equal requests repeat theirs."""
+        return [key_of(each.request) for asked in self.asked(draw, model) for each in asked]
+
+    @property
+    def reply_folder(self) -> Path:
+        return self.root / replies.FOLDER / self.model / self.dataset
+
+    def store(self, weights: Identity) -> ReplyStore:
+        """Of these weights, loaded as the config says."""
+        return ReplyStore(self.reply_folder, {**weights, **self.loading.model_dump()})
+
+    def needs_model(self) -> bool:
+        if not self.reply_folder.is_dir():
+            return True
+        keys = set(self.keys(self.draw, self.outline))
+        return keys != self.store(self.weights).held(keys)[1]
+
+    def run(self) -> None:
+        draw, outline, weights, backend = self.draw, self.outline, self.weights, None
+        keys = set(self.keys(draw, outline))
+        identity, stored = self.store(weights).held(keys)
+        if keys - stored:
+            backend = self.load(draw[self.samples[0]])
+            identity = backend.identity
+        identity = {**(identity or self.loading.model_dump()), **weights}
+        provenance = self.provenance(**self.made_by(identity if keys else weights))
+        store = ReplyStore(self.reply_folder, identity, provenance)
+        new = len(keys - store.held(keys)[1]) if backend else 0
+        self.say(f"{len(keys) - new:,} replies stored, {new:,} new")
+        answered = ask(backend, self.asked(draw, outline), store, self.counter(new, "replies"))
+        rows = ([self.columns | row for row in of_sample] for of_sample in answered)
+        parquet.write(self.output(), "generations", rows, provenance)
+
+
+def stored_adapter(loss_curve: Path) -> tuple[str, Adapter]:
+    """The adapter that this file vouches for, after its name."""
+    provenance = parquet.read_footer(loss_curve).provenance
+    settings = provenance["settings"]
+    digest = digest_of([provenance["attachments"]["adapter_model.safetensors"], settings["alpha"]])
+    return loss_curve.parent.name, Adapter(loss_curve.parent, digest)
+
+
+class Score(Job, sections.Scoring):
+    rule = "score"
+    version = 2
+    fingerprinted = "the embedder"
+    cores = "a share"
+    minutes = 240
+
+    fingerprint: str | None = None
+
+    @classmethod
+    def plan(
+        cls, study: Study, experiments: Mapping[str, type[Experiment]], stage: str, model: str, dataset: str
+    ) -> dict[str, Any]:
+        section, inputs = study.config.scoring, {"generations": experiments[stage].files(study, Pair(model, dataset))}
+        if study.datasets[dataset].entry.format == "lmms-eval":
+            inputs["samples"] = [layout.path(layout.SAMPLES, dataset=dataset, split="evaluation")]
+        return {**section.model_dump(), "fingerprint": weights_fingerprint(section.embedder), "inputs": inputs}
+
+    def run(self) -> None:
+        shards = self.paths("generations")
+        columns, is_base = ["sample", "form", "text", "truth"], pc.field("control") == BASE
+        bases = [row for shard in shards for row in pq.read_table(shard, columns=columns, filters=is_base).to_pylist()]
+        warnings, lengths = (
+            list(doubts(bases, self.embedder)),
+            lengths_of({each: self.footers[each] for each in shards}),
+        )
+        for news in filter(None, [*(f"warning: {warning}" for warning in warnings), lengths]):
+            self.say(news)
+        templated = any(self.footers[shard].provenance["settings"].get("template") for shard in shards)
+        batches = (rows for shard in self.counted(shards, "shards") for rows in _batches(shard))
+        scores = score(batches, bases, self.embedder, self._benchmark(shards), templated)
+        self.write(self.output(), "scores", scores, warnings=warnings, lengths=lengths)
+
+    def _benchmark(self, shards: list[Path]) -> BenchmarkScores | None:
+        """Only a benchmark's job is given the samples."""
+        for path in self.paths("samples"):
+            entry = Dataset(**self.footers[path].provenance["settings"]["entry"])
+            return BenchmarkScores(entry.benchmark_name, path, shards)
+        return None
+
+
+def _batches(shard: Path) -> Iterator[list[Row]]:
+    """Row groups hold whole samples, so each row finds its base in the same batch."""
+    rows: list[Row] = []
+    for group in parquet.row_groups(shard):
+        rows += group.to_pylist()
+        if len(rows) > ROWS_SCORED_AT_ONCE:
+            yield rows
+            rows = []
+    yield rows
+
+
+def lengths_of(shards: Mapping[Path, Footer]) -> str | None:
+    """In words: the range of a sample's image tokens, and how many replies were stopped before they had ended."""
+    image_tokens, counts, limit = set[int](), Counter[tuple[str, bool]](), None
+    for path, footer in shards.items():
+        limit = footer.provenance["settings"].get("max_new_tokens")
+        for row in pq.read_table(path, columns=["control", "form", "image_tokens", "token_ids"]).to_pylist():
+            image_tokens.add(row["image_tokens"])
+            if limit and row["form"] not in ("letter", "chain") and row["control"] in (None, "base"):
+                counts[row["control"] or "other", len(row["token_ids"]) >= limit] += 1
+    if not image_tokens - {None}:
+        return None
+    least, most = min(image_tokens), max(image_tokens)
+    words = f"{least:,}{f' to {most:,}' * (most > least)} image tokens a sample"
+    if counts:
+        base, other = (
+            f"{counts[kind, True]:,} of {counts[kind, True] + counts[kind, False]:,}" for kind in ("base", "other")
+        )
+        words += f"; {base} replies of base and {other} others reached max_new_tokens ({limit})"
+    return words

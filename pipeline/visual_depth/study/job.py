@@ -1,0 +1,208 @@
+"""A job: its settings, its named inputs, and outputs that record both. A rule: the files that a kind of job makes."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self, TypeVar
+
+import polars as pl
+import pyarrow as pa
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from tqdm import tqdm
+
+from visual_depth.files import file_digest, remove_drafts
+from visual_depth.store import parquet
+from visual_depth.store.schemas import SCHEMAS
+from visual_depth.study.layout import Outputs
+from visual_depth.study.study import Study
+
+Item = TypeVar("Item")
+Cores = Literal["one", "a share", "all"]
+Paths = Mapping[str, Sequence[str]]
+RECORDED_PACKAGES = (
+    "visual-depth",
+    "torch",
+    "transformers",
+    "peft",
+    "sentence-transformers",
+    "pillow",
+    "numpy",
+    "pyarrow",
+    "polars",
+)
+SECONDS_BETWEEN_COUNTS = 5
+COUNT = "done {n}/{total} {unit}, {elapsed} gone, {remaining} left"
+
+
+class Job(BaseModel):
+    """A subclass's fields are its settings: the slice of the config that its results depend on, and nothing else.
+
+    They are stored in each output's footer and compared after parsing, so a field that is added later needs a default.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    rule: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Raise it when the job's results change: what it made, and all that follows, is rebuilt."""
+    fingerprinted: ClassVar[str] = ""
+    """What its `fingerprint` is of, in a message."""
+    megabytes: ClassVar[int] = 4000
+    minutes: ClassVar[int] = 60
+    cores: ClassVar[Cores] = "one"
+    priority: ClassVar[int] = 0
+
+    # Excluded fields are no settings: they change no result, so they rerun nothing.
+    root: Path = Field(default=Path(), exclude=True)
+    """The results folder, under which the inputs and outputs lie."""
+    inputs: Paths = Field(default={}, exclude=True)
+    outputs: Mapping[str, str] = Field(default={}, exclude=True)
+
+    @classmethod
+    def plan(cls, study: Study, *args: Any, **wildcards: Any) -> dict[str, Any]:
+        """The `inputs` and the settings of the job that makes the outputs with these wildcards."""
+        raise NotImplementedError
+
+    def run(self) -> None:
+        raise NotImplementedError
+
+    def make(self) -> None:
+        for name in self.outputs:
+            remove_drafts(self.output(name))
+        self.footers  # noqa: B018 - verifies the inputs before any work is done
+        self.run()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    @classmethod
+    def stored(cls, provenance: Mapping[str, Any], **files: Any) -> Self | None:
+        """The job that wrote this footer, or None if it does not hold settings of this kind."""
+        given = {key: value for key, value in provenance["settings"].items() if key in cls.model_fields}
+        try:
+            return cls(**given, **files)
+        except ValidationError:
+            return None
+
+    def but(self, **changes: Any) -> Self:
+        return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
+
+    def paths(self, name: str) -> list[Path]:
+        return [self.root / path for path in self.inputs.get(name, ())]
+
+    def input(self, name: str) -> Path:
+        (path,) = self.paths(name)
+        return path
+
+    def output(self, name: str | None = None) -> Path:
+        """By default, the first."""
+        return self.root / self.outputs[name or next(iter(self.outputs))]
+
+    @property
+    def all_inputs(self) -> list[str]:
+        return list(dict.fromkeys(path for paths in self.inputs.values() for path in paths))
+
+    def scan(self, name: str, kind: str) -> pl.LazyFrame:
+        """Those inputs as one frame, which is empty if there are none."""
+        paths = self.paths(name)
+        return pl.scan_parquet(paths, glob=False) if paths else pl.LazyFrame(SCHEMAS[kind].empty_table())
+
+    def read(self, name: str, kind: str) -> pl.DataFrame:
+        return self.scan(name, kind).collect()
+
+    @cached_property
+    def footers(self) -> dict[Path, parquet.Footer]:
+        """Of the inputs, each checked against its checksum."""
+        return {self.root / path: parquet.verified(self.root / path) for path in self.all_inputs}
+
+    def provenance(self, **more: Any) -> dict[str, Any]:
+        """This job's settings and inputs, with the models and data that its inputs came from."""
+        models: dict[str, Any] = {}
+        datasets: dict[str, Any] = {}
+        for footer in self.footers.values():
+            for name, model in footer.provenance["models"].items():
+                models[name] = models.get(name, {}) | model
+            datasets |= footer.provenance["datasets"]
+        return {
+            "stage": self.rule,
+            "stage_version": self.version,
+            "settings": self.settings,
+            "seed": self.settings.get("seed"),
+            "models": models,
+            "datasets": datasets,
+            "inputs": {path: self.footers[self.root / path].checksum for path in self.all_inputs},
+            "packages": _package_versions(),
+            **more,
+        }
+
+    def write(self, path: Path, kind: str, batches: Iterable[list[parquet.Row] | pa.Table], **more: Any) -> None:
+        parquet.write(path, kind, batches, self.provenance(**more))
+
+    def write_receipt(self, **more: Any) -> None:
+        """Vouches for the other outputs, which have no footer of their own, such as a figure's."""
+        receipt = self.output("receipt")
+        files = [self.output(name) for name in self.outputs if name != "receipt"]
+        attachments = {os.path.relpath(file, receipt.parent): file_digest(file) for file in files}
+        rows = [{"file": file.relative_to(self.root).as_posix()} for file in files]
+        self.write(receipt, "receipt", [rows], attachments=attachments, **more)
+
+    def say(self, news: str, level: int = logging.INFO) -> None:
+        logging.getLogger(__name__).log(level, "  %s: %s", self.output().relative_to(self.root).with_suffix(""), news)
+
+    def counter(self, total: int, unit: str) -> Callable[[int], None]:
+        """Takes the amounts of work done. Their sum goes to the job's log alone, where the run's one bar reads it."""
+        start = shown = time.monotonic()
+        done = 0
+
+        def advance(count: int) -> None:
+            nonlocal done, shown
+            done, now = done + count, time.monotonic()
+            if now - shown >= SECONDS_BETWEEN_COUNTS:
+                shown = now
+                self.say(tqdm.format_meter(done, total, now - start, unit=unit, bar_format=COUNT), logging.DEBUG)
+
+        return advance
+
+    def counted(self, items: Sequence[Item], unit: str) -> Iterator[Item]:
+        advance = self.counter(len(items), unit)
+        for item in items:
+            yield item
+            advance(1)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """As the Snakefile states it."""
+
+    name: str
+    job: type[Job]
+    outputs: Outputs
+    """By name, with wildcards. The first stands for the job."""
+    given: tuple[Any, ...] = ()
+    """What the job's `plan` takes before the wildcards."""
+    local: bool = False
+    """Whether it is too small to send to a cluster."""
+
+    @classmethod
+    def of(cls, job: type[Job], outputs: Outputs, local: bool = False) -> Self:
+        return cls(job.rule, job, outputs, local=local)
+
+    def job_for(self, study: Study, root: Path, wildcards: Mapping[str, str]) -> Job:
+        outputs = {name: path.format(**wildcards) for name, path in self.outputs.items()}
+        return self.job(**self.job.plan(study, *self.given, **wildcards), root=root, outputs=outputs)
+
+
+@cache
+def _package_versions() -> dict[str, str]:
+    versions = {}
+    for package in RECORDED_PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions

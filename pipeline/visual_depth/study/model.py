@@ -1,0 +1,203 @@
+"""A study's model: pinned once, loaded once by each process, checked against stock, with its image features on disk."""
+
+import gc
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from visual_depth.config.sections import Section
+from visual_depth.core.ask import Asking
+from visual_depth.data.prompts import Wording
+from visual_depth.data.sample import Sample
+from visual_depth.errors import InputError
+from visual_depth.families.checkpoint import local_folder, locate, read_config
+from visual_depth.files import digest_of
+from visual_depth.names import Split, Task
+from visual_depth.store import parquet
+from visual_depth.store.identity import Identity, pinned
+from visual_depth.store.parquet import Row
+from visual_depth.study import layout
+from visual_depth.study.job import Cores, Job
+from visual_depth.study.samples import StoredSamples
+from visual_depth.study.study import Pair, Study
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from visual_depth.backends.engine.vlm import VLM
+
+_held: dict[str, "VLM"] = {}
+
+
+class Pin(Job):
+    """Downloads a model, and pins the revision that every later job loads."""
+
+    rule = "model"
+    fingerprinted = "the weights"
+    megabytes = 1000
+
+    model: str
+    source: str
+    revision: str | None = None
+    layers: int
+    fingerprint: str | None = None
+
+    @classmethod
+    def plan(cls, study: Study, model: str) -> dict[str, Any]:
+        own = study.models[model]
+        origin = own.entry.model_dump(include={"source", "revision"})
+        return {"model": model, **origin, "layers": own.layers, "fingerprint": own.fingerprint}
+
+    def run(self) -> None:
+        weights = pinned(self.source, self.revision)
+        folder = locate(self.source, weights["revision"], weights.get("base_revision")).weights
+        row = {"model": self.model, **weights, "family": read_config(str(folder), None)["model_type"]}
+        self.write(self.output(), "model", [[row | {"layers": self.layers}]], models={self.model: weights})
+
+
+class OnPair(Job):
+    """A job on one model's results for one dataset."""
+
+    cores: ClassVar[Cores] = "a share"
+
+    model: str
+    dataset: str
+    task: Task
+    seed: int
+
+    @classmethod
+    def on(cls, study: Study, pair: Pair) -> dict[str, Any]:
+        return {**pair._asdict(), "task": study.datasets[pair.dataset].survey.task, "seed": study.config.seed}
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return {"model": self.model, "dataset": self.dataset, "task": self.task}
+
+
+class Loading(Section):
+    dtype: str
+    device: str
+    processor: dict[str, Any]
+    quantization: str | None = None
+
+
+class OnModel(OnPair):
+    """A job that may load the model."""
+
+    stage: ClassVar[str]
+    """Under which a plan lists it."""
+    split: ClassVar[Split] = "evaluation"
+
+    loading: Loading
+    prompt: str | None = None
+    template: str | None = None
+    system: str | None = None
+    folder: str | None = Field(default=None, exclude=True)
+    """Where a local model is today."""
+    budget_mb: int = Field(default=0, exclude=True)
+
+    @classmethod
+    def on(cls, study: Study, pair: Pair, **inputs: Sequence[str]) -> dict[str, Any]:
+        entry = study.models[pair.model].entry
+        card = layout.path(layout.MODEL, model=pair.model)
+        samples = layout.path(layout.SAMPLES, dataset=pair.dataset, split=cls.split)
+        return super().on(study, pair) | {
+            **vars(study.datasets[pair.dataset].wording),
+            "loading": entry.model_dump(include=set(Loading.model_fields)),
+            "folder": (folder := local_folder(entry.source)) and str(folder.resolve()),
+            "inputs": {"models": [card], "samples": [samples], **inputs},
+        }
+
+    @property
+    def asking(self) -> Asking:
+        return Asking(self.dataset, self.task, Wording(self.prompt, self.template, self.system))
+
+    @property
+    def draw(self) -> StoredSamples:
+        return StoredSamples(self.input("samples"))
+
+    @property
+    def weights(self) -> Identity:
+        """As they were pinned."""
+        return parquet.read_footer(self.input("models")).provenance["models"][self.model]
+
+    def needs_model(self) -> bool:
+        """False if all that it will ask for is stored."""
+        return True
+
+    def load(self, first: Sample) -> "VLM":
+        weights = self.weights
+        origin = {key: weights.get(key) for key in ("revision", "base_revision")} | {"source": self.source}
+        vlm = _held_model(weights, **origin, memory_gb=self.budget_mb / 1024, **self.loading.model_dump())
+        vlm.identity = {**weights, **vlm.loaded_as, "signature": vlm.signature}
+        if unused := vlm.model.unused_weights:
+            vlm.identity = {**vlm.identity, "unused_weights": unused}
+            self.say(f"{len(unused):,} weights of '{self.model}' are unused, such as {unused[0]}")
+        shared = _SharedByJobs(self, vlm)
+        vlm.encoder.vision_cache = shared.vision_features
+        shared.self_check(first)
+        return vlm
+
+    @property
+    def source(self) -> str:
+        return self.folder or self.weights["source"]
+
+    def made_by(self, identity: Identity) -> dict[str, Any]:
+        """What its outputs' provenance says of the model."""
+        return {"models": {self.model: identity}, "engine_version": parquet.CACHE_VERSIONS["replies"]}
+
+
+def _held_model(weights: Identity, **loading: Any) -> "VLM":
+    """A process keeps its last model for the next job."""
+    from visual_depth.backends.engine.loading import load_model
+
+    key = json.dumps([weights, loading], sort_keys=True)
+    if key not in _held:
+        drop_model()
+        _held[key] = load_model(**loading)
+    return _held[key]
+
+
+def drop_model() -> None:
+    if _held:
+        _held.clear()
+        gc.collect()
+
+
+class _SharedByJobs:
+    """What every job would compute alike that runs this model with these packages."""
+
+    def __init__(self, job: OnModel, vlm: "VLM") -> None:
+        self._job, self._vlm, self._provenance = job, vlm, job.provenance(**job.made_by(vlm.identity))
+        packages = self._provenance["packages"]
+        self._made_with = [{**job.weights, **vlm.loaded_as}, packages["torch"], packages["transformers"]]
+
+    def vision_features(self, key: str, compute: Callable[[], "Tensor"]) -> "Tensor":
+        import torch
+
+        levels = self._cached("vision", key, lambda: [parquet.as_row(level) for level in compute()])
+        return torch.from_numpy(np.stack([parquet.as_array(level) for level in levels]))
+
+    def self_check(self, sample: Sample) -> None:
+        """Once per model and dataset, since each dataset brings image shapes of its own."""
+        from visual_depth.backends.engine.self_check import TOLERANCES, check
+
+        def checked() -> list[Row]:
+            largest = check(self._vlm, self._job.asking.plain_turn(sample), f"model '{self._job.model}'")
+            return [{"sample": sample.id, "difference": largest.size, "tolerance": TOLERANCES[self._vlm.model.dtype]}]
+
+        self._cached("self_check", self._job.dataset, checked)
+
+    def _cached(self, kind: str, key: str, compute: Callable[[], list[Row]]) -> list[Row]:
+        name = digest_of([*self._made_with, parquet.CACHE_VERSIONS[kind], key])
+        path = self._job.root / "cache" / kind / self._job.model / f"{name}.parquet"
+        with suppress(InputError):  # Absent or damaged, it is made again.
+            parquet.verified(path)
+            return next(parquet.row_groups(path)).to_pylist()
+        rows = compute()
+        parquet.write(path, kind, [rows], self._provenance | parquet.of_cache(kind))
+        return rows

@@ -1,0 +1,104 @@
+"""A dataset's drawn samples, stored with their images so that later jobs never read the source."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from visual_depth.config.entries import Dataset
+from visual_depth.data.prompts import forms_of, prompt_for
+from visual_depth.data.sample import Sample
+from visual_depth.data.sources import read_samples, subset_sizes
+from visual_depth.files import digest_of
+from visual_depth.names import Split, Task
+from visual_depth.stats.totals import Benchmark
+from visual_depth.stats.weights import Subsets
+from visual_depth.store import parquet
+from visual_depth.store.parquet import Row
+from visual_depth.study import layout
+from visual_depth.study.job import Job
+from visual_depth.study.study import Study
+
+# The keys of a dataset that change neither its draw nor what is stored with it.
+NOT_OF_THE_DRAW = {"stage_limits", "max_new_tokens", "stages"}
+
+
+class Samples(Job):
+    rule = "samples"
+    fingerprinted = "the data"
+
+    entry: Dataset
+    split: Split
+    task: Task
+    seed: int
+    fingerprint: str | None = None
+
+    @classmethod
+    def plan(cls, study: Study, dataset: str, split: Split) -> dict[str, Any]:
+        source = study.datasets[dataset]
+        # Only an evaluation that takes all that training leaves depends on how much training takes.
+        left_out = NOT_OF_THE_DRAW | ({"train_limit"} if split == "evaluation" and source.entry.limit else set())
+        return {
+            "entry": Dataset(**source.entry.model_dump(exclude=left_out)),
+            "split": split,
+            "task": source.survey.task,
+            "seed": study.config.seed,
+            "fingerprint": source.fingerprints[split],
+        }
+
+    def drawn(self) -> Iterator[Sample]:
+        return read_samples(self.entry, self.seed, self.split)
+
+    def run(self) -> None:
+        dataset = self.entry
+        origin = {"format": dataset.format, "source": dataset.source, "fingerprint": digest_of(self.model_dump())}
+        facts: dict[str, Any] = {"datasets": {f"{dataset.name} (training)": origin}}
+        if self.split == "evaluation":
+            facts = {"datasets": {dataset.name: origin}, "subset_sizes": subset_sizes(dataset, self.seed)}
+        self.write(self.output(), "samples", ([self._row(sample)] for sample in self.drawn()), **facts)
+
+    def _row(self, sample: Sample) -> Row:
+        prompt = prompt_for(sample, forms_of(sample, self.task)[0], self.entry.prompt, self.entry.template)
+        return {**vars(sample), "sample": sample.id, "image": sample.image_key, "prompt": prompt}
+
+
+class StoredSamples(Sequence[Sample]):
+    """A samples file, which has a row group for each sample."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = pq.ParquetFile(path)
+
+    def __len__(self) -> int:
+        return self._file.num_row_groups
+
+    def __getitem__(self, index: Any) -> Any:
+        (row,) = self._file.read_row_group(range(len(self))[index], use_threads=False).to_pylist()
+        images, choices, truth = (tuple(row[column]) for column in ("images", "choices", "truth"))
+        return Sample(row["sample"], images, row["question"], choices, truth, row["subset"])
+
+
+def subsets_of(job: Job) -> Subsets:
+    """Those behind a job's scores, from the samples files that the scores were made from."""
+    of_sample, sizes = {}, {}
+    for name in sorted(job.provenance()["datasets"]):
+        if not name.endswith(" (training)"):
+            facts, subsets = _evaluated(job, name)
+            if len(facts["subset_sizes"]) > 1:
+                of_sample[name], sizes[name] = subsets, facts["subset_sizes"]
+    return Subsets(of_sample, sizes)
+
+
+def benchmark_of(job: Job, dataset: str) -> Benchmark | None:
+    facts, subsets = _evaluated(job, dataset)
+    if facts["settings"]["task"] != "benchmark":
+        return None
+    entry = Dataset(**facts["settings"]["entry"])
+    return Benchmark(entry.benchmark_name, subsets, () if entry.subsets else list(facts["subset_sizes"]))
+
+
+def _evaluated(job: Job, dataset: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """The provenance of its samples, and each one's subset."""
+    path = job.root / layout.path(layout.SAMPLES, dataset=dataset, split="evaluation")
+    facts, drawn = parquet.verified(path).provenance, pq.read_table(path, columns=["sample", "subset"]).to_pydict()
+    return facts, dict(zip(drawn["sample"], drawn["subset"], strict=True))

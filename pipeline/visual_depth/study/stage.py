@@ -1,0 +1,187 @@
+"""A stage of a study: who takes part in it, the job that runs the model, its tables and its figure."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+from pydantic import Field
+
+from visual_depth.errors import InputError
+from visual_depth.figures.sheet import Sheet
+from visual_depth.stats import summaries
+from visual_depth.stats.summaries import IS_VARIANT
+from visual_depth.stats.totals import summarise_totals
+from visual_depth.store import parquet
+from visual_depth.store.parquet import Row
+from visual_depth.store.schemas import SCHEMAS, VARIANT_KEYS
+from visual_depth.study import layout
+from visual_depth.study.experiment import Experiment, Shard
+from visual_depth.study.job import Job, Rule
+from visual_depth.study.layout import table_path
+from visual_depth.study.samples import benchmark_of, subsets_of
+from visual_depth.study.study import Pair, Study
+
+Batches = Iterable[pa.Table | list[Row]]
+
+
+def all_rows(job: Job) -> Iterator[pa.Table]:
+    return (group for path in job.paths("results") for group in parquet.row_groups(path))
+
+
+class Tables(Job):
+    """Gathers every model's and dataset's scores for one stage. A subclass may sum them up in more ways."""
+
+    rule = "tables"
+    version = 2
+    megabytes = 8000
+
+    stage: str
+    seed: int
+    tolerance: float | None = None
+
+    @classmethod
+    def names(cls, stage: str) -> list[str]:
+        """The summary, the samples and the controls, and then a subclass's own."""
+        return [stage, f"{stage}_samples", f"controls/{stage}"]
+
+    @classmethod
+    def plan(cls, study: Study, stage: "Stage") -> dict[str, Any]:
+        stage.check_runs(study)
+        return {"stage": stage.name, "seed": study.config.seed, "inputs": {"results": stage.scores(study)}}
+
+    def run(self) -> None:
+        for name, batches in zip(self.names(self.stage), self.tables(), strict=True):
+            # A table's kind is the first part of its name.
+            self.write(self.root / table_path(name), name.partition("/")[0], batches)
+
+    def tables(self) -> list[Batches]:
+        """In the order of their `names`."""
+        controls = self.summary.filter(~IS_VARIANT).with_columns(stage=pl.lit(self.stage))
+        controls = pl.concat([pl.DataFrame(SCHEMAS["controls"].empty_table()), controls], how="diagonal_relaxed")
+        samples = (rows.filter(rows["control"].is_null()) for rows in all_rows(self))
+        return [[self.variants().to_arrow()], samples, [controls.to_arrow()]]
+
+    def variants(self) -> pl.DataFrame:
+        return self.summary.filter(IS_VARIANT)
+
+    @cached_property
+    def by_pair(self) -> list[pl.LazyFrame]:
+        subsets = subsets_of(self)
+        return [subsets.weigh(pl.scan_parquet(path, glob=False)) for path in self.paths("results")]
+
+    @cached_property
+    def summary(self) -> pl.DataFrame:
+        """Of the variants and the controls."""
+        keys, parts = ["control", *VARIANT_KEYS[self.stage]], []
+        for path, scores in zip(self.paths("results"), self.by_pair, strict=True):
+            means = self.means(scores, keys)
+            totals = summarise_totals(scores, keys, self.seed, benchmark_of(self, path.stem))
+            parts += [means, totals, summaries.chance(scores, means, self.seed)]
+        return pl.concat(parts, how="diagonal")
+
+    def means(self, scores: pl.LazyFrame, keys: list[str]) -> pl.DataFrame:
+        return summaries.summarise_scores(scores, keys, self.seed)
+
+
+class Gather(Job):
+    """One table with all the rows of some files."""
+
+    rule, version = Tables.rule, Tables.version
+    megabytes = 1000
+
+    seed: int
+
+    @classmethod
+    def plan(cls, study: Study, files: Callable[[Study], list[str]]) -> dict[str, Any]:
+        return {"seed": study.config.seed, "inputs": {"results": files(study)}}
+
+    def run(self) -> None:
+        self.write(self.output(), self.output().stem, all_rows(self))
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    sheet: Callable[..., Sheet]
+    tables: tuple[str, ...]
+    """What `sheet` takes, in order."""
+    caption: str
+    """How to read it."""
+    optional: Mapping[str, "Stage"] = field(default_factory=dict)
+    """The tables that it is drawn without where their stage does not run."""
+
+
+class Draw(Job):
+    rule = "figure"
+    version = 2
+    megabytes = 2000
+
+    name: str
+    figure: Any = Field(default=None, exclude=True)
+
+    @classmethod
+    def plan(cls, study: Study, figure: Figure) -> dict[str, Any]:
+        present = [name for name in figure.tables if name not in figure.optional or figure.optional[name].pairs(study)]
+        inputs = {key: [path] for key, path in layout.tables(*present).items()}
+        return {"name": figure.name, "figure": figure, "inputs": inputs}
+
+    def run(self) -> None:
+        from visual_depth.figures.render import save  # Only this needs matplotlib's backends and fonts.
+
+        tables = [self.read(layout.key_of_table(name), name.partition("/")[0]) for name in self.figure.tables]
+        warning = save(self.figure.sheet(*tables), [self.output("png"), self.output("pdf")]).warning
+        if warning:
+            self.say(f"warning: {warning}")
+        self.write_receipt(warnings=[warning] if warning else [])
+
+
+def suits_all(study: Study, pair: Pair) -> str | None:
+    return None
+
+
+@dataclass(frozen=True)
+class Stage:
+    job: type[Shard]
+    figure: Figure
+    tables: type[Tables] = Tables
+    unsuited: Callable[[Study, Pair], str | None] = suits_all
+    """Why a model and a dataset cannot take part, if they cannot."""
+    more_rules: tuple[Rule, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.job.stage
+
+    @property
+    def rules(self) -> list[Rule]:
+        name, figure = self.name, self.figure
+        asks = [Rule.of(self.job, layout.generations(name))] if issubclass(self.job, Experiment) else []
+        tables = Rule(f"tables_{name}", self.tables, layout.tables(*self.tables.names(name)), (self,))
+        drawn = Rule(f"fig_{figure.name}", Draw, layout.figure(figure.name), (figure,), local=True)
+        return [*asks, *self.more_rules, tables, drawn]
+
+    def takes_part(self, study: Study, pair: Pair) -> bool:
+        return study.is_chosen(pair, self.name) and not self.unsuited(study, pair)
+
+    def pairs(self, study: Study) -> list[Pair]:
+        return [pair for pair in study.pairs if self.takes_part(study, pair)]
+
+    def check_runs(self, study: Study) -> None:
+        if not self.pairs(study):
+            reasons = {self.unsuited(study, pair) or "see `stages`" for pair in study.pairs}
+            raise InputError(f"no model and dataset take part in {self.name}: {'; '.join(sorted(reasons))}")
+
+    def scores(self, study: Study) -> list[str]:
+        return [layout.path(layout.SCORES, stage=self.name, **pair._asdict()) for pair in self.pairs(study)]
+
+    def table_inputs(self, study: Study, *names: str) -> dict[str, list[str]]:
+        """These tables of its own, or none if it does not run."""
+        return {name: [table_path(name)] for name in names if self.pairs(study)}
+
+
+def pairs_in(study: Study, *stages: Stage) -> list[Pair]:
+    """Those that take part in any of them."""
+    return [pair for pair in study.pairs if any(stage.takes_part(study, pair) for stage in stages)]

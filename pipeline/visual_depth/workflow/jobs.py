@@ -1,0 +1,99 @@
+"""Every rule, and the job that makes each file of a study.
+
+The Snakefile, `plan`, `clean` and `audit --config` all ask here, so they cannot disagree.
+"""
+
+import re
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from visual_depth.errors import InputError
+from visual_depth.paper import recommendation
+from visual_depth.paper.claims import table as claims
+from visual_depth.paper.stages import SCORED, STAGES, stages_of
+from visual_depth.report import page
+from visual_depth.study import layout, training
+from visual_depth.study.experiment import Score
+from visual_depth.study.job import Job, Rule
+from visual_depth.study.layout import table_path
+from visual_depth.study.model import Pin
+from visual_depth.study.samples import Samples
+from visual_depth.study.stage import Gather
+from visual_depth.study.study import Study
+
+Kind = TypeVar("Kind", bound=Job)
+WILDCARDS = {
+    "model": "[^/]+",
+    "dataset": "[^/]+",
+    "adapter": "[^/]+",
+    "stage": "|".join(SCORED),
+    "split": "evaluation|training",
+    "shard": r"\d+",
+}
+
+
+def _controls(study: Study) -> list[str]:
+    return [table_path(f"controls/{stage.name}") for stage in stages_of(study) if stage.name in SCORED]
+
+
+RULES = (
+    Rule.of(Pin, layout.MODEL, local=True),
+    Rule.of(Samples, layout.SAMPLES),
+    *training.RULES,
+    *(rule for stage in STAGES for rule in stage.rules),
+    Rule(Score.rule, Score, layout.SCORES, ({name: stage.job for name, stage in SCORED.items()},)),
+    Rule("table_of_controls", Gather, layout.tables("controls"), (_controls,), local=True),
+    recommendation.RULE,
+    claims.RULE,
+    page.RULE,
+)
+# By the name that their footers give.
+JOB_TYPES = {rule.job.rule: rule.job for rule in RULES}
+
+
+@cache
+def _pattern(output: str) -> re.Pattern[str]:
+    return re.compile(re.sub(r"\\\{(\w+)\\\}", lambda name: f"(?P<{name[1]}>{WILDCARDS[name[1]]})", re.escape(output)))
+
+
+class Jobs:
+    def __init__(self, study: Study, root: Path | None = None) -> None:
+        self.study = study
+        self.root = root or Path(study.config.results).expanduser()
+        self._known: dict[str, Any] = {}
+
+    def making(self, path: str) -> Any:
+        """The job of a `path` under the results folder."""
+        if path not in self._known:
+            found = ((rule, _pattern(output).fullmatch(path)) for rule in RULES for output in rule.outputs.values())
+            try:
+                rule, wildcards = next((rule, match.groupdict()) for rule, match in found if match)
+                job = rule.job_for(self.study, self.root, wildcards)
+            except (KeyError, IndexError, StopIteration):
+                raise InputError(f"{self.root / path} is no file of this study: see its models and datasets") from None
+            self._known |= dict.fromkeys([path, *job.outputs.values()], job)
+        return self._known[path]
+
+    @property
+    def targets(self) -> list[str]:
+        """What `all` asks for."""
+        stages = stages_of(self.study)
+        tables = [name for stage in stages for name in stage.tables.names(stage.name)]
+        drawn = [*(layout.figure(stage.figure.name) for stage in stages), layout.REPORT]
+        return [*map(table_path, tables), *(path for outputs in drawn for path in outputs.values())]
+
+    @cached_property
+    def by_output(self) -> dict[str, Job]:
+        """Every file of the whole study."""
+        found: dict[str, Job] = {}
+        pending = self.targets
+        while pending:
+            if (path := pending.pop()) not in found:
+                job = self.making(path)
+                found |= dict.fromkeys(job.outputs.values(), job)
+                pending += job.all_inputs
+        return found
+
+    def of_kind(self, kind: type[Kind]) -> list[Kind]:
+        return list({job.output(): job for job in self.by_output.values() if isinstance(job, kind)}.values())

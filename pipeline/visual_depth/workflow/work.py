@@ -1,0 +1,217 @@
+"""What work a study has left, and the disk and device memory that it takes, told without a model.
+
+It is counted from the very requests that the jobs will make.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cache, cached_property
+from pathlib import Path
+
+from visual_depth.core.ask import Case, Outline
+from visual_depth.data.sample import Sample
+from visual_depth.errors import InputError
+from visual_depth.files import stamp
+from visual_depth.paper.geometry import Activations
+from visual_depth.paper.stages import STAGES
+from visual_depth.requests import Adapter, Request
+from visual_depth.store import parquet
+from visual_depth.store.identity import Identity
+from visual_depth.study.experiment import Experiment, Shard, stored_adapter
+from visual_depth.study.job import Job
+from visual_depth.study.model import OnModel
+from visual_depth.study.reuse import Reusable
+from visual_depth.study.samples import StoredSamples
+from visual_depth.study.settings import layer_order
+from visual_depth.study.sources import StudyModel
+from visual_depth.study.study import Study
+from visual_depth.study.training import Distil
+from visual_depth.workflow.jobs import Jobs
+from visual_depth.workflow.migrate import migrate
+from visual_depth.workflow.resources import weights_gb
+from visual_depth.workflow.status import Freshness
+
+TEXT_TOKENS = 64
+USUAL_IMAGE_TOKENS = 576
+# A generation is stored four times: in the reply store, in its shard, as scored and in its table.
+BYTES_PER_GENERATION = 4 * 150
+# A layer's seven LoRA pairs, in multiples of rank times width, at four bytes each.
+ADAPTER_BYTES = 4 * 20
+# Distillation, which recovery and decoding share, is a stage of its own here.
+LINES = (*(stage.name for stage in STAGES), Distil.stage, "vision cache")
+# For a progress bar, work is counted in samples seen by a model. A job that loads none counts as one.
+MODEL_JOB, REQUESTS_PER_SAMPLE = 2, 15
+
+
+@dataclass(frozen=True)
+class Work:
+    model_jobs: int = 0
+    generations: int = 0
+    stored: int = 0
+    new: int = 0
+    disk_gb: float = 0
+    device_gb: float = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        total = Work(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return replace(total, device_gb=max(self.device_gb, other.device_gb))
+
+
+class WorkLeft:
+    """Sees each job as it will be once the jobs before it have run. `scratch` takes the samples that are drawn anew."""
+
+    def __init__(self, jobs: Jobs, scratch: Path) -> None:
+        self.jobs, self.study, self.freshness, self._scratch = jobs, jobs.study, Freshness(jobs), scratch
+        self._draw = cache(self._samples)
+        self._adapter = cache(self._adapter_to_come)
+        self._layer_order = cache(self._known_layer_order)
+
+    @cached_property
+    def of_model_jobs(self) -> list[tuple[OnModel, Work]]:
+        found = []
+        for job in self.jobs.of_kind(OnModel):
+            asked, stored = self._generations(job) if isinstance(job, Experiment) else (0, 0)
+            disk = disk_gb(self.study, job) + asked * BYTES_PER_GENERATION / 1e9
+            found.append((job, Work(1, asked, stored, asked - stored, disk, _device_gb(self.study, job))))
+        return found
+
+    def by_stage_and_model(self) -> list[tuple[str, str, Work]]:
+        lines: dict[tuple[str, str], Work] = defaultdict(Work)
+        images: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+        for job, work in self.of_model_jobs:
+            lines[job.stage, job.model] += work
+            if isinstance(job, Shard):
+                (samples,) = job.inputs["samples"]
+                images[job.model][samples] = max(images[job.model][samples], job.samples[1])
+        for model, counts in images.items():
+            lines["vision cache", model] = Work(disk_gb=sum(counts.values()) * _state_gb(self.study.models[model]))
+        return [
+            (line, name, lines[line, name]) for line in LINES for name in self.study.models if (line, name) in lines
+        ]
+
+    def size_of(self, job: Job) -> float:
+        """For a progress bar."""
+        if isinstance(job, Distil):
+            return MODEL_JOB + job.epochs * self.study.datasets[job.dataset].survey.training
+        if isinstance(job, Shard):
+            requests = self._requests_per_sample(job) if isinstance(job, Experiment) else 0
+            return MODEL_JOB + len(range(*job.samples)) * (1 + requests / REQUESTS_PER_SAMPLE)
+        return 4 * MODEL_JOB if isinstance(job, OnModel) else 0.5
+
+    def keys(self, job: Experiment) -> list[str]:
+        return job.keys(self._draw(job.inputs["samples"][0]), self._outline(job))
+
+    def requests_for(self, job: Experiment, draw: Sequence[Sample]) -> list[Request]:
+        """Those that it would make of the first of these samples."""
+        return [each.request for each in job.requests(Case(draw, 0, job.asking, self._outline(job)))]
+
+    def weights(self, job: OnModel) -> Identity:
+        (card,) = job.inputs["models"]
+        if self.freshness.why_outdated(card):
+            return self.jobs.making(card).model_dump(include={"source", "revision", "fingerprint"})
+        return job.weights
+
+    def _generations(self, job: Experiment) -> tuple[int, int]:
+        """How many the job asks for, and how many of those are stored."""
+        if not job.reply_folder.is_dir():
+            return self._requests_per_sample(job) * len(range(*job.samples)), 0
+        keys = self.keys(job)
+        if self.freshness.is_settled(job):
+            return len(keys), len(keys)
+        stored = job.store(self.weights(job)).held(set(keys))[1]
+        return len(keys), sum(key in stored for key in keys)
+
+    def _requests_per_sample(self, job: Experiment) -> int:
+        """Told without the real samples, which may have to be downloaded."""
+        choices = ("one", "another") if job.task == "choice" else ()
+        return len(self.requests_for(job, [Sample(str(index), (bytes([index]),), "", choices) for index in range(2)]))
+
+    def _outline(self, job: Experiment) -> Outline:
+        layers, ranking = self.study.models[job.model].layers, tuple(job.inputs.get("calibration", ()))
+        order = (self._layer_order(ranking) or range(1, layers + 1)) if ranking else ()
+        return Outline(layers, dict(map(self._adapter, job.inputs.get("adapters", ()))), order)
+
+    def _samples(self, path: str) -> Sequence[Sample]:
+        job = self.jobs.making(path)
+        if self.freshness.why_outdated(path):
+            job = job.but(root=self._scratch)
+            job.run()
+        return StoredSamples(job.output())
+
+    def _adapter_to_come(self, path: str) -> tuple[str, Adapter]:
+        job = self.jobs.making(path)
+        if not self.freshness.why_outdated(path) or self._will_be_kept(job):
+            return stored_adapter(job.output())
+        return job.output().parent.name, Adapter(job.output().parent, "not trained yet")
+
+    def _will_be_kept(self, job: Distil) -> bool:
+        """An adapter is, if its settings stand and its teacher has nothing new to say."""
+        try:
+            stored = job.stored(parquet.read_footer(job.output()).provenance)
+        except InputError:
+            return False
+        taught_by = [*job.inputs["generations"], *job.inputs.get("calibration", ())]
+        return bool(stored and stored.settings == job.settings) and self._are_stored(taught_by)
+
+    def _known_layer_order(self, shards: Sequence[str]) -> Sequence[int]:
+        """Empty if it is still to be found."""
+        paths = [self.jobs.root / path for path in shards]
+        return layer_order(paths) if all(map(Path.exists, paths)) and self._are_stored(shards) else ()
+
+    def _are_stored(self, paths: Iterable[str]) -> bool:
+        jobs = map(self.jobs.making, paths)
+        return all((keys := set(self.keys(job))) == job.store(self.weights(job)).held(keys)[1] for job in jobs)
+
+
+_needs_model: dict[tuple[object, ...], bool] = {}
+
+
+def keep_what_still_serves(to_run: Sequence[Job], freshness: Freshness) -> None:
+    """Comes before a run's first job, since Snakemake deletes an output before it remakes it."""
+    for root in {job.root for job in to_run}:
+        root.mkdir(parents=True, exist_ok=True)
+        migrate(root)
+    for job in to_run:
+        if isinstance(job, Reusable) and not freshness.is_settled(job):
+            job.set_aside()
+    _needs_model.clear()
+
+
+def needs_model(job: OnModel) -> bool:
+    """False only if the job's inputs are there, and all that it will ask for is stored."""
+    try:
+        key = (job.output(), *(stamp(job.root / path) for path in job.all_inputs))
+        if key not in _needs_model:
+            _needs_model[key] = job.needs_model()
+        return _needs_model[key]
+    except (InputError, OSError):
+        return True
+
+
+def disk_gb(study: Study, job: OnModel) -> float:
+    """Of what stays on disk, but for generations, which have to be counted."""
+    model = study.models[job.model]
+    if isinstance(job, Distil):
+        return ADAPTER_BYTES * job.rank * model.width * model.layers / 1e9
+    if isinstance(job, Activations):
+        start, stop = job.samples
+        held = stop - start if study.config.geometry.keep_activations or start == 0 else 0
+        return held * (model.layers + 1) * _state_gb(model)
+    return 0
+
+
+def _device_gb(study: Study, job: OnModel) -> float:
+    model = study.models[job.model]
+    if isinstance(job, Distil):
+        # The backward pass keeps about 30 states' worth of each layer, or one with checkpointing.
+        states = job.micro_batch_size * (model.layers + 30 * (1 if job.gradient_checkpointing else model.layers))
+    else:
+        states = 3 * (model.layers + 1)  # One sample's states, keys and values. A wave fills whatever else is free.
+    return weights_gb(model, on_gpu=True) + states * _state_gb(model)
+
+
+def _state_gb(model: StudyModel) -> float:
+    """One state of a prompt with one image."""
+    tokens = (model.entry.image_tokens or USUAL_IMAGE_TOKENS) + TEXT_TOKENS
+    return tokens * model.width * (4 if model.entry.dtype == "float32" else 2) / 1e9

@@ -1,0 +1,240 @@
+"""The processes that run a study's jobs. Each serves many, so it imports torch and loads a model only once.
+
+A job is given the cores that Snakemake set aside for it, and is lent those that no other job is using.
+"""
+
+import _thread
+import gc
+import logging
+import os
+import pickle
+import queue
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import NoReturn
+
+from threadpoolctl import threadpool_limits
+
+from visual_depth.errors import InputError
+from visual_depth.workflow import gpus
+
+# The bar leaves the cursor at its start, so whoever writes next wipes it with this.
+WIPE = "\x1b[K"
+# A GPU, or memory that is short, is held this long for a job that may follow.
+IDLE_SECONDS = 20
+ENVIRONMENT = {
+    "POLARS_MAX_THREADS": "1",
+    "RAYON_NUM_THREADS": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # Large tensors on huge pages: far fewer page faults.
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+class JobFailed(Exception):
+    """The worker has told the user why."""
+
+
+@dataclass(frozen=True)
+class Task:
+    work: Callable[[], object]
+    threads: int = 1
+    borrows: bool = False
+    """Whether it can use more threads than its own."""
+    model: str | None = None
+    """The one that it loads."""
+    gpus: int = 0
+    making: Path | None = None
+    log: Path | None = None
+    usage: Path | None = None
+    """Takes its seconds, its CPU time and the worker's peak memory so far."""
+
+
+class Workers:
+    """Its `run` is called from Snakemake's threads.
+
+    If the machine is `roomy`, it has no GPU and enough memory for every worker to hold a model, so any worker takes
+    any job. Otherwise those that hold a model are kept for it.
+    """
+
+    def __init__(self, cores: int | None, roomy: bool) -> None:
+        self._cores, self._roomy, self._lock = cores, roomy, threading.Lock()
+        self._idle: list[_Worker] = []
+        self._busy: dict[_Worker, Task] = {}
+
+    def run(self, task: Task) -> None:
+        with self._lock:
+            worker = self._worker_for(task)
+            self._busy[worker] = task
+            self._share_cores()
+            worker.send(pickle.dumps(task))
+        try:
+            worker.wait()
+        except BaseException:
+            self._release(worker, keep=False)  # What a failed job leaves behind must not reach the next.
+            raise
+        self._release(worker, keep=True)
+
+    def close(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._idle.pop().stop()
+
+    def _worker_for(self, task: Task) -> "_Worker":
+        wanted = (task.model, task.gpus) if task.model else None
+        suited = [each for each in self._idle if each.holds == wanted]
+        if self._roomy:  # One that has a model has torch too, which scoring needs.
+            suited = sorted(self._idle, key=lambda each: (bool(wanted) and each.holds == wanted, bool(each.holds)))
+        elif wanted and not suited:
+            for other in [each for each in self._idle if each.holds]:
+                self._idle.remove(other)
+                other.stop()
+            suited = [] if task.gpus else self._idle  # GPUs are claimed before torch is imported.
+        worker = suited[-1] if suited else _Worker(task.gpus)
+        if suited:
+            self._idle.remove(worker)
+        worker.holds, worker.jobs = wanted or worker.holds, worker.jobs + 1
+        return worker
+
+    def _release(self, worker: "_Worker", keep: bool) -> None:
+        with self._lock:
+            del self._busy[worker]
+            self._share_cores()
+            if not keep:
+                return worker.stop()
+            self._idle.append(worker)
+        if worker.holds and not self._roomy:
+            timer = threading.Timer(IDLE_SECONDS, self._stop_if_unused, [worker, worker.jobs])
+            timer.daemon = True
+            timer.start()
+        return None
+
+    def _stop_if_unused(self, worker: "_Worker", jobs: int) -> None:
+        with self._lock:
+            if worker in self._idle and worker.jobs == jobs:
+                self._idle.remove(worker)
+                worker.stop()
+
+    def _share_cores(self) -> None:
+        spare = max(0, (self._cores or 0) - sum(task.threads for task in self._busy.values()))
+        borrowers = sum(task.borrows for task in self._busy.values())
+        for worker, task in self._busy.items():
+            worker.send(task.threads + (spare // borrowers if task.borrows else 0))
+
+
+class _Worker:
+    def __init__(self, gpu_count: int) -> None:
+        self.holds: tuple[str | None, int] | None = None
+        self.jobs = 0
+        self._connection, theirs = Pipe()
+        command = [
+            sys.executable,
+            "-P",
+            "-c",
+            f"from {__name__} import serve; serve()",
+            str(theirs.fileno()),
+            str(gpu_count),
+        ]
+        with theirs:
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=ENVIRONMENT | dict(os.environ))
+
+    def send(self, message: bytes | int) -> None:
+        """A task, or a number of threads."""
+        with suppress(OSError):  # `wait` tells of a worker that has died.
+            self._connection.send(message)
+
+    def wait(self) -> None:
+        try:
+            error = self._connection.recv()
+        except (EOFError, OSError):
+            status = self._process.wait()
+            hint = ", as when memory runs out" if status == -signal.SIGKILL else ""
+            raise JobFailed(f"its process ended with status {status}{hint}") from None
+        if error:
+            raise error
+
+    def stop(self) -> None:
+        self._connection.close()
+        self._process.wait()
+
+
+class _Service:
+    """A worker's own side. A thread listens, so that the number of threads can change in the middle of a job."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._threads = connection, 1
+        self._tasks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._terminal = logging.StreamHandler()
+        self._terminal.setLevel(logging.INFO)
+        self._terminal.setFormatter(logging.Formatter(WIPE * sys.stderr.isatty() + "%(message)s"))
+        self._logger = logging.getLogger("visual_depth")
+        self._logger.setLevel(logging.DEBUG)
+        self._logger.addHandler(self._terminal)  # Other libraries' warnings go only to the log.
+        logging.captureWarnings(True)
+
+    def serve(self, gpu_count: int) -> NoReturn:
+        # Finished samples are saved as they come, and unfinished files are only drafts. So a stop can be at once.
+        for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: os._exit(os.EX_TEMPFAIL))
+        signal.signal(signal.SIGUSR1, lambda *_: self._use_threads())
+        threading.Thread(target=self._listen, daemon=True).start()
+        gpus.claim(gpu_count)
+        while task := self._tasks.get():
+            self._connection.send(self._outcome(pickle.loads(task)))
+        os._exit(0)  # Unloading torch takes seconds, and every file is already closed.
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                message = self._connection.recv()
+                if isinstance(message, bytes):
+                    self._tasks.put(message)
+                elif message != self._threads:
+                    self._threads = message
+                    _thread.interrupt_main(signal.SIGUSR1)
+        _thread.interrupt_main(signal.SIGTERM)  # The run is over, or was killed.
+        self._tasks.put(None)
+
+    def _use_threads(self) -> None:
+        """OpenMP's number holds for the thread that sets it. A torch that is imported later reads the environment."""
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(self._threads)
+        if set_threads := getattr(sys.modules.get("torch"), "set_num_threads", None):
+            set_threads(self._threads)
+
+    def _outcome(self, task: Task) -> Exception | None:
+        logging.basicConfig(
+            filename=task.log or os.devnull, encoding="utf-8", format="%(asctime)s %(message)s", force=True
+        )
+        started, worked = time.perf_counter(), time.process_time()
+        self._use_threads()
+        try:
+            with threadpool_limits(self._threads, "blas"):
+                task.work()
+        except (InputError, OSError) as error:
+            if not task.making:
+                return InputError(str(error))
+            self._logger.error("error: %s\n  while making %s", error, task.making)
+            return JobFailed()
+        except Exception:
+            self._logger.exception("unexpected error while making %s", task.making or "the first checks")
+            return JobFailed()
+        if task.usage:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+            seconds, cpu = time.perf_counter() - started, time.process_time() - worked
+            task.usage.write_text(f"s\tcpu_time\tmax_rss\n{seconds:.2f}\t{cpu:.2f}\t{peak:.0f}\n")
+        return None
+
+
+def serve() -> NoReturn:
+    gc.set_threshold(100_000)  # At the default, collections during torch's imports take seconds.
+    descriptor, gpu_count = map(int, sys.argv[1:])
+    _Service(Connection(descriptor)).serve(gpu_count)

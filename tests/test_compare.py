@@ -1,0 +1,157 @@
+"""`compare`, the core without a workflow."""
+
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import polars as pl
+import pytest
+
+from in_process import counting, make
+from oracle import Oracle
+from tiny_models import LAYERS, picture
+from tiny_study import QUESTIONS, TinyStudy
+from visual_depth import Cut, FastV, InputError, KeepTop, Method, Resolution, Sample, ShortV, compare, load_model
+from visual_depth.backends.backend import Timing
+from visual_depth.backends.engine.vlm import VLM
+from visual_depth.families.flops import ReplyFlops, Trace
+from visual_depth.requests import Reply
+
+SETTINGS = [Resolution(0.5), FastV(1.0), Cut(1)]
+
+
+@pytest.fixture(scope="module")
+def vlm(tiny_folder):
+    return load_model(tiny_folder("qwen2_vl"))
+
+
+def samples(count=4, **more):
+    return [
+        Sample(id=index, images=[picture(index)], question=f"What is number {index}?", **more) for index in range(count)
+    ]
+
+
+class Scripted:
+    """A backend that is not the engine. At scale s it saves 1 - s of everything, and under a half it is wrong."""
+
+    layers, threads = 2, 1
+
+    def answer(self, requests):
+        for request in requests:
+            scale = getattr(request.method, "scale", 1)
+            text = "4" if scale >= 0.5 and request.turn.images else "5"
+            yield {request: Reply([[1]], [text], 8, 2, Trace([10, 10], [10, 10], [8, 8], round(1000 * scale)))}
+
+    def flops(self, trace, new_tokens):
+        return ReplyFlops(0, 0, trace.vision_flops, 0)
+
+    def cache_bytes(self, trace):
+        return 1
+
+    def time(self, turn, methods):
+        return {method: Timing(100 * getattr(method, "scale", 1), 0, 0) for method in methods}
+
+
+def test_any_backend_gets_the_cheapest_confirmed_setting():
+    settings = [Resolution(0.25), Resolution(0.75), Resolution(0.5)]
+    result = compare(Scripted(), samples(70, truth=["4"]), settings)
+    assert result.best is settings[2] and "By exact_match against the truth. Confirmed on 70 images" in result.note
+    assert result.table.drop("low", "runs_in").rows() == [
+        ("Resolution(0.25)", 70, 0, False, 0.75, 0.75),
+        ("Resolution(0.75)", 70, 1, True, 0.25, 0.25),
+        ("Resolution(0.5)", 70, 1, True, 0.5, 0.5),
+    ]
+    assert result.table["low"][2] == pytest.approx(0.05 ** (1 / 70), abs=0.005)
+    few = compare(Scripted(), samples(10), settings)
+    assert few.best is None and not few.table["confirmed"].any() and "needs 59 images" in few.note
+
+
+def test_a_function_is_the_metric():
+    def any_digit(text, references):
+        return text.isdigit()
+
+    result = compare(Scripted(), samples(70, truth="4"), [Resolution(0.25)], metric=any_digit)
+    assert (
+        result.best == Resolution(0.25) and "By any_digit" in result.note and "does not need the image" in result.note
+    )
+
+
+def test_its_replies_are_stocks_and_it_writes_no_file(vlm, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    result, oracle = compare(vlm, samples(), SETTINGS, max_new_tokens=5), Oracle.load(tiny_folder("qwen2_vl"))
+    for name, tokens in result.replies.filter(setting="Cut(1)")["sample", "token_ids"].rows():
+        inputs = oracle.inputs([picture(int(name))], f"What is number {name}?\nAnswer with a single word or number.")
+        assert tokens == oracle.generate(inputs, Cut(1), 5)
+    assert result.table.filter(setting="FastV(1.0)")["retained"].item() == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_it_finds_what_the_workflow_finds(vlm, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    methods = [{"use": "Resolution", "scale": 0.5}, {"use": "FastV", "share": 1.0}, {"use": "Cut", "layer": 1}]
+    dataset = QUESTIONS | {"columns": {"answer": None}}
+    study = TinyStudy(
+        tmp_path, tiny_folder("qwen2_vl"), datasets=[dataset], methods=methods, recommendation={"retain": 0.2}
+    )
+    timings = {Method(): Timing(50, 50, 0)} | dict.fromkeys(SETTINGS, Timing(50, 10, 0))
+    with patch.object(VLM, "time", lambda *_: timings):
+        make(study.config, "tables/methods.parquet", "tables/best_setting.parquet")
+        result = compare(vlm, samples(), SETTINGS, retain=0.2, max_new_tokens=5)
+    tabled = study.table("methods").filter(metric="exact_match").join(result.table, on="setting")
+    assert len(tabled) == 3
+    for column in ("n", "retained", "flops_saved", "latency_saved"):
+        assert tabled[column].to_list() == pytest.approx(tabled[f"{column}_right"].to_list())
+    assert result.best.label == study.table("best_setting").filter("recommended")["setting"].item()
+
+
+def test_a_store_spares_the_replies_but_not_those_of_code_that_may_have_been_edited(vlm, tmp_path):
+    def own(sign):
+        @dataclass(frozen=True)
+        class Latest(Method):
+            def steps(self, layers):
+                return [KeepTop(1, 0.25, lambda tokens, seen: sign * tokens.order.float())]
+
+        return Latest()
+
+    def replies(settings, store):
+        return compare(vlm, samples(), settings, max_new_tokens=5, store=store).replies["token_ids", "first_token_kl"]
+
+    first = replies(SETTINGS, tmp_path)
+    with patch.object(VLM, "answer", None):
+        assert replies(SETTINGS, tmp_path).equals(first)
+    assert not replies([own(1)], tmp_path).equals(replies([own(-1)], tmp_path))
+
+
+def test_options_are_answered_by_letter_and_images_may_be_paths(vlm, tmp_path):
+    picture(0).save(tmp_path / "0.png")
+    asked = [
+        Sample("a", tmp_path / "0.png", "Which?", ["cat", "dog"], "B"),
+        Sample("b", picture(1), "Which?", ["x", "y"], "A"),
+    ]
+    replies = compare(vlm, asked, [Cut(LAYERS - 1)]).replies
+    assert set(replies["text"]) <= {"A", "B"} and replies.select(pl.col("choice_match_truth").null_count()).item() == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"samples": []}, "one or more Sample"),
+        ({"samples": samples(1) * 2}, "2 samples have the id '0'"),
+        ({"samples": [Sample("a", [b"no picture"], "What?")]}, "sample 'a': not a readable image"),
+        ({"samples": [*samples(1), Sample("a", [picture(0)])]}, "sample 'a': the task 'short' needs a question"),
+        ({"samples": samples(choices=["cat", "dog"], truth="dog")}, "the letter of an option, not 'dog'"),
+        ({"settings": []}, "no settings"),
+        ({"settings": [Resolution]}, "is not a method"),
+        ({"settings": [Cut(99)]}, "outside this model's depth"),
+        ({"settings": [ShortV(2)]}, "needs an `order`"),
+        ({"retain": 95}, "retain: Input should be less than or equal to 1"),
+        ({"max_new_tokens": 0}, "at least 1"),
+        ({"metric": "exact"}, "the nearest valid one for task 'short' is 'exact_match'"),
+        ({"metric": "relaxed_accuracy"}, "needs samples with a `truth`"),
+        ({"metric": lambda text: 1}, "must take two arguments"),
+    ],
+)
+def test_bad_input_is_named_before_the_model_runs(vlm, changes, message):
+    with counting() as counts, pytest.raises(InputError, match=message):
+        compare(vlm, **{"samples": samples(), "settings": SETTINGS} | changes)
+    assert not counts

@@ -1,0 +1,54 @@
+"""The study that the config describes, and the machine that it runs on."""
+
+import sys
+from contextlib import ExitStack, contextmanager
+
+from snakemake_executor_plugin_submitit import cancel_abandoned_runs
+from visual_depth.config.files import parse_config, without_demo_methods
+from visual_depth.errors import InputError
+from visual_depth.paper.stages import notices
+from visual_depth.study.study import Study
+from visual_depth.workflow import preflight
+from visual_depth.workflow.jobs import Jobs
+from visual_depth.workflow.resources import Site
+from visual_depth.workflow.status import Freshness
+from visual_depth.workflow.work import keep_what_still_serves
+
+
+@contextmanager
+def readable_errors():
+    try:
+        yield
+    except InputError as error:
+        sys.exit(f"error: {error}")
+
+
+with readable_errors():
+    own = workflow.config_settings.overwrite_config if workflow.overwrite_configfiles else config
+    values = without_demo_methods(config, own)
+    study = Study(parse_config(values, origin=str(["config.yaml", *workflow.overwrite_configfiles][-1])))
+    if workflow.is_main_process:
+        preflight.check_config(study)
+
+jobs = Jobs(study)
+freshness = Freshness(jobs)
+until_the_end = ExitStack()
+# The executor is not known yet. Like the scheduler, we tell a cluster by its number of nodes.
+site = Site(local=workflow.nodes is None and not workflow.remote_exec, cores=workflow.resource_settings.cores)
+if site.local:
+    for name, amount in (("gpu", max(1, len(site.gpus))), ("mem_mb", site.memory_mb)):
+        if name not in workflow.global_resources:
+            workflow.register_resource(name, amount)
+
+
+def at(path):
+    return f"{jobs.root}/{path}"
+
+
+def job_of(output):
+    with readable_errors():
+        return jobs.making(str(output).removeprefix(at("")))
+
+
+def jobs_to_run():
+    return [job_of(job.output[0]) for job in workflow.dag.needrun_jobs() if job.output]
