@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import visual_depth
-from visual_depth.backends.engine.seen import Seen
 from visual_depth.backends.engine.vlm import VLM
 from visual_depth.cli import parser
 from visual_depth.config.entries import Dataset, Model
@@ -16,6 +15,7 @@ from visual_depth.config.files import Config, json_schema
 from visual_depth.config.sections import Section
 from visual_depth.export.exported import CutModel
 from visual_depth.methods.method import Method, Step
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.tokens import Tokens
 from visual_depth.names import STAGES
 

@@ -22,6 +22,7 @@ from visual_depth import (
 )
 from visual_depth.backends.engine.generate import generate
 from visual_depth.backends.engine.instruments import count_flops
+from visual_depth.methods.method import View
 from visual_depth.methods.registry import BUILT_IN
 from visual_depth.requests import Greedy, Request, Turn
 
@@ -69,7 +70,7 @@ def test_the_lists_leave_no_method_out():
 def test_replies_equal_stock_generate_under_masks_and_edits(family, tiny_vlm, tiny_folder):
     vlm = tiny_vlm(family)
     oracle, settings = Oracle.load(tiny_folder(family), vlm.model.device), suited(SETTINGS, vlm)
-    prompt = vlm.encoder(vlm.chat(Turn((IMAGE,), TEXT)), watched=True)
+    prompt = vlm.encoder(vlm.chat(Turn((IMAGE,), TEXT)), View(watched=True))
     base, *replies = vlm.sweep([IMAGE], TEXT, [Cut(LAYERS), *settings], 5)
     for setting, reply in zip(settings, replies, strict=True):
         inputs = oracle.inputs([IMAGE], TEXT)
@@ -95,7 +96,7 @@ def test_replies_to_one_image_and_to_two_equal_stock_generate_in_one_wave(family
     (wave,) = generate(vlm, requests, keep_logits=True)
     for request in requests:
         inputs = vlm.chat(request.turn, request.method.image_steps())
-        by_hand = MethodOracle(oracle, vlm.encoder.on_device(inputs), vlm.encoder(inputs, watched=True))
+        by_hand = MethodOracle(oracle, vlm.encoder.on_device(inputs), vlm.encoder(inputs, View(watched=True)))
         with oracle.keeping_vision():
             tokens, logits = by_hand.reply(request.method, 4)
         torch.testing.assert_close(wave[request].first_logits, logits, atol=2e-4, rtol=0, msg=f"{request} differs")

@@ -6,6 +6,7 @@ from tiny_models import LAYERS, picture
 from visual_depth import Cut, DivPrune, FastV, Resolution, ShortV, Then, VisionZip, load_model
 from visual_depth.backends.engine import meter
 from visual_depth.backends.engine.meter import measure
+from visual_depth.methods.method import View
 from visual_depth.requests import Turn
 
 TEXT = "What is this?"
@@ -72,12 +73,12 @@ def test_the_tower_runs_once_and_a_cached_image_still_costs_what_it_did(tiny_fol
     costs = measure(vlm, Turn((picture(1),), TEXT), [VisionZip(0.5), VisionZip(0.25)])
     cost = costs[VisionZip(0.5)]
     assert len(runs) > 1 and cost.vision_ms == costs[VisionZip(0.25)].vision_ms > 0
-    assert cost.cache_bytes == sum(traces[0][1].keys) * 2 * 32 * vlm.model.dtype.itemsize
+    assert vlm.cache_bytes(traces[0][1]) == sum(traces[0][1].keys) * 2 * 32 * vlm.model.dtype.itemsize
 
 
 def test_a_slow_spell_does_not_make_the_watched_tower_look_faster(llava, monkeypatch):
     def timed(work):
-        is_plain_tower = getattr(work, "args", ())[1:] == (False,)
+        is_plain_tower = getattr(work, "args", ())[1:] == (View(),)
         return work(), 9.0 if is_plain_tower else 5.0
 
     monkeypatch.setattr(meter, "timed", timed)

@@ -4,13 +4,14 @@ from PIL import Image
 
 from oracle import Oracle
 from tiny_models import picture
+from visual_depth.methods.method import View
 from visual_depth.requests import Turn
 
 TEXT = "What is this?"
 
 
 def watched(vlm, images):
-    return vlm.encoder(vlm.chat(Turn(tuple(images), TEXT)), watched=True)
+    return vlm.encoder(vlm.chat(Turn(tuple(images), TEXT)), View(watched=True))
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3"])

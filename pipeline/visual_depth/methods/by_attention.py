@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 from visual_depth.families.family import Family
 from visual_depth.methods.method import SHARES, Method, Step, check_count, check_share
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.steps import KeepTop, cosines
 from visual_depth.methods.tokens import Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from visual_depth.backends.engine.seen import Seen
 
 
 # FastV (arXiv 2403.06764). The tokens are chosen once, in prefill, as its authors do when they use a cache.

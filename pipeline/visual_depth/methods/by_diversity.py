@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from visual_depth.methods.method import SHARES, Method, Step, check_count, check_share
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.steps import cosines
 from visual_depth.methods.tokens import Tokens
-
-if TYPE_CHECKING:
-    from visual_depth.backends.engine.seen import Seen
 
 
 # DivPrune (arXiv 2503.02175). The tokens that stay keep their positions, where its authors renumber them.

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from visual_depth.errors import InputError
 from visual_depth.methods.method import Method, Step
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.tokens import Tokens
-
-if TYPE_CHECKING:
-    from visual_depth.backends.engine.seen import Seen
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from visual_depth.methods.baselines import RandomRank
 from visual_depth.methods.by_attention import FastV, last_token_attention
 from visual_depth.methods.method import Method, Step
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.steps import Score, keep_highest
 from visual_depth.methods.tokens import Tokens
-
-if TYPE_CHECKING:
-    from visual_depth.backends.engine.seen import Seen
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family, Pictures
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.tokens import Tokens
-
-if TYPE_CHECKING:
-    from visual_depth.backends.engine.seen import Seen
-
 
 # What a method's own range keeps of the image tokens.
 SHARES = (0.75, 0.5, 0.25, 0.1)
@@ -53,6 +50,30 @@ class ImageStep(Protocol):
     """An edit before the vision tower. Like a step, it is a frozen dataclass."""
 
     def __call__(self, pictures: Pictures, family: Family, processor: Any) -> Pictures: ...
+
+
+@dataclass(frozen=True)
+class View:
+    """How an image reaches the decoder. Methods with equal views share its processing and its pass through the tower.
+
+    The default is the stock model's.
+    """
+
+    image_steps: tuple[ImageStep, ...] = ()
+    watched: bool = False
+    """Whether the tower's attention is noted while it runs. That takes time, and leaves the features as they are."""
+
+    @property
+    def plain(self) -> View:
+        return replace(self, watched=False)
+
+    def among(self, views: Collection[View]) -> View:
+        """The view to compute for this one when all of `views` are wanted. A watched one serves its plain twin too."""
+        watched = replace(self, watched=True)
+        return watched if watched in views else self
+
+
+STOCK_VIEW = View()
 
 
 @dataclass(frozen=True)
@@ -130,17 +151,18 @@ def _check_comparable(method: Method, part: object) -> None:
             )
 
 
+def view_of(method: Method, layers: int) -> View:
+    watched = any(step.reads_tower for step in steps_of(method, layers))
+    return View(tuple(method.image_steps()), watched)
+
+
 def why_unsuited(method: Method, family: Family, layers: int) -> str | None:
-    return method.unsuited(family) or (family.why_no_tower_attention if reads_tower(method, layers) else None)
+    return method.unsuited(family) or (family.why_no_tower_attention if view_of(method, layers).watched else None)
 
 
 def check_suits(method: Method, family: Family, layers: int) -> None:
     if reason := why_unsuited(method, family, layers):
         raise InputError(f"{method.label} does not suit this model: {reason}")
-
-
-def reads_tower(method: Method, layers: int) -> bool:
-    return any(step.reads_tower for step in steps_of(method, layers))
 
 
 def check_share(owner: object, share: float) -> None:

@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from visual_depth.methods.method import Step, check_share
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.tokens import Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from visual_depth.backends.engine.seen import Seen
-
 
 # A score for each token that is present. The text's are ignored.
-Score = Callable[[Tokens, "Seen"], "Tensor"]
+Score = Callable[[Tokens, Seen], "Tensor"]
 
 
 @dataclass(frozen=True)

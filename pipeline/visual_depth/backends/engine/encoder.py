@@ -13,6 +13,7 @@ from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.tower import TowerAttention, TowerPass
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
+from visual_depth.methods.method import STOCK_VIEW, View
 from visual_depth.methods.tokens import Tokens
 
 # (key, compute) -> a tensor of three dimensions, such as features of [main and late, image tokens, width]
@@ -64,8 +65,8 @@ class Encoder:
         self._known_flops: dict[str, int] = {}
 
     @torch.inference_mode()
-    def __call__(self, inputs: Mapping[str, Tensor], watched: bool = False) -> Prompt:
-        """If the tower is `watched`, the prompt also holds its attention."""
+    def __call__(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW) -> Prompt:
+        """`inputs` have had the view's image steps. If it is watched, the prompt holds the tower's attention."""
         token_ids = inputs["input_ids"][0]
         is_image = token_ids == self._model.config.image_token_id
         # In some vocabularies the placeholder has no embedding.
@@ -73,7 +74,7 @@ class Encoder:
         positions = self._family.positions(self._model, inputs)
         if not is_image.any():
             return Prompt(_text(states, positions, 0))
-        tower, key = self._tower(inputs, watched), self._vision_key(inputs)
+        tower, key = self._tower(inputs, view), self._vision_key(inputs)
         vision_flops = self._flops("features", inputs, tower.features_flops)
         features = self.vision_cache(key, lambda: tower.features).to(states)
         if features.shape[1] != is_image.sum():
@@ -86,7 +87,7 @@ class Encoder:
         tiles = self._family.cells(self._model, inputs)
         tokens.image[is_image] = torch.repeat_interleave(torch.tensor([len(tile) for tile in tiles]))
         tokens.cell[is_image] = torch.cat(tiles)
-        if not watched:
+        if not view.watched:
             return Prompt(tokens, vision_flops=vision_flops)
         flops = self._flops("attention", inputs, tower.attention_flops)
         (attention,) = self.vision_cache(f"{key}-attention", lambda: tower.attention).to(states.device)
@@ -94,15 +95,15 @@ class Encoder:
         rows[is_image] = attention
         return Prompt(tokens, vision_flops=vision_flops, tower_attention=TowerAttention(rows[:, 0], rows[:, 1:], flops))
 
-    def see(self, inputs: Mapping[str, Tensor], watched: bool = False) -> Tensor:
+    def see(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW) -> Tensor:
         """Runs the vision tower, past any cache."""
-        tower = self._tower(inputs, watched)
-        if watched:
+        tower = self._tower(inputs, view)
+        if view.watched:
             _ = tower.attention
         return tower.features
 
-    def _tower(self, inputs: Mapping[str, Tensor], watched: bool) -> TowerPass:
-        return TowerPass(self._model, self._family, cache(lambda: self.on_device(self._pixels(inputs))), watched)
+    def _tower(self, inputs: Mapping[str, Tensor], view: View) -> TowerPass:
+        return TowerPass(self._model, self._family, cache(lambda: self.on_device(self._pixels(inputs))), view)
 
     def _flops(self, of: str, inputs: Mapping[str, Tensor], count: Callable[[], int]) -> int:
         """Counting slows the tower, so it is done once for each layout of images, and cached like the features."""
@@ -122,6 +123,7 @@ class Encoder:
         return {name: inputs[name] for name in self._family.vision_inputs if name in inputs}
 
     def _vision_key(self, inputs: Mapping[str, Tensor]) -> str:
+        """A view's image steps show in the pixels, so views that come to the same pixels share their features."""
         digest = hashlib.sha256()
         for tensor in self._pixels(inputs).values():
             digest.update(str(tensor.shape).encode())

@@ -1,64 +1,59 @@
 """Answering requests, a wave at a time. Everything that generates text comes through here."""
 
-from __future__ import annotations
-
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from visual_depth.backends.engine.adapters import stored_adapter
 from visual_depth.backends.engine.encoder import Prompt
+from visual_depth.backends.engine.engine import Engine
 from visual_depth.backends.engine.first_token import divergences, likeliest_letters
 from visual_depth.backends.engine.prefill import Path, first_logits, prefill
 from visual_depth.backends.engine.search import search
 from visual_depth.backends.engine.states import base_states
 from visual_depth.backends.engine.waves import Entry, Packer, Processed, one_ahead
 from visual_depth.methods.cuts import Cut
-from visual_depth.methods.method import check_suits, reads_tower, steps_of
+from visual_depth.methods.method import check_suits, steps_of
 from visual_depth.requests import Adapter, Greedy, Letter, Reply, Request, Turn
-
-if TYPE_CHECKING:
-    from visual_depth.backends.engine.vlm import VLM
 
 Replies = dict[Request, Reply]
 
 
-def generate(vlm: VLM, requests: Iterable[Request], keep_logits: bool = False) -> Iterator[Replies]:
+def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = False) -> Iterator[Replies]:
     """Each distinct request's reply, in the wave that finished it."""
     requests = list(requests)
     for request in requests:
-        steps_of(request.method, vlm.layers)
-        check_suits(request.method, vlm.family, vlm.layers)
+        steps_of(request.method, engine.layers)
+        check_suits(request.method, engine.family, engine.layers)
     wanted = dict.fromkeys(requests)
     # Base's first logits come first, and are kept for the divergences of later waves.
-    references = [Request(each.reference, Cut(vlm.layers), Greedy(1)) for each in wanted if each.reference]
+    references = [Request(each.reference, Cut(engine.layers), Greedy(1)) for each in wanted if each.reference]
     passes: dict[tuple[Adapter | None, int], list[Request]] = defaultdict(list)
     for request in dict.fromkeys([*references, *wanted]):
         passes[request.adapter, request.replica].append(request)
 
-    packer = Packer(vlm)
-    runner = _WaveRunner(vlm, packer, set(references), keep_logits)
+    packer = Packer(engine)
+    runner = _WaveRunner(engine, packer, set(references), keep_logits)
     for (adapter, _), own in passes.items():
-        with stored_adapter(vlm, adapter.folder, {each.method for each in own}) if adapter else nullcontext():
+        with stored_adapter(engine, adapter.folder, {each.method for each in own}) if adapter else nullcontext():
             for wave in one_ahead(packer.waves(own)):
                 for replies in runner.halving(wave):
                     yield {request: reply for request, reply in replies.items() if request in wanted}
 
 
-def replies_to(vlm: VLM, requests: Sequence[Request], keep_logits: bool = False) -> list[Reply]:
-    replies = {request: reply for wave in generate(vlm, requests, keep_logits) for request, reply in wave.items()}
+def replies_to(engine: Engine, requests: Sequence[Request], keep_logits: bool = False) -> list[Reply]:
+    replies = {request: reply for wave in generate(engine, requests, keep_logits) for request, reply in wave.items()}
     return [replies[request] for request in requests]
 
 
 class _WaveRunner:
-    def __init__(self, vlm: VLM, packer: Packer, references: set[Request], keep_logits: bool) -> None:
-        self._vlm, self._packer, self._references, self._keep_logits = vlm, packer, references, keep_logits
+    def __init__(self, engine: Engine, packer: Packer, references: set[Request], keep_logits: bool) -> None:
+        self._engine, self._packer, self._references, self._keep_logits = engine, packer, references, keep_logits
         self._base_logits: dict[Turn, Tensor] = {}
 
     def halving(self, wave: Sequence[Entry]) -> Iterator[Replies]:
@@ -79,35 +74,38 @@ class _WaveRunner:
 
     @torch.inference_mode()
     def _run(self, wave: Sequence[Entry]) -> Replies:
-        vlm, prompts, numbers = self._vlm, self._prompts(wave), dict[Path, int]()
+        engine, prompts, numbers = self._engine, self._prompts(wave), dict[Path, int]()
         path_of = {
             request: numbers.setdefault(Path(prompts[processed], request.method), len(numbers))
             for request, processed in wave
         }
-        prefilled = prefill(vlm.decoder, list(numbers), traced=True)
-        logits = first_logits(vlm.decoder, prefilled)
+        prefilled = prefill(engine.decoder, list(numbers), traced=True)
+        logits = first_logits(engine.decoder, prefilled)
         asked = [(path, request.strategy) for request, path in path_of.items()]
-        written = search(vlm.decoder, vlm.writers, prefilled, logits, asked)
+        written = search(engine.decoder, engine.writers, prefilled, logits, asked)
 
         kept = logits.cpu() if self._keep_logits else None
         replies = {}
         for (request, path), parts in zip(path_of.items(), written, strict=True):
             prompt = prefilled.paths[path].prompt
             counts = prompt.image_tokens, prompt.text_tokens, prefilled.trace(path)
-            texts = [vlm.text_of(part) for part in parts]
+            texts = [engine.text_of(part) for part in parts]
             replies[request] = Reply(parts, texts, *counts, first_logits=None if kept is None else kept[path])
         return self._with_first_token(replies, {request: logits[path] for request, path in path_of.items()})
 
     def _prompts(self, wave: Sequence[Entry]) -> dict[Processed, Prompt]:
-        vlm, reads = self._vlm, defaultdict[Processed, set[int]](set)
+        engine, reads = self._engine, defaultdict[Processed, set[int]](set)
         for request, processed in wave:
-            reads[processed].update(*(step.reads for step in steps_of(request.method, vlm.layers)))
-        watched = {processed for request, processed in wave if reads_tower(request.method, vlm.layers)}
+            reads[processed].update(*(step.reads for step in steps_of(request.method, engine.layers)))
         # In no fixed order, so that jobs side by side fill the vision cache for each other instead of in step.
         shuffled = random.Random().sample(list(reads), len(reads))
-        prompts = {each: vlm.encoder(each.inputs, each in watched) for each in shuffled}
-        donors = {each: (vlm.encoder(each.donor), states) for each, states in reads.items() if each.donor and states}
-        for each, states in zip(donors, base_states(vlm.decoder, list(donors.values())), strict=True):
+        prompts = {each: engine.encoder(each.inputs, each.view) for each in shuffled}
+        donors = {
+            each: (engine.encoder(each.donor, each.view.plain), states)
+            for each, states in reads.items()
+            if each.donor and states
+        }
+        for each, states in zip(donors, base_states(engine.decoder, list(donors.values())), strict=True):
             prompts[each] = replace(prompts[each], donor_states=states)
         return prompts
 
@@ -118,7 +116,7 @@ class _WaveRunner:
         for request, divergence in zip(pairs, divergences(list(pairs.values())), strict=True):
             replies[request] = replace(replies[request], first_token_kl=divergence)
         choices = {each: (logits[each], each.strategy.letters) for each in replies if isinstance(each.strategy, Letter)}
-        letters = likeliest_letters(self._vlm.processor.tokenizer, list(choices.values()))
+        letters = likeliest_letters(self._engine.processor.tokenizer, list(choices.values()))
         for request, (letter, token, mass) in zip(choices, letters, strict=True):
             replies[request] = replace(replies[request], parts=[[token]], texts=[letter], letter_mass=mass)
         return replies

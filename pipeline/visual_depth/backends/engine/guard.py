@@ -10,10 +10,10 @@ from PIL.Image import Image
 from torch import Tensor
 
 from visual_depth.backends.engine.instruments import flop_counter
-from visual_depth.backends.engine.seen import Seen
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family, Pictures
 from visual_depth.methods.method import ImageStep, Method, Step
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.tokens import Tokens
 
 

@@ -59,10 +59,10 @@ def load_model(
         merge_adapter(model, checkpoint.adapter)
     # Asked again, now that the defaults which config.json leaves out are filled in.
     family = family_of(model.config.to_dict(), source)
-    vlm = VLM(model, loaded_processor, family, image_options, int(memory_gb * 2**30) if memory_gb else None)
-    vlm.origin = {"source": source, "revision": revision, "base_revision": base_revision}
-    vlm.options = {"processor": dict(processor or {})} | ({"quantization": quantization} if quantization else {})
-    return vlm
+    budget = int(memory_gb * 2**30) if memory_gb else None
+    origin = {"source": source, "revision": revision, "base_revision": base_revision}
+    options = {"processor": dict(processor or {})} | ({"quantization": quantization} if quantization else {})
+    return VLM(model, loaded_processor, family, image_options, budget, origin=origin, options=options)
 
 
 def _uses_gpu(device: str) -> bool:

@@ -1,73 +1,49 @@
-"""Measuring what a single method costs on this device."""
-
-from __future__ import annotations
+"""Timing a single setting on this device."""
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 
+from visual_depth.backends.backend import Timing
 from visual_depth.backends.engine.decode import DecodingBatch, Move
-from visual_depth.backends.engine.encoder import Prompt
+from visual_depth.backends.engine.decoder import Decoder
+from visual_depth.backends.engine.engine import Engine
 from visual_depth.backends.engine.instruments import timed
 from visual_depth.backends.engine.prefill import Path, Prefilled, first_logits, prefill
-from visual_depth.methods.method import Method, reads_tower
+from visual_depth.methods.method import Method, view_of
 from visual_depth.requests import Turn
-
-if TYPE_CHECKING:
-    from visual_depth.backends.engine.vlm import VLM
 
 TIMED_STEPS = 4
 # The fastest of a few repeats leaves out warming up.
 TIMED_REPEATS = 2
 
 
-@dataclass(frozen=True)
-class DecoderCost:
-    first_token_ms: float
-    token_ms: float
-    cache_bytes: int
-
-
-@dataclass(frozen=True)
-class Cost(DecoderCost):
-    vision_ms: float
-    """It comes before `first_token_ms`, which includes the method's own steps."""
-
-
 @torch.inference_mode()
-def measure_decoder(vlm: VLM, prompt: Prompt, method: Method) -> DecoderCost:
-    def to_first_token() -> Prefilled:
-        prefilled = prefill(vlm.decoder, [Path(prompt, method)])
-        first_logits(vlm.decoder, prefilled)
-        return prefilled
-
-    prefilled, first_token_ms = timed(to_first_token)
-    batch = DecodingBatch(vlm.decoder, prefilled, [0], TIMED_STEPS)
-    steps = [timed(lambda: batch.advance([Move(0, 0, 0)]))[1] for _ in range(TIMED_STEPS)]
-    return DecoderCost(first_token_ms, min(steps), prefilled.cache.nbytes)
-
-
-@torch.inference_mode()
-def measure(vlm: VLM, turn: Turn, methods: Iterable[Method]) -> dict[Method, Cost]:
-    """Each setting alone, and past every cache. Those that give the tower the same work share its timing."""
-    tower_of = {method: (tuple(method.image_steps()), reads_tower(method, vlm.layers)) for method in methods}
-    inputs = {tower: vlm.chat(turn, tower[0]) for tower in dict.fromkeys(tower_of.values())}
-    prompts = {tower: vlm.encoder(own, tower[1]) for tower, own in inputs.items()}
-    vision_ms, decoder = defaultdict(list), defaultdict(list)
+def measure(engine: Engine, turn: Turn, methods: Iterable[Method]) -> dict[Method, Timing]:
+    """Each setting alone, and past every cache. Those with equal views share the tower's timing."""
+    views = {method: view_of(method, engine.layers) for method in methods}
+    inputs = {view: engine.chat(turn, view.image_steps) for view in dict.fromkeys(views.values())}
+    prompts = {view: engine.encoder(own, view) for view, own in inputs.items()}
+    vision_ms, first_token_ms, token_ms = defaultdict(list), defaultdict(list), defaultdict(list)
     for _ in range(TIMED_REPEATS):  # In rounds, so that a slow spell does not hit every repeat of one setting.
-        for (image_steps, watched), own in inputs.items():
-            spent = timed(partial(vlm.encoder.see, own, watched))[1] if turn.images else 0.0
-            # A watched tower does all that a plain one does, so noise must not make it look the faster.
-            for tower in {(image_steps, watched), (image_steps, False)}:
-                vision_ms[tower].append(spent)
-        for method, tower in tower_of.items():
-            decoder[method].append(measure_decoder(vlm, prompts[tower], method))
-    return {method: _fastest(decoder[method], min(vision_ms[tower])) for method, tower in tower_of.items()}
+        for view, own in inputs.items():
+            vision_ms[view].append(timed(partial(engine.encoder.see, own, view))[1] if turn.images else 0.0)
+        for method, view in views.items():
+            prefilled, spent = timed(partial(_to_first_token, engine.decoder, Path(prompts[view], method)))
+            first_token_ms[method].append(spent)
+            batch = DecodingBatch(engine.decoder, prefilled, [0], TIMED_STEPS)
+            token_ms[method] += [timed(partial(batch.advance, [Move(0, 0, 0)]))[1] for _ in range(TIMED_STEPS)]
+    # A watched tower does all that a plain one does, so noise must not make it look the faster.
+    fastest = {view: min(*vision_ms[view], *vision_ms[view.among(inputs)]) for view in inputs}
+    return {
+        method: Timing(fastest[view], min(first_token_ms[method]), min(token_ms[method]))
+        for method, view in views.items()
+    }
 
 
-def _fastest(repeats: list[DecoderCost], vision_ms: float) -> Cost:
-    return Cost(**{key: min(vars(each)[key] for each in repeats) for key in vars(repeats[0])}, vision_ms=vision_ms)
+def _to_first_token(decoder: Decoder, path: Path) -> Prefilled:
+    prefilled = prefill(decoder, [path])
+    first_logits(decoder, prefilled)
+    return prefilled

@@ -13,7 +13,7 @@ from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.encoder import Prompt
 from visual_depth.backends.engine.guard import guarded
 from visual_depth.backends.engine.ragged import run_ragged
-from visual_depth.backends.engine.seen import Attended, Seen
+from visual_depth.backends.engine.seen import Attended, SeenInPrefill
 from visual_depth.families.flops import Trace
 from visual_depth.methods.method import Method, Step, steps_of
 from visual_depth.methods.tokens import Tokens
@@ -110,7 +110,7 @@ def _branches(
             staying[path] = steps
     for step, waiting in leaving.items():
         asked, taught = node.prompt.split(node.tokens)
-        seen = Seen(step, decoder, node.prompt, asked, node.attended, node.earlier)
+        seen = SeenInPrefill(step, decoder, node.prompt, asked, node.attended, node.earlier)
         # Here tokens leave. Rows that a step does not return are never computed again.
         left, flops = guarded(step, asked, seen, paths[next(iter(waiting))].method, counted=scoring is not None)
         if scoring is not None:

@@ -1,4 +1,4 @@
-"""What a step may look at besides the tokens themselves."""
+"""The answers to what a step asks of `Seen`, from the prefill that it interrupts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from visual_depth.backends.engine.encoder import Prompt
 from visual_depth.backends.engine.tower import TowerAttention
 from visual_depth.families.flops import DecoderShape
 from visual_depth.methods.method import Step
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.tokens import Tokens
 
 
@@ -24,12 +25,7 @@ class Attended(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Seen:
-    """What a score or a step may look at besides the tokens.
-
-    Each answer has a row for each token that is present. It comes from the method's own pass, and not from base's.
-    """
-
+class SeenInPrefill(Seen):
     _step: Step
     _decoder: Decoder
     _prompt: Prompt
@@ -39,7 +35,6 @@ class Seen:
 
     @property
     def after(self) -> int:
-        """How many layers have run."""
         return self._step.after
 
     @property
@@ -48,15 +43,12 @@ class Seen:
 
     @property
     def image_tokens(self) -> int:
-        """How many image tokens the prompt started with."""
         return self._prompt.image_tokens
 
     def attention(self) -> Tensor:
-        """The weight that the prompt's last token gave each token in the layer just run, averaged over heads."""
         return self._weights(self._last_layer, self.after - 1)
 
     def next_attention(self) -> Tensor:
-        """The last token's attention in the layer to come. It costs that layer's keys and values once more."""
         if self.after == self.shape.layers:
             raise ValueError("no layer follows the last one")
         states, positions = self._tokens.states, self._tokens.positions
@@ -65,35 +57,28 @@ class Seen:
         return self._weights(Attended(self._tokens.order, keys, last.query[0, :, 0] * last.scale), self.after)
 
     def keys(self) -> Tensor:
-        """The keys of the layer just run, after rotation: [tokens, key heads, head width]."""
         return self._present(self._last_layer.keys.transpose(0, 1), self._last_layer.order)
 
     def final_norm(self, states: Tensor) -> Tensor:
-        """Passes `states` through the norm that follows the decoder's last layer."""
         return self._decoder.module.norm(states).to(states.device)
 
     def grid(self, tile: int) -> tuple[int, int]:
-        """The rows and columns that an image or tile started with."""
         whole = self._prompt.tokens
         cells = whole.cell[whole.image == tile].nan_to_num(1)
         rows, columns = (0.5 / cells.amin(0)).round().long().tolist()
         return rows, columns
 
     def tower_attention(self) -> Tensor:
-        """The attention that each image token's patches got in the vision tower. The step must set `reads_tower`."""
         return self._present(self._tower.weights, self._prompt.tokens.order)
 
     def tower_keys(self) -> Tensor:
-        """The keys of each image token's patches in the vision tower, averaged over heads: [tokens, head width]."""
         return self._present(self._tower.keys, self._prompt.tokens.order)
 
     def state(self, after: int) -> Tensor:
-        """An earlier state, which the step must list in `reads`."""
         self._check_read(after)
         return self._present(self._earlier[after].states, self._earlier[after].order)
 
     def donor_state(self, after: int) -> Tensor:
-        """Base's state for the same prompt with the donor's images. The step must list it in `reads`."""
         self._check_read(after)
         if after not in self._prompt.donor_states:
             raise ValueError("it needs `donor` images")

@@ -9,8 +9,8 @@ from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.encoder import Prompt
 from visual_depth.backends.engine.instruments import check_finite
 from visual_depth.backends.engine.prefill import Path, prefill
-from visual_depth.backends.engine.seen import Seen
 from visual_depth.methods.method import Method, Step
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.tokens import Tokens
 
 

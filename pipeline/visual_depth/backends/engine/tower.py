@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from visual_depth.backends.engine.attention import without_cudnn
 from visual_depth.backends.engine.instruments import check_finite, count_flops
 from visual_depth.families.family import Family
+from visual_depth.methods.method import View
 
 # A tower's attention is weighed for this many queries at a time, since a large image has tens of thousands.
 QUERIES_AT_ONCE = 512
@@ -29,10 +30,10 @@ class TowerAttention(NamedTuple):
 class TowerPass:
     """Runs the tower when something is first asked of it, and at most once."""
 
-    def __init__(self, model: Any, family: Family, pixels: Callable[[], Mapping[str, Tensor]], watched: bool) -> None:
-        """`attention` can be asked only of a pass that is `watched`."""
+    def __init__(self, model: Any, family: Family, pixels: Callable[[], Mapping[str, Tensor]], view: View) -> None:
+        """`attention` can be asked only of a pass whose view is watched."""
         self._model, self._family, self._pixels = model, family, pixels
-        self._watcher = _Watcher() if watched else None
+        self._watcher = _Watcher() if view.watched else None
 
     @cached_property
     def features(self) -> Tensor:

@@ -1,30 +1,27 @@
 """Teaching an adapter to write under a method what base writes. The reply goes through the prefill of inference."""
 
-from __future__ import annotations
-
-import pathlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from visual_depth.backends.engine import prefill
 from visual_depth.backends.engine.chat import Inputs
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.encoder import Prompt
-from visual_depth.backends.engine.prefill import Path, prefill
+from visual_depth.backends.engine.engine import Engine
 from visual_depth.config.sections import Training
 from visual_depth.errors import InputError
 from visual_depth.files import atomic
-from visual_depth.methods.method import Method, reads_tower
+from visual_depth.methods.method import Method, view_of
 from visual_depth.requests import Turn
 
-if TYPE_CHECKING:
-    from visual_depth.backends.engine.vlm import VLM
-
+MAX_GRADIENT_NORM = 1.0
 
 # For the method, and for base if that differs.
 ExampleInputs = tuple[Inputs, Inputs | None]
@@ -38,31 +35,32 @@ class Example:
     base_prompt: Prompt | None = None
 
     @classmethod
-    def of(cls, vlm: VLM, method: Method, inputs: ExampleInputs, target: list[int]) -> Example:
+    def of(cls, engine: Engine, method: Method, inputs: ExampleInputs, target: list[int]) -> Self:
         own, base = inputs
-        return cls(vlm.encoder(own, reads_tower(method, vlm.layers)), target, vlm.encoder(base) if base else None)
+        return cls(engine.encoder(own, view_of(method, engine.layers)), target, engine.encoder(base) if base else None)
 
 
-def example_inputs(vlm: VLM, method: Method, turn: Turn) -> ExampleInputs:
+def example_inputs(engine: Engine, method: Method, turn: Turn) -> ExampleInputs:
     """The processor's part of `Example.of`, which may run in another thread."""
-    steps = method.image_steps()
-    return vlm.chat(turn, steps), vlm.chat(turn) if steps else None
+    steps = view_of(method, engine.layers).image_steps
+    return engine.chat(turn, steps), engine.chat(turn) if steps else None
 
 
 def target_logits(decoder: Decoder, examples: Sequence[Example], method: Method, recompute: bool = False) -> Tensor:
     """The logits that predict each target token, example after example: [target tokens, vocabulary]."""
     assert not method.image_steps() or all(each.base_prompt for each in examples), "make examples with Example.of"
     fed = [decoder.embed(torch.tensor(example.target[:-1], dtype=torch.long)) for example in examples]
-    paths = [Path(example.prompt.followed_by(reply), method) for example, reply in zip(examples, fed, strict=True)]
-    last_states = prefill(decoder, paths, decoding=False, recompute=recompute).last_states
+    paths = [
+        prefill.Path(example.prompt.followed_by(reply), method) for example, reply in zip(examples, fed, strict=True)
+    ]
+    last_states = prefill.prefill(decoder, paths, decoding=False, recompute=recompute).last_states
     predicting = [states[-len(example.target) :] for states, example in zip(last_states, examples, strict=True)]
     return decoder.logits(torch.cat(predicting))
 
 
-MAX_GRADIENT_NORM = 1.0
-
-
 class Distiller:
+    """Trains the adapter one optimiser step at a time, and can be saved and restored between steps."""
+
     def __init__(self, decoder: Decoder, adapted: Any, method: Method, settings: Training, seed: int) -> None:
         self.losses: list[float] = []
         self._decoder, self._adapted = decoder, adapted.train()
@@ -105,12 +103,12 @@ class Distiller:
             logits = target_logits(self._decoder, examples, Method())
         return logits.float().log_softmax(-1)
 
-    def save(self, path: pathlib.Path) -> None:
+    def save(self, path: Path) -> None:
         adapter = get_peft_model_state_dict(self._adapted, save_embedding_layers=False)
         with atomic(path) as draft, draft.open("wb") as file:
             torch.save({"adapter": adapter, "optimiser": self._optimiser.state_dict(), "losses": self.losses}, file)
 
-    def restore(self, path: pathlib.Path) -> None:
+    def restore(self, path: Path) -> None:
         saved = torch.load(path, map_location="cpu")
         set_peft_model_state_dict(self._adapted, saved["adapter"])
         self._optimiser.load_state_dict(saved["optimiser"])

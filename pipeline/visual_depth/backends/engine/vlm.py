@@ -1,6 +1,5 @@
-"""A loaded vision-language model, and what can be asked of it."""
+"""What can be asked of a loaded model: by a user, and by the core, whose first backend it is."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,19 +10,14 @@ from PIL.Image import Image
 from torch import Tensor
 
 from visual_depth.backends.backend import Timing
-from visual_depth.backends.engine.attention import IMPLEMENTATION
-from visual_depth.backends.engine.calibration import layer_order
-from visual_depth.backends.engine.chat import Chat
-from visual_depth.backends.engine.decoder import Decoder
-from visual_depth.backends.engine.encoder import Encoder, Prompt
+from visual_depth.backends.engine.engine import Engine
 from visual_depth.backends.engine.generate import generate, replies_to
 from visual_depth.backends.engine.meter import measure
 from visual_depth.backends.engine.states import base_states
-from visual_depth.backends.engine.weights import pack_linear_layers, some_signs
-from visual_depth.backends.engine.writers import Writers
 from visual_depth.families.family import Family
 from visual_depth.families.flops import ReplyFlops, Trace
 from visual_depth.methods.method import Method
+from visual_depth.methods.shortv import ShortV, ranked_layers
 from visual_depth.requests import Greedy, Reply, Request, Turn
 from visual_depth.store.identity import Identity, pinned
 
@@ -36,31 +30,26 @@ class States:
     text: Tensor
 
 
-class VLM:
+class VLM(Engine):
     """A loaded model, as `load_model` returns it.
 
     `layers` is the depth of its decoder. `model` and `processor` are the transformers objects.
     """
 
     def __init__(
-        self, model: Any, processor: Any, family: Family, image_options: Mapping[str, Any], budget: int | None
+        self,
+        model: Any,
+        processor: Any,
+        family: Family,
+        image_options: Mapping[str, Any],
+        budget: int | None,
+        *,
+        origin: Mapping[str, Any] = {},
+        options: Mapping[str, Any] = {},
     ) -> None:
-        self.origin: Mapping[str, Any] = {}
-        self.options: Mapping[str, Any] = {}
-        self.model = model.eval().requires_grad_(False)
-        self.processor = processor
-        self.family = family
-        self.budget = budget
-        self.decoder = Decoder(model, family)
-        self.chat = Chat(processor, image_options, family, self.decoder.module.config.max_position_embeddings)
-        self.encoder = Encoder(model, family, self.decoder)
-        self.layers = len(self.decoder.layers)
-        self.signature = _signature(model)
-        ends = model.generation_config.eos_token_id
-        ends = processor.tokenizer.eos_token_id if ends is None else ends
-        self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends)
-        self.decoder.module.set_attn_implementation(IMPLEMENTATION)
-        pack_linear_layers(model)
+        """`origin` says where the weights came from, and `options` how they and the processor were loaded."""
+        super().__init__(model, processor, family, image_options, budget)
+        self.origin, self.options = origin, options
 
     def sweep(
         self,
@@ -81,7 +70,11 @@ class VLM:
 
     def layer_order(self, training_examples: Sequence[tuple[Sequence[Image], str]]) -> tuple[int, ...]:
         """Returns the `order` that `ShortV` needs, from (images, prompt) pairs that you will not evaluate on."""
-        return layer_order(self, [Turn(tuple(images), prompt) for images, prompt in training_examples])
+        turns = [Turn(tuple(images), prompt) for images, prompt in training_examples if images]
+        asked = [(layer, turn) for turn in turns for layer in range(1, self.layers + 1)]
+        replies = replies_to(self, [Request(turn, ShortV(1, (layer,)), Greedy(1), turn) for layer, turn in asked])
+        divergences = (reply.first_token_kl or 0.0 for reply in replies)
+        return ranked_layers(zip((layer for layer, _ in asked), divergences, strict=True))
 
     def states(self, images: Sequence[Image], prompt: str) -> States:
         """Returns every state of the prompt, as `image` and `text`. Each has the shape [layers + 1, tokens, width]."""
@@ -114,23 +107,4 @@ class VLM:
         return 2 * self.decoder.shape.key_width * sum(trace.keys) * self.model.dtype.itemsize
 
     def time(self, turn: Turn, methods: Iterable[Method]) -> dict[Method, Timing]:
-        costs = measure(self, turn, methods)
-        return {method: Timing(cost.vision_ms, cost.first_token_ms, cost.token_ms) for method, cost in costs.items()}
-
-    def encode(self, turn: Turn) -> Prompt:
-        return self.encoder(self.chat(turn))
-
-    @property
-    def writers(self) -> Writers:
-        return Writers(self.processor.tokenizer, self.end_tokens)
-
-    def text_of(self, token_ids: list[int]) -> str:
-        return self.processor.tokenizer.decode(token_ids, skip_special_tokens=True).strip()
-
-
-def _signature(model: Any) -> str:
-    """Tells models apart by a sample of every weight, wherever they are stored and in any dtype."""
-    digest = hashlib.sha256()
-    for weight in model.parameters():
-        digest.update(some_signs(weight, 64).to("cpu", torch.int8).numpy().tobytes())
-    return digest.hexdigest()[:20]
+        return measure(self, turn, methods)

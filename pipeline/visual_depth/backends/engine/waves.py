@@ -1,24 +1,20 @@
 """Packing requests into waves that fit the memory budget, with their images processed."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from visual_depth.backends.engine.chat import Inputs
 from visual_depth.backends.engine.decoder import Decoder
+from visual_depth.backends.engine.engine import Engine
 from visual_depth.backends.engine.writers import rows_of
 from visual_depth.errors import InputError
-from visual_depth.methods.method import ImageStep, Method, steps_of
+from visual_depth.methods.method import Method, View, steps_of, view_of
 from visual_depth.requests import Request, Turn
-
-if TYPE_CHECKING:
-    from visual_depth.backends.engine.vlm import VLM
 
 Item = TypeVar("Item")
 
@@ -29,6 +25,9 @@ SHARE_OF_FREE_GPU_MEMORY = 0.7
 
 @dataclass(frozen=True, eq=False)
 class Processed:
+    """A turn under one view, as the model would be called with it."""
+
+    view: View
     inputs: Inputs
     donor: Inputs | None
     image_tokens: int
@@ -55,10 +54,10 @@ def default_budget(decoder: Decoder) -> int:
 
 
 class Packer:
-    def __init__(self, vlm: VLM) -> None:
-        self.budget = vlm.budget or default_budget(vlm.decoder)
-        self._vlm = vlm
-        self._shape, self._value_bytes = vlm.decoder.shape, vlm.decoder.embedding.weight.element_size()
+    def __init__(self, engine: Engine) -> None:
+        self.budget = engine.budget or default_budget(engine.decoder)
+        self._engine = engine
+        self._shape, self._value_bytes = engine.decoder.shape, engine.decoder.embedding.weight.element_size()
 
     def waves(self, requests: Sequence[Request]) -> Iterator[list[Entry]]:
         """A sample's requests stay together, since they share the most, unless they alone exceed the budget."""
@@ -83,27 +82,33 @@ class Packer:
             yield wave
 
     def _processed(self, requests: Sequence[Request]) -> Iterator[Entry]:
-        vlm, done = self._vlm, dict[tuple[Turn, tuple[ImageStep, ...]], Processed]()
+        turns: dict[Turn, dict[Request, View]] = defaultdict(dict)
         for request in requests:
-            turn, steps = key = request.turn, tuple(request.method.image_steps())
-            if key not in done:
-                longest = max(map(vlm.writers.longest, {each.strategy for each in requests if each.turn == turn}))
-                try:
-                    inputs = vlm.chat(turn, steps, longest)
-                except InputError as error:
-                    if not steps:
-                        raise
-                    raise InputError(f"{request.method}: {error}") from error
-                donor = vlm.chat.with_donor(turn, inputs, steps) if turn.donor else None
-                done[key] = Processed(
-                    inputs, donor, int((inputs["input_ids"] == vlm.model.config.image_token_id).sum())
-                )
-            yield Entry(request, done[key])
+            turns[request.turn][request] = view_of(request.method, self._engine.layers)
+        for views in turns.values():
+            wanted, done = set(views.values()), dict[View, Processed]()
+            longest = max(map(self._engine.writers.longest, {request.strategy for request in views}))
+            for request, own in views.items():
+                if (view := own.among(wanted)) not in done:
+                    done[view] = self._process(request, view, longest)
+                yield Entry(request, done[view])
+
+    def _process(self, request: Request, view: View, new_tokens: int) -> Processed:
+        chat, turn = self._engine.chat, request.turn
+        try:
+            inputs = chat(turn, view.image_steps, new_tokens)
+        except InputError as error:
+            if not view.image_steps:
+                raise
+            raise InputError(f"{request.method}: {error}") from error
+        donor = chat.with_donor(turn, inputs, view.image_steps) if turn.donor else None
+        is_image = inputs["input_ids"] == self._engine.model.config.image_token_id
+        return Processed(view, inputs, donor, int(is_image.sum()))
 
     def _needs(self, entry: Entry) -> dict[object, int]:
         """The bytes that it takes, keyed so that what requests share is counted once."""
         (request, processed), shape = entry, self._shape
-        steps = self._vlm.writers.longest(request.strategy) - 1
+        steps = self._engine.writers.longest(request.strategy) - 1
         row = shape.cached_values(steps, steps, 0) * self._value_bytes + 12 * shape.vocabulary
         state = processed.tokens * shape.width * self._value_bytes
         pixels = sum(part.nbytes for part in processed.inputs.values())
