@@ -11,8 +11,8 @@ from visual_depth.backends.engine.encoder import Prompt
 from visual_depth.backends.engine.self_check import TOLERANCES, check
 from visual_depth.cli import main
 from visual_depth.families.family import Family, Features
-from visual_depth.families.gemma import Gemma3
 from visual_depth.families.qwen import Qwen3VL
+from visual_depth.families.square_tiles import Gemma3
 from visual_depth.requests import Turn
 
 TURN = Turn((picture(1), picture(2, 70, 24)), "What is this?")

@@ -62,7 +62,10 @@ class Family:
         return Features(one_matrix(model.model.get_image_features(**pixels, return_dict=True).pooler_output))
 
     def cells(self, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        """For each image or tile, in the prompt's order, where its tokens lie. By default all are equal squares."""
+        """For each image or tile, in the prompt's order, where its tokens lie. By default all are equal squares.
+
+        Each is [tokens, row and column], from 0 to 1, and NaN for a token with no place.
+        """
         tokens = int((inputs["input_ids"] == model.config.image_token_id).sum())
         tiles = inputs["pixel_values"].shape[:-3].numel()
         return [square(tokens // tiles)] * tiles

@@ -83,6 +83,8 @@ def smaller(images: Sequence[Image], scale: float, grids: list[list[int]], tiles
 
 
 class LlavaOnevision(LlavaNext):
+    """A lone image is tiled as in LLaVA-NeXT; each of several is one tile and one separator."""
+
     model_types = ("llava_onevision",)
     vision_inputs = ("pixel_values", "image_sizes", "batch_num_images")
     tiles_several = False

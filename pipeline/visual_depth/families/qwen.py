@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL."""
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: images of any size, and positions in time, height and width."""
 
 from __future__ import annotations
 
@@ -67,6 +67,8 @@ def smaller(images: Sequence[Image], scale: float, token: int, least: int, most:
 
 
 class Qwen3VL(QwenVL):
+    """Dense or with experts. Its tower gives further features, which join after the first layers (DeepStack)."""
+
     model_types = ("qwen3_vl", "qwen3_vl_moe")
     decoders = ("qwen3_vl_text", "qwen3_vl_moe_text")
 

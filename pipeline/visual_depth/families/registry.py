@@ -6,11 +6,9 @@ from typing import Any
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
-from visual_depth.families.gemma import Gemma3
-from visual_depth.families.internvl import InternVL
 from visual_depth.families.llava import Llava, LlavaNext, LlavaOnevision
 from visual_depth.families.qwen import Qwen3VL, QwenVL
-from visual_depth.families.smolvlm import SmolVLM
+from visual_depth.families.square_tiles import Gemma3, InternVL, SmolVLM
 
 FAMILIES = {
     model_type: family
@@ -59,6 +57,7 @@ def _refusal(config: Mapping[str, Any]) -> str | None:
 
 
 def check_quantization(config: Mapping[str, Any], quantization: str | None, source: str) -> None:
+    """Whether a checkpoint can be run with four-bit weights, told from its config alone."""
     if quantization not in (None, "nf4"):
         raise InputError(f"quantization '{quantization}' is not known: use nf4, or leave it out")
     if stored := config.get("quantization_config"):

@@ -69,10 +69,6 @@ def next_layer_attention(tokens: Tokens, seen: Seen) -> Tensor:
 # Its authors choose and merge before the projector, keep the class token and renumber. We do it after the projector,
 # which may need the whole grid, add no class token, and keep positions. In a tower with no class token, a patch is
 # scored by the mean attention that it gets from all patches.
-# Of the tokens that stay. The authors keep 54 dominant tokens and 10 contextual ones.
-CONTEXTUAL = 10 / 64
-
-
 @dataclass(frozen=True)
 class VisionZip(Method):
     """A `share` of each tile enters the decoder: what the tower attended to most, and the rest merged into a few."""
@@ -91,6 +87,10 @@ class VisionZip(Method):
 
     def steps(self, layers: int) -> list[Step]:
         return [Zip(0, self.share)]
+
+
+# Of the tokens that stay. The authors keep 54 dominant tokens and 10 contextual ones.
+CONTEXTUAL = 10 / 64
 
 
 @dataclass(frozen=True)

@@ -63,9 +63,6 @@ def _farthest_first(distances: Any, count: int) -> list[int]:
 #
 # Its authors keep the image pivots on top of the budget, and visit pivots in no set order. Here they count towards
 # the share, and go first, by falling norm, so that any share and any length of text will do.
-PIVOTS = 4
-
-
 @dataclass(frozen=True)
 class Dart(Method):
     """After `layer`, a `share` of the image tokens stay: a few pivots, and those that duplicate a pivot least."""
@@ -83,6 +80,10 @@ class Dart(Method):
 
     def steps(self, layers: int) -> list[Step]:
         return [KeepUnlikePivots(self.layer, self.share)]
+
+
+# At most so many among the image tokens, and as many in the text that follows them.
+PIVOTS = 4
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from visual_depth.methods.seen import Seen
 from visual_depth.methods.tokens import Tokens
 
 
+# Also known as visual token withdrawal (arXiv 2405.05803).
 @dataclass(frozen=True)
 class Cut(Method):
     """Layers 1..`layer` see the image tokens; later layers do not. At the model's depth it is base."""
@@ -39,6 +40,7 @@ Control = Literal["keep_last", "keep_sink", "wrong_donor"]
 CONTROLS: dict[Modality, tuple[Control, ...]] = {"image": ("wrong_donor",), "text": ("keep_last", "keep_sink")}
 
 
+# It saves nothing, but shows how much a modality's states still change with depth.
 @dataclass(frozen=True)
 class Substitute(Method):
     """One modality's rows of state `target` are replaced by the same rows of state `source`."""

@@ -42,6 +42,7 @@ def _expert_flops(rows: torch.Size, weights: torch.Size, *_: Any, **__: Any) -> 
 
 
 def check_finite(values: Tensor, what: str) -> None:
+    """Overflow would give empty or constant replies that look like results, so it stops the work."""
     if not values.isfinite().all():
         dtype = str(values.dtype).removeprefix("torch.")
         advice = (

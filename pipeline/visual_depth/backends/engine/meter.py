@@ -12,7 +12,7 @@ from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.engine import Engine
 from visual_depth.backends.engine.instruments import timed
 from visual_depth.backends.engine.prefill import Path, Prefilled, first_logits, prefill
-from visual_depth.methods.method import Method, view_of
+from visual_depth.methods.method import Method, View, view_of
 from visual_depth.requests import Turn
 
 TIMED_STEPS = 4
@@ -26,7 +26,9 @@ def measure(engine: Engine, turn: Turn, methods: Iterable[Method]) -> dict[Metho
     views = {method: view_of(method, engine.layers) for method in methods}
     inputs = {view: engine.chat(turn, view.image_steps) for view in dict.fromkeys(views.values())}
     prompts = {view: engine.encoder(own, view) for view, own in inputs.items()}
-    vision_ms, first_token_ms, token_ms = defaultdict(list), defaultdict(list), defaultdict(list)
+    vision_ms: dict[View, list[float]] = defaultdict(list)
+    first_token_ms: dict[Method, list[float]] = defaultdict(list)
+    token_ms: dict[Method, list[float]] = defaultdict(list)
     for _ in range(TIMED_REPEATS):  # In rounds, so that a slow spell does not hit every repeat of one setting.
         for view, own in inputs.items():
             vision_ms[view].append(timed(partial(engine.encoder.see, own, view))[1] if turn.images else 0.0)

@@ -25,7 +25,10 @@ CAUSES = {
 
 
 def read_weights(folder: Path, source: str, **options: Any) -> Any:
-    """The model. Its `unused_weights` names those of the checkpoint that it has no place for."""
+    """The model. Its `unused_weights` names those of the checkpoint that it has no place for.
+
+    Weights that are missing or misshapen are refused, since transformers would fill them with random numbers.
+    """
     try:
         model, report = AutoModelForImageTextToText.from_pretrained(
             folder, attn_implementation="sdpa", output_loading_info=True, ignore_mismatched_sizes=True, **options
@@ -94,6 +97,8 @@ FEWEST_WEIGHTS = 1 << 16
 
 
 class _PackedForward:
+    """A faster float32 linear layer on the CPU, through oneDNN and weights kept in its own layout."""
+
     def __init__(self, linear: nn.Linear, fewest_rows: int) -> None:
         self._linear = linear
         self._fewest_values = fewest_rows * linear.in_features

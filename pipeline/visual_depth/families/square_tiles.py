@@ -1,0 +1,87 @@
+"""Gemma 3, InternVL and SmolVLM, which see an image as square tiles of equally many tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from math import isqrt
+from typing import TYPE_CHECKING, Any
+
+from visual_depth.families.family import Family, Features, Pictures, Shrunk, feature_layer, one_matrix
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+
+class Gemma3(Family):
+    """Sliding and global layers, each kind with its own rotary embedding, and images that attend both ways."""
+
+    model_types = ("gemma3",)
+    decoders = ("gemma3_text",)
+    images_attend_both_ways = True
+    why_no_tower_attention = None
+
+    def tower_attention(self, model: Any) -> Any:
+        return model.model.vision_tower.encoder.layers[-1].self_attn
+
+    def rotary(self, decoder: Any, layer: int, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return decoder.rotary_emb(hidden, positions[..., 0], decoder.config.layer_types[layer])
+
+
+class InternVL(Family):
+    """The transformers-native checkpoints, whose names end in -hf."""
+
+    model_types = ("internvl",)
+    why_fixed_resolution = why_no_tower_attention = None
+
+    def shrinker(self, pictures: Pictures, processor: Any, scale: float) -> partial[Shrunk]:
+        size, least, most = (pictures.option(name, processor) for name in ("size", "min_patches", "max_patches"))
+        return partial(fewer_tiles, scale=scale, tile=(size["height"], size["width"]), least=least, most=most)
+
+    def tower_attention(self, model: Any) -> Any:
+        return feature_layer(model, model.model.vision_tower.encoder.layer).attention
+
+
+def fewer_tiles(images: Sequence[Image], scale: float, tile: tuple[int, int], least: int, most: int) -> Shrunk:
+    """By a lower limit on tiles. One tile is the least."""
+    from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
+
+    canvases = (get_optimal_tiled_canvas(image.size[::-1], tile, least, most) for image in images)
+    fewer = max(1, round(scale**2 * max(columns * rows for columns, rows in canvases)))
+    return images, {"min_patches": min(least, fewer), "max_patches": fewer}
+
+
+class SmolVLM(Family):
+    """And Idefics3, which it is built on."""
+
+    model_types = ("idefics3", "smolvlm")
+    decoder_attribute = "text_model"
+    vision_inputs = ("pixel_values", "pixel_attention_mask")
+    why_fixed_resolution = why_no_tower_attention = None
+
+    def see(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
+        if model.device.type != "cpu":
+            return super().see(model, pixels)
+        # One tile keeps a CPU busy; several at once only cost memory and page faults.
+        tiles = []
+        for tile in range(pixels["pixel_values"].shape[1]):
+            tiles.append(super().see(model, {name: part[:, [tile]] for name, part in pixels.items()}).main)
+        return Features(one_matrix(tiles))
+
+    def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
+        """By fewer tiles, and below one tile by a smaller one. The tower spreads its positions over any size."""
+        edge = tile = pictures.option("max_image_size", processor)["longest_edge"]
+        if pictures.option("do_image_splitting", processor):
+            edge = max(tile, pictures.option("size", processor)["longest_edge"])
+            if not pictures.option("do_resize", processor):
+                edge = max(tile, *(max(image.size) for image in pictures.images))
+        if (tiles := int(scale * edge / tile + 0.5)) > 1:
+            return pictures.with_options(do_resize=True, size={"longest_edge": tiles * tile})
+        side = isqrt(pictures.attributes.get("image_seq_len", processor.image_seq_len))
+        fewer = min(side, max(1, int(side * scale * edge / tile + 0.5)))
+        smaller = pictures.with_options(do_image_splitting=False, max_image_size={"longest_edge": tile // side * fewer})
+        return smaller._replace(attributes={**pictures.attributes, "image_seq_len": fewer**2})
+
+    def tower_attention(self, model: Any) -> Any:
+        return model.model.vision_model.encoder.layers[-1].self_attn
