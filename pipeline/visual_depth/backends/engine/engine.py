@@ -10,7 +10,7 @@ from visual_depth.backends.engine.attention import IMPLEMENTATION
 from visual_depth.backends.engine.chat import Chat
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.encoder import Encoder, Prompt
-from visual_depth.backends.engine.weights import pack_linear_layers, some_signs
+from visual_depth.backends.engine.weights import pack_for_cpu, some_signs
 from visual_depth.backends.engine.writers import Writers
 from visual_depth.families.family import Family
 from visual_depth.requests import Turn
@@ -35,7 +35,7 @@ class Engine:
         ends = processor.tokenizer.eos_token_id if ends is None else ends
         self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends)
         self.decoder.module.set_attn_implementation(IMPLEMENTATION)
-        pack_linear_layers(model)
+        pack_for_cpu(model)
 
     def encode(self, turn: Turn) -> Prompt:
         return self.encoder(self.chat(turn))

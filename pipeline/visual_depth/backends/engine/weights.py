@@ -1,7 +1,7 @@
 """A checkpoint's weights: reading them, holding them in four bits, and packing them for a CPU's kernels."""
 
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, BitsAndBytesConfig
+from transformers.activations import GELUTanh
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
@@ -108,18 +109,40 @@ class _PackedForward:
         return torch.ops.mkldnn._reorder_linear_weight(self._linear.weight, TYPICAL_ROWS)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        # Only the engine runs in inference mode. Training and the stock model keep torch's own kernel.
-        if torch.is_inference_mode_enabled() and rows.numel() >= self._fewest_values:
-            return torch.ops.mkldnn._linear_pointwise(rows, self._packed, self._linear.bias, "none", [], "")
-        return nn.Linear.forward(self._linear, rows)
+        return self.then(rows, "none", "") if self.serves(rows) else nn.Linear.forward(self._linear, rows)
+
+    def serves(self, rows: Tensor) -> bool:
+        """Only the engine runs in inference mode. Training and the stock model keep torch's own kernel."""
+        return torch.is_inference_mode_enabled() and rows.numel() >= self._fewest_values
+
+    def then(self, rows: Tensor, activation: str, variant: str) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(rows, self._packed, self._linear.bias, activation, [], variant)
 
 
-def pack_linear_layers(model: Any) -> None:
+def _fused_mlp(mlp: Any, rows: Tensor) -> Tensor:
+    """Of a SigLIP tower. Torch takes a third as long for its GELU as for the product, and oneDNN almost nothing."""
+    if isinstance(first := mlp.fc1.forward, _PackedForward) and first.serves(rows):
+        return mlp.fc2(first.then(rows, "gelu", "tanh"))
+    return type(mlp).forward(mlp, rows)
+
+
+def _patch_by_patch(_: nn.Module, __: Any, patches: Tensor) -> Tensor:
+    """Otherwise a tower's residual stream lies transposed in memory, and every norm and sum has to turn it over."""
+    return patches.contiguous(memory_format=torch.channels_last)
+
+
+def pack_for_cpu(model: Any) -> None:
     """Costs a second copy of the weights, so it is skipped when memory is short."""
     suits = model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    if suits and 2 * model.get_memory_footprint() < psutil.virtual_memory().available:
-        # For a single row torch's own kernel, which is Intel's, is the faster one on Intel's CPUs.
-        fewest_rows = 2 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 1
-        for module in model.modules():
-            if type(module) is nn.Linear and module.weight.numel() >= FEWEST_WEIGHTS:
-                module.forward = _PackedForward(module, fewest_rows)  # type: ignore[method-assign, assignment]
+    if not suits or 2 * model.get_memory_footprint() >= psutil.virtual_memory().available:
+        return
+    # For a single row torch's own kernel, which is Intel's, is the faster one on Intel's CPUs.
+    fewest_rows = 2 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 1
+    for module in model.modules():
+        parts = dict(module.named_children())
+        if type(module) is nn.Linear and module.weight.numel() >= FEWEST_WEIGHTS:
+            module.forward = _PackedForward(module, fewest_rows)  # type: ignore[method-assign, assignment]
+        elif type(module) is nn.Conv2d:
+            module.register_forward_hook(_patch_by_patch)
+        elif parts.keys() == {"fc1", "activation_fn", "fc2"} and type(parts["activation_fn"]) is GELUTanh:
+            module.forward = partial(_fused_mlp, module)
