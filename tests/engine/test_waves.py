@@ -75,6 +75,22 @@ def test_a_replica_never_shares_a_wave_with_its_original(vlm):
     assert [list(wave) for wave in generate(vlm, [again, base])] == [[base], [again]]
 
 
+@on_one_family
+def test_a_turn_that_two_samples_ask_is_prefilled_once(vlm, monkeypatch):
+    sizes, prefill = [], generating.prefill
+
+    def counted(decoder, paths, **options):
+        sizes.append(len(paths))
+        return prefill(decoder, paths, **options)
+
+    monkeypatch.setattr(generating, "prefill", counted)
+    first, second = TURNS[:2]
+    own, wrong = (Request(first, Cut(LAYERS), Greedy(3), reference) for reference in (first, second))
+    replies = replies_to(vlm, [own, wrong, replace(wrong, turn=second)])
+    assert sizes == [2] and replies[0].token_ids == replies[1].token_ids
+    assert replies[0].first_token_kl == 0 < replies[1].first_token_kl
+
+
 def test_a_bias_keeps_the_row_alignment_that_cuda_demands():
     bias = bias_hiding(torch.rand(3, 21) > 0.5, torch.zeros(1))
     for copy in (bias, bias[1:], bias[torch.tensor([0, 2])], bias.to(torch.float64)):

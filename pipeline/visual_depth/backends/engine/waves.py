@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -58,6 +59,8 @@ class Packer:
         self.budget = engine.budget or default_budget(engine.decoder)
         self._engine = engine
         self._shape, self._value_bytes = engine.decoder.shape, engine.decoder.embedding.weight.element_size()
+        # Samples share turns too: one's wrong image is another's own, and without images many are the same.
+        self._in_use = WeakValueDictionary[tuple[Turn, View, int], Processed]()
 
     def waves(self, requests: Sequence[Request]) -> Iterator[list[Entry]]:
         """A sample's requests stay together, since they share the most, unless they alone exceed the budget."""
@@ -86,12 +89,12 @@ class Packer:
         for request in requests:
             turns[request.turn][request] = view_of(request.method, self._engine.layers)
         for views in turns.values():
-            wanted, done = set(views.values()), dict[View, Processed]()
+            wanted = set(views.values())
             longest = max(map(self._engine.writers.longest, {request.strategy for request in views}))
             for request, own in views.items():
-                if (view := own.among(wanted)) not in done:
-                    done[view] = self._process(request, view, longest)
-                yield Entry(request, done[view])
+                key = request.turn, own.among(wanted), longest
+                self._in_use[key] = processed = self._in_use.get(key) or self._process(request, *key[1:])
+                yield Entry(request, processed)
 
     def _process(self, request: Request, view: View, new_tokens: int) -> Processed:
         chat, turn = self._engine.chat, request.turn
