@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import visual_depth
-from visual_depth.backends.engine.seen import Seen
 from visual_depth.backends.engine.vlm import VLM
 from visual_depth.cli import parser
 from visual_depth.config.entries import Dataset, Model
@@ -18,6 +17,7 @@ from visual_depth.config.sections import Section
 from visual_depth.core.compare import Comparison
 from visual_depth.export.exported import CutModel
 from visual_depth.methods.method import Method, Step
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.tokens import Tokens
 from visual_depth.paper.stages import STAGES
 

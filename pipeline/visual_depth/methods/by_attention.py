@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 from visual_depth.families.family import Family
 from visual_depth.methods.method import SHARES, Method, Step, check_count, check_share
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.steps import KeepTop, cosines
 from visual_depth.methods.tokens import Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from visual_depth.backends.engine.seen import Seen
 
 
 # FastV (arXiv 2403.06764). The tokens are chosen once, in prefill, as its authors do when they use a cache.
@@ -70,10 +69,6 @@ def next_layer_attention(tokens: Tokens, seen: Seen) -> Tensor:
 # Its authors choose and merge before the projector, keep the class token and renumber. We do it after the projector,
 # which may need the whole grid, add no class token, and keep positions. In a tower with no class token, a patch is
 # scored by the mean attention that it gets from all patches.
-# Of the tokens that stay. The authors keep 54 dominant tokens and 10 contextual ones.
-CONTEXTUAL = 10 / 64
-
-
 @dataclass(frozen=True)
 class VisionZip(Method):
     """A `share` of each tile enters the decoder: what the tower attended to most, and the rest merged into a few."""
@@ -92,6 +87,10 @@ class VisionZip(Method):
 
     def steps(self, layers: int) -> list[Step]:
         return [Zip(0, self.share)]
+
+
+# Of the tokens that stay. The authors keep 54 dominant tokens and 10 contextual ones.
+CONTEXTUAL = 10 / 64
 
 
 @dataclass(frozen=True)

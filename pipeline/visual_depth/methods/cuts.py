@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from visual_depth.errors import InputError
 from visual_depth.methods.method import Method, Step
+from visual_depth.methods.seen import Seen
 from visual_depth.methods.tokens import Tokens
 
-if TYPE_CHECKING:
-    from visual_depth.backends.engine.seen import Seen
 
-
+# Also known as visual token withdrawal (arXiv 2405.05803).
 @dataclass(frozen=True)
 class Cut(Method):
     """Layers 1..`layer` see the image tokens; later layers do not. At the model's depth it is base."""
@@ -41,6 +40,7 @@ Control = Literal["keep_last", "keep_sink", "wrong_donor"]
 CONTROLS: dict[Modality, tuple[Control, ...]] = {"image": ("wrong_donor",), "text": ("keep_last", "keep_sink")}
 
 
+# It saves nothing, but shows how much a modality's states still change with depth.
 @dataclass(frozen=True)
 class Substitute(Method):
     """One modality's rows of state `target` are replaced by the same rows of state `source`."""
