@@ -3,13 +3,16 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 WITH_EXTRA := .venv/.lmms-eval
 
-.PHONY: run test lint bench install
+.PHONY: run test test-quick lint bench install
 
 run: install
 	$(BIN)/snakemake all
 
 test: lint $(WITH_EXTRA)
 	$(BIN)/pytest
+
+test-quick: install
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -m "not slow"
 
 lint: install
 	$(BIN)/ruff check

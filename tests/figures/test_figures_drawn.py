@@ -181,7 +181,7 @@ def test_without_truth_or_controls(name):
 def test_one_dataset_without_truth_leaves_no_hole():
     kept = (pl.col("dataset") != "photos") | (pl.col("against") == "base")
     tables = made_up()
-    figure = draw("truncation", {key: tables[key].filter(kept) for key in FIGURES["truncation"]})
+    figure = draw("truncation", {key: tables[key].filter(kept) for key in FIGURES["truncation"].tables})
     photos, _, base, truth, *_ = (axes.get_position() for axes in figure.axes)
     assert len(figure.axes) == 8
     assert (photos.y0, photos.y1) == pytest.approx((truth.y0, base.y1))

@@ -21,7 +21,7 @@ from report.made_up_results import (
     outputs,
     report_job,
 )
-from visual_depth.data.formats.demo import Drawing
+from visual_depth.config.sections import Scoring
 from visual_depth.names import COMMAND_VARIABLE
 from visual_depth.paper.claims.table import STATISTICS
 from visual_depth.paper.stages import FIGURES
@@ -225,9 +225,9 @@ def test_provenance_gives_the_date_seed_command_and_config(tmp_path):
 
 def test_the_command_and_config_do_not_name_the_home_folder(monkeypatch):
     monkeypatch.setenv(COMMAND_VARIABLE, f"visual-depth run --config {Path.home()}/my.yaml")
-    invocation = Invocation.of_this_process(Drawing(name=f"{Path.home()}/a{Path.home()}/b"))
+    invocation = Invocation.of_this_process(Scoring(embedder=f"{Path.home()}/a{Path.home()}/b"))
     assert invocation.command == "visual-depth run --config ~/my.yaml"
-    assert invocation.config == {"name": f"~/a{Path.home()}/b"}
+    assert invocation.config == {"embedder": f"~/a{Path.home()}/b"}
 
 
 def test_prompts_and_provenance(page):

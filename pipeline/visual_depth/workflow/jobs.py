@@ -80,8 +80,9 @@ class Jobs:
         """What `all` asks for."""
         stages = stages_of(self.study)
         tables = [name for stage in stages for name in stage.tables.names(stage.name)]
+        tables += [name for stage in stages for name in stage.figure.tables if name not in stage.figure.optional]
         drawn = [*(layout.figure(stage.figure.name) for stage in stages), layout.REPORT]
-        return [*map(table_path, tables), *(path for outputs in drawn for path in outputs.values())]
+        return [*map(table_path, dict.fromkeys(tables)), *(path for outputs in drawn for path in outputs.values())]
 
     @cached_property
     def by_output(self) -> dict[str, Job]:

@@ -106,9 +106,10 @@ def _check_embedder(study: Study) -> None:
 def _prompts(jobs: Jobs, on_model: Sequence[OnModel], drawn: Sequence[Samples]) -> list[Prompts]:
     """Once for each samples file."""
     found: list[Prompts] = []
+    remade = {job.output() for job in drawn}
     for path, job in {job.inputs["samples"][0]: job for job in on_model}.items():
         samples, longest = jobs.making(path), jobs.study.datasets[job.dataset].max_new_tokens
-        read = samples.drawn if any(each is samples for each in drawn) else partial(StoredSamples, samples.output())
+        read = samples.drawn if samples.output() in remade else partial(StoredSamples, samples.output())
         found.append((read, replace(job.asking, max_new_tokens=longest)))
     return found
 
