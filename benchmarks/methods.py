@@ -20,8 +20,7 @@ from benchmarks.models import FIVE_TILES, ONE_TILE, SMOLVLM, pictures
 from benchmarks.workloads import CAPTION
 from visual_depth import Method, load_model
 from visual_depth.backends.engine.vlm import VLM
-from visual_depth.methods.registry import BUILT_IN
-from visual_depth.methods.sweeps import settings_of
+from visual_depth.methods.registry import BUILT_IN, settings_of
 
 Result = TypeVar("Result")
 SETTINGS = 40

@@ -21,32 +21,11 @@ if TYPE_CHECKING:
     from visual_depth.data.sample import Sample
     from visual_depth.export.exported import load_cut
 
-__all__ = [
-    "Cut",
-    "Dart",
-    "DivPrune",
-    "FastV",
-    "Freeze",
-    "InputError",
-    "KeepRandom",
-    "KeepTop",
-    "MergeSimilar",
-    "Method",
-    "Pool",
-    "PyramidDrop",
-    "Resolution",
-    "Sample",
-    "ShortV",
-    "Step",
-    "Substitute",
-    "Then",
-    "Tokens",
-    "VisionZip",
-    "compare",
-    "decoder_flops",
-    "load_cut",
-    "load_model",
-]
+__all__ = ["InputError", "Sample", "compare", "decoder_flops", "load_cut", "load_model"]
+# The built-in methods, and what new ones are made of.
+__all__ += ["Cut", "Dart", "DivPrune", "FastV", "KeepRandom", "Pool", "PyramidDrop", "Resolution", "ShortV"]
+__all__ += ["Substitute", "Then", "VisionZip"]
+__all__ += ["Freeze", "KeepTop", "MergeSimilar", "Method", "Step", "Tokens"]
 
 # Imported on first use: the command line and the workflow start without torch, and a method's file without polars.
 _LATER = {

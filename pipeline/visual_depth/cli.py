@@ -49,7 +49,7 @@ def parser() -> argparse.ArgumentParser:
     )
     plan.add_argument("--no-timing", action="store_true", help="load no model, and so give no expected time")
     preview = command(
-        "preview", "commands.preview:preview", "print the first samples as the model will get them", with_config=True
+        "preview", "commands.plan:preview", "print the first samples as the model will get them", with_config=True
     )
     preview.add_argument("--dataset", help="by default, each of them")
     preview.add_argument("--samples", type=int, default=3, help="how many of each dataset; by default, 3")
@@ -70,7 +70,7 @@ def parser() -> argparse.ArgumentParser:
         "clean", "commands.clean:clean", "show, and then free, what a study no longer needs", with_config=True
     )
     clean.add_argument("--yes", action="store_true", help="free it without asking")
-    show = command("show", "commands.show:show", "print a stored file's provenance, lineage and first rows")
+    show = command("show", "commands.audit:show", "print a stored file's provenance, lineage and first rows")
     show.add_argument("file", type=Path)
     table = command(
         "table", "commands.table:table", "print a table; for `methods`, each method on each dataset at equal budgets"

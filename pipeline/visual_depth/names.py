@@ -30,32 +30,14 @@ MAIN_METRIC = {
     "benchmark": "benchmark_score",
 }
 GEOMETRY_METRICS = (
-    "entropy",
-    "effective_rank",
-    "entropy_unit",
-    "effective_rank_unit",
-    "entropy_normalized",
-    "intrinsic_dimension",
-    "curvature",
-    "token_curvature",
+    *("entropy", "effective_rank", "entropy_unit", "effective_rank_unit", "entropy_normalized"),
+    *("intrinsic_dimension", "curvature", "token_curvature"),
 )
+CHOICE_METRICS = ("choice_match", "index_answer_match")
+SHORT_METRICS = ("exact_match", "relaxed_accuracy", "vqa_accuracy", "anls", "yes_no_accuracy")
+PROSE_METRICS = ("semantic_similarity", "bleu", "rouge1", "rouge2", "rougeL")
 # Scored against base and against the truth.
-MATCH_METRICS = (
-    "choice_match",
-    "index_answer_match",
-    "exact_match",
-    "relaxed_accuracy",
-    "vqa_accuracy",
-    "anls",
-    "yes_no_accuracy",
-    "benchmark_score",
-    "semantic_similarity",
-    "bleu",
-    "rouge1",
-    "rouge2",
-    "rougeL",
-    "cider",
-)
+MATCH_METRICS = (*CHOICE_METRICS, *SHORT_METRICS, "benchmark_score", *PROSE_METRICS, "cider")
 # Need no truth; tables list them as against base.
 OUTPUT_METRICS = ("first_token_kl", "letter_mass", "unparsed_rate")
 

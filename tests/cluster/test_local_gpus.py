@@ -9,7 +9,7 @@ import pytest
 
 from tiny_study import TinyStudy
 from visual_depth.config.entries import Model
-from visual_depth.study.sources import StudyModel
+from visual_depth.study.study import StudyModel
 from visual_depth.workflow.gpus import visible
 from visual_depth.workflow.resources import Site
 

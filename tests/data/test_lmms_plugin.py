@@ -16,7 +16,7 @@ from data.sample_files import write
 from oracle import Oracle
 from tiny_models import picture
 from visual_depth import Cut, InputError
-from visual_depth.store.record import write_record
+from visual_depth.store.identity import write_record
 
 pytestmark = pytest.mark.skipif(not find_spec("lmms_eval"), reason="needs the extra `lmms-eval`")
 

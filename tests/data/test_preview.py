@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from data.sample_files import entry, png, refusal, write, write_parquet
 from visual_depth.cli import main
 from visual_depth.data.sources import survey
-from visual_depth.study import sources as study_sources
+from visual_depth.study import study as surveys
 
 CHOICE = "image,prompt,A,B,answer,source\nx.png,Is {options} \x1b a pet?,cat,dog,B,web"
 
@@ -69,18 +69,18 @@ def test_a_large_table_is_read_again_only_when_it_or_its_entry_changes(monkeypat
 
     reads = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(study_sources, "LARGE_BYTES", 100)
-    monkeypatch.setattr(study_sources, "survey", lambda *given: reads.append(1) or survey(*given))
+    monkeypatch.setattr(surveys, "LARGE_BYTES", 100)
+    monkeypatch.setattr(surveys, "survey", lambda *given: reads.append(1) or survey(*given))
     dataset = entry("table", "t.parquet")
     save(3)
-    assert [study_sources.remembered_survey(dataset, 0) for _ in range(3)] == [survey(dataset, 0)] * 3
+    assert [surveys.remembered_survey(dataset, 0) for _ in range(3)] == [survey(dataset, 0)] * 3
     assert len(reads) == 1
-    assert study_sources.remembered_survey(entry("table", "t.parquet", limit=2), 0).evaluation == 2
+    assert surveys.remembered_survey(entry("table", "t.parquet", limit=2), 0).evaluation == 2
     save(4)
-    assert study_sources.remembered_survey(dataset, 0).evaluation == 4
+    assert surveys.remembered_survey(dataset, 0).evaluation == 4
 
     named = write("x.png", png(0))
     save(2, lambda _: "x.png")
-    study_sources.remembered_survey(dataset, 0)
+    surveys.remembered_survey(dataset, 0)
     named.unlink()
-    assert "is missing" in refusal(dataset, study_sources.remembered_survey)
+    assert "is missing" in refusal(dataset, surveys.remembered_survey)

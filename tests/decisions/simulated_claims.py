@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from visual_depth.paper.claims import adapters, cuts, states
-from visual_depth.paper.claims.results import Results
+from visual_depth.paper.claims.evidence import Results
 from visual_depth.stats.summaries import summarise_scores
 from visual_depth.store.schemas import SCHEMAS
 

@@ -6,7 +6,7 @@ from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
 
 from figures.made_up_tables import drawing, made_up
-from visual_depth.figures.fonts import OWN_FAMILY, fonts_for
+from visual_depth.figures.render import OWN_FAMILY, fonts_for
 from visual_depth.store import parquet
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

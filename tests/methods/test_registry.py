@@ -8,8 +8,7 @@ import visual_depth
 from visual_depth import Cut, FastV, InputError, Resolution, ShortV, Then
 from visual_depth.families.flops import Trace
 from visual_depth.methods.method import steps_of
-from visual_depth.methods.registry import BUILT_IN, as_entry, from_entry
-from visual_depth.methods.sweeps import settings_of
+from visual_depth.methods.registry import BUILT_IN, as_entry, from_entry, settings_of
 
 
 @pytest.mark.parametrize("layers", [2, 4, 30, 80])

@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from visual_depth.stats.totals import summarise_totals
+from visual_depth.stats.summaries import summarise_totals
 
 
 def totals(truths, texts, per_image=1):

@@ -17,7 +17,7 @@ from tiny_study import TinyStudy
 from visual_depth import load_cut
 from visual_depth.cli import main
 from visual_depth.store import parquet
-from visual_depth.store.record import read_record
+from visual_depth.store.identity import read_record
 from visual_depth.workflow import migrate
 from visual_depth.workflow.status import Audit
 

@@ -88,7 +88,7 @@ def test_the_grid_always_reaches_the_last_state(layers, step):
 
 
 def test_the_papers_study_is_planned_without_a_download(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr("visual_depth.study.sources.read_config", None)
+    monkeypatch.setattr("visual_depth.study.study.read_config", None)
     left = WorkLeft(Jobs(Study(load_config(PAPER))), tmp_path)
     planned = {(stage, model): work for stage, model, work in left.by_stage_and_model()}
     truncation = planned["truncation", "llava-1.5-7b"]

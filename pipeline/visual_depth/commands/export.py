@@ -5,11 +5,10 @@ from pathlib import Path
 
 from visual_depth.errors import InputError
 from visual_depth.export.card import card, verdict
-from visual_depth.export.choice import a_cut, best_setting, named_setting, record_of
-from visual_depth.export.results import Results
+from visual_depth.export.choice import Results, a_cut, best_setting, named_setting, record_of
 from visual_depth.files import atomic
 from visual_depth.names import ANY_ENGINE
-from visual_depth.store.record import write_record
+from visual_depth.store.identity import write_record
 
 
 def export(

@@ -13,7 +13,7 @@ from visual_depth.config.entries import Model
 from visual_depth.config.files import DEMO, PAPER, load_config
 from visual_depth.data.recognise import recognised
 from visual_depth.errors import InputError
-from visual_depth.study.sources import StudyDataset, StudyModel
+from visual_depth.study.study import StudyDataset, StudyModel
 from visual_depth.study.training import CALIBRATION_SAMPLES
 
 LIMIT = 500

@@ -9,7 +9,7 @@ import polars as pl
 
 from visual_depth.errors import InputError, nearest
 from visual_depth.report.table_formats import FORMATS
-from visual_depth.stats.budgets import at_equal_budgets
+from visual_depth.stats.comparisons import at_equal_budgets
 from visual_depth.store import parquet
 from visual_depth.store.schemas import SCHEMAS
 from visual_depth.study.layout import table_path

@@ -10,8 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from visual_depth.data.prompts import Wording, forms_of
 from visual_depth.data.sample import Sample
-from visual_depth.export.choice import Choice
-from visual_depth.export.results import Results
+from visual_depth.export.choice import Choice, Results
 from visual_depth.names import ALL_TASKS, BASE, OUTPUT_METRICS
 from visual_depth.requests import Turn
 from visual_depth.store.parquet import Row

@@ -23,8 +23,7 @@ from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method
 from visual_depth.methods.registry import built_in, from_entry
 from visual_depth.requests import Greedy, Request, Strategy, Turn
-from visual_depth.store.identity import weights_fingerprint
-from visual_depth.store.record import read_record
+from visual_depth.store.identity import read_record, weights_fingerprint
 
 Place = str | PathLike[str]
 LOADING = ("revision", "base_revision", "dtype", "processor", "quantization")

@@ -7,10 +7,9 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from visual_depth.figures.blocks import block, groups, of_pair
 from visual_depth.figures.curves import say_no_values
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, GREY, INK, METRIC_LABELS, ORANGE, PURPLE, RED, SKY, Look
-from visual_depth.figures.sheet import Row, Sheet
+from visual_depth.figures.sheet import Row, Sheet, block, groups, of_pair
 from visual_depth.names import BASE
 from visual_depth.stats.comparisons import CURVE, deciding_metric, on_frontier
 

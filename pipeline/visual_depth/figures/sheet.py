@@ -1,15 +1,30 @@
-"""What a figure is made of: a sheet of blocks, each with rows of panels."""
+"""What a figure is made of: a sheet of blocks, each with rows of panels, and how long tables become them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+import polars as pl
 from matplotlib.axes import Axes
 
-from visual_depth.figures.looks import Look
+from visual_depth.figures.curves import Curve, Curves, Scale
+from visual_depth.figures.looks import Look, model_looks
+from visual_depth.names import MAIN_METRIC
 
 # In inches.
 PANEL_HEIGHT, TITLE, NO_TITLE, X_TICKS, X_LABEL = 1.45, 0.2, 0.03, 0.24, 0.22
+SMALL_N = 30
+TASKS = {
+    "caption": "captions",
+    "short": "short answers",
+    "open": "long answers",
+    "choice": "multiple choice",
+    "benchmark": "benchmark",
+}
+X_LABELS = {
+    "cut": ("Cut (layers that see the image)", "Cut (% of depth)"),
+    "layer": ("State (layers applied)", "State (% of depth)"),
+}
 
 
 class Panel(Protocol):
@@ -53,3 +68,74 @@ class Sheet:
 
 def wrapped_rows(panels: Sequence[Panel], columns: int) -> list[Row]:
     return [Row(panels[start : start + columns]) for start in range(0, len(panels), columns)]
+
+
+def groups(table: pl.DataFrame, *keys: str) -> Iterator[pl.DataFrame]:
+    return iter(table.partition_by(*keys, maintain_order=True))
+
+
+def of_pair(table: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
+    """The part of `table` with the model and dataset of `rows`."""
+    return table.filter(model=rows["model"][0], dataset=rows["dataset"][0])
+
+
+def main_metric(rows: pl.DataFrame) -> str:
+    return MAIN_METRIC[rows["task"][0]]
+
+
+def with_controls(table: pl.DataFrame, controls: pl.DataFrame) -> pl.DataFrame:
+    """Both in one frame, less base against itself, which is perfect by definition."""
+    trivial = (pl.col("control") == "base") & (pl.col("against") == "base")
+    return pl.concat([table, controls.filter(~trivial)], how="diagonal")
+
+
+def block(summaries: pl.DataFrame, rows: list[Row]) -> Block:
+    """Heads `rows` with the dataset of `summaries`, its model if there is one, and its sample size."""
+    models = summaries["model"].unique()
+    sizes = summaries.group_by("model").agg(pl.col("n").max().fill_null(0))["n"].to_list()
+    low, high = min(sizes), max(sizes)
+    count = f"n = {low:,}" if low == high else f"n = {low:,} to {high:,}"
+    subject = models[0] if len(models) == 1 else f"{len(models)} models"
+    note = f"{subject}, {count}" + (" (n is small)" if low < SMALL_N else "")
+    return Block(f"{summaries['dataset'][0]}: {TASKS[summaries['task'][0]]}", note, rows)
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """The models of a figure that runs along the decoder's depth.
+
+    With one model, colours tell a panel's series apart. With several, colours tell the models apart, each
+    series has a panel to itself, and depth becomes a share, since the models differ in it.
+    """
+
+    depths: dict[str, int]
+    x: str
+
+    @classmethod
+    def of(cls, x: str, *tables: pl.DataFrame) -> "Lineup":
+        """Some row of `tables` must stand at each model's last layer, as base's do."""
+        rows = pl.concat([table.select("model", x) for table in tables])
+        return cls(dict(rows.group_by("model", maintain_order=True).max().iter_rows()), x)
+
+    @property
+    def is_single(self) -> bool:
+        return len(self.depths) == 1
+
+    def panels(
+        self, series: Mapping[Look, pl.DataFrame], title: str, ylabel: str, scale: Scale = "score"
+    ) -> list[Curves]:
+        layers, share = X_LABELS[self.x]
+        if self.is_single:
+            curves = [Curve.of(look, rows, pl.col(self.x)) for look, rows in series.items()]
+            return [Curves(curves, title, layers, ylabel, scale)]
+        blank = Curves([], title, share, ylabel, scale, whole_x=False, levels_across=False)
+        return [
+            replace(blank, curves=self._by_model(rows), title=": ".join(filter(None, (title, look.label))))
+            for look, rows in series.items()
+        ]
+
+    def _by_model(self, rows: pl.DataFrame) -> list[Curve]:
+        return [
+            Curve.of(look, rows.filter(model=model), 100 * pl.col(self.x) / self.depths[model])
+            for model, look in model_looks([*self.depths]).items()
+        ]

@@ -9,10 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from visual_depth.core.ask import Asked, Case, Setting
-from visual_depth.figures.blocks import X_LABELS, block, groups, main_metric, of_pair
 from visual_depth.figures.curves import Curve, Curves
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, METRICS, ORANGE, PURPLE, RED, SKY, Look
-from visual_depth.figures.sheet import Panel, Row, Sheet
+from visual_depth.figures.sheet import X_LABELS, Panel, Row, Sheet, block, groups, main_metric, of_pair
 from visual_depth.methods.by_attention import FastV
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.equal_cost import FastVAtCostOf, RandomAtCostOf

@@ -9,10 +9,9 @@ import polars as pl
 from visual_depth.config import sections
 from visual_depth.core.ask import Asked, Case
 from visual_depth.data.sample import Sample
-from visual_depth.figures.blocks import X_LABELS, block, groups, main_metric, of_pair
 from visual_depth.figures.curves import Curve, Curves
 from visual_depth.figures.looks import ADAPTED, GREEN, INK, METRICS, ORANGE, PURPLE, SKY, Look
-from visual_depth.figures.sheet import Row, Sheet
+from visual_depth.figures.sheet import X_LABELS, Row, Sheet, block, groups, main_metric, of_pair
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.registry import adapter_name
 from visual_depth.names import MATCH_METRICS, STRATEGIES

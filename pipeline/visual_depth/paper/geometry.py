@@ -8,9 +8,8 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
-from visual_depth.figures.blocks import Lineup, block, groups
 from visual_depth.figures.looks import MODALITIES
-from visual_depth.figures.sheet import Sheet, wrapped_rows
+from visual_depth.figures.sheet import Lineup, Sheet, block, groups, wrapped_rows
 from visual_depth.scoring.geometry import measure, stabilisation_layer
 from visual_depth.stats.summaries import PAIR, summarise
 from visual_depth.store import parquet

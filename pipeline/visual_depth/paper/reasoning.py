@@ -8,9 +8,8 @@ import polars as pl
 
 from visual_depth.core.ask import Asked, Case, Question
 from visual_depth.data.prompts import chain_sections
-from visual_depth.figures.blocks import Lineup, block, groups, with_controls
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, INK, METRICS, ORANGE, PURPLE, Look
-from visual_depth.figures.sheet import Sheet, wrapped_rows
+from visual_depth.figures.sheet import Lineup, Sheet, block, groups, with_controls, wrapped_rows
 from visual_depth.paper.truncation import AtCuts
 from visual_depth.requests import Chain
 from visual_depth.scoring.answers import TAG

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import polars as pl
 
 from visual_depth.core.ask import Asked, Case
-from visual_depth.figures.blocks import Lineup, block, groups, main_metric, with_controls
 from visual_depth.figures.looks import ADAPTED, AGAINST, GREEN, METRICS, Look
-from visual_depth.figures.sheet import Row, Sheet
+from visual_depth.figures.sheet import Lineup, Row, Sheet, block, groups, main_metric, with_controls
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.registry import adapter_name
 from visual_depth.paper.truncation import AtCuts

@@ -10,10 +10,9 @@ from matplotlib.axes import Axes
 
 from visual_depth.config import sections
 from visual_depth.core.ask import Asked, Case
-from visual_depth.figures.blocks import block, groups, main_metric, of_pair
 from visual_depth.figures.curves import Curve, Curves
 from visual_depth.figures.looks import METRICS, MODALITIES, ORANGE, PURPLE, SKY, Look
-from visual_depth.figures.sheet import Panel, Row, Sheet
+from visual_depth.figures.sheet import Panel, Row, Sheet, block, groups, main_metric, of_pair
 from visual_depth.methods.cuts import CONTROLS, Substitute
 from visual_depth.stats.summaries import IS_INERT, summarise_scores
 from visual_depth.study.experiment import Experiment

@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 import polars as pl
 
 from visual_depth.core.ask import Asked, Case, Question
-from visual_depth.figures.blocks import Lineup, block, groups, with_controls
 from visual_depth.figures.curves import Curves
 from visual_depth.figures.looks import AGAINST, METRICS, Look
-from visual_depth.figures.sheet import NO_TITLE, X_TICKS, Row, Sheet
+from visual_depth.figures.sheet import NO_TITLE, X_TICKS, Lineup, Row, Sheet, block, groups, with_controls
 from visual_depth.methods.cuts import Cut
 from visual_depth.study.experiment import Experiment
 from visual_depth.study.stage import Figure, Stage

@@ -7,7 +7,7 @@ import polars as pl
 
 from visual_depth.paper.claims.adapters import SMALLEST_CV_DROP
 from visual_depth.paper.claims.cuts import LARGEST_BEND, PREFILL_SHARE
-from visual_depth.paper.claims.finding import SMALLEST_EFFECT
+from visual_depth.paper.claims.evidence import SMALLEST_EFFECT
 from visual_depth.paper.claims.states import FAR_FROM_ONE, NEAR_ONE
 
 

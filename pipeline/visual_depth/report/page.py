@@ -23,7 +23,7 @@ from visual_depth.files import atomic
 from visual_depth.names import COMMAND_VARIABLE
 from visual_depth.paper import truncation
 from visual_depth.paper.stages import FIGURES, SCORED, left_out, model_cards, stages_of
-from visual_depth.report import advice, best, claims, gallery
+from visual_depth.report import advice, claims, gallery
 from visual_depth.report.table_formats import as_csv
 from visual_depth.store.parquet import verified
 from visual_depth.study import layout, methods
@@ -106,7 +106,7 @@ class Report(Job):
             prompts[dataset] = gallery.first_prompts(samples, wording, draw["task"], by_stage)
         html = render(
             settings=self.settings,
-            answers=best.answers(self.read("best_setting", "best_setting")),
+            answers=advice.answers(self.read("best_setting", "best_setting")),
             advice=advice.advise(tables["recommendation"], layers),
             unsure_of_letters=advice.unsure_of_letters(tables["controls"], tables["truncation"], layers),
             warnings=advice.warnings(scores),

@@ -9,19 +9,18 @@ from typing import Any
 
 from visual_depth.config import plugins
 from visual_depth.errors import InputError, nearest
-from visual_depth.names import MAIN_METRIC, MATCH_METRICS
+from visual_depth.names import CHOICE_METRICS, MAIN_METRIC, MATCH_METRICS, PROSE_METRICS, SHORT_METRICS
 
 MetricSetting = str | Mapping[Any, str] | None
 # A built-in name, the `file.py:function` that a config gives, or the function itself.
 Metric = str | Callable[[str, list[str]], float]
 KEY = "recommendation.metric"
-PROSE_METRICS = ("semantic_similarity", "bleu", "rouge1", "rouge2", "rougeL")
 TASK_METRICS = {
     "caption": PROSE_METRICS,
     "open": PROSE_METRICS,
-    "short": ("exact_match", "relaxed_accuracy", "vqa_accuracy", "anls", "yes_no_accuracy"),
+    "short": SHORT_METRICS,
     "benchmark": ("benchmark_score",),
-    "choice": ("choice_match", "index_answer_match"),
+    "choice": CHOICE_METRICS,
 }
 
 

@@ -4,37 +4,19 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-import datasets
-import evaluate
 import numpy as np
 from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu import BLEU
 from sentence_transformers import SentenceTransformer
 
 from visual_depth.families.checkpoint import fetch
+from visual_depth.names import PROSE_METRICS
 from visual_depth.scoring.answers import spaced, words
 
 Comparison = tuple[str, tuple[str, ...]]
-ROUGES = ("rouge1", "rouge2", "rougeL")
 # The default embedder gives English words about 1.1 tokens each, and those of other languages 1.6 or more.
 MOST_TOKENS_PER_WORD = 1.5
 MOST_UNKNOWN_TOKENS = 0.05
-
-
-class _PerText(evaluate.Metric):
-    """Defined here because `evaluate.load` needs the network."""
-
-    def _info(self) -> evaluate.MetricInfo:
-        text = datasets.Value("string")
-        features = datasets.Features(predictions=text, references=datasets.List(text))
-        return evaluate.MetricInfo(description="", citation="", features=features)
-
-
-class Bleu(_PerText):
-    def _compute(self, predictions: list[str], references: list[list[str]]) -> dict[str, list[float]]:
-        bleu = BLEU(effective_order=True)
-        pairs = zip(predictions, references, strict=True)
-        return {"bleu": [bleu.sentence_score(spaced(text), [*map(spaced, them)]).score / 100 for text, them in pairs]}
 
 
 class _Words:
@@ -42,12 +24,6 @@ class _Words:
 
     def tokenize(self, text: str) -> list[str]:
         return words(text)
-
-
-class Rouge(_PerText):
-    def _compute(self, predictions: list[str], references: list[list[str]]) -> dict[str, list[float]]:
-        scores = list(map(RougeScorer(ROUGES, tokenizer=_Words()).score_multi, references, predictions))
-        return {name: [score[name].fmeasure for score in scores] for name in ROUGES}
 
 
 @cache
@@ -88,19 +64,13 @@ def embedder_warnings(texts: Sequence[str], embedder: str) -> Iterator[str]:
 
 
 def text_scores(comparisons: Sequence[Comparison], embedder: str) -> dict[Comparison, dict[str, float]]:
-    metrics = ("semantic_similarity", "bleu", *ROUGES)
-    scores = {(text, references): dict.fromkeys(metrics, float(text in references)) for text, references in comparisons}
-    unsettled = [
-        (text, references) for text, references in scores if text and any(references) and text not in references
-    ]
-    if unsettled:
-        given = {
-            "predictions": [text for text, _ in unsettled],
-            "references": [list(them) for _, them in unsettled],
-        }
-        columns = {"semantic_similarity": _similarities(unsettled, embedder)}
-        for metric in (Bleu, Rouge):
-            columns |= metric(keep_in_memory=True).compute(**given)
-        for index, comparison in enumerate(unsettled):
-            scores[comparison] = {name: min(float(columns[name][index]), 1.0) for name in metrics}
+    scores = {each: dict.fromkeys(PROSE_METRICS, float(each[0] in each[1])) for each in comparisons}
+    unsettled = [(text, others) for text, others in scores if text and any(others) and text not in others]
+    similarities = _similarities(unsettled, embedder) if unsettled else []
+    bleu, rouge = BLEU(effective_order=True), RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=_Words())
+    for (text, references), similarity in zip(unsettled, similarities, strict=True):
+        found = {name: score.fmeasure for name, score in rouge.score_multi(references, text).items()}
+        found["bleu"] = bleu.sentence_score(spaced(text), [*map(spaced, references)]).score / 100
+        found["semantic_similarity"] = similarity
+        scores[text, references] = {name: min(float(score), 1.0) for name, score in found.items()}
     return scores

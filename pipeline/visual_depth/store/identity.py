@@ -1,14 +1,22 @@
-"""Which weights these are, how they are loaded and in what arithmetic they run: all that a reply depends on."""
+"""Which weights these are, how they are loaded and in what arithmetic they run: all that a reply depends on.
 
+An adapter or an export says so in its record, with the setting that it belongs to.
+"""
+
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import base_of, checkpoint_files, local_folder, locate
 from visual_depth.files import digest_of, fingerprint
 
 # As a footer records it under `models`. The keys of `pinned` say which weights; `processor` and `quantization` how
 # they are loaded; `dtype` and `device` the arithmetic. A loaded model adds the `signature` of the weights it holds.
 Identity = Mapping[str, Any]
+RECORD = "visual_depth.json"
+RECORD_VERSION = 2
 
 
 def pinned(source: str, revision: str | None = None, base_revision: str | None = None) -> Identity:
@@ -44,3 +52,17 @@ class Arithmetic(NamedTuple):
     @classmethod
     def of(cls, identity: Identity) -> Self:
         return cls(identity["dtype"], identity["device"] if identity["device"] in ("cpu", "auto") else "cuda")
+
+
+def write_record(folder: Path, **fields: Any) -> None:
+    (folder / RECORD).write_text(json.dumps({"format_version": RECORD_VERSION, **fields}, indent=2))
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder} has no readable {RECORD}: {error}") from None
+    if record["format_version"] > RECORD_VERSION:
+        raise InputError(f"{folder} was written by a newer visual-depth: upgrade to read it")
+    return record

@@ -30,8 +30,7 @@ from visual_depth.study.job import Job
 from visual_depth.study.layout import Outputs
 from visual_depth.study.model import OnModel
 from visual_depth.study.settings import layer_order
-from visual_depth.study.sources import StudyDataset
-from visual_depth.study.study import Pair, Study
+from visual_depth.study.study import Pair, Study, StudyDataset
 
 ROWS_SCORED_AT_ONCE = 50_000
 

@@ -25,17 +25,8 @@ from visual_depth.study.study import Study
 Item = TypeVar("Item")
 Cores = Literal["one", "a share", "all"]
 Paths = Mapping[str, Sequence[str]]
-RECORDED_PACKAGES = (
-    "visual-depth",
-    "torch",
-    "transformers",
-    "peft",
-    "sentence-transformers",
-    "pillow",
-    "numpy",
-    "pyarrow",
-    "polars",
-)
+RECORDED_PACKAGES = ["visual-depth", "torch", "transformers", "peft", "sentence-transformers"]
+RECORDED_PACKAGES += ["pillow", "numpy", "pyarrow", "polars"]
 SECONDS_BETWEEN_COUNTS = 5
 COUNT = "done {n}/{total} {unit}, {elapsed} gone, {remaining} left"
 

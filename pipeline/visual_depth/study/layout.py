@@ -1,6 +1,6 @@
 """Where each rule's outputs go under the results folder, by name. The first of them stands for the job."""
 
-from visual_depth.store.record import RECORD
+from visual_depth.store.identity import RECORD
 
 Outputs = dict[str, str]
 

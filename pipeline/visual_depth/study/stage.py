@@ -12,8 +12,7 @@ from pydantic import Field
 from visual_depth.errors import InputError
 from visual_depth.figures.sheet import Sheet
 from visual_depth.stats import summaries
-from visual_depth.stats.summaries import IS_VARIANT
-from visual_depth.stats.totals import summarise_totals
+from visual_depth.stats.summaries import IS_VARIANT, summarise_totals
 from visual_depth.store import parquet
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import SCHEMAS, VARIANT_KEYS

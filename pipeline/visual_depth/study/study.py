@@ -1,12 +1,200 @@
-"""A config's models and datasets, and the cuts and settings that it comes to for each."""
+"""What is known of a study before any job runs: its models, its datasets, and their cuts and settings."""
 
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
+
+from visual_depth import data
+from visual_depth.config.entries import Dataset, Model
 from visual_depth.config.files import Config
-from visual_depth.config.sections import AUTO, resolve_cuts
+from visual_depth.config.sections import AUTO, DISTIL, resolve_cuts
+from visual_depth.core.ask import Setting
+from visual_depth.data.prompts import Wording
+from visual_depth.data.sources import local_tables, survey
+from visual_depth.data.survey import Survey
 from visual_depth.errors import InputError
-from visual_depth.study.settings import Tried, settings_to_try
-from visual_depth.study.sources import StudyDataset, StudyModel
+from visual_depth.families.checkpoint import checkpoint_files, local_folder, read_config
+from visual_depth.families.family import Family
+from visual_depth.families.registry import check_quantization, family_of, text_config
+from visual_depth.files import atomic, cache_folder, digest_of, fingerprint, stamp
+from visual_depth.methods.method import Method, why_unsuited
+from visual_depth.methods.registry import (
+    BUILT_IN,
+    settings_of,
+)
+from visual_depth.names import BASE, Split
+from visual_depth.store.identity import weights_fingerprint
+from visual_depth.study.settings import StoredSetting
+
+# LLaVA-1.5-7B's config.json leaves its decoder at transformers' defaults.
+LLAMA_DEFAULTS = {"num_hidden_layers": 32, "hidden_size": 4096}
+# A decoder layer has about this many times width squared in weights.
+WEIGHTS_PER_SQUARED_WIDTH = 14
+NO_TRAINING = "{} needs training samples, and the dataset has none; set `train_limit`"
+LARGE_BYTES = 10_000_000
+
+
+@dataclass(frozen=True)
+class StudyModel:
+    entry: Model
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        """The checkpoint's own config, which may have to be downloaded."""
+        config = read_config(self.entry.source, self.entry.revision)
+        family_of(config, self.entry.source)
+        check_quantization(config, self.entry.quantization, self.entry.source)
+        return config
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.config, self.entry.source)
+
+    @property
+    def _decoder(self) -> Mapping[str, Any]:
+        return {**LLAMA_DEFAULTS, **text_config(self.config)}
+
+    @property
+    def layers(self) -> int:
+        return self.entry.layers or self._decoder["num_hidden_layers"]
+
+    @property
+    def width(self) -> int:
+        if self.entry.width or self.entry.layers:
+            return self.entry.width or 128 * self.layers  # The usual proportion, if only the depth is stated.
+        return self._decoder["hidden_size"]
+
+    @property
+    def billions(self) -> float:
+        if self.entry.billions:
+            return self.entry.billions
+        decoder = {} if self.entry.layers else self._decoder
+        experts = decoder.get("num_experts") or decoder.get("num_local_experts") or 0
+        in_experts = 3 * self.width * experts * decoder.get("moe_intermediate_size", 0)
+        return 0.3 + (WEIGHTS_PER_SQUARED_WIDTH * self.width**2 + in_experts) * self.layers / 1e9
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        return weights_fingerprint(self.entry.source)
+
+    def check_against_checkpoint(self) -> None:
+        if (actual := self._decoder["num_hidden_layers"]) != self.layers:
+            raise InputError(f"model '{self.entry.name}' states {self.layers} layers, but has {actual}")
+        if local_folder(self.entry.source) and not any(
+            file.suffix in (".safetensors", ".bin") for file in checkpoint_files(self.entry.source)
+        ):
+            raise InputError(f"model '{self.entry.name}': {self.entry.source} holds no weights")
+
+
+@dataclass(frozen=True)
+class StudyDataset:
+    entry: Dataset
+    seed: int
+
+    @cached_property
+    def survey(self) -> Survey:
+        return remembered_survey(self.entry, self.seed)
+
+    @property
+    def max_new_tokens(self) -> int:
+        return self.entry.max_new_tokens or self.survey.max_new_tokens
+
+    @property
+    def wording(self) -> Wording:
+        """The system prompt is the config's, or else that of the table's chats."""
+        system = self.survey.reading.system if self.entry.system is None else self.entry.system or None
+        return Wording(self.entry.prompt, self.entry.template, system)
+
+    @cached_property
+    def fingerprints(self) -> dict[Split, str | None]:
+        return {
+            "evaluation": fingerprint(self.survey.files),
+            "training": fingerprint(self.survey.training_files),
+        }
+
+    def count(self, stage: str) -> int:
+        """How many samples `stage` runs on."""
+        limits: Mapping[Any, int] = self.entry.stage_limits
+        return min(self.survey.evaluation, limits.get(stage, self.survey.evaluation))
+
+
+def remembered_survey(dataset: Dataset, seed: int) -> Survey:
+    """That of a large table is kept, so that the workflow need not read through its images at each start."""
+    tables = local_tables(dataset)
+    if sum(table.stat().st_size for table in tables) < LARGE_BYTES:
+        return survey(dataset, seed)
+    # Other readers may understand the same table otherwise.
+    readers = sorted(Path(data.__file__).parent.rglob("*.py"))
+    key = digest_of([dataset.model_dump(), seed, *map(stamp, (*tables, *readers))])
+    memo, stored = cache_folder() / f"survey-{key}.json", TypeAdapter(Survey)
+    with suppress(OSError, ValueError):
+        return stored.validate_json(memo.read_bytes())
+    found = survey(dataset, seed)
+    if found.self_contained:
+        with suppress(OSError), atomic(memo) as draft:  # A read-only home only costs time.
+            draft.write_bytes(stored.dump_json(found))
+    return found
+
+
+class LeftOut(NamedTuple):
+    entry: int
+    """Its place in `methods`."""
+    name: str
+    reason: str
+
+
+class Tried(NamedTuple):
+    settings: list[StoredSetting]
+    left_out: list[LeftOut]
+
+
+def settings_to_try(entries: Sequence[Mapping[str, Any]], model: StudyModel, dataset: StudyDataset) -> Tried:
+    chosen: dict[tuple[Method, bool], StoredSetting] = {}
+    left_out = []
+    for index, entry in enumerate(entries):
+        try:
+            for method, adapted in _asked_for(entry, model.layers):
+                if reason := _why_not(method, adapted, model, dataset):
+                    left_out.append(LeftOut(index, type(method).__name__ + "+adapter" * adapted, reason))
+                else:
+                    chosen.setdefault((method, adapted), StoredSetting.of(Setting(method, adapted)))
+            _check_labels(list(chosen.values()))
+        except InputError as error:
+            raise InputError(f"methods[{index}], for model '{model.entry.name}': {error}") from error
+    return Tried(list(chosen.values()), list(dict.fromkeys(left_out)))
+
+
+def _asked_for(entry: Mapping[str, Any], layers: int) -> Iterator[tuple[Method, bool]]:
+    """Each setting, and whether it has an adapter. A distilled one also runs without."""
+    own = {key: value for key, value in entry.items() if key != DISTIL}
+    for each in [{"use": name} for name in BUILT_IN] if own["use"] == AUTO else [own]:
+        for method in settings_of(each, layers):
+            yield from ((method, adapted) for adapted in {False, entry.get(DISTIL, False)})
+
+
+def _why_not(method: Method, adapted: bool, model: StudyModel, dataset: StudyDataset) -> str | None:
+    if reason := why_unsuited(method.with_layer_order(range(1, model.layers + 1)), model.family, model.layers):
+        return reason
+    if (adapted or method.needs_layer_order) and not dataset.survey.training:
+        return NO_TRAINING.format("an adapter" if adapted else "ranking the layers")
+    return None
+
+
+def _check_labels(settings: Sequence[StoredSetting]) -> None:
+    """Tables tell settings apart by their labels alone, and draw one curve for each class's name."""
+    entries: dict[str, object] = {BASE: "the unchanged model"}
+    uses: dict[str, str] = {}
+    for setting in settings:
+        if (other := entries.setdefault(setting.label, setting.entry)) != setting.entry:
+            raise InputError(f"{setting.entry} and {other} would both be called {setting.label}")
+        use = setting.entry["use"]
+        if (other := uses.setdefault(use.rpartition(":")[2], use)) != use:
+            raise InputError(f"'{use}' and '{other}' have one name: rename a class")
 
 
 class Pair(NamedTuple):

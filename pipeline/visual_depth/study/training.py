@@ -27,8 +27,7 @@ from visual_depth.study.experiment import Experiment
 from visual_depth.study.job import Rule
 from visual_depth.study.reuse import Reusable
 from visual_depth.study.settings import StoredSetting, layer_order
-from visual_depth.study.sources import StudyDataset
-from visual_depth.study.study import Pair, Study
+from visual_depth.study.study import Pair, Study, StudyDataset
 
 if TYPE_CHECKING:
     from visual_depth.backends.engine.training import Distiller, Example

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import psutil
 
 from visual_depth.families.checkpoint import has_weights_here
-from visual_depth.study.sources import StudyModel
+from visual_depth.study.study import StudyModel
 from visual_depth.workflow.progress import duration
 from visual_depth.workflow.resources import Site, weights_gb
 from visual_depth.workflow.work import WorkLeft

@@ -12,7 +12,7 @@ from pathlib import Path
 import polars as pl
 from tqdm import tqdm
 
-from visual_depth.report import advice, best
+from visual_depth.report import advice
 from visual_depth.study import layout
 from visual_depth.study.layout import table_path
 from visual_depth.workflow.work import MODEL_JOB
@@ -101,7 +101,7 @@ def closing_lines(root: Path, current: Collection[str]) -> list[str]:
     """`current` holds the files under `root` that this run made or found up to date. Others may be stale."""
     lines, steps = [], []
     if (table := table_path("best_setting")) in current:
-        answers = best.answers(pl.read_parquet(root / table, glob=False))
+        answers = advice.answers(pl.read_parquet(root / table, glob=False))
         for answer in answers:
             lines += [f"{answer.lead['model']} on {answer.lead['dataset']}: {answer.headline}"]
             lines += [f"  {sentence}" for sentence in answer.sentences]
@@ -126,7 +126,7 @@ def _shown(current: Collection[str]) -> Iterator[tuple[str, str]]:
         yield "Report", layout.REPORT["page"]
 
 
-def _after_best_setting(root: Path, answers: list[best.Answer]) -> Iterator[str]:
+def _after_best_setting(root: Path, answers: list[advice.Answer]) -> Iterator[str]:
     leads = [answer.lead for answer in answers]
     several = [key for key in ("model", "dataset") if len({row[key] for row in leads}) > 1]
     for row in leads:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import psutil
 
-from visual_depth.study.sources import StudyModel
+from visual_depth.study.study import StudyModel
 from visual_depth.workflow.gpus import Gpu, visible
 
 # What one 80 GB GPU is given in weights; the rest is for the sweep.

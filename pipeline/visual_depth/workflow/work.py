@@ -24,8 +24,7 @@ from visual_depth.study.model import OnModel
 from visual_depth.study.reuse import Reusable
 from visual_depth.study.samples import StoredSamples
 from visual_depth.study.settings import layer_order
-from visual_depth.study.sources import StudyModel
-from visual_depth.study.study import Study
+from visual_depth.study.study import Study, StudyModel
 from visual_depth.study.training import Distil
 from visual_depth.workflow.jobs import Jobs
 from visual_depth.workflow.migrate import migrate

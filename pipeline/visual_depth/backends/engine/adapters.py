@@ -10,7 +10,7 @@ from visual_depth.errors import InputError
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method
 from visual_depth.methods.registry import as_entry
-from visual_depth.store.record import read_record, write_record
+from visual_depth.store.identity import read_record, write_record
 
 PROJECTIONS = "q_proj|k_proj|v_proj|o_proj|gate_proj|up_proj|down_proj"
 

@@ -3,11 +3,21 @@
 import numpy as np
 import polars as pl
 
-from visual_depth.paper.claims.finding import SMALLEST_EFFECT, Finding, ratio, rise
-from visual_depth.paper.claims.means import At, Means
-from visual_depth.paper.claims.results import AGREEMENT, AGREEMENT_OF_ANY_FORM, IS_CUT, QUALITY, Results
+from visual_depth.paper.claims.evidence import (
+    AGREEMENT,
+    AGREEMENT_OF_ANY_FORM,
+    IS_CUT,
+    QUALITY,
+    SMALLEST_EFFECT,
+    At,
+    Means,
+    Results,
+    ratio,
+    rise,
+)
 from visual_depth.stats.bounds import Floats
 from visual_depth.stats.weights import weighted_mean
+from visual_depth.workflow.status import Finding
 
 SMALLEST_CV_DROP = 0.01
 NEEDS = "the recovery stage"

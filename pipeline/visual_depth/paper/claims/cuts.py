@@ -5,20 +5,25 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from visual_depth.paper.claims.finding import (
+from visual_depth.paper.claims.evidence import (
+    AGREEMENT_OF_ANY_FORM,
     CONTRADICTED,
     INCONCLUSIVE,
+    IS_BASE,
+    IS_CUT,
     SMALLEST_EFFECT,
     SUPPORTED,
-    Finding,
+    At,
+    Means,
+    Results,
     Untestable,
     curve_mean,
     dataset_names,
     ratio,
+    truth_or_base,
 )
-from visual_depth.paper.claims.means import At, Means
-from visual_depth.paper.claims.results import AGREEMENT_OF_ANY_FORM, IS_BASE, IS_CUT, Results, truth_or_base
 from visual_depth.stats.bounds import Floats
+from visual_depth.workflow.status import Finding
 
 # A curve that climbs less than this from the shallowest cut to base says nothing about depth.
 LEAST_CLIMB = 0.05

@@ -5,12 +5,21 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from visual_depth.paper.claims.finding import INCONCLUSIVE, SMALLEST_EFFECT, SUPPORTED, Finding, ratio, rise
-from visual_depth.paper.claims.means import At, Means
-from visual_depth.paper.claims.results import AGREEMENT, Results
+from visual_depth.paper.claims.evidence import (
+    AGREEMENT,
+    INCONCLUSIVE,
+    SMALLEST_EFFECT,
+    SUPPORTED,
+    At,
+    Means,
+    Results,
+    ratio,
+    rise,
+)
 from visual_depth.stats.bounds import Floats
 from visual_depth.stats.summaries import IS_INERT, IS_VARIANT
 from visual_depth.stats.weights import weighted_mean
+from visual_depth.workflow.status import Finding
 
 NEAR_ONE, FAR_FROM_ONE = 0.9, 0.8
 

@@ -1,19 +1,34 @@
-"""Every claim, tested on every model."""
+"""Every claim, tested on every model, and the one claim that compares models."""
 
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from typing import Any
+
+import numpy as np
+import polars as pl
 
 from visual_depth.paper import cost, geometry
 from visual_depth.paper.claims import adapters, cuts, states
-from visual_depth.paper.claims.families import across_models
-from visual_depth.paper.claims.finding import Finding, Untestable
-from visual_depth.paper.claims.results import Results
+from visual_depth.paper.claims.evidence import (
+    AGREEMENT,
+    CONTRADICTED,
+    INCONCLUSIVE,
+    IS_BASE,
+    SUPPORTED,
+    At,
+    Means,
+    Results,
+    Untestable,
+    curve_mean,
+)
 from visual_depth.paper.stages import PAPER_STAGES, SCORED, model_cards
+from visual_depth.stats.bounds import Floats
+from visual_depth.stats.summaries import IS_VARIANT
 from visual_depth.study import layout
 from visual_depth.study.job import Job, Rule
 from visual_depth.study.samples import subsets_of
 from visual_depth.study.study import Study
+from visual_depth.workflow.status import Finding
 
 ALL_MODELS = "all models"
 # A claim is named after the function that tests it.
@@ -32,6 +47,7 @@ STATISTICS = {
 }
 FIRST_FOUR = list(STATISTICS)[:4]
 RANKING = "margin by which LLaVA agrees most under a cut and InternVL least"
+BEST, WORST = "llava", "internvl"
 
 
 class Claims(Job):
@@ -78,3 +94,55 @@ def claim_rows(results: Results) -> list[dict[str, Any]]:
             rows.append({"model": model, "claim": test.__name__, "statistic": statistic, **asdict(finding)})
     finding = across_models(results, first_four)
     return [*rows, {"model": ALL_MODELS, "claim": "across_models", "statistic": RANKING, **asdict(finding)}]
+
+
+def across_models(results: Results, first_four: Mapping[tuple[str, Callable[[Results], Finding]], str]) -> Finding:
+    """`first_four` holds the verdicts, by model and test, on the claims that are said to hold in every model."""
+    if len(results.models()) < 2:
+        return Finding(note="Needs several models.")
+    # Any one of these, or the ranking, would contradict the whole, so they share its error rate.
+    strictly = replace(results, parts_of=len(first_four) + 1)
+    try:
+        finding = _ranking(strictly)
+    except Untestable as why:
+        finding = Finding(note=str(why))
+    disputed = [key for key, verdict in first_four.items() if verdict == CONTRADICTED]
+    upheld = sum(test(strictly.of(model)).verdict == CONTRADICTED for model, test in disputed)
+    supported = list(first_four.values()).count(SUPPORTED)
+    if upheld:
+        finding = replace(finding, verdict=CONTRADICTED)
+    elif finding.verdict == SUPPORTED and supported < len(first_four):
+        finding = replace(finding, verdict=INCONCLUSIVE)
+    return finding.noting(
+        f"Of the {len(first_four)} verdicts on the first four claims, {supported} are supported and "
+        f"{len(disputed)} contradicted" + (f", {upheld} of them even allowing for their number." if disputed else ".")
+    )
+
+
+def _ranking(results: Results) -> Finding:
+    scores = results["truncation"].filter(IS_VARIANT | IS_BASE)
+    on_every_model = pl.col("model").n_unique().over("dataset", "sample") == pl.col("model").n_unique()
+    needs = "truncation of a LLaVA and an InternVL model on the same samples, to rank the families"
+    shared = scores.filter(on_every_model).with_columns(value=AGREEMENT)
+    means = Means(results, shared, ["model", "cut"], needs)
+
+    # LLaVA-NeXT is a LLaVA.
+    named = results["models"].select("model", pl.col("family").str.replace(f"^{BEST}.*", BEST)).collect()
+    ranked = named.filter(pl.col("model").is_in(means.levels("model"))).sort("model")
+    families = dict(ranked.group_by("family").agg("model").sort("family").iter_rows())
+    if not {BEST, WORST} <= families.keys():
+        raise Untestable(f"Needs {needs}.")
+
+    def agreement(at: At) -> dict[str, Floats]:
+        return {
+            family: np.mean([curve_mean(at(model=m), means.levels("cut", model=m)) for m in models], axis=0)
+            for family, models in families.items()
+        }
+
+    def margins(at: At) -> list[Floats]:
+        others = agreement(at)
+        best, worst = others.pop(BEST), others.pop(WORST)
+        return [best - worst, *(margin for other in others.values() for margin in (best - other, other - worst))]
+
+    levels = ", ".join(f"{family} {level[0]:.2f}" for family, level in agreement(means.observed).items())
+    return means.judge(margins, above=0).noting(f"Mean agreement over the cuts: {levels}.")

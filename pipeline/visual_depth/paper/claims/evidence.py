@@ -1,25 +1,104 @@
-"""What every claim is made of: means resampled over images, the parts computed from them, and a verdict."""
+"""What every claim is made of: a study's results, means resampled over images, the parts they give, and a verdict."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
-from visual_depth.paper.claims.finding import CONTRADICTED, SUPPORTED, Finding, Untestable, dataset_names, ratio
-from visual_depth.paper.claims.results import Results
+from visual_depth.names import MAIN_METRIC
 from visual_depth.stats.bounds import TAIL, Floats, Limits, bayesian_sums, bootstrap_sums, low_quantile
-from visual_depth.stats.summaries import SCORE_LIMITS
+from visual_depth.stats.summaries import IS_VARIANT, SCORE_LIMITS
 from visual_depth.stats.weights import SUMS, UNWEIGHTED
 
+IS_BASE = pl.col("control").eq_missing("base")
+# Base's rows carry the layer count as their cut.
+IS_CUT = IS_VARIANT & (pl.col("cut") < pl.col("cut").max())
+SUPPORTED, CONTRADICTED, INCONCLUSIVE = "supported", "contradicted", "inconclusive"
+# A difference in scores smaller than this counts as none.
+SMALLEST_EFFECT = 0.02
 MIN_IMAGES = 10
 # Picks cells by their keys, as in `at(adapted=True)`: [resamples, the cells that match], in the keys' order.
 At = Callable[..., Floats]
 # A claim holds if all its parts clear the bar. A part is [resamples]. One of values without limits may be
 # [resamples, ways], if any of the ways will do.
 Parts = Callable[[At], Sequence[Floats]]
+
+
+def main_metric(suffix: str = "") -> pl.Expr:
+    return pl.coalesce(pl.when(task=task).then(metric + suffix) for task, metric in MAIN_METRIC.items())
+
+
+def truth_or_base(truth: pl.Expr, base: pl.Expr) -> pl.Expr:
+    return pl.when(truth.count().over("dataset") > 0).then(truth).otherwise(base)
+
+
+AGREEMENT = main_metric()
+AGREEMENT_OF_ANY_FORM = pl.coalesce(AGREEMENT, "index_answer_match")
+QUALITY = truth_or_base(main_metric("_truth"), AGREEMENT)
+
+
+@dataclass(frozen=True)
+class Results:
+    # Each generating stage's scores under its name and geometry, all weighted; stabilisation, costs and models.
+    # What did not run is an empty frame.
+    frames: Mapping[str, pl.LazyFrame]
+    seed: int
+    tolerance: float
+    parts_of: int = 1
+    """How many claims make up the one at stake, any of which would contradict it."""
+
+    def __getitem__(self, name: str) -> pl.LazyFrame:
+        return self.frames[name]
+
+    def models(self) -> list[str]:
+        named = pl.concat(frame.select("model").unique() for frame in self.frames.values())
+        return named.unique().collect(engine="streaming")["model"].sort().to_list()
+
+    def of(self, model: str) -> Self:
+        return replace(self, frames={name: frame.filter(model=model) for name, frame in self.frames.items()})
+
+
+class Untestable(Exception):
+    """Says why a claim cannot be tested on these results."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: str = INCONCLUSIVE
+    note: str = ""
+    dataset: str = ""
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    n: int = 0
+
+    def noting(self, note: str) -> Self:
+        return replace(self, note=f"{self.note} {note}".strip())
+
+
+def dataset_names(rows: pl.DataFrame) -> str:
+    return ", ".join(rows["dataset"].unique().sort())
+
+
+def ratio(top: Floats, bottom: Floats, least: float = 0) -> Floats:
+    """NaN unless `bottom` exceeds `least`."""
+    return top / np.where(bottom > least, bottom, np.nan)
+
+
+def rise(curves: Floats, positions: Sequence[int], of: str) -> Floats:
+    """How far each curve's least-squares line climbs from the first position to the last."""
+    if len(positions) < 2:
+        raise Untestable(f"Needs at least two {of}.")
+    centred = np.array(positions) - np.mean(positions)
+    return curves @ centred / (centred @ centred) * np.ptp(positions)
+
+
+def curve_mean(curves: Floats, cuts: Sequence[int]) -> Floats:
+    """The mean height of each curve, however unevenly the cuts are spaced."""
+    return np.trapezoid(curves, cuts, axis=1) / np.ptp(cuts)
 
 
 @dataclass(frozen=True)
