@@ -18,7 +18,7 @@ rule all:
 onstart:
     with readable_errors():
         cancel_abandoned_runs()
-        preflight.before_running(jobs, jobs_to_run(), lambda check: workers().run(Task(check)))
+        preflight.before_running(jobs, jobs_to_run(), workers())
         keep_what_still_serves(jobs_to_run(), freshness)
     print(*notices(study), sep="\n", file=sys.stderr)
     until_the_end.enter_context(progress_bar())

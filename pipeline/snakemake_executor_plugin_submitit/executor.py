@@ -18,11 +18,11 @@ from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 from snakemake_interface_executor_plugins.jobs import JobExecutorInterface
 
-from snakemake_executor_plugin_submitit import adoption, slurm, waiting
+from snakemake_executor_plugin_submitit import slurm, waiting
 from snakemake_executor_plugin_submitit.node import supervise
 from snakemake_executor_plugin_submitit.options import ignored_resources, submitit_parameters
 from snakemake_executor_plugin_submitit.runs import Run
-from snakemake_executor_plugin_submitit.submission import Submission, describe
+from snakemake_executor_plugin_submitit.submission import Submission, adopt, describe, leave_record, remove_record
 
 # What sbatch says of a request that it will never accept. Any other failure may pass.
 REFUSAL = re.compile(
@@ -53,7 +53,7 @@ class Executor(RemoteExecutor):
             self._take_over(run)
 
     def _take_over(self, run: Run) -> None:
-        adopted = adoption.adopt(run, self.dag.ready_jobs - self.adopted.keys(), self._parameters)
+        adopted = adopt(run, self.dag.ready_jobs - self.adopted.keys(), self._parameters)
         if not adopted:
             run.close()
             return
@@ -91,7 +91,7 @@ class Executor(RemoteExecutor):
         except slurm.SlurmError as error:
             self._fail(SubmittedJobInfo(job), f"SLURM did not accept {describe(job)}: {error}")
             return
-        adoption.leave_record(submission)
+        leave_record(submission)
         self.logger.info(f"Submitted {describe(job)} as SLURM job {submission.external_jobid}.")
         self.report_job_submission(submission)
 
@@ -183,7 +183,7 @@ class Executor(RemoteExecutor):
             self._fail(submission, f"{submission}, ended as {state}. Log: {submission.paths.stdout}")
 
     def _disown(self, submission: Submission) -> None:
-        adoption.remove_record(submission)
+        remove_record(submission)
         # Without its command, a job that someone requeues from now on cannot write beside its retry.
         submission.paths.submitted_pickle.unlink(missing_ok=True)
         self.given_up.add(submission.name)

@@ -6,7 +6,7 @@ from PIL import ImageColor
 from scipy import ndimage
 
 from data.sample_files import entry, samples
-from visual_depth.data.drawings import COLOURS
+from visual_depth.data.formats.demo import COLOURS
 from visual_depth.data.images import open_image
 from visual_depth.data.sources import check_samples, survey
 

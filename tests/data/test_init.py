@@ -9,8 +9,8 @@ import pytest
 
 from data.sample_files import png, write
 from visual_depth.cli import main
+from visual_depth.commands.init import recognised
 from visual_depth.config.files import BUNDLE, DEMO, load_config, read_yaml
-from visual_depth.data.recognise import recognised
 from visual_depth.study.study import Study
 
 TABLE = "image,question,answer\nx.png,Why?,so"

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from visual_depth.paper.claims import adapters, cuts, states
+from visual_depth.paper.claims import findings
 from visual_depth.paper.claims.evidence import Results
 from visual_depth.stats.summaries import summarise_scores
 from visual_depth.store.schemas import SCHEMAS
@@ -35,7 +35,7 @@ def coverage(mean, n, trials):
 def image_interchangeable(rng, n):
     """Agreement is 0.8 at each of eight gaps: just enough not to contradict."""
     cells = {"modality": "image", "source": 0, "target": range(1, 10)}
-    return states.image_interchangeable, {"substitution": rows(cells, matches(rng, [0.8] * 9, n))}
+    return findings.image_interchangeable, {"substitution": rows(cells, matches(rng, [0.8] * 9, n))}
 
 
 def image_stabilises(rng, n):
@@ -44,14 +44,14 @@ def image_stabilises(rng, n):
     curves = [*[0.9] * 4, *[1] * 7, *[1.1] * 5, *np.linspace(1, 3, 16)]
     entropy = rows(cells, np.array(curves)[:, None] + rng.normal(0, 0.1, (32, n)), task=None)
     geometry = entropy.with_columns(metric=pl.lit("entropy"))
-    return states.image_stabilises, {"geometry": geometry, "stabilisation": geometry.clear()}
+    return findings.image_stabilises, {"geometry": geometry, "stabilisation": geometry.clear()}
 
 
 def frontier_shift(rng, n):
     """Six unadapted cuts are equally good, and each adapter gains the smallest effect that counts."""
     cells = [{"adapted": adapted, "cut": cut} for adapted in (False, True) for cut in range(7)]
     recovery = rows(cells, matches(rng, [0.5] * 7 + [0.52] * 7, n))
-    return adapters.frontier_shift, {"recovery": recovery, "cost": NO_SCORES.lazy()}
+    return findings.frontier_shift, {"recovery": recovery, "cost": NO_SCORES.lazy()}
 
 
 def reasoning_no_rescue(rng, n):
@@ -59,7 +59,7 @@ def reasoning_no_rescue(rng, n):
     levels = {"answer": 0.4, "conclusion": 0.6, "summary": 0.5, "caption": 0.5, "reasoning": 0.5}
     cells = [{"section": section, "cut": 1, "control": None} for section in levels]
     cells.append({"section": "answer", "cut": 2, "control": "base"})
-    return cuts.reasoning_no_rescue, {"reasoning": rows(cells, matches(rng, [*levels.values(), 0.8], n), "choice")}
+    return findings.reasoning_no_rescue, {"reasoning": rows(cells, matches(rng, [*levels.values(), 0.8], n), "choice")}
 
 
 JUST_TRUE = (image_interchangeable, image_stabilises, frontier_shift, reasoning_no_rescue)

@@ -9,7 +9,7 @@ from visual_depth.core.decide import Candidate, Decision
 from visual_depth.core.score import quality_of
 from visual_depth.names import OUR_RUNTIME
 from visual_depth.stats.promise import Promise, Totals, samples_needed, shares_kept
-from visual_depth.stats.weights import Subsets
+from visual_depth.stats.summaries import Subsets
 
 PROMISE = Promise(retain=0.95, confidence=0.95)
 # Each cut's true share of base's quality. The cut before the true one is just under the bar.

@@ -7,7 +7,7 @@ import pytest
 from data.sample_files import entry, png, write
 from decisions.made_up_study import Study
 from decisions.simulated_cuts import confirmed_on_subsets
-from visual_depth.stats.weights import Subsets
+from visual_depth.stats.summaries import Subsets
 from visual_depth.store import parquet
 from visual_depth.study.samples import Samples
 from visual_depth.study.stage import Tables

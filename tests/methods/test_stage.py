@@ -13,11 +13,11 @@ from in_process import jobs_of, make, outdated
 from tiny_models import LAYERS, picture
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Cut, load_model
+from visual_depth.commands.clean import leftovers
 from visual_depth.core.price import is_disturbed
 from visual_depth.data.prompts import INSTRUCTIONS
 from visual_depth.methods.registry import BUILT_IN, find, from_entry
 from visual_depth.store import parquet
-from visual_depth.workflow.leftovers import leftovers
 from visual_depth.workflow.status import Audit
 from visual_depth.workflow.work import WorkLeft
 

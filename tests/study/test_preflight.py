@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import polars as pl
 import pytest
@@ -16,7 +17,8 @@ from visual_depth.workflow.preflight import before_running
 
 def check(study, **changes):
     config = study.config | {"results": "fresh"} | changes
-    before_running(jobs_of(config), outdated(config, "tables/geometry.parquet", "tables/truncation.parquet"))
+    here = SimpleNamespace(run=lambda task: task.work(), prepare=lambda task: None)
+    before_running(jobs_of(config), outdated(config, "tables/geometry.parquet", "tables/truncation.parquet"), here)
 
 
 def test_a_sound_study_passes_and_nothing_is_written(study):

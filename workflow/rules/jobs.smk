@@ -7,6 +7,7 @@ from threading import Lock
 
 from visual_depth.paper.geometry import Activations
 from visual_depth.study import layout
+from visual_depth.study.experiment import Score
 from visual_depth.study.model import OnModel
 from visual_depth.workflow.jobs import RULES, WILDCARDS
 from visual_depth.workflow.work import needs_model
@@ -100,7 +101,7 @@ def make(output, threads, resources, log):
         job = job.but(budget_mb=resources.budget_mb)
         loads = {"model": job.model, "gpus": resources.gpu if site.local else 0}
     files = {"making": job.output(), "log": Path(log.text), "usage": Path(log.usage)}
-    workers().run(Task(job.make, threads, borrows=job.cores != "one", **loads, **files))
+    workers().run(Task(job.make, threads, borrows=job.cores != "one", embeds=isinstance(job, Score), **loads, **files))
 
 
 for each in RULES:

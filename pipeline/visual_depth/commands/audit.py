@@ -13,12 +13,12 @@ import yaml
 from tabulate import tabulate
 from tqdm import tqdm
 
+from visual_depth.commands.clean import DAMAGED
 from visual_depth.config.files import load_config
 from visual_depth.errors import InputError
 from visual_depth.store.parquet import read_footer
 from visual_depth.study.study import Study
 from visual_depth.workflow.jobs import Jobs
-from visual_depth.workflow.leftovers import DAMAGED
 from visual_depth.workflow.status import Audit, Finding, Freshness
 
 HEADERS = ("state", "file", "stage", "rows", "size", "made with", "reason")

@@ -1,22 +1,114 @@
-"""Shows, and then frees, what a study no longer needs."""
+"""Shows, and then frees, what a results folder holds that today's config no longer needs.
 
+A file that we did not write is never among it.
+"""
+
+import os
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
+import pyarrow.parquet as pq
 from tqdm import tqdm
 
 from visual_depth.config.files import load_config
 from visual_depth.errors import InputError
+from visual_depth.store import parquet, replies
+from visual_depth.store.identity import model_key
+from visual_depth.study.experiment import Experiment
+from visual_depth.study.model import OnModel
+from visual_depth.study.reuse import EARLIER, UNFINISHED, Reusable
 from visual_depth.study.study import Study
 from visual_depth.workflow.jobs import Jobs
-from visual_depth.workflow.leftovers import Leftover, leftovers
 from visual_depth.workflow.migrate import migrate
 from visual_depth.workflow.preflight import check_config
+from visual_depth.workflow.status import NAMED_BY_VERSION, why_superseded
+from visual_depth.workflow.work import WorkLeft
 
+DAMAGED = "cache/damaged"
+RESULT_FOLDERS = ("models", "samples", "activations", "measurements", "generations", "adapters", "scores", "costs")
 FILES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Leftover:
+    kind: str
+    path: Path
+    bytes: int
+    kept_keys: frozenset[str] = frozenset()
+    """Of a file of replies, those that are still asked for."""
+
+    def free(self) -> None:
+        if self.kept_keys:
+            replies.keep_only(self.path, self.kept_keys)
+        else:
+            self.path.unlink(missing_ok=True)
+
+
+def leftovers(jobs: Jobs, scratch: Path) -> list[Leftover]:
+    left, asking = WorkLeft(jobs, scratch), [job for job in jobs.of_kind(Experiment) if job.reply_folder.is_dir()]
+    for job in asking:
+        if not job.input("models").exists():  # Without its pinned revision, none of a model's replies would be known.
+            raise InputError(f"{job.input('models')} is missing: run the study before you clean it")
+    return [*_results(jobs), *_replies(left, asking), *_features(left), *_remains(left)]
+
+
+def _ours(root: Path, *folders: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    for path in sorted(path for folder in folders for path in (root / folder).rglob("[!.]*.parquet")):
+        with suppress(InputError):
+            yield path, parquet.read_footer(path).provenance
+
+
+def _whole(kind: str, path: Path) -> Leftover:
+    return Leftover(kind, path, path.stat().st_size)
+
+
+def _results(jobs: Jobs) -> Iterator[Leftover]:
+    for path, provenance in _ours(jobs.root, *RESULT_FOLDERS, "tables", "cache/receipts"):
+        if path.relative_to(jobs.root).as_posix() not in jobs.by_output:
+            attached = (Path(os.path.normpath(path.parent / name)) for name in provenance.get("attachments", ()))
+            yield from (_whole("results that it does not make", file) for file in (path, *attached) if file.exists())
+
+
+def _replies(left: WorkLeft, asking: list[Experiment]) -> Iterator[Leftover]:
+    stores = {job.reply_folder: job.store(left.weights(job)) for job in asking}
+    wanted: dict[Path, set[str]] = defaultdict(set)
+    for job in asking:
+        wanted[job.reply_folder].update(left.keys(job))
+    for path, provenance in _ours(left.jobs.root, replies.FOLDER):
+        with suppress(OSError, ValueError):  # A damaged file is for `audit`.
+            keys = pq.read_table(path, columns=["key"])["key"].to_pylist()
+            is_ours = path.parent in stores and stores[path.parent].holds(provenance)
+            kept = wanted[path.parent].intersection(keys) if is_ours else set()
+            if unwanted := sum(key not in kept for key in keys):
+                size = path.stat().st_size * unwanted // len(keys)
+                yield Leftover("replies that it does not ask for", path, size, frozenset(kept))
+
+
+def _features(left: WorkLeft) -> Iterator[Leftover]:
+    in_use = {
+        (job.dataset, model_key({**left.weights(job), **vars(job.loading)})) for job in left.jobs.of_kind(OnModel)
+    }
+    for path, provenance in _ours(left.jobs.root, *(f"cache/{kind}" for kind in NAMED_BY_VERSION)):
+        (identity,) = provenance["models"].values()
+        serves = {(name.removesuffix(" (training)"), model_key(identity)) for name in provenance["datasets"]}
+        if why_superseded(provenance) or not serves & in_use:
+            yield _whole("image features and self-checks that it does not read", path)
+
+
+def _remains(left: WorkLeft) -> Iterator[Leftover]:
+    """Checkpoints and results that were set aside stay until the jobs that may want them have run."""
+    root, finished = left.jobs.root, all(map(left.freshness.is_settled, left.jobs.of_kind(Reusable)))
+    folders = [root / name for name in (DAMAGED, *((EARLIER, UNFINISHED) if finished else ()))]
+    for path in [*folders, *root.rglob(".*.draft")]:
+        for file in [path, *path.rglob("*")]:
+            if file.is_file():
+                yield _whole("remains of damaged files and interrupted jobs", file)
 
 
 def clean(config: Path | None, yes: bool) -> None:

@@ -25,7 +25,7 @@ from visual_depth.errors import InputError
 from visual_depth.methods.method import Method, steps_of
 from visual_depth.names import BASE, Task
 from visual_depth.scoring.metric import Metric, check_metric, check_signature, is_own, metric_for, name_of
-from visual_depth.stats.weights import with_default_weights
+from visual_depth.stats.summaries import with_default_weights
 from visual_depth.store.parquet import Row
 from visual_depth.store.replies import ReplyStore
 from visual_depth.store.schemas import SCHEMAS

@@ -14,7 +14,7 @@ from visual_depth.scoring.metric import KEY, Metric, is_own, own_score
 from visual_depth.scoring.replies import Context, scored
 from visual_depth.scoring.short_answers import sentence_warnings
 from visual_depth.stats.promise import Totals
-from visual_depth.stats.weights import SUMS, UNWEIGHTED
+from visual_depth.stats.summaries import SUMS, UNWEIGHTED
 from visual_depth.store.parquet import Row
 
 KEYS = ("stage", "sample", "image", *UNWEIGHTED, "control", "setting", "cut", "adapted")

@@ -12,9 +12,13 @@ from visual_depth.core.ask import Asked, Case, Setting
 from visual_depth.figures.curves import Curve, Curves
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, METRICS, ORANGE, PURPLE, RED, SKY, Look
 from visual_depth.figures.sheet import X_LABELS, Panel, Row, Sheet, block, groups, main_metric, of_pair
-from visual_depth.methods.by_attention import FastV
+from visual_depth.methods.baselines import RandomRank
+from visual_depth.methods.by_attention import FastV, last_token_attention
 from visual_depth.methods.cuts import Cut
-from visual_depth.methods.equal_cost import FastVAtCostOf, RandomAtCostOf
+from visual_depth.methods.method import Method, Step
+from visual_depth.methods.seen import Seen
+from visual_depth.methods.steps import Score, keep_highest
+from visual_depth.methods.tokens import Tokens
 from visual_depth.paper import recovery, truncation
 from visual_depth.paper.truncation import AtCuts
 from visual_depth.study import layout
@@ -38,6 +42,36 @@ PARTS = {
     "prefill_gflops": Look("Prefill", SKY, filled=True),
     "decode_gflops": Look("Decode", ORANGE, filled=True),
 }
+
+
+@dataclass(frozen=True)
+class RandomAtCostOf(Method):
+    cut: int
+    seed: int
+
+    def steps(self, layers: int) -> list[Step]:
+        return [KeepAtCostOf(0, self.cut, RandomRank(self.seed))]
+
+
+@dataclass(frozen=True)
+class FastVAtCostOf(Method):
+    cut: int
+
+    def steps(self, layers: int) -> list[Step]:
+        return [KeepAtCostOf(FastV.layer, self.cut, last_token_attention)]
+
+
+@dataclass(frozen=True)
+class KeepAtCostOf(Step):
+    """As many tokens as a cut's prefill cost buys, which depends on the prompt."""
+
+    cut: int
+    score: Score
+
+    def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
+        images = int(tokens.is_image.sum())
+        share = seen.shape.share_at_equal_cost(images, len(tokens) - images, self.cut, self.after)
+        return keep_highest(tokens, self.score(tokens, seen), round(share * images))
 
 
 class Cost(AtCuts):

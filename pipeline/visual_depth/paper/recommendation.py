@@ -15,7 +15,7 @@ from visual_depth.names import ALL_TASKS, OUR_RUNTIME
 from visual_depth.paper import geometry, recovery, truncation
 from visual_depth.paper.cost import cut_costs
 from visual_depth.scoring.metric import metric_for
-from visual_depth.stats.weights import weighted_mean
+from visual_depth.stats.summaries import weighted_mean
 from visual_depth.store.parquet import Row
 from visual_depth.study import layout
 from visual_depth.study.decision import Decide

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from visual_depth.paper.claims.adapters import SMALLEST_CV_DROP
-from visual_depth.paper.claims.cuts import LARGEST_BEND, PREFILL_SHARE
 from visual_depth.paper.claims.evidence import SMALLEST_EFFECT
-from visual_depth.paper.claims.states import FAR_FROM_ONE, NEAR_ONE
+from visual_depth.paper.claims.findings import FAR_FROM_ONE, LARGEST_BEND, NEAR_ONE, PREFILL_SHARE, SMALLEST_CV_DROP
 
 
 class Wording(NamedTuple):

@@ -27,20 +27,20 @@ class _Words:
 
 
 @cache
-def _embedder(source: str) -> Any:
+def load_embedder(source: str) -> Any:
     return SentenceTransformer(str(fetch(source, None)), device="cpu")
 
 
 def _similarities(comparisons: Sequence[Comparison], embedder: str) -> list[float]:
     """The cosine to the nearest reference. Each distinct text is embedded once."""
     texts = sorted({text for given, references in comparisons for text in (given, *references)})
-    vectors = dict(zip(texts, _embedder(embedder).encode(texts, normalize_embeddings=True), strict=True))
+    vectors = dict(zip(texts, load_embedder(embedder).encode(texts, normalize_embeddings=True), strict=True))
     return [max(np.dot(vectors[text], vectors[other]) for other in references) for text, references in comparisons]
 
 
 def embedder_warnings(texts: Sequence[str], embedder: str) -> Iterator[str]:
     """Why `semantic_similarity` may say little about these texts."""
-    model = _embedder(embedder)
+    model = load_embedder(embedder)
 
     def tokens_of(given: Sequence[str]) -> list[list[int]]:
         return model.tokenizer(list(given), add_special_tokens=False, verbose=False)["input_ids"]

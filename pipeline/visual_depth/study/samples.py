@@ -12,8 +12,7 @@ from visual_depth.data.sample import Sample
 from visual_depth.data.sources import read_samples, subset_sizes
 from visual_depth.files import digest_of
 from visual_depth.names import Split, Task
-from visual_depth.stats.summaries import Benchmark
-from visual_depth.stats.weights import Subsets
+from visual_depth.stats.summaries import Benchmark, Subsets
 from visual_depth.store import parquet
 from visual_depth.store.parquet import Row
 from visual_depth.study import layout

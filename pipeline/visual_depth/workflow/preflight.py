@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from io import BytesIO
-from operator import call
 from pathlib import Path
 
 from PIL import Image
@@ -30,6 +29,7 @@ from visual_depth.study.stage import pairs_in
 from visual_depth.study.study import Study
 from visual_depth.workflow.jobs import Jobs
 from visual_depth.workflow.work import disk_gb
+from visual_depth.workflow.workers import Task, Workers
 
 EMBEDDED_TASKS = {"caption", "open"}
 # Processors spend the most tokens on one of these: the largest image, the widest, the tallest or the squarest.
@@ -59,9 +59,7 @@ def check_config(study: Study) -> None:
     weights_fingerprint(study.config.scoring.embedder)
 
 
-def before_running(
-    jobs: Jobs, to_run: Sequence[Job], in_a_worker: Callable[[Callable[[], None]], object] = call
-) -> None:
+def before_running(jobs: Jobs, to_run: Sequence[Job], workers: Workers) -> None:
     """What would otherwise fail hours in. It may download, and reads the samples that are not stored yet."""
     study, on_model = jobs.study, [job for job in to_run if isinstance(job, OnModel)]
     for name in dict.fromkeys(pair.model for pair in pairs_in(study, *STAGES)):
@@ -72,13 +70,13 @@ def before_running(
         check_samples(study.datasets[name].entry, study.config.seed, splits)
     _check_folder(jobs.root, sum(disk_gb(study, job) for job in on_model if not job.output().exists()))
     if any(isinstance(job, Score) for job in to_run):
-        _check_embedder(study)
+        _check_embedder(study, workers)
     for name in dict.fromkeys(job.model for job in to_run if isinstance(job, OnModel | Pin)):
         entry = study.models[name].entry
         locate(entry.source, entry.revision)  # Here, where the download shows its progress.
         if prompts := _prompts(jobs, [job for job in on_model if job.model == name], drawn):
             # It brings torch, which the worker then has for its first job.
-            in_a_worker(partial(_check_prompts, entry, prompts))
+            workers.run(Task(partial(_check_prompts, entry, prompts)))
 
 
 def _check_folder(results: Path, needed_gb: float) -> None:
@@ -92,7 +90,7 @@ def _check_folder(results: Path, needed_gb: float) -> None:
         )
 
 
-def _check_embedder(study: Study) -> None:
+def _check_embedder(study: Study, workers: Workers) -> None:
     tasks = {study.datasets[pair.dataset].survey.task for pair in pairs_in(study, *SCORED.values())}
     if tasks & EMBEDDED_TASKS or SCORED["reasoning"].pairs(study):
         try:
@@ -101,6 +99,13 @@ def _check_embedder(study: Study) -> None:
             raise InputError(f"scoring.embedder: {error}. Offline, run `visual-depth prefetch` first") from None
         if not any(folder.rglob("config.json")) and not (folder / "modules.json").exists():
             raise InputError(f"scoring.embedder: {folder} holds no sentence-transformers model")
+        workers.prepare(Task(partial(_load_for_scoring, study.config.scoring.embedder), embeds=True))
+
+
+def _load_for_scoring(source: str) -> None:
+    from visual_depth.scoring.text import load_embedder
+
+    load_embedder(source)
 
 
 def _prompts(jobs: Jobs, on_model: Sequence[OnModel], drawn: Sequence[Samples]) -> list[Prompts]:

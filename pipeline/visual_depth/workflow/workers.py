@@ -52,6 +52,8 @@ class Task:
     """Whether it can use more threads than its own."""
     model: str | None = None
     """The one that it loads."""
+    embeds: bool = False
+    """Whether it may load the sentence embedder."""
     gpus: int = 0
     making: Path | None = None
     log: Path | None = None
@@ -84,6 +86,16 @@ class Workers:
             raise
         self._release(worker, keep=True)
 
+    def prepare(self, task: Task) -> None:
+        """Starts it on a core that would be idle. If it fails, so will the job that it prepares for, which says why."""
+
+        def attempt() -> None:
+            with suppress(InputError, JobFailed):
+                self.run(task)
+
+        if (self._cores or 1) > 1:
+            threading.Thread(target=attempt, daemon=True).start()
+
     def close(self) -> None:
         with self._lock:
             while self._idle:
@@ -92,8 +104,10 @@ class Workers:
     def _worker_for(self, task: Task) -> "_Worker":
         wanted = (task.model, task.gpus) if task.model else None
         suited = [each for each in self._idle if each.holds == wanted]
-        if self._roomy:  # One that has a model has torch too, which scoring needs.
-            suited = sorted(self._idle, key=lambda each: (bool(wanted) and each.holds == wanted, bool(each.holds)))
+        if self._roomy:  # Best is one that has loaded what the task needs, and no more.
+            suited = sorted(
+                self._idle, key=lambda each: (each.embeds == task.embeds, each.holds == wanted)[:: -1 if wanted else 1]
+            )
         elif wanted and not suited:
             for other in [each for each in self._idle if each.holds]:
                 self._idle.remove(other)
@@ -102,7 +116,7 @@ class Workers:
         worker = suited[-1] if suited else _Worker(task.gpus)
         if suited:
             self._idle.remove(worker)
-        worker.holds, worker.jobs = wanted or worker.holds, worker.jobs + 1
+        worker.holds, worker.embeds, worker.jobs = wanted or worker.holds, worker.embeds or task.embeds, worker.jobs + 1
         return worker
 
     def _release(self, worker: "_Worker", keep: bool) -> None:
@@ -134,7 +148,7 @@ class Workers:
 class _Worker:
     def __init__(self, gpu_count: int) -> None:
         self.holds: tuple[str | None, int] | None = None
-        self.jobs = 0
+        self.embeds, self.jobs = False, 0
         self._connection, theirs = Pipe()
         command = [
             sys.executable,

@@ -10,8 +10,7 @@ import polars as pl
 
 from visual_depth.names import MAIN_METRIC
 from visual_depth.stats.bounds import TAIL, Floats, Limits, bayesian_sums, bootstrap_sums, low_quantile
-from visual_depth.stats.summaries import IS_VARIANT, SCORE_LIMITS
-from visual_depth.stats.weights import SUMS, UNWEIGHTED
+from visual_depth.stats.summaries import IS_VARIANT, SCORE_LIMITS, SUMS, UNWEIGHTED
 
 IS_BASE = pl.col("control").eq_missing("base")
 # Base's rows carry the layer count as their cut.

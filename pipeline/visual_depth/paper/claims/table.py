@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from visual_depth.paper import cost, geometry
-from visual_depth.paper.claims import adapters, cuts, states
+from visual_depth.paper.claims import findings
 from visual_depth.paper.claims.evidence import (
     AGREEMENT,
     CONTRADICTED,
@@ -16,6 +16,7 @@ from visual_depth.paper.claims.evidence import (
     IS_BASE,
     SUPPORTED,
     At,
+    Finding,
     Means,
     Results,
     Untestable,
@@ -28,22 +29,21 @@ from visual_depth.study import layout
 from visual_depth.study.job import Job, Rule
 from visual_depth.study.samples import subsets_of
 from visual_depth.study.study import Study
-from visual_depth.workflow.status import Finding
 
 ALL_MODELS = "all models"
 # A claim is named after the function that tests it.
 STATISTICS = {
-    states.image_stabilises: "margin by which late image entropy is within tolerance and text entropy is not",
-    states.image_interchangeable: "lowest agreement with base at any gap",
-    states.text_not_interchangeable: "fall in agreement from the smallest gap to the largest",
-    cuts.task_dependence: "share of depth needed beyond a single token's",
-    adapters.recovery: "gain in agreement with base",
-    adapters.recovery_grows: "rise in adapted agreement from the shallowest cut to the deepest",
-    adapters.captions_recover_more: "share of lost agreement regained, captions less short answers",
-    adapters.decoding_stabilises: "drop in the CV across strategies",
-    cuts.prefill_saving: "share of the saved FLOPs that is prefill",
-    adapters.frontier_shift: "adapted quality less the best unadapted cut's at no more cost",
-    cuts.reasoning_no_rescue: "margin by which chains regain under half the loss and summaries degrade least",
+    findings.image_stabilises: "margin by which late image entropy is within tolerance and text entropy is not",
+    findings.image_interchangeable: "lowest agreement with base at any gap",
+    findings.text_not_interchangeable: "fall in agreement from the smallest gap to the largest",
+    findings.task_dependence: "share of depth needed beyond a single token's",
+    findings.recovery: "gain in agreement with base",
+    findings.recovery_grows: "rise in adapted agreement from the shallowest cut to the deepest",
+    findings.captions_recover_more: "share of lost agreement regained, captions less short answers",
+    findings.decoding_stabilises: "drop in the CV across strategies",
+    findings.prefill_saving: "share of the saved FLOPs that is prefill",
+    findings.frontier_shift: "adapted quality less the best unadapted cut's at no more cost",
+    findings.reasoning_no_rescue: "margin by which chains regain under half the loss and summaries degrade least",
 }
 FIRST_FOUR = list(STATISTICS)[:4]
 RANKING = "margin by which LLaVA agrees most under a cut and InternVL least"
