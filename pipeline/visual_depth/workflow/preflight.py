@@ -76,7 +76,7 @@ def before_running(jobs: Jobs, to_run: Sequence[Job], workers: Workers) -> None:
         locate(entry.source, entry.revision)  # Here, where the download shows its progress.
         if prompts := _prompts(jobs, [job for job in on_model if job.model == name], drawn):
             # It brings torch, which the worker then has for its first job.
-            workers.run(Task(partial(_check_prompts, entry, prompts)))
+            workers.run(Task(partial(_check_prompts, entry, prompts), model=name))
 
 
 def _check_folder(results: Path, needed_gb: float) -> None:

@@ -105,9 +105,8 @@ class Workers:
         wanted = (task.model, task.gpus) if task.model else None
         suited = [each for each in self._idle if each.holds == wanted]
         if self._roomy:  # Best is one that has loaded what the task needs, and no more.
-            suited = sorted(
-                self._idle, key=lambda each: (each.embeds == task.embeds, each.holds == wanted)[:: -1 if wanted else 1]
-            )
+            suited = sorted(self._idle, key=lambda each: (each.embeds == task.embeds, each.holds == wanted))
+            suited += [each for each in suited if wanted and each.holds == wanted]
         elif wanted and not suited:
             for other in [each for each in self._idle if each.holds]:
                 self._idle.remove(other)
