@@ -8,12 +8,11 @@ from io import BytesIO
 from itertools import chain, islice
 from pathlib import Path
 from random import Random
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from PIL import Image, ImageDraw, ImageFont
 
 from visual_depth.config.entries import Dataset
-from visual_depth.data.formats.demo import Chart, Scene
 from visual_depth.data.records import Record
 from visual_depth.errors import InputError
 from visual_depth.names import Split, Task
@@ -53,7 +52,7 @@ class Scene:
     centres: tuple[tuple[int, int], ...]
 
     @classmethod
-    def random(cls, random: Random) -> Scene:
+    def random(cls, random: Random) -> Self:
         count = random.choice((1, 1, 2, 3, 4))
         if count == 1:
             radius, places, play = random.randint(120, 170), [(256, 256)], 40
@@ -82,7 +81,7 @@ class Chart:
     bars: tuple[tuple[str, int], ...]
 
     @classmethod
-    def random(cls, random: Random) -> Chart:
+    def random(cls, random: Random) -> Self:
         title = random.choice(list(TOPICS))
         # Far enough apart that the tallest and the shortest are plain to see.
         values = [random.randint(low, low + 15) for low in random.sample((15, 48, 80), 3)]
