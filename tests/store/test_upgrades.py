@@ -34,7 +34,7 @@ def study(request, tiny_folder, tmp_path, monkeypatch):
     study.kept = Path(__file__).with_name(request.param)
     monkeypatch.chdir(tmp_path)
     Path("my.yaml").write_text(yaml.safe_dump(study.config))
-    study.tables = [path for path in jobs_of(study.config).targets if path.startswith("tables/")]
+    study.tables = [path for path in jobs_of(study.config).by_output if path.startswith("tables/")]
     shutil.copytree(study.kept, study.results)
     return study
 

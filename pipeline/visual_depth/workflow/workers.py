@@ -35,6 +35,7 @@ ENVIRONMENT = {
     "POLARS_MAX_THREADS": "1",
     "RAYON_NUM_THREADS": "1",
     "THP_MEM_ALLOC_ENABLE": "1",  # Large tensors on huge pages: far fewer page faults.
+    "GOMP_SPINCOUNT": "3000",  # Threads that spin for each other any longer make a busy machine ten times slower.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
 }
