@@ -69,8 +69,9 @@ def test_a_failure_is_told_and_logged_and_the_next_job_gets_a_fresh_process(tmp_
         with pytest.raises(JobFailed):
             workers.run(Task(partial(truediv, 1, 0), **files))
         assert "ZeroDivisionError" in capfd.readouterr().err and "ZeroDivisionError" in files["log"].read_text()
-        with pytest.raises(JobFailed, match="as when memory runs out"):
+        with pytest.raises(JobFailed):
             workers.run(Task(partial(signal.raise_signal, signal.SIGKILL), **files))
+        assert "as when memory runs out" in capfd.readouterr().err
         with pytest.raises(InputError, match="No such file"):
             workers.run(Task((tmp_path / "absent").read_text))
         workers.run(noting(tmp_path / "notes"))

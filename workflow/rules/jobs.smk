@@ -89,7 +89,7 @@ def workers(made=[], lock=Lock()):
     """Made when the first job needs them, so that a dry run starts none."""
     with lock:
         if not made:
-            cores = min(site.cores or 1, os.cpu_count() or 1) if site.local else None
+            cores = site.all_cores if site.local else None
             made.append(Workers(cores, roomy=site.has_room_for(study.models.values())))
             until_the_end.callback(made[0].close)
         return made[0]
@@ -99,7 +99,8 @@ def make(output, threads, resources, log):
     job, loads = job_of(output[0]), {}
     if isinstance(job, OnModel):
         job = job.but(budget_mb=resources.budget_mb)
-        loads = {"model": job.model, "gpus": resources.gpu if site.local else 0}
+        if resources.gpu or not site.gpus or needs_model(job):
+            loads = {"model": job.model, "gpus": resources.gpu if site.local else 0}
     files = {"making": job.output(), "log": Path(log.text), "usage": Path(log.usage)}
     workers().run(Task(job.make, threads, borrows=job.cores != "one", embeds=isinstance(job, Score), **loads, **files))
 

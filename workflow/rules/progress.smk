@@ -12,7 +12,9 @@ def worth_saying(record):
     # Snakemake skips `onsuccess` when no job has to run.
     if message.startswith("Nothing to be done") and workflow.is_main_process:
         record.msg = "\n".join([message, *the_answer()])
-    return not re.match(r"Select jobs to|Execute \d+ jobs|Using shell|Rules claiming|Provided resources", message)
+    # A job that fails has said why, and Snakemake's traceback would only lead to the rule.
+    unwanted = r"Select jobs to|Execute \d+ jobs|Using shell|Rules claiming|Provided resources|RuleException:\s*JobFailed"
+    return not re.match(unwanted, message)
 
 
 def the_answer():

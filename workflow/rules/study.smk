@@ -13,6 +13,7 @@ from visual_depth.workflow.jobs import Jobs
 from visual_depth.workflow.resources import Site
 from visual_depth.workflow.status import Freshness
 from visual_depth.workflow.work import keep_what_still_serves
+from visual_depth.workflow.workers import JobFailed
 
 
 @contextmanager
@@ -21,6 +22,8 @@ def readable_errors():
         yield
     except InputError as error:
         sys.exit(f"error: {error}")
+    except JobFailed:
+        sys.exit(1)
 
 
 with readable_errors():

@@ -46,13 +46,16 @@ class Site:
     def memory_mb(self) -> int:
         return psutil.virtual_memory().total >> 20
 
+    @property
+    def all_cores(self) -> int:
+        return min(filter(None, (self.cores, os.cpu_count() or 1)))
+
     def threads(self, model: StudyModel, alone: bool = False) -> int:
         """Of any job on this model's results, the scoring too. A timed job runs `alone`."""
         if not self.local:
             return max(1, int(model.entry.resources.get("cpus_per_task", CLUSTER_THREADS)))
-        cores = min(filter(None, (self.cores, os.cpu_count() or 1)))
         # A share for each GPU's job and one for a job that needs none. Two CPU jobs beat one with twice the threads.
-        return cores if alone else max(1, cores // max(2, len(self.gpus) + 1))
+        return self.all_cores if alone else max(1, self.all_cores // max(2, len(self.gpus) + 1))
 
     def jobs_at_once(self, model: StudyModel) -> int:
         """How many of this model's jobs this machine runs side by side."""
@@ -62,9 +65,9 @@ class Site:
         return max(1, min(by_cores, self.memory_mb // megabytes, len(self.gpus) // gpus if gpus else by_cores))
 
     def has_room_for(self, models: Iterable[StudyModel]) -> bool:
-        """Whether every job that runs at once could hold any of these models in the machine's own memory."""
+        """Whether a process on each core could hold any of these models in the machine's own memory."""
         needs = (int(self.request(model, USUAL_MINUTES, attempt=1)["mem_mb"]) for model in models)
-        return self.local and not self.gpus and 2 * max(needs) <= self.memory_mb
+        return self.local and not self.gpus and self.all_cores * max(needs) <= self.memory_mb
 
     def memory(self, megabytes: int, attempt: int) -> int:
         return min(megabytes * attempt, self.memory_mb) if self.local else megabytes * attempt

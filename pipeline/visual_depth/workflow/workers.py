@@ -42,7 +42,7 @@ ENVIRONMENT = {
 
 
 class JobFailed(Exception):
-    """The worker has told the user why."""
+    """The user has been told why."""
 
 
 @dataclass(frozen=True)
@@ -100,43 +100,45 @@ class Workers:
     def close(self) -> None:
         with self._lock:
             while self._idle:
-                self._idle.pop().stop()
+                self._stop(self._idle[-1])
 
     def _worker_for(self, task: Task) -> "_Worker":
+        """Best is one that has loaded what the task needs, and no more."""
         wanted = (task.model, task.gpus) if task.model else None
-        suited = [each for each in self._idle if each.holds == wanted]
-        if self._roomy:  # Best is one that has loaded what the task needs, and no more.
-            suited = sorted(self._idle, key=lambda each: (each.embeds == task.embeds, each.holds == wanted))
-            suited += [each for each in suited if wanted and each.holds == wanted]
-        elif wanted and not suited:
+        ready = [each for each in self._idle if wanted and each.holds == wanted]
+        if wanted and not ready and not self._roomy:
             for other in [each for each in self._idle if each.holds]:
-                self._idle.remove(other)
-                other.stop()
-            suited = [] if task.gpus else self._idle  # GPUs are claimed before torch is imported.
-        worker = suited[-1] if suited else _Worker(task.gpus)
-        if suited:
-            self._idle.remove(worker)
+                self._stop(other)
+        # GPUs are claimed before torch is imported, so by a new worker.
+        others = [each for each in self._idle if self._roomy or not (each.holds or task.gpus)]
+        others.sort(key=lambda each: (each.embeds == task.embeds, not each.holds))
+        if suited := ready or others:
+            self._idle.remove(worker := suited[-1])
+        else:
+            worker = _Worker(task.gpus)
         worker.holds, worker.embeds, worker.jobs = wanted or worker.holds, worker.embeds or task.embeds, worker.jobs + 1
         return worker
+
+    def _stop(self, worker: "_Worker") -> None:
+        self._idle.remove(worker)
+        worker.stop()
 
     def _release(self, worker: "_Worker", keep: bool) -> None:
         with self._lock:
             del self._busy[worker]
             self._share_cores()
-            if not keep:
-                return worker.stop()
             self._idle.append(worker)
-        if worker.holds and not self._roomy:
-            timer = threading.Timer(IDLE_SECONDS, self._stop_if_unused, [worker, worker.jobs])
-            timer.daemon = True
-            timer.start()
-        return None
+            if not keep:
+                self._stop(worker)
+            elif not self._roomy and (worker.holds or not worker.embeds):
+                timer = threading.Timer(IDLE_SECONDS, self._stop_if_unused, [worker, worker.jobs])
+                timer.daemon = True
+                timer.start()
 
     def _stop_if_unused(self, worker: "_Worker", jobs: int) -> None:
         with self._lock:
             if worker in self._idle and worker.jobs == jobs:
-                self._idle.remove(worker)
-                worker.stop()
+                self._stop(worker)
 
     def _share_cores(self) -> None:
         spare = max(0, (self._cores or 0) - sum(task.threads for task in self._busy.values()))
@@ -171,8 +173,11 @@ class _Worker:
             error = self._connection.recv()
         except (EOFError, OSError):
             status = self._process.wait()
+            if status == -signal.SIGINT:
+                raise KeyboardInterrupt from None
             hint = ", as when memory runs out" if status == -signal.SIGKILL else ""
-            raise JobFailed(f"its process ended with status {status}{hint}") from None
+            print(f"error: a job's process ended with status {status}{hint}", file=sys.stderr)
+            raise JobFailed from None
         if error:
             raise error
 
@@ -197,8 +202,9 @@ class _Service:
 
     def serve(self, gpu_count: int) -> NoReturn:
         # Finished samples are saved as they come, and unfinished files are only drafts. So a stop can be at once.
-        for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT):
+        for number in (signal.SIGUSR2, signal.SIGTERM):
             signal.signal(number, lambda *_: os._exit(os.EX_TEMPFAIL))
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.signal(signal.SIGUSR1, lambda *_: self._use_threads())
         threading.Thread(target=self._listen, daemon=True).start()
         gpus.claim(gpu_count)
