@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,8 @@ class TinyStudy:
         (self.folder / "my.yaml").write_text(yaml.safe_dump(self.config | changes))
         command = [*COMMAND, "run", "--config", "my.yaml", *arguments]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        # As in a terminal. A shell that runs the tests in the background would have Ctrl-C ignored.
+        output["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         return subprocess.Popen(command, cwd=self.folder, env=env, start_new_session=True, **output)
 
     def run(self, *arguments, status=0, **changes):

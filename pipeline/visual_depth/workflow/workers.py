@@ -172,11 +172,9 @@ class _Worker:
         try:
             error = self._connection.recv()
         except (EOFError, OSError):
-            status = self._process.wait()
-            if status == -signal.SIGINT:
-                raise KeyboardInterrupt from None
-            hint = ", as when memory runs out" if status == -signal.SIGKILL else ""
-            print(f"error: a job's process ended with status {status}{hint}", file=sys.stderr)
+            if (status := self._process.wait()) != os.EX_TEMPFAIL:  # Else it was told to stop.
+                hint = ", as when memory runs out" if status == -signal.SIGKILL else ""
+                print(f"error: a job's process ended with status {status}{hint}", file=sys.stderr)
             raise JobFailed from None
         if error:
             raise error
@@ -202,9 +200,8 @@ class _Service:
 
     def serve(self, gpu_count: int) -> NoReturn:
         # Finished samples are saved as they come, and unfinished files are only drafts. So a stop can be at once.
-        for number in (signal.SIGUSR2, signal.SIGTERM):
+        for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: os._exit(os.EX_TEMPFAIL))
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.signal(signal.SIGUSR1, lambda *_: self._use_threads())
         threading.Thread(target=self._listen, daemon=True).start()
         gpus.claim(gpu_count)
