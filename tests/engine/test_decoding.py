@@ -3,11 +3,12 @@ from collections import Counter
 
 import pytest
 import torch
+from transformers import TopPLogitsWarper
 
 from some_families import on_families, on_one_family
 from tiny_models import LAYERS
 from visual_depth import Cut
-from visual_depth.backends.engine.candidates import sample
+from visual_depth.backends.engine.candidates import nucleus, sample
 from visual_depth.backends.engine.generate import replies_to
 from visual_depth.requests import Beams, Chain, Greedy, Letter, Request, Sampling, Turn
 
@@ -30,6 +31,15 @@ def test_beams_equal_stock_beam_search_at_every_cut(vlm, oracle, images, beams, 
     ]
     assert replies(vlm, images, CUTS, [Greedy(length), Beams(length, beams)]) == expected
     assert any(greedy != beam for greedy, beam in expected)
+
+
+@pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.9, 0.999])
+def test_the_nucleus_is_transformers_own(top_p):
+    scores, stock = 3 * torch.randn(20, 500, generator=torch.Generator().manual_seed(0)), TopPLogitsWarper(top_p)
+    scores[:5, 100:] = -torch.inf
+    assert torch.equal(nucleus(scores, top_p), stock(None, scores))
+    tied = scores.round()  # Torch's sort is not stable, so only the number of equals that stay is defined.
+    assert torch.equal(nucleus(tied, top_p).sort().values, stock(None, tied).sort().values)
 
 
 @on_one_family

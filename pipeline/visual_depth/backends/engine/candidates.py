@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper
 
 from visual_depth.backends.engine.decode import Logits
 from visual_depth.backends.engine.instruments import check_finite
@@ -50,6 +51,16 @@ def sample(logits: Tensor, strategy: Sampling, draws: Sequence[float]) -> Tensor
     if strategy.top_k:
         scores = TopKLogitsWarper(strategy.top_k)(None, scores)
     if strategy.top_p < 1:
-        scores = TopPLogitsWarper(strategy.top_p)(None, scores)
+        scores = nucleus(scores, strategy.top_p)
     cumulative = scores.softmax(-1).cumsum(-1, dtype=torch.float64)
     return torch.searchsorted(cumulative, cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:], right=True)[:, 0]
+
+
+def nucleus(scores: Tensor, top_p: float) -> Tensor:
+    """As transformers' `TopPLogitsWarper`, which sorts indices too and so takes a CPU many times as long."""
+    rising = scores.sort().values if scores.is_cuda else torch.from_numpy(np.sort(scores.numpy()))
+    dropped = (rising.softmax(-1).cumsum(-1)[:, :-1] <= 1 - top_p).sum(-1, keepdim=True)
+    lowest_kept = rising.gather(1, dropped)
+    below, tied = scores < lowest_kept, scores == lowest_kept
+    first_of_tied = tied & (tied.cumsum(-1) <= dropped - below.sum(-1, keepdim=True))
+    return scores.masked_fill(below | first_of_tied, -torch.inf)
