@@ -30,6 +30,15 @@ def test_the_cache_really_shrinks_with_the_cut(vlm, images):
     assert held == sorted(set(held))
 
 
+def test_the_text_before_the_image_is_computed_once_for_rows_that_run_together(vlm, images):
+    prompt = vlm.encode(Turn(tuple(images), TEXT, system="Be brief."))
+    rows = []
+    with vlm.decoder.layers[-1].register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1])):
+        prefill(vlm.decoder, [Path(prompt, Cut(cut)) for cut in range(3)])
+    assert len(prompt.opening) == int(prompt.tokens.is_image.int().argmax()) > 0
+    assert rows == [3 * prompt.text_tokens - 2 * len(prompt.opening)]
+
+
 def test_a_cuts_trace_follows_from_bases(vlm, images):
     traces = [reply.trace for reply in vlm.sweep(images, TEXT, [Cut(cut) for cut in range(LAYERS + 1)], 1)]
     assert traces == [traces[LAYERS].cut_at(cut) for cut in range(LAYERS + 1)]

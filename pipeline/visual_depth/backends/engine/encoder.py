@@ -24,6 +24,8 @@ FLOPS_KEY = "-flops"  # Ends the key of a count, which is cached as the features
 @dataclass(frozen=True, eq=False)
 class Prompt:
     tokens: Tokens
+    opening: tuple[int, ...] = ()
+    """The ids before its first image, or its last token. Prompts that open alike have equal states there."""
     donor_states: Mapping[int, Tensor] = field(default_factory=dict)
     taught: int = 0
     """In training, how many of the tokens are a reply that follows the prompt."""
@@ -43,11 +45,11 @@ class Prompt:
         return int(self.tokens.positions.max()) + 1
 
     def followed_by(self, reply: Tensor) -> "Prompt":
-        """With a reply's embeddings fed in whole."""
+        """With a reply's embeddings fed in whole. It shares no opening, since each example has its own dropout."""
         count, own = torch.arange(len(reply)), self.tokens
         positions = self.next_position + count[:, None].expand(-1, own.positions.shape[1])
         more = _text(reply, positions, own.late.shape[1]).replace(order=len(own) + count)
-        return replace(self, tokens=Tokens.joined([own, more]), taught=len(reply))
+        return replace(self, tokens=Tokens.joined([own, more]), opening=(), taught=len(reply))
 
     def split(self, tokens: Tokens) -> tuple[Tokens, Tokens | None]:
         """The prompt's own tokens, which are all that a step may see, and those of a taught reply."""
@@ -72,8 +74,9 @@ class Encoder:
         # In some vocabularies the placeholder has no embedding.
         states = self._decoder.embed(token_ids.masked_fill(is_image, 0))
         positions = self._family.positions(self._model, inputs)
+        opening = tuple(token_ids[is_image.cumsum(0) == 0][: len(token_ids) - 1].tolist())
         if not is_image.any():
-            return Prompt(_text(states, positions, 0))
+            return Prompt(_text(states, positions, 0), opening)
         tower, key = self._tower(inputs, view), self._vision_key(inputs)
         vision_flops = self._flops("features", inputs, tower.features_flops)
         features = self.vision_cache(key, lambda: tower.features).to(states)
@@ -88,12 +91,13 @@ class Encoder:
         tokens.image[is_image] = torch.repeat_interleave(torch.tensor([len(tile) for tile in tiles]))
         tokens.cell[is_image] = torch.cat(tiles)
         if not view.watched:
-            return Prompt(tokens, vision_flops=vision_flops)
+            return Prompt(tokens, opening, vision_flops=vision_flops)
         flops = self._flops("attention", inputs, tower.attention_flops)
         (attention,) = self.vision_cache(f"{key}-attention", lambda: tower.attention).to(states.device)
         rows = attention.new_zeros(len(tokens), attention.shape[1])
         rows[is_image] = attention
-        return Prompt(tokens, vision_flops=vision_flops, tower_attention=TowerAttention(rows[:, 0], rows[:, 1:], flops))
+        noted = TowerAttention(rows[:, 0], rows[:, 1:], flops)
+        return Prompt(tokens, opening, vision_flops=vision_flops, tower_attention=noted)
 
     def see(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW) -> Tensor:
         """Runs the vision tower, past any cache."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -35,6 +36,7 @@ class Node:
     prompt: Prompt
     tokens: Tokens
     waiting: Mapping[int, tuple[Step, ...]]  # For each of those paths, by number, the steps that it has yet to take.
+    opening: tuple[int, ...]  # The prompt's, until a step touches it.
     earlier: Mapping[int, Tokens] = field(default_factory=dict)
     attended: Attended | None = None
 
@@ -68,7 +70,7 @@ def prefill(
     roots: dict[Prompt, dict[int, tuple[Step, ...]]] = defaultdict(dict)
     for number, path in enumerate(paths):
         roots[path.prompt][number] = steps[path.method]
-    nodes = [Node(prompt, prompt.tokens, waiting) for prompt, waiting in roots.items()]
+    nodes = [Node(prompt, prompt.tokens, waiting, prompt.opening) for prompt, waiting in roots.items()]
     cache, counts = PromptCache(layers, len(paths)), np.zeros((len(paths), 3, layers), np.int64)
     scoring = np.array([_tower_scoring(path.prompt, steps[path.method]) for path in paths]) if traced else None
 
@@ -116,12 +118,19 @@ def _branches(
         if scoring is not None:
             scoring[list(waiting)] += flops
         tokens = node.tokens if left is asked else Tokens.joined([left, taught]) if taught else left
-        for branch in _branches(decoder, paths, scoring, replace(node, tokens=tokens, waiting=waiting), state):
+        opening = node.opening if _open_alike(node.tokens, tokens, len(node.opening)) else ()
+        stepped = replace(node, tokens=tokens, waiting=waiting, opening=opening)
+        for branch in _branches(decoder, paths, scoring, stepped, state):
             if branch.tokens is node.tokens:
                 staying |= branch.waiting
             else:
                 branches.append(branch)
     return [replace(node, waiting=staying), *branches] if staying else branches
+
+
+def _open_alike(before: Tokens, after: Tokens, count: int) -> bool:
+    fields = ("order", "positions", "frozen", "states", "late")
+    return before is after or all(torch.equal(vars(before)[name][:count], vars(after)[name][:count]) for name in fields)
 
 
 def _buckets(nodes: Sequence[Node]) -> Iterator[list[Node]]:
@@ -138,6 +147,12 @@ def _buckets(nodes: Sequence[Node]) -> Iterator[list[Node]]:
     yield bucket
 
 
+def _shared(nodes: Sequence[Node]) -> int:
+    """With how many tokens they all open. A cut leaves little but text, of which this is a good part."""
+    columns = zip(*{node.opening for node in nodes}, strict=False)
+    return len(list(takewhile(lambda token_ids: len(set(token_ids)) == 1, columns))) if len(nodes) > 1 else 0
+
+
 def _run_layer(
     decoder: Decoder, layer: int, bucket: Sequence[Node], block: Block | None, recompute: bool
 ) -> Iterator[Node]:
@@ -145,7 +160,7 @@ def _run_layer(
     at_once = max(1, TOKENS_AT_ONCE[longest.states.device.type] // len(longest))
     for start in range(0, len(bucket), at_once):
         nodes = bucket[start : start + at_once]
-        output = run_ragged(decoder, layer, [node.tokens for node in nodes], recompute)
+        output = run_ragged(decoder, layer, [node.tokens for node in nodes], _shared(nodes), recompute)
         if block:
             block.fill(start, output.block)
         for row, (node, states) in enumerate(zip(nodes, output.states, strict=True)):
@@ -156,7 +171,7 @@ def _run_layer(
                 asked = len(tokens) - node.prompt.taught
                 last_query = output.queries[row, :, asked - int(tokens.frozen.sum()) - 1] * output.scale
                 attended = Attended(tokens.order[:asked], output.block.keys[row, :, :asked], last_query)
-            yield Node(node.prompt, tokens, node.waiting, node.earlier, attended)
+            yield Node(node.prompt, tokens, node.waiting, node.opening, node.earlier, attended)
 
 
 def first_logits(decoder: Decoder, prefilled: Prefilled) -> Tensor:

@@ -13,19 +13,29 @@ from visual_depth.methods.tokens import Tokens
 
 
 class Ragged:
-    """Turns [tokens of all rows, ...] into [rows, longest, ...] and back. Padding repeats a row's last token."""
+    """Turns [tokens of all rows, ...] into [rows, longest, ...] and back. Padding repeats a row's last token.
 
-    def __init__(self, lengths: Sequence[int]) -> None:
-        self.even = len(set(lengths)) == 1
-        counts, columns = torch.tensor(lengths)[:, None], torch.arange(max(lengths))
-        self.real = columns < counts
-        self._sources = counts.cumsum(0) - counts + columns.minimum(counts - 1)
+    The first `shared` tokens are the same in every row, and the flat form holds only the first row's.
+    """
+
+    def __init__(self, lengths: Sequence[int], shared: int) -> None:
+        columns = torch.arange(max(lengths))
+        self.real = columns < torch.tensor(lengths)[:, None]
+        self._own = self.real.clone()
+        self._own[1:, :shared] = False
+        self._even = bool(self._own.all())
+        self._sources = self._own.flatten().cumsum(0).view_as(self._own) - 1
+        self._sources[:, :shared] = columns[:shared]
 
     def pad(self, flat: Tensor) -> Tensor:
-        return flat.unflatten(0, self.real.shape) if self.even else flat[self._sources]
+        return flat.unflatten(0, self.real.shape) if self._even else flat[self._sources]
 
     def unpad(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1) if self.even else padded[self.real]
+        return padded.flatten(0, 1) if self._even else padded[self._own]
+
+    def with_shared(self, flat: Tensor) -> Tensor:
+        """Each row whole, end to end."""
+        return flat[self._sources[self.real]]
 
     def pad_heads(self, heads: Tensor) -> Tensor:
         """From [1, heads, tokens of all rows, head width] to [rows, heads, longest, head width]."""
@@ -39,18 +49,22 @@ class LayerOutput(NamedTuple):
     scale: float
 
 
-def run_ragged(decoder: Decoder, layer: int, rows: Sequence[Tokens], recompute: bool) -> LayerOutput:
-    """`recompute` leaves the layer's inner values to be computed again in the backward pass."""
-    states, positions, frozen = (_column(rows, name) for name in ("states", "positions", "frozen"))
+def run_ragged(decoder: Decoder, layer: int, rows: Sequence[Tokens], shared: int, recompute: bool) -> LayerOutput:
+    """The `shared` tokens with which all rows open are computed once.
+
+    `recompute` leaves the layer's inner values to be computed again in the backward pass.
+    """
+    own = [rows[0], *(tokens.map(lambda field: field[shared:]) for tokens in rows[1:])] if shared else rows
+    states, positions, frozen = (_column(own, name) for name in ("states", "positions", "frozen"))
     lengths, some_frozen = [len(tokens) for tokens in rows], bool(frozen.any())
-    present = active = Ragged(lengths)
+    present = active = Ragged(lengths, shared)
     hidden = states
     if some_frozen:
-        active = Ragged([int((~tokens.frozen).sum()) for tokens in rows])
+        active = Ragged([int((~tokens.frozen).sum()) for tokens in rows], shared)
         resting = decoder.project(layer, states[frozen], positions[frozen], queries=False)
         hidden, positions = states[~frozen], positions[~frozen]
         in_order = frozen.int().argsort(stable=True).argsort()
-    visible = _visible(decoder, layer, rows, present, active)
+    visible = _visible(decoder, layer, own, present, active)
     attended = []
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -66,6 +80,7 @@ def run_ragged(decoder: Decoder, layer: int, rows: Sequence[Tokens], recompute: 
         checkpoint(decoder.run_layer, *arguments, use_reentrant=False) if recompute else decoder.run_layer(*arguments)
     )
     states = torch.cat([hidden[0], states[frozen].to(hidden.device)])[in_order] if some_frozen else hidden[0]
+    states = present.with_shared(states) if shared else states
     return LayerOutput(states.split(lengths), *attended.pop())
 
 
