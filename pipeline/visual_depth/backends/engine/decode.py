@@ -11,7 +11,7 @@ from torch import Tensor
 from visual_depth.backends.engine.attention import KeysValues, attend_partly
 from visual_depth.backends.engine.decoder import Decoder, Rotary
 from visual_depth.backends.engine.prefill import Prefilled
-from visual_depth.backends.engine.routing import Ints, LayerPlan, Route, StepPlan, plan_step
+from visual_depth.backends.engine.routing import Ints, LayerPlan, Route, StepPlan, plan_step, take
 
 
 class Move(NamedTuple):
@@ -87,8 +87,8 @@ class DecodingBatch:
 
     def _attend(self, layer: int, plan: LayerPlan, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         (keys, values), window, step = self._written[layer], self._decoder.windows[layer], self._step
-        keys[plan.live, :, step] = key[plan.computed_by, :, 0]
-        values[plan.live, :, step] = value[plan.computed_by, :, 0]
+        keys[plan.live, :, step] = take(key[:, :, 0], plan.computed_by)
+        values[plan.live, :, step] = take(value[:, :, 0], plan.computed_by)
         recent = slice(max(0, step + 1 - window) if window else 0, step + 1)
         written = KeysValues(keys[:, :, recent], values[:, :, recent])
         output, log_sum = _attend_along(plan.written, query, written, None, scale)
@@ -97,7 +97,7 @@ class DecodingBatch:
             block = self._cache.blocks[layer][number]
             part, part_log_sum = _attend_along(route, query, *block.in_view(step, window), scale)
             share = (part_log_sum - log_sum[route.members]).sigmoid().to(part.dtype)
-            output[route.members] = output[route.members].lerp(part, share)
+            output[route.members] = take(output, route.members).lerp(part, share)
         return output
 
 
@@ -105,13 +105,13 @@ def _attend_along(
     route: Route, query: Tensor, block: KeysValues, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """All queries that share a row of keys, over heads and over rows, meet it in one product."""
-    block = KeysValues(block.keys[route.block_rows], block.values[route.block_rows])
+    block = KeysValues(*(take(part, route.block_rows) for part in block))
     rows, key_heads, _, width = block.keys.shape
     group = query.shape[1] // key_heads
-    grid = query[route.grid].reshape(rows, -1, key_heads, group, width).transpose(1, 2).flatten(2, 3)
+    grid = take(query, route.grid).reshape(rows, -1, key_heads, group, width).transpose(1, 2).flatten(2, 3)
     output, log_sum = attend_partly(grid, block, None if bias is None else bias[route.block_rows], scale)
 
     def by_member(result: Tensor) -> Tensor:
-        return result.unflatten(2, (-1, group)).transpose(1, 2).flatten(0, 1)[route.slots]
+        return take(result.unflatten(2, (-1, group)).transpose(1, 2).flatten(0, 1), route.slots)
 
     return by_member(output), by_member(log_sum[..., None])

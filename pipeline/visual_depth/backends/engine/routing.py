@@ -23,6 +23,11 @@ def as_index(positions: Ints, device: torch.device) -> Index:
     return torch.from_numpy(positions).to(device, non_blocking=True)
 
 
+def take(rows: Tensor, index: Index) -> Tensor:
+    """`rows[index]`, which a CPU would copy number by number instead of row by row."""
+    return rows[index] if isinstance(index, slice) else rows.index_select(0, index)
+
+
 @dataclass(frozen=True)
 class Route:
     """Lays some of the batch's queries out in a grid of [rows of a block of keys, queries that share a row]."""
