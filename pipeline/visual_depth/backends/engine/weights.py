@@ -1,5 +1,6 @@
 """A checkpoint's weights: reading them, holding them in four bits, and packing them for a CPU's kernels."""
 
+import sys
 from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -95,34 +96,34 @@ def compute_in(model: Any, dtype: torch.dtype) -> None:
 TYPICAL_ROWS = 32
 # In smaller layers the kernel's overhead outweighs its speed.
 FEWEST_WEIGHTS = 1 << 16
+# Torch's own kernel is Intel's. On their CPUs it is as fast for other numbers of rows, and compiles nothing for each.
+BATCHES_ON_INTEL = range(2, 128)
 
 
 class _PackedForward:
     """A faster float32 linear layer on the CPU, through oneDNN and weights kept in its own layout."""
 
-    def __init__(self, linear: nn.Linear, fewest_rows: int) -> None:
-        self._linear = linear
-        self._fewest_values = fewest_rows * linear.in_features
+    def __init__(self, linear: nn.Linear, batches: range) -> None:
+        self._linear, self._batches = linear, batches
 
     @cached_property
     def _packed(self) -> Tensor:
         return torch.ops.mkldnn._reorder_linear_weight(self._linear.weight, TYPICAL_ROWS)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return self.then(rows, "none", "") if self.serves(rows) else nn.Linear.forward(self._linear, rows)
+        # Only the engine runs in inference mode. Training and the stock model keep torch's own kernel.
+        if torch.is_inference_mode_enabled() and rows.numel() // rows.shape[-1] in self._batches:
+            return self.activated(rows, "none", "")
+        return nn.Linear.forward(self._linear, rows)
 
-    def serves(self, rows: Tensor) -> bool:
-        """Only the engine runs in inference mode. Training and the stock model keep torch's own kernel."""
-        return torch.is_inference_mode_enabled() and rows.numel() >= self._fewest_values
-
-    def then(self, rows: Tensor, activation: str, variant: str) -> Tensor:
+    def activated(self, rows: Tensor, activation: str, variant: str) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(rows, self._packed, self._linear.bias, activation, [], variant)
 
 
 def _fused_mlp(mlp: Any, rows: Tensor) -> Tensor:
     """Of a SigLIP tower. Torch takes a third as long for its GELU as for the product, and oneDNN almost nothing."""
-    if isinstance(first := mlp.fc1.forward, _PackedForward) and first.serves(rows):
-        return mlp.fc2(first.then(rows, "gelu", "tanh"))
+    if torch.is_inference_mode_enabled() and isinstance(first := mlp.fc1.forward, _PackedForward):
+        return mlp.fc2(first.activated(rows, "gelu", "tanh"))
     return type(mlp).forward(mlp, rows)
 
 
@@ -136,12 +137,12 @@ def pack_for_cpu(model: Any) -> None:
     suits = model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkldnn.is_available()
     if not suits or 2 * model.get_memory_footprint() >= psutil.virtual_memory().available:
         return
-    # For a single row torch's own kernel, which is Intel's, is the faster one on Intel's CPUs.
-    fewest_rows = 2 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 1
+    on_intel = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+    batches = BATCHES_ON_INTEL if on_intel else range(1, sys.maxsize)
     for module in model.modules():
         parts = dict(module.named_children())
         if type(module) is nn.Linear and module.weight.numel() >= FEWEST_WEIGHTS:
-            module.forward = _PackedForward(module, fewest_rows)  # type: ignore[method-assign, assignment]
+            module.forward = _PackedForward(module, batches)  # type: ignore[method-assign, assignment]
         elif type(module) is nn.Conv2d:
             module.register_forward_hook(_patch_by_patch)
         elif parts.keys() == {"fc1", "activation_fn", "fc2"} and type(parts["activation_fn"]) is GELUTanh:
