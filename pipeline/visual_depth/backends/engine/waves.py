@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
+import psutil
 import torch
 
 from visual_depth.backends.engine.chat import Inputs
@@ -19,8 +20,9 @@ from visual_depth.requests import Request, Turn
 
 Item = TypeVar("Item")
 
-# A few hundred rows, beyond which a CPU gains nothing.
-CPU_BUDGET = 1 << 30
+# Near a thousand rows of a small model. Each step of a wave reads all the weights, even when few rows are left.
+CPU_BUDGET = int(2.5 * 2**30)
+SHARE_OF_FREE_CPU_MEMORY = 0.25
 SHARE_OF_FREE_GPU_MEMORY = 0.7
 
 
@@ -46,7 +48,7 @@ class Entry(NamedTuple):
 def default_budget(decoder: Decoder) -> int:
     gpus = {weight.device for weight in decoder.module.parameters() if weight.is_cuda}
     if not gpus:
-        return CPU_BUDGET
+        return min(CPU_BUDGET, int(psutil.virtual_memory().available * SHARE_OF_FREE_CPU_MEMORY))
     free = min(
         torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
         for gpu in gpus
