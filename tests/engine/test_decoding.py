@@ -34,11 +34,12 @@ def test_beams_equal_stock_beam_search_at_every_cut(vlm, oracle, images, beams, 
 
 
 @pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.9, 0.999])
-@pytest.mark.parametrize("decimals", [0, 6])
-def test_the_nucleus_is_transformers_own_even_among_ties(top_p, decimals):
-    scores = (3 * torch.randn(20, 500, generator=torch.Generator().manual_seed(0))).round(decimals=decimals)
+def test_the_nucleus_is_transformers_own(top_p):
+    scores, stock = 3 * torch.randn(20, 500, generator=torch.Generator().manual_seed(0)), TopPLogitsWarper(top_p)
     scores[:5, 100:] = -torch.inf
-    assert torch.equal(nucleus(scores, top_p), TopPLogitsWarper(top_p)(None, scores))
+    assert torch.equal(nucleus(scores, top_p), stock(None, scores))
+    tied = scores.round()  # Torch's sort is not stable, so only the number of equals that stay is defined.
+    assert torch.equal(nucleus(tied, top_p).sort().values, stock(None, tied).sort().values)
 
 
 @on_one_family

@@ -57,7 +57,7 @@ def sample(logits: Tensor, strategy: Sampling, draws: Sequence[float]) -> Tensor
 
 
 def nucleus(scores: Tensor, top_p: float) -> Tensor:
-    """What transformers' `TopPLogitsWarper` gives. It sorts indices too, which takes a CPU twenty times as long."""
+    """As transformers' `TopPLogitsWarper`, which sorts indices too and so takes a CPU many times as long."""
     rising = scores.sort().values if scores.is_cuda else torch.from_numpy(np.sort(scores.numpy()))
     dropped = (rising.softmax(-1).cumsum(-1)[:, :-1] <= 1 - top_p).sum(-1, keepdim=True)
     lowest_kept = rising.gather(1, dropped)
