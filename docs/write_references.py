@@ -17,8 +17,7 @@ from visual_depth.config.sections import Section
 from visual_depth.core.compare import Comparison
 from visual_depth.export.exported import CutModel
 from visual_depth.methods.method import Method, Step
-from visual_depth.methods.seen import Seen
-from visual_depth.methods.tokens import Tokens
+from visual_depth.methods.tokens import Seen, Tokens
 from visual_depth.paper.stages import STAGES
 
 DOCS = Path(__file__).parent

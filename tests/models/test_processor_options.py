@@ -5,7 +5,7 @@ import pytest
 
 from tiny_models import picture
 from visual_depth import InputError, load_model
-from visual_depth.backends.engine.processing import load_processor, process
+from visual_depth.backends.engine.chat import load_processor, process
 
 WIDE = picture(1, 96, 32)
 QWEN_PROMPT = "<|in|><|image_pad|><|out|>"

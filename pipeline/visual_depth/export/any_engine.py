@@ -8,8 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from visual_depth.backends.engine.chat import Chat
-from visual_depth.backends.engine.processing import load_processor
+from visual_depth.backends.engine.chat import Chat, load_processor
 from visual_depth.families.checkpoint import locate, read_config
 from visual_depth.families.family import Pictures
 from visual_depth.families.registry import family_of

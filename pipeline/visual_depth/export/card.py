@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from visual_depth.data.prompts import Wording, forms_of
 from visual_depth.data.sample import Sample
 from visual_depth.export.choice import Choice, Results
 from visual_depth.names import ALL_TASKS, BASE, OUTPUT_METRICS
+from visual_depth.report.page import templates
 from visual_depth.requests import Turn
 from visual_depth.store.parquet import Row
 from visual_depth.study import layout
@@ -22,13 +22,7 @@ if TYPE_CHECKING:
 
 
 def card(results: Results, choice: Choice, record: Mapping[str, Any], folder: Path, engine: "AnyEngine | None") -> str:
-    environment = Environment(
-        loader=PackageLoader("visual_depth.export"),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
+    environment = templates("visual_depth.export", keep_trailing_newline=True)
     environment.filters |= {"repr": repr, "code": _code, "share": "{:.1%}".format}
     run, asking = results.runs(choice.stage)[0], record["asking"]
     samples = results.root / layout.path(layout.SAMPLES, dataset=run["settings"]["dataset"], split="evaluation")

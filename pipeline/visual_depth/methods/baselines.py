@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from visual_depth.families.family import Family, Pictures
 from visual_depth.methods.method import SHARES, ImageStep, Method, Step, check_scale, check_share
-from visual_depth.methods.seen import Seen
 from visual_depth.methods.steps import KeepTop
-from visual_depth.methods.tokens import Tokens
+from visual_depth.methods.tokens import Seen, Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from visual_depth.families.family import Family
 from visual_depth.methods.method import SHARES, Method, Step, check_count, check_share
-from visual_depth.methods.seen import Seen
 from visual_depth.methods.steps import KeepTop, cosines
-from visual_depth.methods.tokens import Tokens
+from visual_depth.methods.tokens import Seen, Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from visual_depth.methods.method import SHARES, Method, Step, check_count, check_share
-from visual_depth.methods.seen import Seen
 from visual_depth.methods.steps import cosines
-from visual_depth.methods.tokens import Tokens
+from visual_depth.methods.tokens import Seen, Tokens
 
 
 # DivPrune (arXiv 2503.02175). The tokens that stay keep their positions, where its authors renumber them.

@@ -7,8 +7,7 @@ from typing import Literal
 
 from visual_depth.errors import InputError
 from visual_depth.methods.method import Method, Step
-from visual_depth.methods.seen import Seen
-from visual_depth.methods.tokens import Tokens
+from visual_depth.methods.tokens import Seen, Tokens
 
 
 # Also known as visual token withdrawal (arXiv 2405.05803).

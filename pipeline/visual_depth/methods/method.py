@@ -10,8 +10,7 @@ from typing import Any, ClassVar, Protocol
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family, Pictures
-from visual_depth.methods.seen import Seen
-from visual_depth.methods.tokens import Tokens
+from visual_depth.methods.tokens import Seen, Tokens
 
 # What a method's own range keeps of the image tokens.
 SHARES = (0.75, 0.5, 0.25, 0.1)
@@ -66,6 +65,10 @@ class View:
     @property
     def plain(self) -> View:
         return replace(self, watched=False)
+
+    def key(self, pixels: str) -> str:
+        """Of all that the tower gives and costs for a digest of pixels, in which the image steps show already."""
+        return pixels + "-attention" * self.watched
 
     def among(self, views: Collection[View]) -> View:
         """The view to compute for this one when all of `views` are wanted. A watched one serves its plain twin too."""

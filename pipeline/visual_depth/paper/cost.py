@@ -16,9 +16,8 @@ from visual_depth.methods.baselines import RandomRank
 from visual_depth.methods.by_attention import FastV, last_token_attention
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method, Step
-from visual_depth.methods.seen import Seen
 from visual_depth.methods.steps import Score, keep_highest
-from visual_depth.methods.tokens import Tokens
+from visual_depth.methods.tokens import Seen, Tokens
 from visual_depth.paper import recovery, truncation
 from visual_depth.paper.truncation import AtCuts
 from visual_depth.study import layout

@@ -169,14 +169,14 @@ def download(path: str, table: pl.DataFrame) -> Download:
     return Download(path, csv if len(csv) <= LARGEST_DOWNLOAD_BYTES else None)
 
 
+def templates(package: str, **options: Any) -> Environment:
+    tidy = {"trim_blocks": True, "lstrip_blocks": True} | options
+    return Environment(loader=PackageLoader(package), undefined=StrictUndefined, **tidy)
+
+
 def render(**parts: Any) -> str:
-    environment = Environment(
-        loader=PackageLoader("visual_depth.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: UNKNOWN if value is None else value,
+    environment = templates(
+        "visual_depth.report", autoescape=True, finalize=lambda value: UNKNOWN if value is None else value
     )
     environment.filters |= {"formatted": _formatted, "data_url": _data_url, "yaml": _yaml}
     return environment.get_template("report.html").render(format_version=FORMAT_VERSION, **parts)

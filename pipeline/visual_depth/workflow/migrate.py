@@ -48,8 +48,9 @@ def migrate(root: Path) -> None:
                 _take_in(job)
             elif isinstance(job, Reusable):
                 job.set_aside(job.content_key)
-    (root / MARKER).parent.mkdir(exist_ok=True)
-    (root / MARKER).touch()
+    with suppress(OSError):  # A folder that is only read is looked through again.
+        (root / MARKER).parent.mkdir(exist_ok=True)
+        (root / MARKER).touch()
 
 
 def _job_of_first_release(root: Path, path: Path) -> Job | None:

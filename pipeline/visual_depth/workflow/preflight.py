@@ -126,8 +126,7 @@ def _check_prompts(model: Model, prompts: Sequence[Prompts]) -> None:
     """
     from transformers import AutoConfig
 
-    from visual_depth.backends.engine.chat import Chat
-    from visual_depth.backends.engine.processing import load_processor
+    from visual_depth.backends.engine.chat import Chat, load_processor
 
     checkpoint = locate(model.source, model.revision)
     config = AutoConfig.from_pretrained(checkpoint.weights)

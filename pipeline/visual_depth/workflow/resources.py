@@ -83,7 +83,7 @@ class Site:
             gpus = self._gpus_for(model)
             weights = weights_gb(model, on_gpu=gpus > 0)
             # On a CPU the weights are held twice, once packed for its kernels.
-            megabytes = int(own.get("mem_mb", 1000 * (16 + weights / 4 if gpus else 4 + 2 * weights)))
+            megabytes = int(own.get("mem_mb", 1000 * (16 + weights / 4 if gpus else 5 + 2 * weights)))
             minutes *= math.ceil(model.billions / 16)
         else:
             own = {name: value for name, value in own.items() if name == "slurm_account"}

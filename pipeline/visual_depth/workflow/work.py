@@ -96,7 +96,7 @@ class WorkLeft:
         if isinstance(job, Shard):
             requests = self._requests_per_sample(job) if isinstance(job, Experiment) else 0
             return MODEL_JOB + len(range(*job.samples)) * (1 + requests / REQUESTS_PER_SAMPLE)
-        return 4 * MODEL_JOB if isinstance(job, OnModel) else 0.5
+        return 7 * MODEL_JOB if isinstance(job, OnModel) else 0.5
 
     def keys(self, job: Experiment) -> list[str]:
         return job.keys(self._draw(job.inputs["samples"][0]), self._outline(job))

@@ -1,24 +1,48 @@
-"""From a turn to what the stock model would be called with. It needs the processor, and no weights."""
+"""From a turn to what the stock model would be called with. It needs the processor, and no weights.
 
+Every option of the processor takes effect or is refused, whereas transformers ignores some in silence.
+"""
+
+import inspect
 import re
 from collections.abc import Mapping, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from PIL.Image import Image
 from torch import Tensor
+from transformers import AutoProcessor
 
 from visual_depth.backends.engine.guard import guarded_pictures
-from visual_depth.backends.engine.processing import process
 from visual_depth.data.images import open_image, upright_rgb
-from visual_depth.errors import InputError
+from visual_depth.errors import InputError, nearest
 from visual_depth.families.family import Family, Pictures
 from visual_depth.methods.method import ImageStep
 from visual_depth.requests import Turn
 
 Inputs = dict[str, Tensor]
+# Qwen's older names for the two entries of `size`, which count pixels there.
+PIXEL_LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+# These choose the image processor's class.
+BACKENDS = {"use_fast", "backend"}
+# A switch, and the options that mean nothing while it is off.
+SWITCHES = {
+    "do_resize": ("size", *PIXEL_LIMITS),
+    "do_center_crop": ("crop_size",),
+    "do_pad": ("pad_size",),
+    "do_rescale": ("rescale_factor",),
+    "do_normalize": ("image_mean", "image_std"),
+    "crop_to_patches": ("min_patches", "max_patches"),
+    "do_pan_and_scan": (
+        "pan_and_scan_min_crop_size",
+        "pan_and_scan_max_num_crops",
+        "pan_and_scan_min_ratio_to_activate",
+    ),
+}
 
 
 class Chat:
@@ -75,3 +99,93 @@ def _opened(image: bytes | Image) -> Image:
     if not isinstance(image, bytes | Image):
         raise InputError(f"an image is a PIL image, not {type(image).__name__}")
     return open_image(image) if isinstance(image, bytes) else upright_rgb(image)
+
+
+def load_processor(folder: Path, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The processor, and the options to repeat in each call, where its own defaults would override them."""
+    # Qwen's writes the checkpoint's pixel limits into the `size` that it is given, so it gets a copy.
+    processor = AutoProcessor.from_pretrained(folder, **deepcopy(dict(options)))
+    image_processor = processor.image_processor
+    per_call = {name: value for name, value in options.items() if name in _image_options(processor)}
+    for name in sorted(options.keys() - per_call.keys() - BACKENDS):
+        if name not in vars(processor):
+            raise _not_an_option(processor, name, also=[key for key in vars(processor) if key[0] != "_"])
+        if vars(processor)[name] != options[name]:
+            raise InputError(f"processor: {type(processor).__name__} does not let '{name}' be set")
+    # The tokenizer was given them too, and would lend them to every call, where they could undo a lower resolution.
+    for name in per_call:
+        processor.tokenizer.init_kwargs.pop(name, None)
+    _check_switches(processor, per_call)
+    if _counts_pixels(processor) and per_call.keys() & {"size", *PIXEL_LIMITS}:
+        for name, edge in PIXEL_LIMITS.items():
+            if name in per_call and _edges(per_call).get(edge, per_call[name]) != per_call[name]:
+                raise InputError(f"processor: '{name}' and size's '{edge}' set the same limit differently: keep one")
+        per_call = _with_pixel_limits(processor, per_call)
+        image_processor.size = type(image_processor.size)(**per_call["size"])
+    return processor, per_call
+
+
+def process(processor: Any, text: str, images: Sequence[Image], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    """What the stock model would be called with. `text` has been through the chat template."""
+    for name in sorted(options.keys() - _image_options(processor)):
+        raise _not_an_option(processor, name)
+    stated = _with_pixel_limits(processor, options) if _counts_pixels(processor) else options
+    start = processor.tokenizer.bos_token
+    try:
+        inputs = processor(
+            text=[text],
+            images=[list(images)] if images else None,
+            add_special_tokens=not (start and text.startswith(start)),
+            return_tensors="pt",
+            **stated,
+        )
+    except (ValueError, TypeError, StrictDataclassError) as error:
+        sizes = ", ".join(f"{image.width}x{image.height}" for image in images)
+        raise InputError(f"the processor cannot take images of {sizes} with options {dict(options)}: {error}") from None
+    return dict(inputs)
+
+
+def _image_options(processor: Any) -> set[str]:
+    """Those that its image processor acts on. It accepts more, which end in a `**kwargs` that nothing reads."""
+    image_processor = processor.image_processor
+    steps = ("process_image", "_preprocess_image_like_inputs", "_preprocess")
+    read = {name for step in steps for name in inspect.signature(getattr(image_processor, step)).parameters}
+    return ({*read, *PIXEL_LIMITS} - {"return_tensors"}) & image_processor.valid_kwargs.__annotations__.keys()
+
+
+def _not_an_option(processor: Any, name: str, also: Sequence[str] = ()) -> InputError:
+    kind = type(processor.image_processor)
+    if name in kind.valid_kwargs.__annotations__:
+        return InputError(f"processor: '{name}' has no effect on this model, whose {kind.__name__} ignores it")
+    closest = nearest(name, [*_image_options(processor), *also])
+    return InputError(f"processor: unknown key '{name}'; the nearest valid key is '{closest}'")
+
+
+def _check_switches(processor: Any, options: Mapping[str, Any]) -> None:
+    stated = {**getattr(processor, "images_kwargs", {}), **options}
+    for switch, names in SWITCHES.items():
+        if not stated.get(switch, getattr(processor.image_processor, switch, True)):
+            for name in options.keys() & names:
+                raise InputError(f"processor: '{name}' has no effect unless '{switch}' is true")
+
+
+def _counts_pixels(processor: Any) -> bool:
+    return "max_pixels" in _image_options(processor)
+
+
+def _edges(options: Mapping[str, Any]) -> dict[str, int]:
+    size = options.get("size") or {}
+    if not isinstance(size, Mapping) or size.keys() - {*PIXEL_LIMITS, *PIXEL_LIMITS.values()}:
+        raise InputError(f"processor: this model's 'size' takes shortest_edge and longest_edge, in pixels, not {size}")
+    return {PIXEL_LIMITS.get(name) or name: value for name, value in size.items()}
+
+
+def _with_pixel_limits(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """With both limits in `size`. One that is not stated is the checkpoint's, unless that would defeat the other."""
+    stated = _edges(options) | {edge: options[name] for name, edge in PIXEL_LIMITS.items() if name in options}
+    if not all(isinstance(value, int) and value > 0 for value in stated.values()):
+        raise InputError(f"processor: pixel limits are whole numbers above 0, not {stated}")
+    own = processor.image_processor.size
+    most = stated.get("longest_edge") or max(own.longest_edge, stated.get("shortest_edge", 0))
+    size = {"shortest_edge": min(stated.get("shortest_edge", own.shortest_edge), most), "longest_edge": most}
+    return {name: value for name, value in options.items() if name not in PIXEL_LIMITS} | {"size": size}

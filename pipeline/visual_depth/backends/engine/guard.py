@@ -13,8 +13,7 @@ from visual_depth.backends.engine.instruments import flop_counter
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family, Pictures
 from visual_depth.methods.method import ImageStep, Method, Step
-from visual_depth.methods.seen import Seen
-from visual_depth.methods.tokens import Tokens
+from visual_depth.methods.tokens import Seen, Tokens
 
 
 def guarded(step: Step, tokens: Tokens, seen: Seen, method: Method, counted: bool) -> tuple[Tokens, int]:

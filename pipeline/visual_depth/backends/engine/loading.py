@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from visual_depth.backends.engine.processing import load_processor
+from visual_depth.backends.engine.chat import load_processor
 from visual_depth.backends.engine.vlm import VLM
 from visual_depth.backends.engine.weights import compute_in, nf4, read_weights
 from visual_depth.errors import InputError

@@ -6,11 +6,10 @@ from itertools import count, islice
 import numpy as np
 from torch import Tensor
 
-from visual_depth.backends.engine.candidates import candidates
 from visual_depth.backends.engine.decode import DecodingBatch, Logits, Move
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.prefill import Prefilled
-from visual_depth.backends.engine.writers import Writers, rows_of
+from visual_depth.backends.engine.writers import Writers, candidates, rows_of
 from visual_depth.requests import Parts, Strategy
 
 

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from visual_depth.backends.engine.decoder import Decoder
-from visual_depth.backends.engine.encoder import Prompt
-from visual_depth.backends.engine.tower import TowerAttention
+from visual_depth.backends.engine.encoder import Prompt, TowerAttention
 from visual_depth.families.flops import DecoderShape
 from visual_depth.methods.method import Step
-from visual_depth.methods.seen import Seen
-from visual_depth.methods.tokens import Tokens
+from visual_depth.methods.tokens import Seen, Tokens
 
 
 class Attended(NamedTuple):

@@ -10,8 +10,7 @@ from visual_depth.backends.engine.encoder import Prompt
 from visual_depth.backends.engine.instruments import check_finite
 from visual_depth.backends.engine.prefill import Path, prefill
 from visual_depth.methods.method import Method, Step
-from visual_depth.methods.seen import Seen
-from visual_depth.methods.tokens import Tokens
+from visual_depth.methods.tokens import Seen, Tokens
 
 
 def base_states(decoder: Decoder, prompts: Sequence[tuple[Prompt, Collection[int]]]) -> list[dict[int, Tensor]]:
