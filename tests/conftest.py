@@ -9,6 +9,34 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# These start a workflow or a browser, download a model, simulate many studies or draw many figures.
+SLOW = (
+    *("workflow/", "cluster/", "figures/", "report/", "export/", "test_real_model", "test_benchmarks_run"),
+    *(
+        "models/test_studies",
+        "methods/test_stage",
+        "methods/test_tutorial",
+        "engine/test_shipping",
+        "data/test_lmms",
+        "data/test_benchmarks",
+    ),
+    *(
+        "decisions/test_retention",
+        "decisions/test_error_rates",
+        "decisions/test_claims",
+        "decisions/test_best_setting_shown",
+    ),
+)
+# The plainest family, and the one with the most of its own.
+QUICK_FAMILIES = ("llava", "qwen3_vl")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        family = item.callspec.params.get("family", "llava") if hasattr(item, "callspec") else "llava"
+        if family not in QUICK_FAMILIES or item.path.relative_to(Path(__file__).parent).as_posix().startswith(SLOW):
+            item.add_marker("slow")
+
 
 @pytest.fixture(scope="session")
 def shared():

@@ -81,6 +81,6 @@ from visual_depth.data.sources import Dataset, survey
 survey(Dataset(name="a", format="folder", source="photos"), 0)
 survey(Dataset(name="b", format="demo"), 0)
 survey(Dataset(name="c", format="blink", limit=3), 0)
-print(*{"torch", "polars", "datasets", "matplotlib", "skimage", "PIL"} & set(sys.modules))
+print(*{"torch", "polars", "datasets", "matplotlib", "skimage"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

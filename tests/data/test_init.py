@@ -11,6 +11,7 @@ from data.sample_files import png, write
 from visual_depth.cli import main
 from visual_depth.commands.init import recognised
 from visual_depth.config.files import BUNDLE, DEMO, load_config, read_yaml
+from visual_depth.paper.stages import stages_of
 from visual_depth.study.study import Study
 
 TABLE = "image,question,answer\nx.png,Why?,so"
@@ -29,7 +30,7 @@ def test_ten_lines_ask_for_the_methods_alone(init, folder, tiny_folder, capsys):
     assert "task short, 1 evaluation" in capsys.readouterr().out
     assert len(Path("config.yaml").read_text("utf-8").splitlines()) == 10
     config = load_config(Path("config.yaml"))
-    assert list(Study(config).stages) == ["methods"]
+    assert [stage.name for stage in stages_of(Study(config))] == ["methods"]
     assert Path(config.datasets[0].source) == Path(folder, "t.csv")
 
 

@@ -26,6 +26,7 @@ def brief(row):
     return row["setting"], row["confirmed"], row["recommended"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("study", "world"), [(agreement, "all bad"), (accuracy, "falling")])
 def test_ten_methods_of_six_settings_seldom_break_the_promise(study, world):
     broken, found = outcomes(study, world, n=300, trials=200)

@@ -77,7 +77,7 @@ def test_planning_methods_imports_no_torch():
         "from visual_depth.families.registry import FAMILIES\n"
         "from visual_depth.methods.method import why_unsuited\n"
         "from visual_depth.methods.registry import BUILT_IN\n"
-        "from visual_depth.methods.sweeps import settings_of\n"
+        "from visual_depth.methods.registry import settings_of\n"
         "for family in FAMILIES.values():\n"
         "    for setting in (each for name in BUILT_IN for each in settings_of({'use': name}, 2)):\n"
         "        why_unsuited(setting.with_layer_order([1, 2]), family, 2)\n"

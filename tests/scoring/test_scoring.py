@@ -97,6 +97,7 @@ def test_identical_texts_score_one(text):
     assert set(prose(text, text).values()) == {1.0}
 
 
+@pytest.mark.slow
 def test_text_scores_have_their_known_values():
     found = prose("the cat sat on the mat", "the cat sat on a mat", "stock prices fell")
     expected = {"rouge1": 5 / 6, "rouge2": 3 / 5, "rougeL": 5 / 6, "bleu": (5 / 6 * 3 / 5 * 2 / 4 * 1 / 3) ** 0.25}
@@ -130,6 +131,7 @@ def test_a_section_is_unparsed_when_empty_and_unscored_when_bases_is():
     assert (rambling["unparsed_rate"], rambling["choice_match"], rambling["choice_match_truth"]) == (1, 0, 0)
 
 
+@pytest.mark.slow
 def test_scripts_without_spaces_are_scored_by_character():
     found = prose("一只黑猫躺在红色的沙发上", "一只白狗躺在红色的沙发上")
     assert found["rouge1"] == pytest.approx(10 / 12)
@@ -148,6 +150,7 @@ def test_scripts_without_spaces_are_scored_by_character():
         ("The cat sleeps. " * 80, "reads only the first 254 tokens"),
     ],
 )
+@pytest.mark.slow
 def test_the_embedder_tells_what_it_cannot_read(text, warning):
     assert [warning in each for each in embedder_warnings([text], EMBEDDER)] == [True] * bool(warning)
 

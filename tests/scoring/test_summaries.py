@@ -5,6 +5,9 @@ import pytest
 from scipy import stats
 
 from visual_depth.names import STRATEGIES
+from visual_depth.paper.decoding import variation
+from visual_depth.paper.recovery import with_paired_gains
+from visual_depth.paper.substitution import by_gap
 from visual_depth.stats import summaries
 from visual_depth.stats.summaries import summarise
 from visual_depth.store.schemas import SCHEMAS
@@ -48,7 +51,7 @@ def test_gains_are_paired():
         for index in range(400)
         for adapted in (False, True)
     )
-    summary = summaries.with_paired_gains(summaries.summarise_scores(frame, ["control", "cut", "adapted"], 0), frame, 0)
+    summary = with_paired_gains(summaries.summarise_scores(frame, ["control", "cut", "adapted"], 0), frame, 0)
     # Only what 400 images may have missed is in doubt: up to 0.9% of them could lose or gain everything.
     paired = pytest.approx((0.1, 0.1 - 0.0092 * 1.1, 0.1 + 0.0092 * 0.9), abs=0.001)
     assert summary["gain", "gain_low", "gain_high"].rows() == [(None,) * 3, paired]
@@ -72,7 +75,7 @@ def test_gap_curves_leave_out_image_cells_at_the_last_state():
         for modality in ("image", "text")
         for source, target in ((0, 1), (1, 2), (0, 2))
     )
-    assert summaries.by_gap(frame, 0)["modality", "gap", "mean"].rows() == [
+    assert by_gap(frame, 0)["modality", "gap", "mean"].rows() == [
         ("image", 1, 0),
         ("text", 1, 0.5),
         ("text", 2, 1),
@@ -85,10 +88,10 @@ def test_gap_curves_leave_out_keep_last_at_the_last_state():
         | {"exact_match": float(target == 2)}
         for target in (1, 2)
     )
-    assert summaries.by_gap(frame, 0)["gap", "mean"].rows() == [(1, 0)]
+    assert by_gap(frame, 0)["gap", "mean"].rows() == [(1, 0)]
 
 
 @pytest.mark.parametrize(("means", "cv"), [([1, 1, 1, 1, 6], 1.0), ([0.5] * 5, 0.0), ([0.0] * 5, None)])
 def test_variation_is_the_population_form(means, cv):
     keys = {**PAIR, "cut": 1, "adapted": False, "metric": "bleu", "against": "base"}
-    assert summaries.variation(pl.DataFrame({**keys, "strategy": STRATEGIES, "mean": means}))["cv"].item() == cv
+    assert variation(pl.DataFrame({**keys, "strategy": STRATEGIES, "mean": means}))["cv"].item() == cv

@@ -71,6 +71,7 @@ def test_a_job_that_dies_loses_only_its_running_wave(study, monkeypatch):
     assert_equals_an_undisturbed_run(study)
 
 
+@pytest.mark.slow
 def test_two_jobs_that_write_the_same_replies_at_once_do_no_harm(study):
     first, workers = jobs_of(study.config).making(SHARD).but(budget_mb=1), Workers(cores=2, roomy=True)
     second = first.but(outputs={"shard": "generations/twin.parquet"})
