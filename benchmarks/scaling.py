@@ -1,4 +1,4 @@
-"""Each rule's time and memory on a study, and on one with ten times the samples: `python -m benchmarks.scaling`.
+"""Each rule's time and a worker's memory, on a study and on ten times its samples: `python -m benchmarks.scaling`.
 
 The model is tiny and random, so that what grows is our own work and not the model's, which hides it.
 """
@@ -31,9 +31,7 @@ if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         tiny = save_tiny_model("llava", Path(scratch), 0)
         few, many = (study(tiny, count) for count in COUNTS)
-    print(f"{COUNTS[0]} and {COUNTS[1]} samples\n\n| rule | seconds | ratio | MB | ratio |\n|---|---|---|---|---|")
-    for rule, seconds, megabytes, more_seconds, more_megabytes in few.join(many, on="rule").sort("rule").iter_rows():
-        print(
-            f"| `{rule}` | {seconds:.0f}, {more_seconds:.0f} | {more_seconds / seconds:.1f} "
-            f"| {megabytes:,.0f}, {more_megabytes:,.0f} | {more_megabytes / megabytes:.2f} |"
-        )
+    print(f"{COUNTS[0]} and {COUNTS[1]} samples\n\n| rule | seconds | ratio |\n|---|---|---|")
+    for rule, seconds, more in few.join(many, on="rule").sort("rule")["rule", "seconds", "seconds_right"].iter_rows():
+        print(f"| `{rule}` | {seconds:.1f}, {more:.1f} | {more / seconds:.1f} |")
+    print(f"\nA worker's peak memory: {few['megabytes'].max():,} and {many['megabytes'].max():,} MB")
