@@ -170,8 +170,8 @@ def download(path: str, table: pl.DataFrame) -> Download:
 
 
 def templates(package: str, **options: Any) -> Environment:
-    tidy = {"trim_blocks": True, "lstrip_blocks": True} | options
-    return Environment(loader=PackageLoader(package), undefined=StrictUndefined, **tidy)
+    loader = PackageLoader(package)
+    return Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, **options)
 
 
 def render(**parts: Any) -> str:
