@@ -251,18 +251,10 @@ def test_placeholders(text, images, plain):
     assert without_placeholders(text, images) == plain
 
 
-def test_only_a_table_that_was_misread_asks_for_new_samples():
-    assert not survey(document([ASKED | {"prompt": "unused", "output": "unused"}]), 0).reading.revised
-    assert not survey(table("image,question,A,B,answer\nx.png,?,cat,dog,B"), 0).reading.revised
-    for changed in ({"question": "<image> ?"}, {"hint": "nan"}, {"option1": "fig", "option2": "plum"}):
-        assert survey(document([ASKED | changed]), 0).reading.revised
-
-
 def test_columns_that_captions_do_not_use_change_nothing():
     for unused in ({"gt": "dog"}, {"label": "dog", "prompt": "oil on canvas"}):
         dataset = document([{"image": "x.png", "caption": "A dog."} | unused])
         assert truths(dataset) == [("A dog.",)]
-        assert not survey(dataset, 0).reading.revised
     ambiguous = ASKED | {"choices": ["2", "0", "1"], "answer": "0"}
     assert truths(document([ambiguous], task="caption")) == [()]
 

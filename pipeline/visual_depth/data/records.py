@@ -48,8 +48,6 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     system: str | None = None
     """The system prompt of its chats."""
-    revised: bool = False
-    """Version 0.1.0 read it otherwise, so samples that were stored then must be made again."""
 
 
 @dataclass(frozen=True)

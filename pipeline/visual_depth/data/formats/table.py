@@ -37,10 +37,7 @@ def read(path: Path, dataset: Dataset) -> Listing:
         raise InputError(f"{path}: no row names an image; pictures in a sheet are not read, so give their paths")
 
     notes = [f"{note} ({count:,} time{'s' * (count > 1)})" for note, count in parser.notes.items()]
-    revised = bool(
-        notes or columns.joined or (columns.options and columns.options[0][0] not in ("a", "option_a", "choice_a"))
-    )
-    reading = Reading(parser.used, parser.ignored, notes, _system(path, parser, dataset), revised)
+    reading = Reading(parser.used, parser.ignored, notes, _system(path, parser, dataset))
     training = Part([record for record in records if record.id in parser.training_ids], [path])
     evaluation = Part([record for record in records if record.id not in parser.training_ids], [path])
     return Listing(evaluation, lambda: training, reading)
