@@ -4,10 +4,10 @@ from io import BytesIO
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from data.sample_files import encoded, png
-from visual_depth.data.images import open_image
+from visual_depth.data.images import open_image, upright_rgb
 from visual_depth.errors import InputError
 
 NOISE = np.random.default_rng(0).integers(0, 256, (12, 20, 3), dtype=np.uint8)
@@ -69,3 +69,56 @@ def test_what_is_no_whole_image_is_named():
         open_image(b"<html>Not found</html>")
     with pytest.raises(InputError, match="damaged"):
         open_image(encoded(Image.fromarray(NOISE), "JPEG", quality=100)[:-200])
+
+
+def exif_of(*tags):
+    """Each tag is its number, its type, its count and four bytes of value."""
+    entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+
+
+TURNED = (0x0112, 3, 1, b"\6")
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    ("exif", "quarter_turns"),
+    [
+        (exif_of(TURNED, (0x011A, 2, 3, b"72")), -1),
+        (exif_of(TURNED, (0x011A, 1, 1, b"H"), (0x0128, 3, 1, b"\2")), -1),
+        (exif_of((0x010F, 11, 1, b"\0\0\x80?"), TURNED), -1),
+        (exif_of(TURNED, (0x8769, 2, 2, b"x")), -1),
+        (exif_of((0x0112, 2, 2, b"6")), -1),
+        (exif_of((0x0112, 1, 1, b"\6")), -1),
+        (exif_of((0x0112, 2, 3, b"up")), 0),
+        (b"Exif\0\0not a header", 0),
+        (b"Exif\0\0II*\0\x08", 0),
+    ],
+)
+def test_odd_exif_data_cost_no_picture(format, exif, quarter_turns):
+    plain = open_image(encoded(Image.fromarray(NOISE), format))
+    opened = open_image(encoded(Image.fromarray(NOISE), format, exif=exif))
+    assert np.array_equal(opened, np.rot90(plain, quarter_turns))
+    assert np.array_equal(upright_rgb(opened), opened)
+
+
+def test_an_avif_under_an_unreadable_exif_header_is_read():
+    data = encoded(Image.fromarray(NOISE), "AVIF", exif=exif_of((0x010F, 2, 2, b"x")))
+    assert np.array_equal(open_image(data.replace(b"II*\0", b"????")), open_image(data))
+
+
+def _long_comment():
+    info = PngImagePlugin.PngInfo()
+    info.add_text("Comment", "x" * 1_500_000, zip=True)
+    return info
+
+
+@pytest.mark.parametrize("metadata", [{"icc_profile": bytes(1_500_000)}, {"pnginfo": _long_comment()}])
+def test_a_png_with_large_metadata_keeps_its_turn_and_its_transparency(metadata):
+    options = {"exif": exif_of(TURNED), "transparency": tuple(NOISE[0, 0].tolist())}
+    expected = NOISE.copy()
+    expected[0, 0] = 255
+    data = encoded(Image.fromarray(NOISE), **options, **metadata)
+    assert np.array_equal(open_image(data), np.rot90(expected, -1))
+    with pytest.raises(InputError, match="damaged"):
+        open_image(data[:-200])

@@ -1,10 +1,13 @@
 """From an encoded file to the picture that a person sees in it."""
 
+import re
+import struct
 import warnings
+from collections.abc import Iterator
 from io import BytesIO
 from pathlib import Path
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from visual_depth.errors import InputError
 
@@ -12,20 +15,35 @@ from visual_depth.errors import InputError
 MAX_PIXELS = 160_000_000
 # Named, because some of Pillow's other decoders start external programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM")
+# What Pillow's parsers raise on bytes that they did not expect.
+MALFORMED = (OSError, SyntaxError, ValueError, EOFError, TypeError, LookupError, RuntimeError, struct.error)
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+PNG = b"\x89PNG\r\n\x1a\n"
+# The chunks that hold pixels, transparency or an orientation.
+NEEDED_CHUNK = re.compile(rb"\A.{4}(?:[A-Z]|tRNS|eXIf|.{4}Raw profile type exif)|tiff:Orientation", re.DOTALL)
 
 
 def open_image(data: bytes) -> Image.Image:
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(BytesIO(data), formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                image = _decoded(data)
+            except MALFORMED:
+                image = _decoded_past_metadata(data)
             return upright_rgb(image)
     except Image.DecompressionBombError:
         raise InputError(f"the image has more than the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         raise InputError(f"not a readable image; the formats are {', '.join(FORMATS)}") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except MALFORMED as error:
         raise InputError(f"the image is damaged: {error}") from None
 
 
@@ -38,12 +56,52 @@ def open_image_file(path: Path) -> Image.Image:
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """8-bit RGB, turned as its EXIF tag says, with any transparency laid on white."""
-    image = ImageOps.exif_transpose(image)
+    image.load()  # A TIFF turns itself as it loads.
+    if (turn := TURNS.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):
         image = _eight_bit(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info = {}  # With the tag gone, nothing turns it again.
+    return image
+
+
+def _decoded(data: bytes) -> Image.Image:
+    image = Image.open(BytesIO(data), formats=FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    image.load()
+    return image
+
+
+def _decoded_past_metadata(data: bytes) -> Image.Image:
+    """Pillow gives up on sound pixels over a large colour profile or an odd tag, so those are hidden from it."""
+    if data.startswith(PNG):
+        return _decoded(PNG + b"".join(filter(NEEDED_CHUNK.search, _png_chunks(data))))
+    image = _decoded(data.replace(b"Exif", b"Skip", 1))
+    for _, segment in getattr(image, "applist", ()):
+        if segment.startswith(b"Skip"):
+            image.info["exif"] = b"Exif" + segment.removeprefix(b"Skip")
+    return image.copy()
+
+
+def _png_chunks(data: bytes) -> Iterator[bytes]:
+    start = len(PNG)
+    while start < len(data):
+        end = start + 12 + int.from_bytes(data[start : start + 4])
+        yield data[start:end]
+        start = end
+
+
+def _orientation(image: Image.Image) -> int:
+    """Only this tag is read, whatever type it was written as. `exif_transpose` would write all the others back."""
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return int(value[0] if isinstance(value, bytes | tuple) else value)
+    except MALFORMED:
+        return 1
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
