@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -77,13 +78,41 @@ def hub_calls(tmp_path, monkeypatch):
 
     calls, load = [], datasets.load_dataset
 
-    def from_copy(name, config, revision):
+    def from_copy(name, config, revision, cache_dir):
         calls.append((name, revision))
         return load(str(tmp_path / "copy"), config, cache_dir=str(tmp_path / "cache"))
 
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets, "load_dataset", from_copy)
     return calls
+
+
+def test_offline_a_revision_is_its_own_copy_or_is_refused(tmp_path, monkeypatch):
+    import datasets
+
+    load = datasets.load_dataset
+
+    def download(name, config, revision, cache_dir=tmp_path / "cache"):
+        """Leaves in the cache what a download of owner/name would."""
+        write_parquet(f"{revision}/name/test.parquet", [{"image": png(0), "query": f"In {revision}?", "label": ["1"]}])
+        load(
+            str(tmp_path / str(revision) / "name"), cache_dir=str(tmp_path / "built"), download_mode="force_redownload"
+        )
+        shutil.copytree(tmp_path / "built/name", Path(cache_dir, "owner___name"), dirs_exist_ok=True)
+        shutil.rmtree(tmp_path / "built")
+        return load(name, config, revision=revision, cache_dir=str(cache_dir))
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    copies = {revision: entry("chartqa", "owner/name", revision=revision) for revision in (None, "v1", "refs/pr/2")}
+    with monkeypatch.context() as online:
+        online.setattr(datasets, "load_dataset", download)
+        for dataset in copies.values():
+            prefetch(dataset)
+    for revision, dataset in copies.items():
+        assert samples(dataset)[0].question == f"In {revision}?"
+    message = refusal(entry("chartqa", "owner/name", revision="v9"))
+    assert "its revision 'v9'" in message and "visual-depth prefetch" in message
 
 
 @pytest.mark.parametrize("format", ["blink", "chartqa", "flickr8k", "m3cot"])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from visual_depth.data.rows import BATCH_ROWS, Rows, Table, numbered, open_table
 from visual_depth.errors import InputError
@@ -68,10 +69,17 @@ def split_tables(origin: Origin, split: str, config: str | None = None) -> list[
 def _load(hub: Hub, config: str | None) -> Any:
     import datasets
 
+    # Offline, `datasets` gives the newest copy in its cache, whatever the revision. So each has a cache of its own.
+    cache = Path(datasets.config.HF_DATASETS_CACHE)
+    cache /= f"revisions/{quote(hub.revision, safe='')}" if hub.revision else ""
     try:
-        return datasets.load_dataset(hub.id, config, revision=hub.revision)
+        return datasets.load_dataset(hub.id, config, revision=hub.revision, cache_dir=str(cache))
     except Exception as error:  # `datasets` and the HTTP clients under it share no base class
-        raise InputError(f"'{hub.id}' is no local folder, and the Hub did not provide it: {error}") from None
+        wanted = f"its revision '{hub.revision}'" if hub.revision else "it"
+        mend = ". Run `visual-depth prefetch` where the Hub can be reached" * isinstance(error, ConnectionError)
+        raise InputError(
+            f"'{hub.id}' is no local folder, and the Hub did not provide {wanted}: {error}{mend}"
+        ) from None
 
 
 def _hub_rows(split: Any) -> Rows:
