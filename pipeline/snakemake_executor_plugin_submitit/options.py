@@ -5,23 +5,29 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.settings import ExecutorSettingsBase
+
+from snakemake_executor_plugin_submitit import slurm
 
 DEFAULT_MINUTES = 60
 
 ONE_TASK = "every job is one task on one node"
 ONE_CLUSTER = "set SLURM_CLUSTERS in the environment instead"
-# What the official executor (2.8.0) reads and we do not, then what older profiles call the resources that we read.
-IGNORED = {
-    **dict.fromkeys(("nodes", "tasks", "tasks_per_node", "tasks_per_gpu", "mpi"), ONE_TASK),
+# A resource's name, by another that profiles have for it.
+ALIASES = {"partition": "slurm_partition", "account": "slurm_account", "qos": "slurm_qos"}
+# What the official executor (2.8.0) reads and we do not. Then older names for what the rules ask for themselves,
+# where we could not tell which of the two values is meant.
+REFUSED = {
+    **dict.fromkeys(("nodes", "tasks", "ntasks", "tasks_per_node", "tasks_per_gpu", "mpi"), ONE_TASK),
     **dict.fromkeys(("cluster", "clusters", "slurm_cluster"), ONE_CLUSTER),
-    "cpus_per_gpu": "set `cpus_per_task` instead",
-    "partition": "call it `slurm_partition`",
-    "account": "call it `slurm_account`",
-    "time": "call it `runtime`",
-    "gpus": "call it `gpu`",
+    **dict.fromkeys(("time", "time_min", "walltime", "slurm_time"), "call it `runtime`, and give it in minutes"),
+    **dict.fromkeys(("gpus", "ngpus", "gpus_per_node", "nvidia_gpu", "slurm_gpus"), "call it `gpu`"),
+    "gpu_type": "call it `gpu_model`",
+    "queue": "call it `slurm_partition`",
+    "slurm_constraint": "call it `constraint`",
 }
-SLURM_NAMES = ("slurm_partition", "slurm_account", "slurm_qos", "slurm_extra")
+SLURM_NAMES = (*ALIASES.values(), "slurm_extra")
 
 
 @dataclass
@@ -42,17 +48,20 @@ class ExecutorSettings(ExecutorSettingsBase):
 
 
 def submitit_parameters(resources: Mapping[str, Any], threads: int, settings: ExecutorSettings) -> dict[str, Any]:
-    given = _given(resources)
+    if ignored := ignored_resources(resources):
+        raise WorkflowError("\n".join(ignored))
+    given = {ALIASES.get(name, name): value for name, value in _given(resources).items()}
     gres = _generic_resources(given)
     partition = (settings.gpu_partition if _has_gpu(gres) else None) or settings.partition
-    cpus = max(0, int(given.get("cpus_per_task", 0))) or max(1, threads)
+    for_gpus = int(given.get("cpus_per_gpu", 0)) * slurm.gpus_in(",".join(gres))
+    cpus = for_gpus or int(given.get("cpus_per_task", 0)) or max(1, threads)
     minutes = int(given.get("runtime", DEFAULT_MINUTES))
     extra = shlex.split(given.get("slurm_extra", ""))
     memory = {"mem_per_cpu": given["mem_mb_per_cpu"]} if "mem_mb_per_cpu" in given else {"mem": given.get("mem_mb")}
     return {
         "partition": given.get("slurm_partition", partition),
         "account": given.get("slurm_account"),
-        "qos": given.get("slurm_qos", given.get("qos")),
+        "qos": given.get("slurm_qos"),
         "constraint": given.get("constraint"),
         "gres": ",".join(gres) or None,
         "time": minutes,
@@ -70,16 +79,21 @@ def submitit_parameters(resources: Mapping[str, Any], threads: int, settings: Ex
 
 
 def ignored_resources(resources: Mapping[str, Any]) -> list[str]:
-    """A warning for each resource that was meant for SLURM and does not reach it."""
+    """Each resource that was meant for SLURM and would not reach it, with the mend. A job that has one is refused."""
     given = _given(resources)
     unknown = [name for name in given if name.startswith("slurm_") and name not in SLURM_NAMES]
     advice = dict.fromkeys(unknown, "pass it to sbatch in `slurm_extra`")
-    advice |= {name: why for name, why in IGNORED.items() if name in given and (why, given[name]) != (ONE_TASK, 1)}
-    if "qos" in given and given.get("slurm_qos", given["qos"]) != given["qos"]:
-        advice["qos"] = "`slurm_qos` is set too, and wins"
-    if int(given.get("cpus_per_task", 0)) < 0:
-        advice["cpus_per_task"] = "it is negative, and a job always states its CPUs"
-    return [f"The resource `{name}` is ignored: {why}." for name, why in advice.items()]
+    advice |= {name: why for name, why in REFUSED.items() if name in given and (why, given[name]) != (ONE_TASK, 1)}
+    for alias, name in ALIASES.items():
+        if alias in given and given.get(name, given[alias]) != given[alias]:
+            advice[alias] = f"`{name}` is {given[name]}; use that name for both"
+    for name in ("cpus_per_task", "cpus_per_gpu"):
+        if int(given.get(name, 0)) < 0:
+            advice[name] = "a job always states its CPUs, so remove it"
+    gres = _generic_resources(given)
+    if "gpu_model" in given and _has_gpu(gres) and not any(f"gpu:{given['gpu_model']}" in entry for entry in gres):
+        advice["gpu_model"] = f"`gres` names the GPUs; write the model there, as gpu:{given['gpu_model']}:1"
+    return [f"The resource `{name}={given[name]}` cannot be honoured: {why}." for name, why in advice.items()]
 
 
 def _given(resources: Mapping[str, Any]) -> dict[str, Any]:

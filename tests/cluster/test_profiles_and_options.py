@@ -4,9 +4,10 @@ import os
 import re
 
 import pytest
+from snakemake_interface_common.exceptions import WorkflowError
 
 from cluster.toy_study import ToyStudy
-from snakemake_executor_plugin_submitit.options import ExecutorSettings, ignored_resources, submitit_parameters
+from snakemake_executor_plugin_submitit.options import ExecutorSettings, submitit_parameters
 
 
 @pytest.mark.parametrize(("flags", "cores"), [([], len(os.sched_getaffinity(0))), (["-j1"], 1), (["-c5"], 5)])
@@ -33,20 +34,30 @@ def test_gpus_choose_the_request_and_the_partition(resources, gres, partition):
 
 
 @pytest.mark.parametrize(
-    ("resources", "qos", "ignored"),
+    ("resources", "parameters"),
     [
-        ({"qos": "a"}, "a", []),
-        ({"slurm_qos": "b", "nodes": 1, "tasks": 1, "disk_mb": 5}, "b", []),
-        ({"qos": "a", "slurm_qos": "b"}, "b", ["qos"]),
-        ({"nodes": 2, "mpi": "srun", "clusters": "far"}, None, ["nodes", "mpi", "clusters"]),
-        (
-            {"slurm_constraint": "x", "gpus": 1, "cpus_per_task": -1},
-            None,
-            ["slurm_constraint", "gpus", "cpus_per_task"],
-        ),
+        ({"partition": "own", "account": "lab", "qos": "a"}, {"partition": "own", "account": "lab", "qos": "a"}),
+        ({"slurm_qos": "b", "qos": "b", "nodes": 1, "tasks": 1, "disk_mb": 5}, {"qos": "b", "cpus_per_task": 3}),
+        ({"cpus_per_gpu": 6, "gpu": 2, "cpus_per_task": 4}, {"cpus_per_task": 12}),
+        ({"cpus_per_gpu": 6, "gres": "gpu:a100:3", "gpu_model": "a100"}, {"cpus_per_task": 18}),
+        ({"cpus_per_gpu": 6, "gpu_model": "a100"}, {"cpus_per_task": 3, "gres": None}),
     ],
 )
-def test_a_sites_resources_reach_slurm_or_are_warned_of(resources, qos, ignored):
-    parameters = submitit_parameters(resources, 3, ExecutorSettings())
-    assert (parameters["qos"], parameters["cpus_per_task"]) == (qos, 3)
-    assert [re.search(r"`(\w+)`", warning)[1] for warning in ignored_resources(resources)] == ignored
+def test_a_sites_resources_reach_slurm(resources, parameters):
+    assert submitit_parameters(resources, 3, ExecutorSettings(partition="small")).items() >= parameters.items()
+
+
+@pytest.mark.parametrize(
+    ("resources", "refused"),
+    [
+        ({"account": "a", "slurm_account": "b"}, ["account"]),
+        ({"time": "12:00:00", "runtime": 60, "gpus": 1}, ["time", "gpus"]),
+        ({"nodes": 2, "mpi": "srun", "clusters": "far"}, ["nodes", "mpi", "clusters"]),
+        ({"slurm_reservation": "x", "cpus_per_task": -1}, ["slurm_reservation", "cpus_per_task"]),
+        ({"gres": "gpu:2", "gpu_model": "a100"}, ["gpu_model"]),
+    ],
+)
+def test_a_resource_that_would_not_reach_slurm_is_refused(resources, refused):
+    with pytest.raises(WorkflowError) as raised:
+        submitit_parameters(resources, 3, ExecutorSettings())
+    assert re.findall(r"resource `(\w+)=", str(raised.value)) == refused
