@@ -17,8 +17,9 @@ rule all:
 
 onstart:
     with readable_errors():
-        cancel_abandoned_runs()
         preflight.before_running(jobs, jobs_to_run(), workers())
+        until_the_end.enter_context(lock(jobs.root))
+        cancel_abandoned_runs()
         keep_what_still_serves(jobs_to_run(), freshness)
     print(*notices(study), sep="\n", file=sys.stderr)
     until_the_end.enter_context(progress_bar())
@@ -26,6 +27,8 @@ onstart:
 
 onerror:
     until_the_end.close()
+    if not workflow.remote_exec:
+        print(f"Finished files and replies are kept in {jobs.root}. The same command goes on from there.", file=sys.stderr)
 
 
 onsuccess:

@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, and hashes of their content."""
 
+import fcntl
 import glob
 import hashlib
 import json
@@ -9,7 +10,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from visual_depth.errors import InputError
 
@@ -78,3 +79,17 @@ def file_digest(path: Path) -> str:
 def digest_of(value: Any) -> str:
     """A short, stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def lock(results: Path) -> IO[str]:
+    """Keeps every other writer out of a results folder until it is closed, or this process ends in whatever way."""
+    results.mkdir(parents=True, exist_ok=True)
+    file = (results / ".lock").open("a")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise InputError(
+            f"a run is writing to {results}: wait for it to end, or give this study other `results`"
+        ) from None
+    return file

@@ -12,6 +12,8 @@ __definitions__:
 ?if given.profile == "none" and given.executor == "local" and given.jobs is None:
   cores: all
 
+# Snakemake's lock is of the working folder, and outlives a killed run. Ours is of the results, and does not.
+nolock: true
 rerun-incomplete: true
 # Stored footers decide what is outdated, so Snakemake's own records of params and code must not.
 rerun-triggers: [mtime]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tiny_study import TinyStudy
 from visual_depth.config.entries import Model
@@ -116,14 +117,22 @@ def test_jobs_get_different_gpus_and_a_killed_job_frees_its_own(machine, holder)
     assert said(large) == "3,1"
 
 
-def test_the_workflow_starts_a_job_for_each_gpu(machine, holder, tiny_folder, tmp_path):
+@pytest.mark.parametrize("jobs", [[], ["--jobs=8"]])
+def test_the_workflow_starts_a_job_for_each_gpu(machine, holder, tiny_folder, tmp_path, jobs):
     machine(A100, A100, A100)
     assert said(holder(3)) == "GPU-0f,GPU-1f,GPU-2f"  # So that the jobs stop where they ask for theirs.
     study = TinyStudy(tmp_path / "study", tiny_folder("llava"), shard_size=1)
-    process = study.start("fig_truncation", "--cores=4", "--resources", "mem_mb=100000")
+    process = study.start("fig_truncation", "--cores=4", *jobs, "--resources", "mem_mb=100000")
     watchdog = subprocess.Popen(["timeout", "600", "grep", "-c", "-m3", "Waiting for 1 of"], stdin=process.stdout)
     try:
         assert watchdog.wait() == 0
     finally:
         os.killpg(process.pid, signal.SIGKILL)
         process.communicate()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that finds no GPU")
+def test_a_job_whose_gpu_torch_cannot_use_stops_and_says_what_to_install(machine, tiny_folder, tmp_path):
+    machine(A100)
+    said = TinyStudy(tmp_path / "study", tiny_folder("llava")).run("fig_truncation", status=1)
+    assert "was given a GPU, and torch" in said and "Install the build" in said

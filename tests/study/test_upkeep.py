@@ -1,6 +1,7 @@
 """`plan`, `audit`, `clean` and `export` on a finished study."""
 
 import json
+import random
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import polars as pl
 import pytest
 import yaml
 
-from in_process import make, outdated
+from in_process import jobs_of, make, outdated
 from tiny_models import picture
 from visual_depth import InputError, load_cut
 from visual_depth.cli import main
@@ -124,3 +125,22 @@ def test_an_export_with_no_adapter_notices_other_weights(study):
     weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
     with pytest.raises(InputError, match="made for other weights"):
         load_cut("shipped", source="tiny")
+
+
+@pytest.mark.parametrize("name", ["tables/truncation.parquet", FIGURE])
+def test_a_damaged_result_is_remade_by_the_next_run(study, name):
+    path = Path("results", name)
+    whole, places = path.read_bytes(), random.Random(0)
+    for at in [whole.find(b"stage_version"), *places.sample(range(len(whole)), 20)]:
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at:][1:])
+        assert [job.outputs for job in outdated(study.config, name)] == [jobs_of(study.config).making(name).outputs], at
+    assert not make(study.config, name) and not outdated(study.config, name)
+
+
+def test_a_users_own_files_are_neither_damaged_nor_moved_nor_freed(study, capsys):
+    own = [Path("results", name) for name in ("tables/mine.parquet", "tables/broken.parquet", "figures/mine.png")]
+    pl.DataFrame({"a": [1]}).write_parquet(own[0])
+    for path in own[1:]:
+        path.write_text("mine")
+    assert audit(capsys, "--strict", "--repair", *saved(study)) == (0, {})
+    assert main(["clean", *saved(study), "--yes"]) == 0 and all(map(Path.exists, own))

@@ -1,8 +1,11 @@
+import os
+import signal
 from contextlib import suppress
 
 import psutil
 
 from tiny_study import SHORT, SHORT_TARGETS, TinyStudy
+from visual_depth.cli import main
 from visual_depth.workflow.status import Audit
 
 
@@ -14,14 +17,15 @@ def kill(process):
         for each in [*controller.children(recursive=True), controller]:
             with suppress(psutil.NoSuchProcess):
                 each.kill()
-    process.communicate()
+    process.stdout.close()
+    process.wait()
 
 
 def test_kills_change_no_table_and_lose_only_running_jobs(unbroken, tiny_folder, tmp_path):
     study, stamps = TinyStudy(tmp_path / "study", tiny_folder("llava"), **SHORT), {}
     # While it checks, asks, trains, trains again, and scores.
     for news in ("Dataset 'questions'", "replies stored", "training from", "training from", "scores/recovery"):
-        process = study.start(*SHORT_TARGETS, "--nolock", "--cores", "2")
+        process = study.start(*SHORT_TARGETS, "--cores", "2")
         assert any(news in line for line in process.stdout), news
         kill(process)
         assert "damaged" not in {finding.state for finding in Audit(study.results).everything()}
@@ -32,5 +36,24 @@ def test_kills_change_no_table_and_lose_only_running_jobs(unbroken, tiny_folder,
         now = {path: path.stat().st_mtime_ns for path in shards}
         assert sum(now.get(path) != stamp for path, stamp in stamps.items()) <= 2
         stamps = now
-    study.run(*SHORT_TARGETS, "--nolock")
+    study.run(*SHORT_TARGETS)
     study.assert_same_results(unbroken)
+
+
+def test_a_run_keeps_others_out_of_its_results_and_says_how_to_go_on_after_ctrl_c(
+    tiny_folder, tmp_path, monkeypatch, capsys
+):
+    settings = SHORT | {"results": str(tmp_path / "results"), "recovery": SHORT["recovery"] | {"epochs": 10_000}}
+    first, second = (TinyStudy(tmp_path / name, tiny_folder("llava"), **settings) for name in ("first", "second"))
+    process = first.start(*SHORT_TARGETS)
+    try:
+        assert any("training from" in line for line in process.stdout)
+        assert "a run is writing to" in second.run(*SHORT_TARGETS, status=1)
+        monkeypatch.chdir(second.folder)
+        assert main(["clean", "--config", "my.yaml", "--yes"]) == main(["audit", settings["results"], "--repair"]) == 1
+        assert capsys.readouterr().err.count("a run is writing to") == 2
+        os.killpg(process.pid, signal.SIGINT)
+        said = process.communicate(timeout=600)[0]
+    finally:
+        kill(process)
+    assert "The same command goes on from there" in said and "Traceback" not in said and len(said.splitlines()) < 25

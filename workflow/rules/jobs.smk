@@ -9,6 +9,7 @@ from visual_depth.paper.geometry import Activations
 from visual_depth.study import layout
 from visual_depth.study.experiment import Score
 from visual_depth.study.model import OnModel
+from visual_depth.workflow import gpus
 from visual_depth.workflow.jobs import RULES, WILDCARDS
 from visual_depth.workflow.work import needs_model
 from visual_depth.workflow.workers import Task, Workers
@@ -98,7 +99,7 @@ def workers(made=[], lock=Lock()):
 def make(output, threads, resources, log):
     job, loads = job_of(output[0]), {}
     if isinstance(job, OnModel):
-        job = job.but(budget_mb=resources.budget_mb)
+        job = job.but(budget_mb=resources.budget_mb, has_gpu=bool(resources.gpu and gpus.visible()))
         if resources.gpu or not site.gpus or needs_model(job):
             loads = {"model": job.model, "gpus": resources.gpu if site.local else 0}
     files = {"making": job.output(), "log": Path(log.text), "usage": Path(log.usage)}

@@ -3,9 +3,11 @@
 import sys
 from contextlib import ExitStack, contextmanager
 
+from snakemake.cli import parse_args
 from snakemake_executor_plugin_submitit import cancel_abandoned_runs
 from visual_depth.config.files import parse_config, without_demo_methods
 from visual_depth.errors import InputError
+from visual_depth.files import lock
 from visual_depth.paper.stages import notices
 from visual_depth.study.study import Study
 from visual_depth.workflow import preflight
@@ -36,8 +38,9 @@ with readable_errors():
 jobs = Jobs(study)
 freshness = Freshness(jobs)
 until_the_end = ExitStack()
-# The executor is not known yet. Like the scheduler, we tell a cluster by its number of nodes.
-site = Site(local=workflow.nodes is None and not workflow.remote_exec, cores=workflow.resource_settings.cores)
+# The workflow does not know its executor yet. Only a number of jobs can mean a cluster, and then the command tells.
+on_cluster = workflow.remote_exec or (workflow.nodes and parse_args(sys.argv[1:])[1].executor not in (None, "local"))
+site = Site(local=not on_cluster, cores=workflow.resource_settings.cores)
 if site.local:
     for name, amount in (("gpu", max(1, len(site.gpus))), ("mem_mb", site.memory_mb)):
         if name not in workflow.global_resources:

@@ -4,6 +4,7 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from shlex import quote
 
@@ -16,6 +17,7 @@ from tqdm import tqdm
 from visual_depth.commands.clean import DAMAGED
 from visual_depth.config.files import load_config
 from visual_depth.errors import InputError
+from visual_depth.files import lock
 from visual_depth.store.parquet import read_footer
 from visual_depth.study.study import Study
 from visual_depth.workflow.jobs import Jobs
@@ -35,6 +37,11 @@ def audit(results: Path, as_json: bool, config: Path | None = None, strict: bool
     if not results.is_dir():
         raise InputError(f"{results} is not a folder")
     jobs = Jobs(Study(load_config(config)), results) if config else None
+    with lock(results) if repair else nullcontext():
+        return _audit(results, jobs, as_json, strict, repair)
+
+
+def _audit(results: Path, jobs: Jobs | None, as_json: bool, strict: bool, repair: bool) -> int:
     findings = Audit(results).everything()
     if not findings:
         raise InputError(f"{results} holds no stored files")

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from visual_depth.config.files import load_config
 from visual_depth.errors import InputError
+from visual_depth.files import lock
 from visual_depth.store import parquet, replies
 from visual_depth.store.identity import model_key
 from visual_depth.study.experiment import Experiment
@@ -117,6 +118,11 @@ def clean(config: Path | None, yes: bool) -> None:
     jobs = Jobs(study)
     if not jobs.root.is_dir():
         raise InputError(f"{jobs.root} is not a folder")
+    with lock(jobs.root):
+        _clean(jobs, config, yes)
+
+
+def _clean(jobs: Jobs, config: Path | None, yes: bool) -> None:
     migrate(jobs.root)  # A shard that goes may hold replies that are still wanted.
     with TemporaryDirectory() as scratch:
         found = leftovers(jobs, Path(scratch))

@@ -99,6 +99,7 @@ class OnModel(OnPair):
     folder: str | None = Field(default=None, exclude=True)
     """Where a local model is today."""
     budget_mb: int = Field(default=0, exclude=True)
+    has_gpu: bool = Field(default=False, exclude=True)
 
     @classmethod
     def on(cls, study: Study, pair: Pair, **inputs: Sequence[str]) -> dict[str, Any]:
@@ -130,6 +131,8 @@ class OnModel(OnPair):
         return True
 
     def load(self, first: Sample) -> "VLM":
+        if self.has_gpu:
+            _check_torch_can_use_it()
         weights = self.weights
         origin = {key: weights.get(key) for key in ("revision", "base_revision")} | {"source": self.source}
         vlm = _held_model(weights, **origin, memory_gb=self.budget_mb / 1024, **self.loading.model_dump())
@@ -149,6 +152,18 @@ class OnModel(OnPair):
     def made_by(self, identity: Identity) -> dict[str, Any]:
         """What its outputs' provenance says of the model."""
         return {"models": {self.model: identity}, "engine_version": parquet.CACHE_VERSIONS["replies"]}
+
+
+def _check_torch_can_use_it() -> None:
+    import torch
+
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        raise InputError(
+            f"this job was given a GPU, and torch {torch.__version__} cannot use it: {error}. Install the build of "
+            "torch for the CUDA version that `nvidia-smi` prints, or a newer driver, or give the model `device: cpu`"
+        ) from None
 
 
 def _held_model(weights: Identity, **loading: Any) -> "VLM":

@@ -57,6 +57,12 @@ def _pattern(output: str) -> re.Pattern[str]:
     return re.compile(re.sub(r"\\\{(\w+)\\\}", lambda name: f"(?P<{name[1]}>{WILDCARDS[name[1]]})", re.escape(output)))
 
 
+def rule_of(path: str) -> tuple[Rule, dict[str, str]] | None:
+    """The rule that would make a `path` under the results folder, and the wildcards in it."""
+    found = ((rule, _pattern(output).fullmatch(path)) for rule in RULES for output in rule.outputs.values())
+    return next(((rule, match.groupdict()) for rule, match in found if match), None)
+
+
 class Jobs:
     def __init__(self, study: Study, root: Path | None = None) -> None:
         self.study = study
@@ -66,10 +72,10 @@ class Jobs:
     def making(self, path: str) -> Any:
         """The job of a `path` under the results folder."""
         if path not in self._known:
-            found = ((rule, _pattern(output).fullmatch(path)) for rule in RULES for output in rule.outputs.values())
             try:
-                rule, wildcards = next((rule, match.groupdict()) for rule, match in found if match)
-                job = rule.job_for(self.study, self.root, wildcards)
+                if not (found := rule_of(path)):
+                    raise KeyError(path)
+                job = found[0].job_for(self.study, self.root, found[1])
             except (KeyError, IndexError, StopIteration):
                 raise InputError(f"{self.root / path} is no file of this study: see its models and datasets") from None
             self._known |= dict.fromkeys([path, *job.outputs.values()], job)

@@ -18,7 +18,7 @@ from visual_depth.paper.geometry import Activations, Geometry
 from visual_depth.store import parquet
 from visual_depth.store.schemas import SCHEMAS
 from visual_depth.study.job import Job
-from visual_depth.workflow.jobs import JOB_TYPES, Jobs
+from visual_depth.workflow.jobs import JOB_TYPES, Jobs, rule_of
 from visual_depth.workflow.migrate import made_by
 
 State = Literal["sound", "stale", "damaged", "missing input"]
@@ -27,6 +27,8 @@ NOT_AUDITED = ("cache/earlier/",)
 DRAWN = ("figures/*.png", "figures/*.pdf", "report.html")
 # These caches have their version in their files' names. An older file is never read, so nothing need remake it.
 NAMED_BY_VERSION = ("vision", "self_check")
+LARGEST_CHECKED_BYTES = 32 * 2**20
+FOOTER_KEYS = {"format_version", "kind", "stage", "stage_version", "settings", "inputs", "models", "datasets"}
 NOT_IN_STUDY = "today's config does not make it"
 
 
@@ -58,12 +60,13 @@ class Audit:
 
     def everything(self) -> list[Finding]:
         stored = [self.of(name) for name in self._names("**/*.parquet") if not name.startswith(NOT_AUDITED)]
+        stored = [each for each in stored if each.provenance or _is_our_place(each.path)]
         attached = {each.path: each for finding in stored for each in self._attachments(finding)}
         unvouched = [
             Finding(name, "stale", "nothing records what it was made from", (self._root / name).stat().st_size)
             for pattern in DRAWN
             for name in self._names(pattern)
-            if name not in attached
+            if name not in attached and _is_our_place(name)
         ]
         return [*stored, *attached.values(), *unvouched]
 
@@ -124,6 +127,11 @@ class Audit:
             yield Finding(relative, state, reason, size, owner.stage, None, digest, owner.provenance)
 
 
+def _is_our_place(name: str) -> bool:
+    """Elsewhere, a file that does not say that it is ours is the user's."""
+    return name.startswith("cache/") or rule_of(name) is not None
+
+
 class Freshness:
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
@@ -158,7 +166,7 @@ class Freshness:
                 yield f"{path} does not exist"
             elif path.endswith(".parquet"):
                 footer = self._footer(path)
-                yield from self._differences(job, footer) if footer else [f"{path} cannot be read"]
+                yield from self._differences(job, footer) if footer else [f"{path} is damaged"]
 
     def _differences(self, job: Job, footer: parquet.Footer) -> Iterator[str]:
         provenance = footer.provenance
@@ -204,13 +212,22 @@ class Freshness:
         assert footer, "only asked of a file that is up to date"
         return footer
 
-    def _read_footer(self, path: str) -> parquet.Footer | None:
+    def _read_footer(self, name: str) -> parquet.Footer | None:
+        """None if the file is damaged. A large one is checked by the job that reads it, and not at every start."""
+        path = self._jobs.root / name
         try:
-            footer = parquet.read_footer(self._jobs.root / path)
+            footer = parquet.read_footer(path)
         except InputError:
             return None
-        parquet.check_format(self._jobs.root / path, footer)
-        return footer
+        is_large = path.stat().st_size > LARGEST_CHECKED_BYTES
+        if not footer.provenance.keys() >= FOOTER_KEYS or not (is_large or parquet.is_intact(path, footer)):
+            return None
+        parquet.check_format(path, footer)
+        return (
+            None
+            if footer.provenance["kind"] == "receipt" and parquet.changed_attachments(path, footer.provenance)
+            else footer
+        )
 
 
 def _changed_keys(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:

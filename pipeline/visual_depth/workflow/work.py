@@ -169,7 +169,6 @@ _needs_model: dict[tuple[object, ...], bool] = {}
 def keep_what_still_serves(to_run: Sequence[Job], freshness: Freshness) -> None:
     """Comes before a run's first job, since Snakemake deletes an output before it remakes it."""
     for root in {job.root for job in to_run}:
-        root.mkdir(parents=True, exist_ok=True)
         migrate(root)
     for job in to_run:
         if isinstance(job, Reusable) and not freshness.is_settled(job):
