@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from PIL import Image
 from skimage import data
 
@@ -16,6 +17,7 @@ from data.sample_files import write
 from oracle import Oracle
 from tiny_models import picture
 from visual_depth import Cut, InputError
+from visual_depth.requests import Turn
 from visual_depth.store.identity import write_record
 
 pytestmark = pytest.mark.skipif(not find_spec("lmms_eval"), reason="needs the extra `lmms-eval`")
@@ -78,3 +80,39 @@ def test_the_cut_and_a_tasks_options_are_followed(tiny_folder, tmp_path):
     assert ours(temperature=5.0) != whole == ours(temperature=5.0, do_sample=False)
     with pytest.raises(InputError, match="document 1 of 't' shows something other than images"):
         ours(1)
+
+
+@pytest.fixture
+def exported(tiny_folder, tmp_path):
+    """Loads the plug-in anew, as a run of lmms-eval with this seed does."""
+    from visual_depth.lmms_plugin.model import Exported
+
+    def load(seed=0, **arguments):
+        torch.manual_seed(seed)
+        model = Exported(str(tmp_path), **arguments)
+        model.task_dict = {"t": {"test": [[picture(1)]]}}
+        return model
+
+    write_record(tmp_path, source=str(tiny_folder("llava")), cut=1)
+    return load
+
+
+def asking(prompt="What is it?", **options):
+    return SimpleNamespace(args=(prompt, options, list, 0, "t", "test"))
+
+
+def test_sampled_repeats_differ_and_follow_the_seed_alone(exported):
+    repeats = [asking(max_new_tokens=6, temperature=5.0)] * 8
+    replies = exported().generate_until(repeats)
+    assert len(set(replies)) == 8
+    assert exported(batch_size=3).generate_until(repeats) == replies != exported(seed=1).generate_until(repeats)
+
+
+def test_a_reply_gets_the_room_that_the_context_has_left(exported):
+    model = exported(batch_size=2)
+    expected = model.generate_until([asking(max_new_tokens=5), asking(max_new_tokens=2)])
+    chat = model._model._vlm.chat
+    chat.context = chat(Turn((picture(1),), "What is it?"))["input_ids"].shape[1] + 4
+    assert model.generate_until([asking(max_new_tokens=4096), asking(max_new_tokens=2)]) == expected
+    with pytest.raises(InputError, match="the model takes"):
+        model.generate_until([asking("What is it? " * 20, max_new_tokens=1)])

@@ -1,8 +1,11 @@
 """Answers lmms-eval's requests with an export."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from lmms_eval.api.model import lmms
 from PIL.Image import Image
 from tqdm import tqdm
@@ -11,7 +14,7 @@ from visual_depth.data.benchmarks.definition import UNSET_LENGTH
 from visual_depth.data.prompts import without_placeholders
 from visual_depth.errors import InputError
 from visual_depth.export.exported import load_cut
-from visual_depth.requests import Beams, Greedy, Sampling, Strategy, Turn
+from visual_depth.requests import Beams, Greedy, Sampling, Turn
 
 # lmms-eval gives this stop to every task that names none, and its own models pass over it.
 DEFAULT_STOP = "\n\n"
@@ -25,23 +28,42 @@ class Exported(lmms):
         if not str(batch_size).isdecimal() or int(batch_size) < 1:
             raise InputError(f"--batch_size is a whole number above 0, not '{batch_size}'")
         self.batch_size = int(batch_size)
+        self._seed = torch.initial_seed()  # lmms-eval has set it from --seed.
+        self._repeats: Counter[tuple[str, str]] = Counter()
         self._model = load_cut(str(export), source=source, device=device, code=code or ())
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         replies: list[str] = []
         for start in tqdm(range(0, len(requests), self.batch_size), desc="Model Responding"):
             batch = [request.args for request in requests[start : start + self.batch_size]]
-            texts = self._model.replies(self._asked(*each) for each in batch)
+            texts = self._replies([self._asked(*each) for each in batch])
             replies += [_stopped(text, options) for text, (_, options, *_) in zip(texts, batch, strict=True)]
         return replies
 
+    def _replies(self, asked: list[tuple[Turn, Greedy]]) -> list[str]:
+        try:
+            return self._model.replies(asked)
+        except InputError:  # Measuring a prompt processes its images again, so it waits until one does not fit.
+            if (fitted := [(turn, self._fitted(turn, strategy)) for turn, strategy in asked]) == asked:
+                raise
+        return self._model.replies(fitted)
+
+    def _fitted(self, turn: Turn, strategy: Greedy) -> Greedy:
+        """A task's length is only a ceiling, which may be more than a small model's context has room for."""
+        model = self._model
+        chat, steps = model._vlm.chat, tuple(model.method.image_steps())
+        tokens = chat(replace(turn, system=model._wording.system), steps)["input_ids"].shape[1]
+        return replace(strategy, max_new_tokens=min(strategy.max_new_tokens, chat.context - tokens + 1))
+
     def _asked(
         self, prompt: str, options: Mapping[str, Any], doc_to_visual: Any, doc_id: int, task: str, split: str
-    ) -> tuple[Turn, Strategy]:
+    ) -> tuple[Turn, Greedy]:
         name, images = f"document {doc_id} of '{task}'", doc_to_visual(self.task_dict[task][split][doc_id]) or ()
         if not all(isinstance(image, Image) for image in images):
             raise InputError(f"{name} shows something other than images, such as a video")
-        return Turn(tuple(images), without_placeholders(prompt, len(images)), name=name), _strategy(options, seed=name)
+        self._repeats[name, prompt] += 1  # A repeat is the same request again, and must be another sample.
+        seed = f"{self._seed}/{name}/{self._repeats[name, prompt]}"
+        return Turn(tuple(images), without_placeholders(prompt, len(images)), name=name), _strategy(options, seed)
 
     def loglikelihood(self, requests: Sequence[Any]) -> Any:
         raise InputError("an export writes replies, so it cannot run a task that scores likelihoods")
@@ -50,7 +72,7 @@ class Exported(lmms):
         raise InputError("an export answers one turn, so it cannot run a task of several rounds")
 
 
-def _strategy(options: Mapping[str, Any], seed: str) -> Strategy:
+def _strategy(options: Mapping[str, Any], seed: str) -> Greedy:
     length, temperature = options.get("max_new_tokens") or UNSET_LENGTH, options.get("temperature") or 0
     if temperature and options.get("do_sample", True):
         return Sampling(length, seed, temperature, options.get("top_k") or None, options.get("top_p") or 1.0)
