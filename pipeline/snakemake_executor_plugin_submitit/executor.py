@@ -39,11 +39,13 @@ class Executor(RemoteExecutor):
     def __post_init__(self) -> None:
         if not shutil.which("sbatch"):
             raise WorkflowError("sbatch is not on the PATH: run this on a SLURM cluster, or without --profile.")
+        remote = (job for job in self.dag.needrun_jobs() if not job.is_local)
+        if ignored := {line for job in remote for line in ignored_resources(dict(job.resources.items()))}:
+            raise WorkflowError("\n".join(sorted(ignored)))
         if "SLURM_JOB_ID" in os.environ:
             _forget_own_allocation()
         # Names of submissions that were given up. One that turns out to be alive is cancelled.
         self.given_up: set[str] = set()
-        self.warned: set[str] = set()
         self.next_sbatch = self.next_report = 0.0
         self.ending = False
         # The runs whose jobs end with this one: those that it took over, and its own.
@@ -83,9 +85,6 @@ class Executor(RemoteExecutor):
             self.logger.info(f"Adopted {describe(job)} as SLURM job {submission.external_jobid}.")
             self.report_job_submission(submission)
             return
-        for warning in sorted(set(ignored_resources(dict(job.resources.items()))) - self.warned):
-            self.logger.warning(warning)
-            self.warned.add(warning)
         try:
             submission = self._submit(job)
         except slurm.SlurmError as error:

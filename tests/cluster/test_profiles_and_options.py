@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 from snakemake_interface_common.exceptions import WorkflowError
@@ -61,3 +63,18 @@ def test_a_resource_that_would_not_reach_slurm_is_refused(resources, refused):
     with pytest.raises(WorkflowError) as raised:
         submitit_parameters(resources, 3, ExecutorSettings())
     assert re.findall(r"resource `(\w+)=", str(raised.value)) == refused
+
+
+def test_a_later_jobs_resource_is_refused_before_the_first_is_submitted(tmp_path):
+    sbatch = tmp_path / "sbatch"
+    sbatch.write_text("#!/bin/sh\ntouch submitted\necho invalid >&2\nexit 1")
+    sbatch.chmod(0o755)
+    (tmp_path / "Snakefile").write_text(
+        'rule second:\n input: "a"\n output: "b"\n resources: time=5\n shell: "touch b"\n'
+        'rule first:\n output: "a"\n shell: "touch a"\n'
+    )
+    command = [sys.executable, "-m", "snakemake", "--executor", "submitit", "--jobs", "1"]
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=60)
+    assert "`time=5` cannot be honoured: call it `runtime`" in run.stdout + run.stderr
+    assert run.returncode and not (tmp_path / "submitted").exists()

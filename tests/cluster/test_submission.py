@@ -11,7 +11,7 @@ def test_resources_reach_slurm(study):
             "set-resources:\n"
             "  resumable:\n"
             "    {slurm_partition: gpu, slurm_account: lab, runtime: 90, mem_mb: 321, cpus_per_task: 3,\n"
-            "     qos: high, cpus_per_gpu: 2,\n"
+            "     qos: high,\n"
             """     gres: "gpu:2", constraint: fast, slurm_extra: "'--comment=\\"a b\\" --nice=7'"}\n"""
         )
     study.release("named")
@@ -29,7 +29,6 @@ def test_resources_reach_slurm(study):
     assert study.read("named.done") == "first"
     # A cluster without accounting does not show a job's QOS.
     assert sum("--qos=high" in script.read_text() for script in study.folder.rglob("*_submission.sh")) == 1
-    assert re.findall(r"The resource `(\w+)` is ignored", study.read("output")) == ["cpus_per_gpu"]
 
 
 def test_a_failing_job_is_reported_and_retried_with_more_memory(study):

@@ -13,11 +13,11 @@ from pydantic import ValidationError
 
 from data.benchmark_copies import COPIES, GQA_IMAGES, ROWS, reply, write_copy
 from data.sample_files import by_id, entry, refusal, samples, write_parquet
-from visual_depth.data.benchmarks.definition import definition
+from visual_depth.data.benchmarks import definition
 from visual_depth.data.images import open_image
 from visual_depth.data.prompts import prompt_for
 from visual_depth.data.sources import survey
-from visual_depth.scoring.short_answers import anls, vqa_accuracy
+from visual_depth.scoring.answers import anls, vqa_accuracy
 from visual_depth.study.experiment import Score
 from visual_depth.study.samples import Samples
 from visual_depth.study.stage import Tables

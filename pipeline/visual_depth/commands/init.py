@@ -11,7 +11,7 @@ import yaml
 
 from visual_depth.config.entries import Model
 from visual_depth.config.files import DEMO, PAPER, load_config
-from visual_depth.data.benchmarks.definition import CHECKED
+from visual_depth.data.benchmarks import CHECKED
 from visual_depth.data.origins import local_path
 from visual_depth.data.rows import READERS
 from visual_depth.data.sources import PUBLISHED

@@ -58,9 +58,8 @@ def source_hash(module: ModuleType) -> str:
         if (file := pending.pop()) not in found and file.is_relative_to(within):
             found.add(file)
             pending += _imported_files(file, root)
-    return hashlib.sha256(b"".join(sorted(hashlib.sha256(each.read_bytes()).digest() for each in found))).hexdigest()[
-        :20
-    ]
+    digests = sorted(hashlib.sha256(each.read_bytes()).digest() for each in found)
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:20]
 
 
 def _imported_files(file: Path, root: Path) -> Iterator[Path]:

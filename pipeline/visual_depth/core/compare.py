@@ -20,7 +20,7 @@ from visual_depth.core.score import doubts, quality_of, score
 from visual_depth.data.images import open_image
 from visual_depth.data.prompts import NEW_TOKENS, Wording
 from visual_depth.data.sample import Sample
-from visual_depth.data.tasks import check_question
+from visual_depth.data.tasks import check_question, implied_task
 from visual_depth.errors import InputError
 from visual_depth.methods.method import Method, steps_of
 from visual_depth.names import BASE, Task
@@ -115,14 +115,7 @@ def _asking(draw: Sequence[Sample], task: Task | None, wording: Wording, max_new
     name, count = Counter(sample.id for sample in draw).most_common(1)[0]
     if count > 1:
         raise InputError(f"{count} samples have the id '{name}'")
-    implied = (
-        "choice"
-        if any(each.choices for each in draw)
-        else "short"
-        if any(each.question for each in draw)
-        else "caption"
-    )
-    if (chosen := task or implied) not in NEW_TOKENS:
+    if (chosen := task or implied_task(draw)) not in NEW_TOKENS:
         raise InputError(f"task '{chosen}' is not one of {', '.join(NEW_TOKENS)}")
     for sample in draw:
         try:

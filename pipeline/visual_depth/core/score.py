@@ -8,11 +8,10 @@ import polars as pl
 
 from visual_depth.errors import InputError
 from visual_depth.names import Form
-from visual_depth.scoring.benchmark import BenchmarkScores
+from visual_depth.scoring.answers import sentence_warnings
 from visual_depth.scoring.cider import Cider
 from visual_depth.scoring.metric import KEY, Metric, is_own, own_score
-from visual_depth.scoring.replies import Context, scored
-from visual_depth.scoring.short_answers import sentence_warnings
+from visual_depth.scoring.replies import BenchmarkScores, Context, scored
 from visual_depth.stats.promise import Totals
 from visual_depth.stats.summaries import SUMS, UNWEIGHTED
 from visual_depth.store.parquet import Row

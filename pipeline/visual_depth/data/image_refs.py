@@ -11,9 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from visual_depth.data import cells
-from visual_depth.data.faults import quoted
 from visual_depth.data.rows import Table
-from visual_depth.errors import InputError
+from visual_depth.errors import InputError, quoted
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from string import ascii_uppercase as LETTERS
 from typing import get_args
 
-from visual_depth.data.faults import quoted
-from visual_depth.errors import InputError
+from visual_depth.errors import InputError, quoted
 from visual_depth.names import AnswerStyle
 
 LETTERED = re.compile(r"\(?([A-Za-z])(?:[).:]\s*(.*))?", re.DOTALL)

@@ -8,17 +8,16 @@ from pathlib import Path
 
 from visual_depth.config.entries import Dataset
 from visual_depth.data import tasks
-from visual_depth.data.benchmarks.definition import definition
+from visual_depth.data.benchmarks import definition
 from visual_depth.data.draw import Draw, chosen_subsets
-from visual_depth.data.faults import Faults
 from visual_depth.data.formats import blink, chartqa, demo, flickr8k, folder, lmms_eval, m3cot, table
 from visual_depth.data.image_refs import ImageRef, image_reader
+from visual_depth.data.images import open_image
 from visual_depth.data.origins import Hub, Origin, local_path, locate
 from visual_depth.data.prompts import NEW_TOKENS
-from visual_depth.data.records import Listing, Part, Record
+from visual_depth.data.records import Listing, Part, Record, Survey, remarks_on
 from visual_depth.data.sample import Sample
-from visual_depth.data.survey import Survey, remarks_on
-from visual_depth.errors import InputError
+from visual_depth.errors import Faults, InputError
 from visual_depth.names import Format, Split, Task
 
 
@@ -103,8 +102,6 @@ def subset_sizes(dataset: Dataset, seed: int) -> dict[str, int]:
 
 def check_samples(dataset: Dataset, seed: int, splits: Sequence[Split] = ("evaluation", "training")) -> None:
     """Decodes each drawn image, and reports all that are unreadable or beyond a limit."""
-    from visual_depth.data.images import open_image
-
     with _naming(dataset), Faults() as faults:
         _, parts, listing = _select(dataset, seed, *splits)
         first_use: dict[ImageRef, str] = {}

@@ -8,6 +8,7 @@ from string import ascii_uppercase
 from visual_depth.config.entries import Dataset
 from visual_depth.data.prompts import Wording
 from visual_depth.data.records import Record
+from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.names import Task
 
@@ -15,7 +16,7 @@ MAX_IMAGES = 64
 MAX_PROMPT_CHARACTERS = 50_000
 
 
-def implied_task(records: list[Record]) -> Task:
+def implied_task(records: Sequence[Record | Sample]) -> Task:
     if any(record.doc for record in records):
         return "benchmark"
     if any(record.choices for record in records):

@@ -10,7 +10,7 @@ from lmms_eval.api.model import lmms
 from PIL.Image import Image
 from tqdm import tqdm
 
-from visual_depth.data.benchmarks.definition import UNSET_LENGTH
+from visual_depth.data.benchmarks import UNSET_LENGTH
 from visual_depth.data.prompts import without_placeholders
 from visual_depth.errors import InputError
 from visual_depth.export.exported import load_cut

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from visual_depth.families.family import Family, Pictures
-from visual_depth.methods.method import SHARES, ImageStep, Method, Step, check_scale, check_share
+from visual_depth.methods.method import ImageStep, Method, ShareMethod, Step, check_scale
 from visual_depth.methods.steps import KeepTop
 from visual_depth.methods.tokens import Seen, Tokens
 
@@ -15,20 +15,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-# Random pruning, the baseline that any choice of tokens must beat.
 @dataclass(frozen=True)
-class KeepRandom(Method):
+class KeepRandom(ShareMethod):
     """A seeded random share of the image tokens enters the decoder."""
 
-    share: float
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_share(self, self.share)
-
-    @classmethod
-    def settings(cls, layers: int) -> list[Method]:
-        return [cls(share) for share in SHARES]
 
     def steps(self, layers: int) -> list[Step]:
         return [KeepTop(0, self.share, RandomRank(self.seed))]

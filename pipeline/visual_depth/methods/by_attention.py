@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from visual_depth.families.family import Family
-from visual_depth.methods.method import SHARES, Method, Step, check_count, check_share
+from visual_depth.methods.method import ShareMethod, ShareStep, Step, check_count
 from visual_depth.methods.steps import KeepTop, cosines
 from visual_depth.methods.tokens import Seen, Tokens
 
@@ -16,19 +16,14 @@ if TYPE_CHECKING:
 
 # FastV (arXiv 2403.06764). The tokens are chosen once, in prefill, as its authors do when they use a cache.
 @dataclass(frozen=True)
-class FastV(Method):
+class FastV(ShareMethod):
     """After `layer`, the `share` of image tokens that the last prompt token attended to most stay."""
 
-    share: float
     layer: int = 2
 
     def __post_init__(self) -> None:
-        check_share(self, self.share)
+        super().__post_init__()
         check_count(self, "layer", self.layer, 1)
-
-    @classmethod
-    def settings(cls, layers: int) -> list[Method]:
-        return [cls(share) for share in SHARES]
 
     def steps(self, layers: int) -> list[Step]:
         return [KeepTop(self.layer, self.share, last_token_attention)]
@@ -43,17 +38,8 @@ def last_token_attention(tokens: Tokens, seen: Seen) -> Tensor:
 # The tokens that stay keep their positions, where its authors renumber them at each stage, and counts are rounded
 # to the nearest, not down.
 @dataclass(frozen=True)
-class PyramidDrop(Method):
+class PyramidDrop(ShareMethod):
     """After each of the first three quarters of the layers, a `share` of the image tokens that are left go on."""
-
-    share: float
-
-    def __post_init__(self) -> None:
-        check_share(self, self.share)
-
-    @classmethod
-    def settings(cls, layers: int) -> list[Method]:
-        return [cls(share) for share in SHARES]
 
     def steps(self, layers: int) -> list[Step]:
         return [KeepTop(layers * quarter // 4, self.share, next_layer_attention) for quarter in (1, 2, 3)]
@@ -69,17 +55,8 @@ def next_layer_attention(tokens: Tokens, seen: Seen) -> Tensor:
 # which may need the whole grid, add no class token, and keep positions. In a tower with no class token, a patch is
 # scored by the mean attention that it gets from all patches.
 @dataclass(frozen=True)
-class VisionZip(Method):
+class VisionZip(ShareMethod):
     """A `share` of each tile enters the decoder: what the tower attended to most, and the rest merged into a few."""
-
-    share: float
-
-    def __post_init__(self) -> None:
-        check_share(self, self.share)
-
-    @classmethod
-    def settings(cls, layers: int) -> list[Method]:
-        return [cls(share) for share in SHARES]
 
     def unsuited(self, family: Family) -> str | None:
         return family.why_no_tower_attention
@@ -93,9 +70,7 @@ CONTEXTUAL = 10 / 64
 
 
 @dataclass(frozen=True)
-class Zip(Step):
-    share: float
-
+class Zip(ShareStep):
     reads_tower = True
 
     def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
@@ -117,7 +92,3 @@ class Zip(Step):
         stays = into == torch.arange(len(tokens))
         weights = torch.where(stays, 1, 1 / (into.bincount()[into] - 1))
         return tokens.merge(into, weights).keep(kept[stays])
-
-    @property
-    def share_left(self) -> float:
-        return self.share

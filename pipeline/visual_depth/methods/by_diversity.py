@@ -1,47 +1,30 @@
 """Methods that keep the image tokens which duplicate each other least."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
-from visual_depth.methods.method import SHARES, Method, Step, check_count, check_share
+from visual_depth.methods.method import ShareMethod, ShareStep, Step, check_count
 from visual_depth.methods.steps import cosines
 from visual_depth.methods.tokens import Seen, Tokens
 
 
 # DivPrune (arXiv 2503.02175). The tokens that stay keep their positions, where its authors renumber them.
 @dataclass(frozen=True)
-class DivPrune(Method):
+class DivPrune(ShareMethod):
     """A `share` of the image tokens enters the decoder, chosen to lie far from each other."""
-
-    share: float
-
-    def __post_init__(self) -> None:
-        check_share(self, self.share)
-
-    @classmethod
-    def settings(cls, layers: int) -> list[Method]:
-        return [cls(share) for share in SHARES]
 
     def steps(self, layers: int) -> list[Step]:
         return [KeepDiverse(0, self.share)]
 
 
 @dataclass(frozen=True)
-class KeepDiverse(Step):
-    share: float
-
+class KeepDiverse(ShareStep):
     def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
         kept, rows = ~tokens.is_image, tokens.is_image.nonzero()[:, 0]
         if count := round(self.share * len(rows)):
             states = tokens.states[rows]
             kept[rows[_farthest_first(1 - cosines(states, states).numpy(), count)]] = True
         return tokens.keep(kept)
-
-    @property
-    def share_left(self) -> float:
-        return self.share
 
 
 def _farthest_first(distances: Any, count: int) -> list[int]:
@@ -63,19 +46,14 @@ def _farthest_first(distances: Any, count: int) -> list[int]:
 # Its authors keep the image pivots on top of the budget, and visit pivots in no set order. Here they count towards
 # the share, and go first, by falling norm, so that any share and any length of text will do.
 @dataclass(frozen=True)
-class Dart(Method):
+class Dart(ShareMethod):
     """After `layer`, a `share` of the image tokens stay: a few pivots, and those that duplicate a pivot least."""
 
-    share: float
     layer: int = 2
 
     def __post_init__(self) -> None:
-        check_share(self, self.share)
+        super().__post_init__()
         check_count(self, "layer", self.layer, 1)
-
-    @classmethod
-    def settings(cls, layers: int) -> list[Method]:
-        return [cls(share) for share in SHARES]
 
     def steps(self, layers: int) -> list[Step]:
         return [KeepUnlikePivots(self.layer, self.share)]
@@ -86,9 +64,7 @@ PIVOTS = 4
 
 
 @dataclass(frozen=True)
-class KeepUnlikePivots(Step):
-    share: float
-
+class KeepUnlikePivots(ShareStep):
     def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
         import torch
 
@@ -107,7 +83,3 @@ class KeepUnlikePivots(Step):
             unclaimed_first = likeness.masked_fill(kept[images], torch.inf).argsort(stable=True)
             kept[images[unclaimed_first[: each + (turn < spare)]]] = True
         return tokens.keep(kept)
-
-    @property
-    def share_left(self) -> float:
-        return self.share

@@ -1,7 +1,5 @@
 """The paper's two interventions: the cut, and substitution."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

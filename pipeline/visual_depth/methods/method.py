@@ -45,6 +45,18 @@ class Step:
         return 1.0
 
 
+@dataclass(frozen=True)
+class ShareStep(Step):
+    share: float
+
+    def __post_init__(self) -> None:
+        check_share(self, self.share)
+
+    @property
+    def share_left(self) -> float:
+        return self.share
+
+
 class ImageStep(Protocol):
     """An edit before the vision tower. Like a step, it is a frozen dataclass."""
 
@@ -116,6 +128,20 @@ class Method:
     def with_layer_order(self, order: Sequence[int]) -> Method:
         """Calibrated with what `VLM.layer_order` found on training samples. Its label stays."""
         return self
+
+
+@dataclass(frozen=True)
+class ShareMethod(Method):
+    """A method that keeps a `share` of the image tokens."""
+
+    share: float
+
+    def __post_init__(self) -> None:
+        check_share(self, self.share)
+
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        return [cls(share) for share in SHARES]
 
 
 def steps_of(method: Method, layers: int) -> tuple[Step, ...]:

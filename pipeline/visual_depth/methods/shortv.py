@@ -1,7 +1,5 @@
 """ShortV (arXiv 2504.00502). Layers are ranked on the training samples at hand, not on GQA and Flickr30k."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from visual_depth.methods.method import Step, check_share
+from visual_depth.methods.method import ShareStep, Step
 from visual_depth.methods.tokens import Seen, Tokens
 
 if TYPE_CHECKING:
@@ -18,21 +18,13 @@ Score = Callable[[Tokens, Seen], "Tensor"]
 
 
 @dataclass(frozen=True)
-class KeepTop(Step):
+class KeepTop(ShareStep):
     """Of the image tokens that reach it, the `share` with the highest `score` go on, in their order."""
 
-    share: float
     score: Score
-
-    def __post_init__(self) -> None:
-        check_share(self, self.share)
 
     def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
         return keep_highest(tokens, self.score(tokens, seen), round(self.share * int(tokens.is_image.sum())))
-
-    @property
-    def share_left(self) -> float:
-        return self.share
 
 
 def keep_highest(tokens: Tokens, scores: Tensor, count: int) -> Tokens:

@@ -1,7 +1,5 @@
 """Two methods as one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -13,18 +13,17 @@ from visual_depth.data.images import open_image
 from visual_depth.data.prompts import Wording, forms_of
 from visual_depth.data.sample import Sample
 from visual_depth.names import Form
-from visual_depth.paper.claims.evidence import main_metric
+from visual_depth.paper.claims.evidence import IS_BASE, main_metric
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import SCHEMAS
 from visual_depth.study.samples import StoredSamples
 
-_IS_BASE = pl.col("control").eq_missing("base")
 # The stages that are shown, and their rows that truncation does not show already.
 ROWS_OF = {
     "methods": pl.lit(True),
     "truncation": pl.lit(True),
-    "recovery": _IS_BASE | pl.col("adapted"),
-    "cost": _IS_BASE | (pl.col("method") != "cut"),
+    "recovery": IS_BASE | pl.col("adapted"),
+    "cost": IS_BASE | (pl.col("method") != "cut"),
     "reasoning": pl.col("form") == "chain",
 }
 STAGE_NAMES = {"truncation": "cuts", "recovery": "cuts with adapters", "cost": "pruning", "reasoning": "cuts"}
@@ -155,10 +154,9 @@ def _losses(rows: pl.LazyFrame) -> pl.DataFrame:
     reply = ("stage", "model", "sample", "form", "section")
     truth = pl.coalesce(main_metric("_truth"), "index_answer_match_truth")
     agreement = pl.coalesce(main_metric(), "index_answer_match", "semantic_similarity")
-    is_base = pl.col("control").eq_missing("base")
     scored = (
-        rows.filter(is_base | pl.col("control").is_null())
-        .select(*reply, is_base=is_base, truth=truth, agreement=agreement)
+        rows.filter(IS_BASE | pl.col("control").is_null())
+        .select(*reply, is_base=IS_BASE, truth=truth, agreement=agreement)
         .collect(engine="streaming")
     )
     has_truth = pl.col("truth").count().over("sample") > 0

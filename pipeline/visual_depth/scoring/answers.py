@@ -1,10 +1,13 @@
-"""Reading what a model wrote."""
+"""Reading what a model wrote, and the scores that VQAv2, DocVQA and POPE made standard for short answers."""
 
 import math
 import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from string import ascii_uppercase
 
 import regex
+from rapidfuzz.distance import Levenshtein
 
 TAG = re.compile(r"</?\s*[A-Za-z][\w ]*>")
 _LEAD_IN = r"(?i:(?:the )?(?:correct |right )?(?:answer|option)(?: is)?\s*:?\s*)?"
@@ -21,6 +24,29 @@ _STATED = re.compile(
 )
 RELAXED_TOLERANCE = 0.05
 LOOP_WORDS = 12
+# With fewer people's answers, even the one that all of them gave would not score 1.
+VQA_FEWEST_ANSWERS = 4
+ANLS_THRESHOLD = 0.5
+# A reply with more spare words than a unit and an article need is a sentence.
+SPARE_WORDS = 2
+TOLERATED_SENTENCES = 0.2
+YES_OR_NO = r"(?i)^\W*(?:answer\W+)?(yes|no)\b"
+
+_MARKS = ';/[]"{}()=+\\_-><@`,?!'
+_NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+_DIGITS = {word: str(number) for number, word in enumerate(_NUMBERS)} | {"none": "0"}
+_STEMS = {
+    "n't": "ai are ca could did does do had has have is might must need ought sha should was were wo would",
+    "'s": "he how that there what when where who why",
+    "'re": "there they what why you",
+    "'ve": "could might must not should they we what where who would you",
+    "'ll": "how it they what who why you",
+    "'d": "he how it there they where who you",
+    "'clock": "o",
+    "'am": "ma",
+    "'all": "y",
+}
+_CONTRACTIONS = {(stem + end).replace("'", ""): stem + end for end, stems in _STEMS.items() for stem in stems.split()}
 
 
 def normalised(text: str) -> str:
@@ -90,3 +116,43 @@ def caption_words(text: str) -> list[str]:
     """Near to COCO's tokenizer, which keeps "well-lit" and "2.5" whole, and parts "dog's" and "isn't" in two."""
     parted = regex.sub(r"(?:n't|'(?:s|re|ve|ll|d|m))\b", r" \g<0>", spaced(text.lower()))
     return regex.findall(rf"n't\b|'(?:s|re|ve|ll|d|m)\b|{_WORD}(?:(?:[-/]|(?<=\d)[.,:](?=\d)){_WORD})*", parted)
+
+
+@lru_cache(2**16)
+def vqa_normalised(answer: str) -> str:
+    text = given = " ".join(answer.split())
+    has_thousands = re.search(r"\d,\d", given)
+    for mark in _MARKS:
+        text = text.replace(mark, "" if has_thousands or f"{mark} " in given or f" {mark}" in given else " ")
+    words = (_DIGITS.get(word, word) for word in re.sub(r"\.(?!\d)", "", text).lower().split())
+    return " ".join(_CONTRACTIONS.get(word, word) for word in words if word not in ("a", "an", "the"))
+
+
+def vqa_accuracy(text: str, answers: Sequence[str]) -> float:
+    """Each answer is left out in turn, and three matches among the others give full marks."""
+    agree = [vqa_normalised(answer) == vqa_normalised(text) for answer in answers]
+    return sum(min(1, (sum(agree) - left_out) / 3) for left_out in agree) / len(answers)
+
+
+def anls(text: str, answers: Sequence[str]) -> float:
+    """One less the edit distance to the nearest answer, as a share of the longer text; 0 below a half."""
+    given, *accepted = (" ".join(each.lower().split()) for each in (text, *answers))
+    similarity = max(Levenshtein.normalized_similarity(given, answer) for answer in accepted)
+    return similarity if similarity >= ANLS_THRESHOLD else 0.0
+
+
+def yes_or_no(text: str) -> str | None:
+    """Which of the two words a reply starts with."""
+    return match[1].lower() if (match := re.match(YES_OR_NO, text)) else None
+
+
+def sentence_warnings(answered: Sequence[tuple[str, Sequence[str]]]) -> Iterator[str]:
+    """`answered` holds base's replies, each with its truths."""
+    sentences = sum(
+        len(text.split()) > max(len(truth.split()) for truth in truths) + SPARE_WORDS for text, truths in answered
+    )
+    if sentences > TOLERATED_SENTENCES * len(answered):
+        yield (
+            f"base answers {sentences:,} of {len(answered):,} short questions in a sentence, which does not match the "
+            "truth even if it is right; give the dataset a `template` that gets short replies"
+        )

@@ -1,13 +1,59 @@
-"""The scores of each reply, against base's and against the truth."""
+"""The scores of each reply, against base's and against the truth. A benchmark's come from its own code."""
 
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from string import ascii_uppercase
 
-from visual_depth.scoring.answers import is_degenerate, normalised, parse_option, relaxed_match
-from visual_depth.scoring.benchmark import BenchmarkScores
+import pyarrow.parquet as pq
+
+from visual_depth.data.benchmarks import benchmark_task, definition
+from visual_depth.scoring.answers import (
+    VQA_FEWEST_ANSWERS,
+    anls,
+    is_degenerate,
+    normalised,
+    parse_option,
+    relaxed_match,
+    vqa_accuracy,
+    yes_or_no,
+)
 from visual_depth.scoring.cider import Cider
-from visual_depth.scoring.short_answers import VQA_FEWEST_ANSWERS, anls, vqa_accuracy, yes_or_no
 from visual_depth.store.parquet import Row
+from visual_depth.store.schemas import ANY_VARIANT
+
+VARIANT = (*ANY_VARIANT, "repeat")
+
+
+class BenchmarkScores:
+    """A group's score stands on its first sample, so that a mean over rows is the benchmark's mean over groups."""
+
+    def __init__(self, name: str, samples: Path, shards: Iterable[Path]) -> None:
+        rows = pq.read_table(samples, columns=["sample", "image", "group", "doc"]).to_pylist()
+        self._samples = {row["sample"]: row for row in rows}
+        self._first = {row["group"]: row for row in reversed(rows) if row["group"]}
+        self._sizes = Counter(row["group"] for row in rows)
+        self._of_group = definition(name).traits.of_group
+        self._score = cache(lambda sample, text: benchmark_task(name).score(self._samples[sample]["doc"], text))
+        self._members: dict[tuple, list[float]] = defaultdict(list)
+        for shard in shards if self._first else ():  # A group may lie across two shards.
+            stored = [column for column in VARIANT if column in pq.read_schema(shard).names]
+            for row in pq.read_table(shard, columns=["sample", "text", *stored]).to_pylist():
+                self._members[self._key(row)].append(self._score(row["sample"], row["text"]))
+
+    def of(self, row: Row) -> Row:
+        group = self._samples[row["sample"]]["group"]
+        if not group:
+            return {"benchmark_score_truth": self._score(row["sample"], row["text"])}
+        first, members = self._first[group], self._members[self._key(row)]
+        stands_here = row["sample"] == first["sample"] and len(members) == self._sizes[group]
+        # Intervals resample `image`, which therefore must not tell a group's rows apart.
+        return {"image": first["image"], "benchmark_score_truth": self._of_group(members) if stands_here else None}
+
+    def _key(self, row: Row) -> tuple:
+        return self._samples[row["sample"]]["group"], *map(row.get, VARIANT)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from visual_depth.names import MATCH_METRICS, OUTPUT_METRICS
-from visual_depth.scoring.short_answers import YES_OR_NO
+from visual_depth.scoring.answers import YES_OR_NO
 from visual_depth.stats.bounds import Limits, bounded_interval, percentile_interval
 
 # Over a group of weighted rows: its weighted sum of `value`, its weight, and the most that its like could weigh.

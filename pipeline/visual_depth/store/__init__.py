@@ -1,1 +1,1 @@
-"""Stored files: schemas, atomic writes, provenance and the audit."""
+"""Stored files: schemas, atomic writes, provenance and replies."""

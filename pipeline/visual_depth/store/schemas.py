@@ -81,14 +81,7 @@ _COLUMNS = {
     "scores": {**SAMPLE, **ANY_VARIANT, **OUTPUT, **SCORES},
     "loss": {"step": INT, "epoch": INT, "loss": FLOAT},
     # From here on, the files of tables/, each named after its kind.
-    "geometry_samples": {
-        **SAMPLE,
-        "modality": TEXT,
-        "layer": INT,
-        "metric": TEXT,
-        "value": FLOAT,
-        "reason": TEXT,
-    },
+    "geometry_samples": {**SAMPLE, "modality": TEXT, "layer": INT, "metric": TEXT, "value": FLOAT, "reason": TEXT},
     "geometry": {**PAIR, "modality": TEXT, "layer": INT, **SUMMARY},
     "stabilisation": {**PAIR, "modality": TEXT, "metric": TEXT, "layer": INT},
     "truncation": _summary_of("truncation"),

@@ -20,7 +20,7 @@ from visual_depth.data.sample import Sample
 from visual_depth.files import digest_of
 from visual_depth.names import BASE
 from visual_depth.requests import Adapter, key_of
-from visual_depth.scoring.benchmark import BenchmarkScores
+from visual_depth.scoring.replies import BenchmarkScores
 from visual_depth.store import parquet, replies
 from visual_depth.store.identity import Identity, weights_fingerprint
 from visual_depth.store.parquet import Footer, Row

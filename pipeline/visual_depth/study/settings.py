@@ -12,14 +12,7 @@ from visual_depth.config.sections import Section
 from visual_depth.core.ask import Setting
 from visual_depth.errors import InputError
 from visual_depth.methods.method import Method
-from visual_depth.methods.registry import (
-    adapter_name,
-    as_entry,
-    find,
-    from_entry,
-    sources_of,
-    use_of,
-)
+from visual_depth.methods.registry import adapter_name, as_entry, find, from_entry, sources_of, use_of
 from visual_depth.methods.shortv import ranked_layers
 
 

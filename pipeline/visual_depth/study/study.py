@@ -15,18 +15,15 @@ from visual_depth.config.files import Config
 from visual_depth.config.sections import AUTO, DISTIL, resolve_cuts
 from visual_depth.core.ask import Setting
 from visual_depth.data.prompts import Wording
+from visual_depth.data.records import Survey
 from visual_depth.data.sources import local_tables, survey
-from visual_depth.data.survey import Survey
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import checkpoint_files, local_folder, read_config
 from visual_depth.families.family import Family
 from visual_depth.families.registry import check_quantization, family_of, text_config
 from visual_depth.files import atomic, cache_folder, digest_of, fingerprint, stamp
 from visual_depth.methods.method import Method, why_unsuited
-from visual_depth.methods.registry import (
-    BUILT_IN,
-    settings_of,
-)
+from visual_depth.methods.registry import BUILT_IN, settings_of
 from visual_depth.names import BASE, Split
 from visual_depth.store.identity import weights_fingerprint
 from visual_depth.study.settings import StoredSetting
@@ -112,10 +109,7 @@ class StudyDataset:
 
     @cached_property
     def fingerprints(self) -> dict[Split, str | None]:
-        return {
-            "evaluation": fingerprint(self.survey.files),
-            "training": fingerprint(self.survey.training_files),
-        }
+        return {"evaluation": fingerprint(self.survey.files), "training": fingerprint(self.survey.training_files)}
 
     def count(self, stage: str) -> int:
         """How many samples `stage` runs on."""

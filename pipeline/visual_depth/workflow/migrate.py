@@ -31,8 +31,9 @@ def made_by(provenance: Mapping[str, Any]) -> tuple[str, int]:
     rule, version = provenance["stage"], provenance["stage_version"]
     if provenance["format_version"] > 1:
         return rule, version
-    if rule == "samples" and "reading" not in provenance["settings"]:
-        return rule, 0  # The first release recorded no subsets' sizes, and misread some tables.
+    # The first release recorded no subsets' sizes, and misread some tables. Offline, both ignored a dataset's revision.
+    if rule == "samples" and ("reading" not in (draw := provenance["settings"]) or draw["entry"]["revision"]):
+        return rule, 0
     return RULES_OF_FORMAT_1.get(rule, rule), version
 
 

@@ -152,14 +152,7 @@ class _Worker:
         self.holds: tuple[str | None, int] | None = None
         self.embeds, self.jobs = False, 0
         self._connection, theirs = Pipe()
-        command = [
-            sys.executable,
-            "-P",
-            "-c",
-            f"from {__name__} import serve; serve()",
-            str(theirs.fileno()),
-            str(gpu_count),
-        ]
+        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()}, {gpu_count})"]
         with theirs:
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=ENVIRONMENT | dict(os.environ))
 
@@ -251,7 +244,6 @@ class _Service:
         return None
 
 
-def serve() -> NoReturn:
+def serve(descriptor: int, gpu_count: int) -> NoReturn:
     gc.set_threshold(100_000)  # At the default, collections during torch's imports take seconds.
-    descriptor, gpu_count = map(int, sys.argv[1:])
     _Service(Connection(descriptor)).serve(gpu_count)

@@ -27,13 +27,7 @@ class KeysValues(NamedTuple):
 
 
 def _dispatch(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *args: Any,
-    attend: Attend | None = None,
-    **kwargs: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, attend: Attend | None = None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     if attend is None:  # The model was called the usual way, and behaves the usual way.
         return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)

@@ -255,12 +255,8 @@ def _lengthened(vlm: VLM, inputs: Inputs, tokens: int) -> Inputs:
 
 def _extended(inputs: Inputs, token_ids: Sequence[int]) -> Inputs:
     text = [0] * len(token_ids)
-    more = {
-        "input_ids": token_ids,
-        "attention_mask": [1] * len(text),
-        "token_type_ids": text,
-        "mm_token_type_ids": text,
-    }
+    more = {"input_ids": token_ids, "attention_mask": [1] * len(text)}
+    more |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), text)
     return {
         name: torch.cat([tensor, tensor.new_tensor([more[name]])], 1) if name in more else tensor
         for name, tensor in inputs.items()

@@ -3,8 +3,6 @@
 Each strategy is a writer: it is sent its rows' candidates, says how they go on, and at last returns the reply.
 """
 
-from __future__ import annotations
-
 import random
 import re
 from collections import defaultdict

@@ -1,1 +1,1 @@
-"""One reader per dataset format. `tasks.sources` lists them."""
+"""One reader per dataset format. `sources` lists them."""

@@ -6,12 +6,11 @@ from pathlib import Path
 
 from visual_depth.config.entries import Dataset
 from visual_depth.data import cells
-from visual_depth.data.faults import Faults
 from visual_depth.data.image_refs import image_file
 from visual_depth.data.origins import Hub, Origin, split_tables
 from visual_depth.data.records import Listing, Part, Record, TableRow, read_part
 from visual_depth.data.rows import open_text
-from visual_depth.errors import InputError
+from visual_depth.errors import Faults, InputError
 
 # The release's archive really spells it "Flicker".
 IMAGE_FOLDERS = ("Flicker8k_Dataset", "Flickr8k_Dataset", "Images", "images")

@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 
 from visual_depth.config.entries import Dataset
-from visual_depth.data.faults import Faults
 from visual_depth.data.origins import visible_files
 from visual_depth.data.records import Listing, Part, Record
-from visual_depth.errors import InputError
+from visual_depth.errors import Faults, InputError
 
 # HEIC cannot be decoded. It is listed so that a phone's photos are reported rather than passed over.
 SUFFIXES = {

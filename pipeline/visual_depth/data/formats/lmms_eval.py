@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from visual_depth.config.entries import Dataset
-from visual_depth.data.benchmarks.definition import Definition, definition
+from visual_depth.data.benchmarks import Definition, benchmark_task, definition
 from visual_depth.data.image_refs import ImageRef
 from visual_depth.data.origins import Hub, Origin, split_tables
 from visual_depth.data.records import Listing, Part, Record, TableRow, read_part
@@ -72,8 +72,6 @@ def _record(task: Definition, row: TableRow, headers: list[str], pictures: Pictu
 
 
 def _with_prompt(name: str, record: Record) -> Record:
-    from visual_depth.data.benchmarks.task import benchmark_task
-
     task = benchmark_task(name)
     task.score(record.doc, "")  # A row that cannot be scored is found now, and not after the model has run.
     return replace(record, question=task.prompt(record.doc), answers=task.truth(record.doc))

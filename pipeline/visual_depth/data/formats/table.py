@@ -9,13 +9,11 @@ from visual_depth.config.entries import Dataset
 from visual_depth.data import tasks
 from visual_depth.data.chats import with_chats_unfolded
 from visual_depth.data.columns import Columns, columns_line, find_columns
-from visual_depth.data.faults import Faults, quoted
 from visual_depth.data.options import answer_letter, style_of
 from visual_depth.data.records import Listing, Part, Reading, Record, good_records
 from visual_depth.data.rows import open_table
-from visual_depth.data.table_images import TableImages
-from visual_depth.data.table_parser import TableParser
-from visual_depth.errors import InputError
+from visual_depth.data.table_parser import TableImages, TableParser
+from visual_depth.errors import Faults, InputError, quoted
 
 
 def read(path: Path, dataset: Dataset) -> Listing:

@@ -263,8 +263,7 @@ def frontier_shift(results: Results) -> Finding:
         .filter(pl.col("method") != "cut")
         .drop_nulls("value")
         .join(
-            scores.filter(adapted=True).select("dataset", "sample", "cut", ours="value"),
-            ["dataset", "sample", "cut"],
+            scores.filter(adapted=True).select("dataset", "sample", "cut", ours="value"), ["dataset", "sample", "cut"]
         )
         .group_by("method")
         .agg(lead=weighted_mean(pl.col("ours") - pl.col("value")))

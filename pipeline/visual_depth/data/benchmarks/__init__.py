@@ -1,1 +1,0 @@
-"""Standard benchmarks, as the lmms-eval package defines them."""
