@@ -139,11 +139,43 @@ def test_prompts_images_and_scores_are_lmms_evals(name, hub):
     random = Random(0)
     replies = {number: reply(sample.truth, random) for number, sample in found.items()}
     our_scores(dataset, replies)
+    if name == "pope":  # Its code knows only the bare words.
+        replies = {number: text.strip("().") for number, text in replies.items()}
     theirs, ours = their_scores(task, replies), our_table()
     assert 0 < ours["benchmark_score"]["mean"] < 1
     for metric, (their_name, scale) in THEIRS.get(name, {"benchmark_score": ("exact_match", 1)}).items():
         assert ours[metric]["mean"] * scale == pytest.approx(theirs[their_name])
         assert ours[metric]["low"] < ours[metric]["high"]
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "metrics"),
+    [
+        ("pope", "{}.", ("benchmark_score", "precision", "recall", "f1")),
+        ("pope", "{}, as far as I can see", ("benchmark_score", "f1")),
+        ("gqa", "<think>Let me look.</think>\n\n{}", ("benchmark_score",)),
+        ("mme", "<think>Yes or no?</think>\n\n{}", ("benchmark_score",)),
+        ("mmbench_en_dev", "<think>ASSISTANT: A?</think>{} ASSISTANT: A B C", ("benchmark_score",)),
+    ],
+)
+def test_a_right_answer_is_right_whatever_is_around_it(name, written, metrics):
+    our_scores(local(name), {sample.id: written.format(sample.truth[0].title()) for sample in samples(local(name))})
+    assert [our_table()[metric]["mean"] for metric in metrics] == [1] * len(metrics)
+
+
+def test_a_reply_ends_at_the_tasks_stop():
+    dataset = local("textvqa_val")
+    bare, going_on = (
+        our_scores(dataset, {each.id: each.truth[0] + rest for each in samples(dataset)})["benchmark_score_truth"].sum()
+        for rest in ("", " ASSISTANT: more")
+    )
+    assert going_on == bare > 0
+
+
+def test_a_truth_inside_an_unfinished_thought_is_no_answer():
+    dataset = local("ocrbench")
+    scores = our_scores(dataset, {sample.id: f"<think>It may be {sample.truth[0]}" for sample in samples(dataset)})
+    assert set(scores.select("benchmark_score_truth", "unparsed_rate").rows()) == {(0, 1)}
 
 
 @pytest.mark.parametrize(("name", "groups"), [("mme", 12), ("mmbench_en_dev", 9)])

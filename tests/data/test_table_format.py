@@ -123,14 +123,13 @@ def test_every_bad_row_is_reported_with_its_cause():
         4: "'gone.png' is missing",
         5: "neither a letter from A to B",
         6: "could mean option A or B",
-        8: "the id '1' is already",
         9: "6 cells under 5 columns",
         10: "2 to 26 options, not 1",
         11: "option B is empty",
         12: "neither a letter",
         13: "quotes do not pair up",
     }
-    assert message[0] == "dataset 'mine': 9 problems:"
+    assert message[0] == "dataset 'mine': 8 problems:"
     for line, (row, cause) in zip(message[1:], causes.items(), strict=True):
         assert f"t.csv, row {row}: " in line
         assert cause in line

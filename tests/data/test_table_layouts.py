@@ -222,6 +222,32 @@ def test_numbers_are_read_rightly_or_refused(rows, as_indexes):
         assert "ambiguous" in str(error)
 
 
+@pytest.mark.parametrize(
+    "label", ["\uff08{}\uff09 ", "{}\u3001", "{}\uff0e", "{}\uff1a", "\u3010{}\u3011", "[{}] ", "({}). "]
+)
+@pytest.mark.parametrize("letters", ["AB", "\uff21\uff22"])
+def test_an_option_has_one_letter_however_the_file_writes_its_own(label, letters):
+    choices = [label.format(letter) + text for letter, text in zip(letters, "黑白", strict=True)]
+    (sample,) = samples(document([ASKED | {"choices": choices, "answer": label.format(letters[1])}]))
+    assert (sample.choices, sample.truth) == (("黑", "白"), ("B",))
+
+
+@pytest.mark.parametrize(
+    ("question", "answers", "expected"),
+    [
+        ("Is it ripe?", [1, 0], [("yes", "1"), ("no", "0")]),
+        ("Reif?", [True, False], [("yes", "True"), ("no", "False")]),
+        ("Is it ripe?", [0], [("no", "0")]),
+        ("How many plums?", [1, 0], [("1",), ("0",)]),
+        ("Is it ripe? Say 1 or 0.", [1, 0], [("1",), ("0",)]),
+        ("Plums?", [1, 0, 2], [("1",), ("0",), ("2",)]),
+        ("Plums?", [1], [("1",)]),
+    ],
+)
+def test_truths_that_stand_for_yes_and_no_accept_those_words(question, answers, expected):
+    assert truths(document([ASKED | {"question": question, "answer": answer} for answer in answers])) == expected
+
+
 def test_gaps_nan_numbered_options_and_open_rows():
     rows = ["x.png,Gap?,,dog,hen,C", "x.png,Two?,cat,dog,nan,dog", "x.png,How many?,nan,nan,nan,12"]
     dataset = table("\n".join(["image,question,option1,option2,option3,answer", *rows]))

@@ -108,7 +108,7 @@ def test_text_scores_have_their_known_values():
 
 
 def test_agreeing_with_a_wrong_base_is_not_being_right():
-    row = score("Seven.", "seven", "short", truth=["7"])
+    row = score("Seven.", "seven", "short", truth=["8"])
     assert (row["exact_match"], row["exact_match_truth"]) == (1, 0)
 
 

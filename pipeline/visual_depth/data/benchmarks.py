@@ -32,12 +32,14 @@ class Traits:
     of_group: Callable[[list[float]], float] = min
     images: tuple[str, str, str] | None = None
     """Where the pictures are kept apart: their config, its key, and the questions' column for that key."""
+    yes_or_no: bool = False
+    """Its code knows only the bare words, though "Yes." and "No, there is none" answer it too."""
 
 
 _CIRCULAR = Traits(group=lambda doc: str(int(doc["index"]) % 1_000_000))
 CHECKED = {
     "gqa": Traits(images=("testdev_balanced_images", "id", "imageId")),
-    "pope": Traits(subset="category"),
+    "pope": Traits(subset="category", yes_or_no=True),
     "mme": Traits(
         subset="category",
         group=lambda doc: f"{doc['category']}/{doc['question_id']}",
@@ -71,6 +73,10 @@ class Definition:
     @property
     def max_new_tokens(self) -> int:
         return (self.config.get("generation_kwargs") or {}).get("max_new_tokens", UNSET_LENGTH)
+
+    @property
+    def until(self) -> str | list[str] | None:
+        return (self.config.get("generation_kwargs") or {}).get("until")
 
 
 class _Loader(yaml.SafeLoader):

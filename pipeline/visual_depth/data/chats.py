@@ -1,58 +1,104 @@
 """Rows that hold a chat, as LLaVA, ShareGPT and OpenAI write them, as rows with a question and an answer."""
 
-from dataclasses import replace
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from visual_depth.data import cells
-from visual_depth.data.rows import Row, Rows, Table
+from visual_depth.data.prompts import marked_images
+from visual_depth.data.rows import IMAGE_COLUMNS, Row
 from visual_depth.errors import InputError
 
 CHAT_COLUMNS = ("conversations", "conversation", "messages")
 ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "model": "assistant"}
 ROLES |= {"system": "system", "developer": "system"}
-# No header is read as these, since a header's spaces become underscores.
-SYSTEM, EXCHANGES = "chat system", "chat exchanges"
+# No header is read as these, since a header's spaces become underscores. SHOWN ends a slice of the row's images.
+ADDED = SYSTEM, EXCHANGES, SHOWN = "chat system", "chat exchanges", "chat images"
+MARK = "<|image|>"
+QWEN_IMAGE = re.compile(r"(?:Picture \d+: ?)?<img>([^<>]+)</img>")
+TEXT_PARTS, IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
 
 
-def with_chats_unfolded(table: Table) -> Table:
-    def rows() -> Rows:
-        for number, row in table.rows():
-            try:
-                yield number, _unfolded(row) if isinstance(row, dict) else row
-            except InputError as error:
-                yield number, error
-
-    return replace(table, rows=rows)
-
-
-def _unfolded(row: Row) -> Row:
-    """Only the first exchange, since a later question may lean on what was said before it."""
+def unfolded(row: Row, questions: Sequence[str], answers: Sequence[str]) -> Row:
+    """`questions` and `answers` are the headers that may have those roles."""
     column = next((name for name in CHAT_COLUMNS if row.get(name)), None)
-    if not column or row.keys() & {"question", "query", "caption", "captions"}:
-        return row
-    turns = cells.items(row[column])
-    if not turns or not all(isinstance(turn, dict) for turn in turns):
-        return row
-    roles = [_role(turn) for turn in turns]
-    if "user" not in roles:
-        raise InputError(f"`{column}` has no turn of the user's")
+    if column and not row.keys() & {"question", "query", "caption", "captions"}:
+        turns = cells.items(row[column])
+        if turns and all(isinstance(turn, dict) for turn in turns):
+            return _first_exchange(row, column, turns)
+    if isinstance(reward := row.get("reward_model"), dict):  # as verl keeps the truth
+        row = {"ground_truth": reward.get("ground_truth")} | row
+    row = row | {name: _content(turns)[0] for name in answers if (turns := _turns(row.get(name)))}
+    if column := next((name for name in questions if row.get(name)), None):
+        history, turns = _history(row.get("history")), _turns(row[column])
+        if turns or history is not None or (QWEN_IMAGE.search(str(row[column])) and not _names_images(row)):
+            turns = (history or []) + (turns or [{"role": "user", "content": row[column]}])
+            rest = {name: cell for name, cell in row.items() if name != "history" or history is None}
+            return _last_question(rest, column, turns, answered=bool(cells.first_filled(row, *answers)))
+    return row
+
+
+def _first_exchange(row: Row, column: str, turns: list[Row]) -> Row:
+    """Of a whole chat, since a later question may lean on what was said before it."""
+    roles = _roles(column, turns)
     start = roles.index("user")
     end = roles.index("assistant", start) if "assistant" in roles[start:] else len(turns)
-    question, images = _content([turns[index] for index in range(start, end) if roles[index] == "user"])
-    system, _ = _content([turn for turn, role in zip(turns, roles, strict=True) if role == "system"])
-    unfolded = {name: cell for name, cell in row.items() if name not in (column, "system")}
-    unfolded |= {"question": question, SYSTEM: system or cells.text(row.get("system"))}
-    unfolded[EXCHANGES] = 1 + roles[end:].count("user")
+    question, images = _content(_of("user", turns[start:end]), tags=not _names_images(row))
+    found = _with_chat(row, turns, images) | {"question": question, EXCHANGES: 1 + roles[end:].count("user")}
+    del found[column]
     if end < len(turns):
-        unfolded["answer"] = [_content([turns[end]])[0]]
-    if images:
-        unfolded.pop("images", None)
-        unfolded["image"] = images
-    elif shown := row.get("images"):
-        # The images of later turns follow those of the first.
-        first = question.count("<image>") if unfolded[EXCHANGES] > 1 else 0
-        unfolded["images"] = cells.items(shown)[: first or None]
-    return unfolded
+        found["answer"] = [_content([turns[end]])[0]]
+    if not images and (later := _of("user", turns[end:])):  # Their images follow those of the first turn.
+        found[SHOWN] = marked_images(question) or -marked_images(_content(later)[0]) or None
+    return found
+
+
+def _last_question(row: Row, column: str, turns: list[Row], answered: bool) -> Row:
+    """A row's truth and options belong to its last question, so the turns before that are quoted in front of it."""
+    roles = _roles(column, turns)
+    end = len(roles) - roles[::-1].index("user")
+    said = [(_role(turn), *_content([turn], tags=not _names_images(row))) for turn in turns[:end]]
+    quoted = "assistant" in roles[:end]
+    question = "\n".join(f"{role.title()}: " * quoted + text for role, text, _ in said if role != "system")
+    found = _with_chat(row, turns, [image for *_, images in said for image in images])
+    if not answered and (replies := _of("assistant", turns[end:])):
+        found["answer"] = [_content(replies[:1])[0]]
+    return found | {column: question, EXCHANGES: 1}
+
+
+def _with_chat(row: Row, turns: list[Row], images: list[Any]) -> Row:
+    """With the chat's system prompt and its images in place of the row's."""
+    rest = {name: cell for name, cell in row.items() if name != "system" and not (images and name == "images")}
+    system = _content(_of("system", turns))[0] or cells.text(row.get("system"))
+    return rest | {SYSTEM: system} | ({"image": images} if images else {})
+
+
+def _names_images(row: Row) -> bool:
+    return any(cell and re.fullmatch(IMAGE_COLUMNS, name) for name, cell in row.items())
+
+
+def _turns(cell: Any) -> list[Row]:
+    turns = cells.items(cell)
+    return turns if all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns) else []
+
+
+def _history(cell: Any) -> list[Row] | None:
+    """Earlier turns, or pairs of a question and its reply as ms-swift writes them. None for any other history."""
+    pairs = cells.items(cell)
+    if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        said = (zip(("user", "assistant"), pair, strict=True) for pair in pairs)
+        return [{"role": role, "content": text} for exchange in said for role, text in exchange]
+    return _turns(cell) or None
+
+
+def _roles(column: str, turns: list[Row]) -> list[str]:
+    if "user" not in (roles := [_role(turn) for turn in turns]):
+        raise InputError(f"`{column}` has no turn of the user's")
+    return roles
+
+
+def _of(role: str, turns: list[Row]) -> list[Row]:
+    return [turn for turn in turns if _role(turn) == role]
 
 
 def _role(turn: Row) -> str:
@@ -62,18 +108,37 @@ def _role(turn: Row) -> str:
     return ROLES[name.lower()]
 
 
-def _content(turns: list[Row]) -> tuple[str, list[Any]]:
-    """The text of these turns, and the images that they hold or name."""
+def _content(turns: list[Row], tags: bool = False) -> tuple[str, list[Any]]:
+    """The text of these turns, marked where each image stands, and the images that they hold or name."""
     texts, images = [], []
-    for turn in turns:
-        content = cells.first_filled(turn, "content", "value")
-        for part in content if isinstance(content, list) else [content]:
-            if not isinstance(part, dict):
-                texts.append(cells.text(part))
-            elif image := cells.first_filled(part, "image_url", "image", "url", "path"):
-                images.append(image.get("url", image) if isinstance(image, dict) else image)
-            elif part.get("type") in (None, "text", "input_text", "output_text", "image"):
-                texts.append(cells.text(part.get("text")))
-            else:
-                raise InputError(f"a turn holds a part of type {part['type']!r}; only text and images are read")
+    for text, image in (_part(part) for turn in turns for part in _parts(turn)):
+        images += ([image] if image else []) + (QWEN_IMAGE.findall(text) if tags else [])
+        texts += [MARK] * (image is not None) + [QWEN_IMAGE.sub(MARK, text) if tags else text]
+    if any(marked_images(text.replace(MARK, "")) for text in texts):  # The text itself says where they stand.
+        texts = [text for text in texts if text != MARK]
     return "\n".join(filter(None, texts)), images
+
+
+def _parts(turn: Row) -> list[Any]:
+    keys = ("content", "value", "text", "parts")
+    if not turn.keys() & keys:
+        raise InputError(f"a turn has only {', '.join(turn)}; put what it says under `content`")
+    content = cells.first_filled(turn, *keys)
+    return content if isinstance(content, list) else [content]
+
+
+def _part(part: Any) -> tuple[str, Any]:
+    """Its text and its image, which is None if it has none, and empty if the row lists it."""
+    if not isinstance(part, dict):
+        return cells.text(part), None
+    kind, image = part.get("type"), cells.first_filled(part, "image_url", "image", "url", "path")
+    if kind not in (None, *TEXT_PARTS, *IMAGE_PARTS):
+        raise InputError(f"a turn holds a part of type {kind!r}; only text and images are read")
+    if kind in IMAGE_PARTS:
+        source = part.get("source")  # as Anthropic's API takes an image
+        held = cells.first_filled(source, "data", "url") if isinstance(source, dict) else source
+        image = image or part.get("value") or held or ""
+    elif not image and not part.keys() & {"text", "value", "content"}:
+        raise InputError(f"a turn holds a part with only {', '.join(part)}; give it a `text` or an `image`")
+    text = part.get("text") if kind in IMAGE_PARTS else cells.first_filled(part, "text", "value", "content")
+    return cells.text(text), image.get("url", image) if isinstance(image, dict) else image

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from itertools import islice, takewhile
+from itertools import chain, takewhile
 from string import ascii_lowercase
 
 from visual_depth.config.entries import Dataset
+from visual_depth.data.chats import ADDED, EXCHANGES
 from visual_depth.data.rows import IMAGE_COLUMNS, Table, column_name
 from visual_depth.errors import InputError, nearest
 from visual_depth.names import Role
@@ -28,6 +29,8 @@ OTHER_QUESTIONS = ("question_text", "questions", "prompt", "instruction", "probl
 OTHER_ANSWERS = ("correct_answer", "right_answer", "correct_option", "ground_truth", "groundtruth", "gt_answer", "gt")
 # Beside a `question`, these are as often some model's replies as the truth.
 REPLIES = ("output", "response", "completion", "target")
+# These may be the truth, a worked solution, or a model's reply.
+DOUBTFUL_ANSWERS = (*REPLIES, "responses", "reply", "solution", "chosen")
 OTHER_CAPTIONS = r"caption_?\d+|sentences"
 NUMBERED_IMAGE = re.compile(r"image(?:s|_?(\d+))?")
 
@@ -56,10 +59,7 @@ class Columns:
 
 
 def find_columns(table: Table, dataset: Dataset) -> Columns:
-    # A JSON row may leave out the keys that it does not use.
-    rows = (row for _, row in table.rows() if isinstance(row, dict))
-    first = islice(rows, None if "json" in table.name.lower().rpartition(".")[2] else 1)
-    headers = [name for name in dict.fromkeys(name for row in first for name in row) if name]
+    headers = _headers(table)
     stated = {role: _stated(table, role, names or (), headers) for role, names in dataset.columns.items() if headers}
     free = [name for name in headers if not any(name in names for names in stated.values())]
     roles = {"image": image_columns(free), **{role: _present(names, free) for role, names in HEADERS.items()}} | stated
@@ -72,7 +72,7 @@ def find_columns(table: Table, dataset: Dataset) -> Columns:
 
     if roles["question"] or not roles["caption"] or _present(OTHER_QUESTIONS, free):
         fall_back("answer", _present(OTHER_ANSWERS, free)[:1])
-    if not _present(HEADERS["question"], free) and not roles["caption"]:
+    if "question" not in free and not roles["caption"]:
         fall_back("answer", _present(REPLIES, free)[:1] if roles["question"] or _present(OTHER_QUESTIONS, free) else ())
     # Beside a caption and a class `label`, a `prompt` is likelier what the picture was made from.
     if set(roles["answer"]) - {"label"} or not roles["caption"]:
@@ -91,6 +91,14 @@ def find_columns(table: Table, dataset: Dataset) -> Columns:
     return columns
 
 
+def possible_headers(role: Role, dataset: Dataset) -> tuple[str, ...]:
+    """Those that the role could have, before the table's own are known."""
+    if role in dataset.columns:
+        return tuple(map(column_name, dataset.columns[role] or ()))
+    others = {"question": OTHER_QUESTIONS, "answer": OTHER_ANSWERS + DOUBTFUL_ANSWERS}
+    return HEADERS.get(role, ()) + others.get(role, ())
+
+
 def image_columns(names: Iterable[str]) -> tuple[str, ...]:
     """`image` and `image_1`, `image_2`, ...; a column such as `path` counts only in their absence."""
     numbers = {name: match[1] for name in names if (match := NUMBERED_IMAGE.fullmatch(name))}
@@ -103,6 +111,14 @@ def columns_line(roles: Mapping[str, str | None]) -> str:
     plain = {role: re.fullmatch(r"[^\W\d]\w{3,}", name or "") for role, name in roles.items()}
     pairs = (f"{role}: {name if plain[role] else json.dumps(name, ensure_ascii=False)}" for role, name in roles.items())
     return f"columns: {{{', '.join(pairs)}}}"
+
+
+def _headers(table: Table) -> list[str]:
+    """A JSON row may leave out the keys that it does not use, and a chat its image or its reply."""
+    rows = (row for _, row in table.rows() if isinstance(row, dict))
+    first = next(rows, {})
+    ragged = EXCHANGES in first or "json" in table.name.lower().rpartition(".")[2]
+    return list(dict.fromkeys(name for row in chain([first], rows if ragged else ()) for name in row if name))
 
 
 def _present(names: Iterable[str], headers: Sequence[str]) -> tuple[str, ...]:
@@ -140,9 +156,12 @@ def _option_columns(headers: list[str]) -> tuple[tuple[str, ...], ...]:
 
 def _check(table: str, columns: Columns, dataset: Dataset) -> None:
     if not columns["image"] and "{" not in (dataset.images or ""):
-        meant = nearest("image", columns.headers)
+        taken = {*ADDED, *(name for names in columns.used.values() for name in names)}
+        if not (free := [name for name in columns.headers if name not in taken]):
+            raise InputError(f"{table} names no images; add a column `image` with the path of each row's image")
+        meant = nearest("image", free)
         raise InputError(
-            f"{table} has no `image` column; the nearest is '{meant}', of {', '.join(columns.headers)}. "
+            f"{table} has no `image` column; the nearest is '{meant}', of {', '.join(free)}. "
             f"Name the right one in the config, as `{columns_line({'image': meant})}`"
         )
     # Other columns are ignored, so a misspelt one would quietly change the task or lose the truth.
@@ -155,3 +174,9 @@ def _check(table: str, columns: Columns, dataset: Dataset) -> None:
                 f"{table}: the column '{close[0]}' looks like a misspelling of `{role}`. If it is, add "
                 f"`{columns_line({role: close[0]})}` to the config, and otherwise `{columns_line({role: None})}`"
             )
+    unanswered = "question" in used and "answer" not in used and "answer" not in dataset.columns
+    if unanswered and dataset.task != "caption" and (doubtful := _present(DOUBTFUL_ANSWERS, unused)):
+        raise InputError(
+            f"{table}: the column '{doubtful[0]}' could be the truth or a model's reply. If it is the truth, add "
+            f"`{columns_line({'answer': doubtful[0]})}` to the config, and otherwise `{columns_line({'answer': None})}`"
+        )

@@ -90,11 +90,11 @@ def image_reader(images: Iterable[ImageRef]) -> Iterator[Callable[[ImageRef], by
 def _embedded_in(table: Table, columns: dict[int, set[str]]) -> Iterator[bytes]:
     last = max(columns)
     for number, row in table.rows():
+        if number > last:  # Several rows may have one number.
+            return
         if isinstance(row, dict):
             for column in columns.get(number, ()):
-                yield from (image for image in cells.images(row[column]) if isinstance(image, bytes))
-        if number == last:
-            return
+                yield from (image for image in cells.images(row.get(column)) if isinstance(image, bytes))
 
 
 class ImageSet:

@@ -1,6 +1,7 @@
 """The options of a multiple-choice question, and which of them an answer names."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from string import ascii_uppercase as LETTERS
 from typing import get_args
@@ -8,8 +9,14 @@ from typing import get_args
 from visual_depth.errors import InputError, quoted
 from visual_depth.names import AnswerStyle
 
-LETTERED = re.compile(r"\(?([A-Za-z])(?:[).:]\s*(.*))?", re.DOTALL)
+# Also with the full-width letters and marks of Chinese and Japanese.
+LETTERED = re.compile(
+    r"[(\[\uff08\u3010]?([A-Za-z\uff21-\uff3a])(?:(?:[)\]\uff09\u3011](?:[.:](?!\S))?"
+    r"|[.:\uff0e\uff1a\u3001\u3002])\s*(.*))?",
+    re.DOTALL,
+)
 INDEX = re.compile(r"(\d{1,2})(?:\.0)?", re.ASCII)
+YES_AND_NO = {"yes": ("1", "1.0", "true"), "no": ("0", "0.0", "false")}
 
 
 def checked_options(options: Sequence[str], *, gaps: bool = False) -> tuple[str, ...]:
@@ -29,7 +36,7 @@ def without_letters(options: Sequence[str]) -> list[str]:
     bare = [
         match[2]
         for letter, match in zip(LETTERS, matches, strict=False)
-        if match and match[2] and match[1].upper() == letter
+        if match and match[2] and _letter(match) == letter
     ]
     return bare if len(bare) == len(options) else list(options)
 
@@ -42,7 +49,7 @@ def named_options(answer: str, options: Sequence[str], style: AnswerStyle) -> tu
     if style == "letters":
         match = LETTERED.fullmatch(answer)
         fitting = _having_text(match[2], options) if match and match[2] else shown
-        return tuple(letter for letter in fitting if match and letter == match[1].upper())
+        return tuple(letter for letter in fitting if match and letter == _letter(match))
     match = INDEX.fullmatch(answer)
     return tuple(letter for letter in shown if match and LETTERS.index(letter) + int(style[-1]) == int(match[1]))
 
@@ -90,6 +97,10 @@ def style_of(answered: Iterable[tuple[str, Sequence[str]]], *, numbered: bool) -
                     "add the right line to the config"
                 )
     return fitting[0]
+
+
+def _letter(lettered: re.Match[str]) -> str:
+    return unicodedata.normalize("NFKC", lettered[1]).upper()
 
 
 def _having_text(text: str, options: Sequence[str]) -> list[str]:

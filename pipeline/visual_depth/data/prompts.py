@@ -3,9 +3,11 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, Self
 
 from visual_depth.data.sample import Sample
+from visual_depth.errors import InputError
 from visual_depth.names import SECTIONS, Form
 from visual_depth.requests import Greedy, Letter, Strategy, Turn
 
@@ -96,21 +98,46 @@ def written_form(task: str, sample: Sample | None = None) -> Form:
     return (forms_of(sample, task) if sample else FORMS[task])[-1]
 
 
-_MARK = r"<\|?image(?:[ _]?(\d+))?\|?>"
-_AT_AN_END = re.compile(rf"\A(?:{_MARK}\s*)+|(?:{_MARK}\s*){{1,64}}\Z")
-_ANYWHERE = re.compile(rf"{_MARK}([ \n]?)")
+_MARK = re.compile(r"<\|?image(?:[ _]?(\d{1,3}))?\|?>")
+_RUN_OF_MARKS = re.compile(rf"(?P<marks>{_MARK.pattern}(?:\s*{_MARK.pattern})*)(?P<space>[ \n]?)")
+_NEEDS_A_NOUN = re.compile(r"\b(?:in|of|on|at|from|to|with|about|as|than|between|does|describe) \Z", re.IGNORECASE)
+
+
+def marked_images(text: str) -> int:
+    """How many images it takes to give each mark its own. Some files number them from 0."""
+    marks = _MARK.findall(text)
+    numbers = [int(mark) for mark in marks if mark]
+    return max(marks.count(""), max(numbers, default=0) + (0 in numbers))
+
+
+def with_marks_numbered(texts: list[str], images: int) -> list[str]:
+    """Bare marks stand for the images in order, through all of a sample's texts. A lone one stands for them all."""
+    bare = sum(_MARK.findall(text).count("") for text in texts)
+    if not images or bare < 2:
+        return texts
+    if bare != images:
+        raise InputError(
+            f"its text has {bare} marks <image> for {images} image{'s' * (images > 1)}; "
+            "give each mark an image, or number the marks, as in <image 1>"
+        )
+    numbers = count(1)
+    return [_MARK.sub(lambda mark: mark[0] if mark[1] else f"<image {next(numbers)}>", text) for text in texts]
 
 
 def without_placeholders(text: str, images: int) -> str:
-    """The model sees the images before the text. Where a sentence needs a numbered one, it reads "image 2"."""
-    if not images or "<" not in text:
+    """The model sees the images before the text. Marks that say no more than that go; the others read "image 2"."""
+    if not images or not _MARK.search(text):
         return text
-    if images == 1:
-        text = _AT_AN_END.sub("", text)
-    return _ANYWHERE.sub(lambda mark: f"image {mark[1]}{mark[2]}" if mark[1] else _gap(mark), text).strip()
+    if _MARK.findall(text).count("") == images:
+        (text,) = with_marks_numbered([text], images)
+    return _RUN_OF_MARKS.sub(lambda run: _in_words(run, images), text).strip()
 
 
-def _gap(mark: re.Match[str]) -> str:
-    """Keeps the words on either side apart, by one space or line break."""
-    before = mark.string[mark.start() - 1 : mark.start()]
-    return "" if before.isspace() else mark[2] or " "
+def _in_words(run: re.Match[str], images: int) -> str:
+    numbers, before, after = _MARK.findall(run["marks"]), run.string[: run.start()], run.string[run.end() :]
+    in_order = numbers in ([str(first + n) for n in range(images)] for first in (0, 1))
+    only_places = not any(numbers) or (in_order and (images > 1 or not before or not after))
+    if only_places and not _NEEDS_A_NOUN.search(before[-20:]):
+        return "" if before[-1:].isspace() else run["space"] or " "
+    words = ", ".join(f"image {number}" if number else "the image" + "s" * (images > 1) for number in numbers)
+    return " " * before[-1:].isalnum() + words + (run["space"] or " " * after[:1].isalnum())

@@ -10,8 +10,7 @@ from visual_depth.data import cells, chats
 from visual_depth.data.columns import Columns, image_columns
 from visual_depth.data.image_refs import ImageRef, find_file, image_file
 from visual_depth.data.options import checked_options, without_letters
-from visual_depth.data.origins import local_path
-from visual_depth.data.prompts import without_placeholders
+from visual_depth.data.prompts import with_marks_numbered, without_placeholders
 from visual_depth.data.records import Record, TableRow
 from visual_depth.data.rows import Table, column_name
 from visual_depth.errors import InputError, nearest
@@ -94,11 +93,12 @@ class TableParser:
         self.used = {role: list(names) for role, names in columns.used.items()} | (
             {"image": images.fields} if images.fields else {}
         )
-        known = {chats.SYSTEM, chats.EXCHANGES, *(name for names in self.used.values() for name in names)}
+        known = {*chats.ADDED, *(name for names in self.used.values() for name in names)}
         self.ignored = [name for name in columns.headers if name not in known]
         self.ignored_texts: dict[str, str] = {}
         """The ignored columns that hold words, each with an example."""
         self.further_captions: dict[str, list[str]] = {}
+        self._ids: dict[str, int] = {}
         self._columns = columns
         self._images = images
         self._captioned: dict[tuple, str] | None = {} if captions_may_repeat else None
@@ -108,31 +108,45 @@ class TableParser:
         if all(cell is None or cell == "" for cell in row.cells.values()):
             return None
         self._note_the_rest(row)
-        images = self._images.of(row)
+        images = self._images.of(row)[: row.cells.get(chats.SHOWN)]
         if (hint := self._text(row, "hint")) == NAN:
             hint = ""
             self.notes["the hint `nan` is read as empty"] += 1
-        question = "\n".join(
-            filter(None, (self._plain(text, len(images)) for text in (hint, self._text(row, "question"))))
-        )
+        answers, captions = self._texts(row, "answer"), self._texts(row, "caption")
+        texts = [hint, self._text(row, "question"), *self._choices(row, answers)]
+        if not images and chats.MARK in texts[1]:
+            raise InputError("its chat has a place for an image, but the row names none; list them as `images`")
+        hint, asked, *options = with_marks_numbered(texts, len(images))
+        question = "\n".join(filter(None, (without_placeholders(text, len(images)) for text in (hint, asked))))
         if not images and not question:
             raise InputError("it has neither an image nor a question")
-        answers, captions = self._texts(row, "answer"), self._texts(row, "caption")
-        choices = self._choices(row, answers, len(images))
+        # An option that is nothing but a mark must still name its image.
+        several = max(len(images), 2) if images else 0
+        choices = tuple(without_placeholders(option, several) or option for option in options)
         if choices and len(answers) > 1:
             raise InputError(f"a question with options takes one answer, not {len(answers)}")
-        name, subset = self._text(row, "id") or f"row-{row.position}", self._text(row, "subset")
-        training = self._is_training(row)
+        subset, training = self._text(row, "subset"), self._is_training(row)
 
         if self._captioned is not None and not question and not choices and (captions or answers):
             if first := self._captioned.get(key := (images, training, subset)):
                 self.further_captions.setdefault(first, []).extend(captions or answers)
                 self.notes["a caption joins those of an earlier row on its image"] += 1
                 return None
-            self._captioned[key] = name
+            name = self._captioned[key] = self._new_id(row)
+        else:
+            name = self._new_id(row)
         if training:
             self.training_ids.add(name)
         return Record(name, row.where, images, question, choices, answers, captions, subset)
+
+    def _new_id(self, row: TableRow) -> str:
+        """Many files name a row after its image, so an id that comes again is counted: 7, 7#2, 7#3."""
+        name = given = self._text(row, "id") or f"row-{row.position}"
+        while name in self._ids:
+            self._ids[given] += 1
+            name = f"{given}#{self._ids[given]}"
+        self._ids[name] = 1
+        return name
 
     def _note_the_rest(self, row: TableRow) -> None:
         for name in self.ignored:
@@ -159,18 +173,13 @@ class TableParser:
             return tuple(text for name in self._columns[role] for text in cells.texts(row.cells.get(name)))
         return cells.texts(cells.first_filled(row.cells, *self._columns[role]))
 
-    def _plain(self, text: str, images: int) -> str:
-        if (plain := without_placeholders(text, images)) != text:
-            self.notes["a mark such as <image> is taken out of the text"] += 1
-        return plain
-
     def _is_training(self, row: TableRow) -> bool:
         split = self._text(row, "split").lower()
         if (training := bool(TRAINING_SPLIT.fullmatch(split))) and split not in ("train", "training"):
             self.notes[f"the split {split!r} is for training"] += 1
         return training
 
-    def _choices(self, row: TableRow, answers: tuple[str, ...], images: int) -> tuple[str, ...]:
+    def _choices(self, row: TableRow, answers: tuple[str, ...]) -> tuple[str, ...]:
         cell, gaps = cells.first_filled(row.cells, *self._columns["choices"]), True
         if isinstance(cell, dict):  # {"A": "cat", "B": "dog"}
             cell = [cell[letter] for letter in sorted(cell)]
@@ -187,6 +196,4 @@ class TableParser:
             options.pop()
         if sum(map(bool, options)) < filled:
             self.notes["a last option `nan` is read as empty"] += 1
-        # An option that is nothing but a mark must still name its image.
-        options = [self._plain(option, images and max(images, 2)) or option for option in without_letters(options)]
-        return checked_options(options, gaps=gaps) if options else ()
+        return checked_options(without_letters(options), gaps=gaps) if options else ()

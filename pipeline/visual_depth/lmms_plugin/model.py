@@ -15,9 +15,7 @@ from visual_depth.data.prompts import without_placeholders
 from visual_depth.errors import InputError
 from visual_depth.export.exported import load_cut
 from visual_depth.requests import Beams, Greedy, Sampling, Turn
-
-# lmms-eval gives this stop to every task that names none, and its own models pass over it.
-DEFAULT_STOP = "\n\n"
+from visual_depth.scoring.answers import stopped
 
 
 class Exported(lmms):
@@ -37,7 +35,9 @@ class Exported(lmms):
         for start in tqdm(range(0, len(requests), self.batch_size), desc="Model Responding"):
             batch = [request.args for request in requests[start : start + self.batch_size]]
             texts = self._replies([self._asked(*each) for each in batch])
-            replies += [_stopped(text, options) for text, (_, options, *_) in zip(texts, batch, strict=True)]
+            replies += [
+                stopped(text, options.get("until")) for text, (_, options, *_) in zip(texts, batch, strict=True)
+            ]
         return replies
 
     def _replies(self, asked: list[tuple[Turn, Greedy]]) -> list[str]:
@@ -77,11 +77,3 @@ def _strategy(options: Mapping[str, Any], seed: str) -> Greedy:
     if temperature and options.get("do_sample", True):
         return Sampling(length, seed, temperature, options.get("top_k") or None, options.get("top_p") or 1.0)
     return Beams(length, width) if (width := options.get("num_beams") or 1) > 1 else Greedy(length)
-
-
-def _stopped(text: str, options: Mapping[str, Any]) -> str:
-    stops = options.get("until") or []
-    for stop in [stops] if isinstance(stops, str) else stops:
-        if stop and stop != DEFAULT_STOP:
-            text = text.partition(stop)[0]
-    return text

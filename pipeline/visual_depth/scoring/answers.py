@@ -1,67 +1,82 @@
-"""Reading what a model wrote, and the scores that VQAv2, DocVQA and POPE made standard for short answers."""
+"""Reading what a model wrote."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from string import ascii_uppercase
 
 import regex
-from rapidfuzz.distance import Levenshtein
 
 TAG = re.compile(r"</?\s*[A-Za-z][\w ]*>")
-_LEAD_IN = r"(?i:(?:the )?(?:correct |right )?(?:answer|option)(?: is)?\s*:?\s*)?"
-# A letter counts only in brackets, before punctuation or alone: "A dog" and "Based on" name no option.
+# Full-width letters and marks, as Chinese and Japanese write them, and their ASCII.
+_NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans("。、【】", ".,[]")
+_LEAD_IN = r"(?i:(?:the )?(?:correct |right )?(?:answer|option)(?: is)?\s*:?\s*|选项|選項)?"
+# A letter counts only in brackets, before punctuation or alone: "A dog", "Based on" and "e.g." name no option.
 _OPTION = re.compile(
-    rf"[\s*]*{_LEAD_IN}[\s*]*(?:[(\[]([A-Z])[)\]][.:]?|([A-Z])\**(?:[.:),]|\s*\n|\s*$))(.*)", re.DOTALL
+    rf"[\s*]*{_LEAD_IN}[\s*]*"
+    r"(?:[(\[]([A-Za-z])[)\]][.:]?|([A-Z]|[a-z](?!\.[a-z]|,))\**(?:[.:),]|\s*\n|\s*$))(.*)",
+    re.DOTALL,
 )
-# After "the answer is", a word may follow the letter too, unless that could be an article or a pronoun.
-_STATED = re.compile(
+_ANSWER_IS = (
     r"(?i:\b(?:answer|(?:correct|right|best) (?:option|choice))\b[\s*]{0,4}(?:is\b[\s*]{0,4}:?|:)"
     r"[\s*]{0,4}(?:option |choice )?)"
-    r"(?:[(\[]([A-Z])[)\]]|(?![AI] (?!because|since|as\b|which\b)\w)([A-Z])(?![\w'-]|\.\w))"
-    r"(?!,? (?:or|and) [(\[]?[A-Z]\b|/)\**[.:),]?"
+    r"|(?:(?:答案|正确的?选项|正確的?選項)[应應]?[该該]?[是为為:]|(?<!不)(?<!不[能应應])[选選][择擇]?|(?:答え|正解)[は:]|정답[은:])"
+    r":?[\s*]{0,4}(?:选项|選項)?"
+    r"|\\boxed\{"
 )
+# After "the answer is", a word may follow a capital too, unless that could be an article or a pronoun.
+_STATED = re.compile(
+    rf"(?:{_ANSWER_IS})(?:[(\[]([A-Za-z])[)\]]|"
+    r"((?![AI] (?!because|since|as\b|which\b)[A-Za-z\d])[A-Z]|[a-z](?=\**(?:[.,)]|\s*$| because| since)))"
+    r"(?![A-Za-z\u00c0-\u024f\d_'-]|\.[A-Za-z\d]))"
+    r"(?!(?:,? (?:or|and) | ?[或和] ?)[(\[]?(?:[A-Z](?![A-Za-z])|[b-z]\b)|/)\**[.:),]?"
+)
+_THINKING = re.compile(r"<think(?:ing)?>|◁think▷|\[THINK\]")
+# A chat template may open the thought itself, so that only its end is in the reply.
+_THOUGHT = re.compile(r".*(?:</think(?:ing)?>|◁/think▷|\[/THINK\])\s*", re.DOTALL)
+_MARKED_ANSWER = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.DOTALL)
+# lmms-eval gives this stop to every task that names none, and its own models pass over it.
+DEFAULT_STOP = "\n\n"
 RELAXED_TOLERANCE = 0.05
 LOOP_WORDS = 12
-# With fewer people's answers, even the one that all of them gave would not score 1.
-VQA_FEWEST_ANSWERS = 4
-ANLS_THRESHOLD = 0.5
-# A reply with more spare words than a unit and an article need is a sentence.
-SPARE_WORDS = 2
-TOLERATED_SENTENCES = 0.2
-YES_OR_NO = r"(?i)^\W*(?:answer\W+)?(yes|no)\b"
-
-_MARKS = ';/[]"{}()=+\\_-><@`,?!'
-_NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
-_DIGITS = {word: str(number) for number, word in enumerate(_NUMBERS)} | {"none": "0"}
-_STEMS = {
-    "n't": "ai are ca could did does do had has have is might must need ought sha should was were wo would",
-    "'s": "he how that there what when where who why",
-    "'re": "there they what why you",
-    "'ve": "could might must not should they we what where who would you",
-    "'ll": "how it they what who why you",
-    "'d": "he how it there they where who you",
-    "'clock": "o",
-    "'am": "ma",
-    "'all": "y",
-}
-_CONTRACTIONS = {(stem + end).replace("'", ""): stem + end for end, stems in _STEMS.items() for stem in stems.split()}
 
 
 def normalised(text: str) -> str:
-    return " ".join(text.casefold().split()).rstrip(".,;:!?。 ")
+    return " ".join(text.translate(_NARROW).casefold().split()).rstrip(".,;:!? ")
+
+
+def final_answer(text: str) -> str | None:
+    """What a reply says once it has thought. None if it ends while thinking."""
+    said = text.removeprefix(_thought(text))
+    if _THINKING.search(said):
+        return None
+    return marked[-1].strip() if (marked := _MARKED_ANSWER.findall(said)) else said
+
+
+def stopped(text: str, until: str | Sequence[str] | None) -> str:
+    """Up to the first of a task's stop strings that is not inside a thought."""
+    thought = _thought(text)
+    said = text.removeprefix(thought)
+    for stop in [until] if isinstance(until, str) else until or ():
+        if stop and stop != DEFAULT_STOP:
+            said = said.partition(stop)[0]
+    return thought + said
+
+
+def _thought(text: str) -> str:
+    return match[0] if (match := _THOUGHT.match(text)) else ""
 
 
 def parse_option(text: str, options: int) -> tuple[str, str] | None:
     """The letter that `text` starts with, or else the last that it states as its answer, and the normalised rest."""
+    text = (final_answer(text) or "").translate(_NARROW)
     if match := _OPTION.match(text):
         letter, rest = match[1] or match[2], match[3]
     elif stated := list(_STATED.finditer(text)):
         letter, rest = stated[-1][1] or stated[-1][2], text[stated[-1].end() :]
     else:
         return None
-    return (letter, normalised(rest)) if letter in ascii_uppercase[:options] else None
+    return (letter.upper(), normalised(rest)) if letter.upper() in ascii_uppercase[:options] else None
 
 
 def relaxed_match(text: str, truth: str) -> bool:
@@ -116,43 +131,3 @@ def caption_words(text: str) -> list[str]:
     """Near to COCO's tokenizer, which keeps "well-lit" and "2.5" whole, and parts "dog's" and "isn't" in two."""
     parted = regex.sub(r"(?:n't|'(?:s|re|ve|ll|d|m))\b", r" \g<0>", spaced(text.lower()))
     return regex.findall(rf"n't\b|'(?:s|re|ve|ll|d|m)\b|{_WORD}(?:(?:[-/]|(?<=\d)[.,:](?=\d)){_WORD})*", parted)
-
-
-@lru_cache(2**16)
-def vqa_normalised(answer: str) -> str:
-    text = given = " ".join(answer.split())
-    has_thousands = re.search(r"\d,\d", given)
-    for mark in _MARKS:
-        text = text.replace(mark, "" if has_thousands or f"{mark} " in given or f" {mark}" in given else " ")
-    words = (_DIGITS.get(word, word) for word in re.sub(r"\.(?!\d)", "", text).lower().split())
-    return " ".join(_CONTRACTIONS.get(word, word) for word in words if word not in ("a", "an", "the"))
-
-
-def vqa_accuracy(text: str, answers: Sequence[str]) -> float:
-    """Each answer is left out in turn, and three matches among the others give full marks."""
-    agree = [vqa_normalised(answer) == vqa_normalised(text) for answer in answers]
-    return sum(min(1, (sum(agree) - left_out) / 3) for left_out in agree) / len(answers)
-
-
-def anls(text: str, answers: Sequence[str]) -> float:
-    """One less the edit distance to the nearest answer, as a share of the longer text; 0 below a half."""
-    given, *accepted = (" ".join(each.lower().split()) for each in (text, *answers))
-    similarity = max(Levenshtein.normalized_similarity(given, answer) for answer in accepted)
-    return similarity if similarity >= ANLS_THRESHOLD else 0.0
-
-
-def yes_or_no(text: str) -> str | None:
-    """Which of the two words a reply starts with."""
-    return match[1].lower() if (match := re.match(YES_OR_NO, text)) else None
-
-
-def sentence_warnings(answered: Sequence[tuple[str, Sequence[str]]]) -> Iterator[str]:
-    """`answered` holds base's replies, each with its truths."""
-    sentences = sum(
-        len(text.split()) > max(len(truth.split()) for truth in truths) + SPARE_WORDS for text, truths in answered
-    )
-    if sentences > TOLERATED_SENTENCES * len(answered):
-        yield (
-            f"base answers {sentences:,} of {len(answered):,} short questions in a sentence, which does not match the "
-            "truth even if it is right; give the dataset a `template` that gets short replies"
-        )

@@ -1,59 +1,14 @@
-"""The scores of each reply, against base's and against the truth. A benchmark's come from its own code."""
+"""The scores of each reply, against base's and against the truth."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from string import ascii_uppercase
 
-import pyarrow.parquet as pq
-
-from visual_depth.data.benchmarks import benchmark_task, definition
-from visual_depth.scoring.answers import (
-    VQA_FEWEST_ANSWERS,
-    anls,
-    is_degenerate,
-    normalised,
-    parse_option,
-    relaxed_match,
-    vqa_accuracy,
-    yes_or_no,
-)
+from visual_depth.data.options import YES_AND_NO
+from visual_depth.scoring.answers import final_answer, is_degenerate, normalised, parse_option, relaxed_match
+from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.scoring.cider import Cider
+from visual_depth.scoring.short_answers import VQA_FEWEST_ANSWERS, anls, plain_answer, vqa_accuracy, yes_or_no
 from visual_depth.store.parquet import Row
-from visual_depth.store.schemas import ANY_VARIANT
-
-VARIANT = (*ANY_VARIANT, "repeat")
-
-
-class BenchmarkScores:
-    """A group's score stands on its first sample, so that a mean over rows is the benchmark's mean over groups."""
-
-    def __init__(self, name: str, samples: Path, shards: Iterable[Path]) -> None:
-        rows = pq.read_table(samples, columns=["sample", "image", "group", "doc"]).to_pylist()
-        self._samples = {row["sample"]: row for row in rows}
-        self._first = {row["group"]: row for row in reversed(rows) if row["group"]}
-        self._sizes = Counter(row["group"] for row in rows)
-        self._of_group = definition(name).traits.of_group
-        self._score = cache(lambda sample, text: benchmark_task(name).score(self._samples[sample]["doc"], text))
-        self._members: dict[tuple, list[float]] = defaultdict(list)
-        for shard in shards if self._first else ():  # A group may lie across two shards.
-            stored = [column for column in VARIANT if column in pq.read_schema(shard).names]
-            for row in pq.read_table(shard, columns=["sample", "text", *stored]).to_pylist():
-                self._members[self._key(row)].append(self._score(row["sample"], row["text"]))
-
-    def of(self, row: Row) -> Row:
-        group = self._samples[row["sample"]]["group"]
-        if not group:
-            return {"benchmark_score_truth": self._score(row["sample"], row["text"])}
-        first, members = self._first[group], self._members[self._key(row)]
-        stands_here = row["sample"] == first["sample"] and len(members) == self._sizes[group]
-        # Intervals resample `image`, which therefore must not tell a group's rows apart.
-        return {"image": first["image"], "benchmark_score_truth": self._of_group(members) if stands_here else None}
-
-    def _key(self, row: Row) -> tuple:
-        return self._samples[row["sample"]]["group"], *map(row.get, VARIANT)
 
 
 @dataclass(frozen=True)
@@ -66,9 +21,17 @@ class Context:
 
 
 def scored(rows: list[Row], embedder: str, context: Context = Context()) -> list[Row]:
+    """Each `text` becomes the answer that is scored. A reply that ends while thinking stays whole, and is wrong."""
+
     def reply_to(row: Row) -> tuple[str, ...]:
         return row["sample"], row["form"], row["section"]
 
+    unanswered = []
+    for row in rows:
+        if (answer := (context.benchmark.answer if context.benchmark else final_answer)(row["text"])) is None:
+            unanswered.append(row)
+        else:
+            row["text"] = answer
     bases = {reply_to(row): row["text"] for row in rows if row["control"] == "base"}
     has_letters = any(row["form"] == "letter" for row in rows)
     prose = []
@@ -93,6 +56,10 @@ def scored(rows: list[Row], embedder: str, context: Context = Context()) -> list
                 row["cider_truth"] = context.cider(row["text"], row["truth"])
             prose.append(row)
     _score_prose(prose, embedder)
+    for row in unanswered:
+        row["unparsed_rate"] = 1.0
+        if not context.benchmark:  # Its own code has scored an empty reply.
+            row |= {metric: 0.0 for metric, score in row.items() if metric.endswith("_truth") and score}
     return rows
 
 
@@ -101,20 +68,27 @@ def _short_scores(row: Row) -> Row:
     scores: Row = {"unparsed_rate": is_degenerate(text)}
     for against, answers in (("", [base]), ("_truth", truth)):
         if answers:
-            scores[f"exact_match{against}"] = normalised(text) in map(normalised, answers)
-            scores[f"anls{against}"] = anls(text, answers)
+            same = plain_answer(text) in map(plain_answer, answers)
+            scores[f"exact_match{against}"] = same
+            scores[f"anls{against}"] = same or anls(normalised(text), list(map(normalised, answers)))
             # So that the main metric of a file with both kinds of question covers all its rows.
             if row["task"] == "choice":
-                scores[f"choice_match{against}"] = scores[f"exact_match{against}"]
+                scores[f"choice_match{against}"] = same
     if truth:
         scores["relaxed_accuracy_truth"] = any(relaxed_match(text, answer) for answer in truth)
     if len(truth) >= VQA_FEWEST_ANSWERS:
         scores["vqa_accuracy_truth"] = vqa_accuracy(text, truth)
-    if is_binary := set(map(normalised, truth)) in ({"yes"}, {"no"}):
+    if is_binary := _is_yes_or_no(truth):
         scores["yes_no_accuracy_truth"] = yes_or_no(text) == normalised(truth[0])
     if (is_binary or not truth) and yes_or_no(base):
         scores["yes_no_accuracy"] = yes_or_no(text) == yes_or_no(base)
     return _as_floats(scores)
+
+
+def _is_yes_or_no(truth: list[str]) -> bool:
+    """After the word may come the file's own way to write it, such as 1."""
+    said = list(map(normalised, truth))
+    return any(said[:1] == [word] and set(said) <= {word, *others} for word, others in YES_AND_NO.items())
 
 
 def _choice_scores(row: Row) -> Row:

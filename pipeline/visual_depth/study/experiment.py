@@ -154,7 +154,7 @@ def stored_adapter(loss_curve: Path) -> tuple[str, Adapter]:
 
 class Score(Job, sections.Scoring):
     rule = "score"
-    version = 2
+    version = 3
     fingerprinted = "the embedder"
     cores = "a share"
     minutes = 240

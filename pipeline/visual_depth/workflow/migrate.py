@@ -31,9 +31,10 @@ def made_by(provenance: Mapping[str, Any]) -> tuple[str, int]:
     rule, version = provenance["stage"], provenance["stage_version"]
     if provenance["format_version"] > 1:
         return rule, version
-    # The first release recorded no subsets' sizes, and misread some tables. Offline, both ignored a dataset's revision.
-    if rule == "samples" and ("reading" not in (draw := provenance["settings"]) or draw["entry"]["revision"]):
-        return rule, 0
+    if rule == "samples":
+        # The first release recorded no subsets' sizes. Both misread some tables, and offline ignored a revision.
+        entry, is_first = provenance["settings"]["entry"], "reading" not in provenance["settings"]
+        return rule, 0 if is_first or entry["format"] == "table" or entry["revision"] else version
     return RULES_OF_FORMAT_1.get(rule, rule), version
 
 

@@ -7,20 +7,29 @@ from pathlib import Path
 
 from visual_depth.config.entries import Dataset
 from visual_depth.data import tasks
-from visual_depth.data.chats import with_chats_unfolded
 from visual_depth.data.columns import Columns, columns_line, find_columns
-from visual_depth.data.options import answer_letter, style_of
+from visual_depth.errors import Faults, quoted
+from visual_depth.data.options import YES_AND_NO, answer_letter, style_of
 from visual_depth.data.records import Listing, Part, Reading, Record, good_records
 from visual_depth.data.rows import open_table
-from visual_depth.data.table_parser import TableImages, TableParser
-from visual_depth.errors import Faults, InputError, quoted
+from visual_depth.data.table_parser import TableImages
+from visual_depth.data.table_parser import TableParser
+from visual_depth.data.unfolding import unfolded
+from visual_depth.errors import InputError
+
+ASKS_WHETHER = re.compile(r"^(?:is|are|was|were|do|does|did|has|have|can)\b", re.IGNORECASE | re.MULTILINE)
+# A count, or a question that itself says to answer in the file's words.
+ASKS_OTHERWISE = re.compile(
+    r"\bhow (?:many|much)\b|^(?:what|which|count)\b|多少|几|幾|\b(?:1 .*0|0 .*1|true\b.*false)\b",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 def read(path: Path, dataset: Dataset) -> Listing:
     if path.is_dir():
         raise InputError(f"{path} is a folder; format 'table' takes a file, and 'folder' a folder of images")
     stated = [header for headers in dataset.columns.values() for header in headers or ()]
-    table = with_chats_unfolded(open_table(path, stated))
+    table = unfolded(open_table(path, stated), dataset)
     columns = find_columns(table, dataset)
     parser = TableParser(columns, TableImages(table, columns, dataset), dataset.task in (None, "caption"))
     with Faults() as faults:
@@ -28,6 +37,8 @@ def read(path: Path, dataset: Dataset) -> Listing:
         _refuse_to_guess(path, records, parser, dataset)
         task = tasks.settled_task(dataset, tasks.implied_task(records)) if records else "caption"
         records = list(_with_truths(path, records, columns, parser, dataset, faults))
+        if task != "caption":
+            records = _with_yes_and_no(records, dataset.own_question or "")
         for record in records:
             with faults.at(record.where):
                 tasks.check_record(record, task, dataset.own_question)
@@ -47,6 +58,11 @@ def _refuse_to_guess(path: Path, records: list[Record], parser: TableParser, dat
         return
     if dataset.task == "caption" or (dataset.own_question and (dataset.task or "choices" in parser.used)):
         return
+    if all(example.startswith(("[{", "[[", "{")) for example in texts.values()):
+        raise InputError(
+            f"{path} has no question, and `{'`, `'.join(texts)}` would go unread, being nested. Give each question a "
+            "row with a `question` and an `answer`, or say `task: caption` to have the images described"
+        )
     question = max(texts, key=lambda name: ("?" in texts[name], len(texts[name].split())))
     roles = {"question": question}
     if "answer" not in parser.used and (others := [name for name in texts if name != question]):
@@ -82,6 +98,24 @@ def _with_truths(
                     row_style = dataset.answers_are or ("letters" if lettered else style)
                     record = replace(record, answers=answer_letter(answer, record.choices, row_style))
                 yield record
+
+
+def _with_yes_and_no(records: list[Record], prompt: str) -> list[Record]:
+    """Where the truths are all 1 and 0, or true and false, a model says yes and no. Both are then right."""
+    words = {spelling: word for word, spellings in YES_AND_NO.items() for spelling in spellings}
+    answered = (record for record in records if record.answers and not record.choices)
+    said = {record.id: words.get(" ".join(record.answers).lower()) for record in answered}
+    if None in (kinds := set(said.values())):
+        return records
+
+    def worded(record: Record) -> Record:
+        asked = f"{record.question}\n{prompt}"
+        is_binary = len(kinds) == 2 or ASKS_WHETHER.search(asked)
+        if (word := said.get(record.id)) and is_binary and not ASKS_OTHERWISE.search(asked):
+            return replace(record, answers=(word, *record.answers))
+        return record
+
+    return list(map(worded, records))
 
 
 def _system(path: Path, parser: TableParser, dataset: Dataset) -> str | None:

@@ -1,0 +1,79 @@
+"""A table whose rows hold chats or several questions, as one with a plain question in each row."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from visual_depth.config.entries import Dataset
+from visual_depth.data import cells, chats
+from visual_depth.data.columns import image_columns, possible_headers
+from visual_depth.data.rows import Row, Rows, Table, column_name
+from visual_depth.errors import InputError
+
+# As The Cauldron names the two halves of a pair.
+PAIR_HEADERS = {"user": "question", "assistant": "answer"}
+QUOTED_LIST = re.compile(r"""\s*\[\s*['"{]""")
+
+
+def unfolded(table: Table, dataset: Dataset) -> Table:
+    """The rows that one row becomes all keep its number."""
+    questions, answers = possible_headers("question", dataset), possible_headers("answer", dataset)
+
+    def rows() -> Rows:
+        for number, row in table.rows():
+            try:
+                if isinstance(row, InputError):
+                    raise row
+                for each in _one_by_one(chats.unfolded(row, questions, answers), questions, answers, dataset):
+                    yield number, each
+            except InputError as error:
+                yield number, error
+
+    return replace(table, rows=rows)
+
+
+def _one_by_one(row: Row, questions: Sequence[str], answers: Sequence[str], dataset: Dataset) -> Iterator[Row]:
+    column = next((name for name in questions if row.get(name)), "")
+    for name in [column] if column else row:
+        if (pairs := _listed(row[name])) and all(_is_pair(pair, questions, answers) for pair in pairs):
+            rest = {header: cell for header, cell in row.items() if header != name}
+            for pair in pairs:
+                yield rest | {PAIR_HEADERS.get(key, column_name(key)): cell for key, cell in pair.items()}
+            return
+    if not (asked := _listed(row.get(column))):
+        yield row
+    elif len(asked) == 1:
+        yield row | {column: asked[0]}
+    else:
+        paired = _paired(row, column, answers, dataset)
+        yield from (row | {name: items[index] for name, items in paired.items()} for index in range(len(asked)))
+
+
+def _listed(cell: Any) -> list[Any]:
+    """Empty unless it is a list. Written out, only one of quoted texts or of objects is."""
+    items = cells.items(cell) if isinstance(cell, list) or (isinstance(cell, str) and QUOTED_LIST.match(cell)) else []
+    return [] if items == [cell] else items
+
+
+def _is_pair(item: Any, questions: Sequence[str], answers: Sequence[str]) -> bool:
+    keys = set(map(column_name, item)) if isinstance(item, dict) else set()
+    return "question" in keys or keys >= PAIR_HEADERS.keys() or bool(keys & {*questions} and keys & {*answers})
+
+
+def _paired(row: Row, column: str, answers: Sequence[str], dataset: Dataset) -> dict[str, list[Any]]:
+    """The cells that have an item for each question."""
+    count, options = len(cells.items(row[column])), possible_headers("choices", dataset)
+    images = possible_headers("image", dataset) or image_columns(row)
+    paired = {}
+    for name, cell in row.items():
+        items = cells.items(cell)
+        if name in answers and cell and len(items) != count:
+            raise InputError(f"`{column}` lists {count} questions, but `{name}` lists {len(items)}; give each one item")
+        if name in images and len(items) == count:
+            raise InputError(
+                f"its {count} questions could each be on one of its {count} images, or on all; give each its own row"
+            )
+        if len(items) == count and name not in images and (name not in options or isinstance(items[0], list | dict)):
+            paired[name] = items
+    return paired
