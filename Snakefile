@@ -20,6 +20,7 @@ onstart:
         preflight.before_running(jobs, jobs_to_run(), workers())
         until_the_end.enter_context(lock(jobs.root))
         cancel_abandoned_runs()
+        record_own_needs()
         keep_what_still_serves(jobs_to_run(), freshness)
     print(*notices(study), sep="\n", file=sys.stderr)
     until_the_end.enter_context(progress_bar())

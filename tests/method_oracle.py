@@ -3,6 +3,7 @@
 It takes two things from the engine, which have tests of their own: the tokens' cells and the tower's attention.
 """
 
+import hashlib
 import math
 import random
 from contextlib import ExitStack, contextmanager
@@ -29,12 +30,25 @@ class MethodOracle:
             self._apply(method)
             return self.oracle.generate(self.inputs, None, max_new_tokens), self.oracle.logits(self.inputs)[-1].cpu()
 
+    def _pixels(self):
+        digest = hashlib.sha256()
+        for name in ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw"):
+            if name in self.inputs:
+                values = self.inputs[name].cpu()
+                digest.update(str(values.shape).encode() + values.numpy().tobytes())
+        return digest.hexdigest()[:24]
+
     def _apply(self, method):
         match method:
             case vd.Cut(layer):
                 self._keep([], layer)
             case vd.KeepRandom(share, seed):
-                self._keep(random.Random(seed).sample(self.present, len(self.present))[: self._count(share)], 0)
+                self._keep(
+                    random.Random(f"{seed}/{self._pixels()}").sample(self.present, len(self.present))[
+                        : self._count(share)
+                    ],
+                    0,
+                )
             case vd.FastV(share, layer):
                 self._keep_top(self._attention(layer)[0], share, layer)
             case vd.PyramidDrop(share):

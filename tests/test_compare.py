@@ -33,12 +33,12 @@ def samples(count=4, **more):
 class Scripted:
     """A backend that is not the engine. At scale s it saves 1 - s of everything, and under a half it is wrong."""
 
-    layers, threads = 2, 1
+    layers = 2
 
     def answer(self, requests):
         for request in requests:
             scale = getattr(request.method, "scale", 1)
-            text = "4" if scale >= 0.5 and request.turn.images else "5"
+            text = "?" if not request.turn.images else "4" if scale >= 0.5 else "5"
             yield {request: Reply([[1]], [text], 8, 2, Trace([10, 10], [10, 10], [8, 8], round(1000 * scale)))}
 
     def flops(self, trace, new_tokens):
@@ -47,6 +47,9 @@ class Scripted:
     def cache_bytes(self, trace):
         return 1
 
+    def is_portable(self, method):
+        return True
+
     def time(self, turn, methods):
         return {method: Timing(100 * getattr(method, "scale", 1), 0, 0) for method in methods}
 
@@ -54,8 +57,8 @@ class Scripted:
 def test_any_backend_gets_the_cheapest_confirmed_setting():
     settings = [Resolution(0.25), Resolution(0.75), Resolution(0.5)]
     result = compare(Scripted(), samples(70, truth=["4"]), settings)
-    assert result.best is settings[2] and "By exact_match against the truth. Confirmed on 70 images" in result.note
-    assert result.table.drop("low", "runs_in").rows() == [
+    assert result.best is settings[2] and "By answer_match against the truth. Confirmed on 70 images" in result.note
+    assert result.table.drop("low", "latency_saved_low", "latency_saved_high", "runs_in").rows() == [
         ("Resolution(0.25)", 70, 0, False, 0.75, 0.75),
         ("Resolution(0.75)", 70, 1, True, 0.25, 0.25),
         ("Resolution(0.5)", 70, 1, True, 0.5, 0.5),
@@ -70,9 +73,7 @@ def test_a_function_is_the_metric():
         return text.isdigit()
 
     result = compare(Scripted(), samples(70, truth="4"), [Resolution(0.25)], metric=any_digit)
-    assert (
-        result.best == Resolution(0.25) and "By any_digit" in result.note and "does not need the image" in result.note
-    )
+    assert result.best == Resolution(0.25) and "By any_digit" in result.note
 
 
 def test_its_replies_are_stocks_and_it_writes_no_file(vlm, tiny_folder, tmp_path, monkeypatch):

@@ -10,10 +10,10 @@ from importlib.metadata import version
 from io import TextIOWrapper
 from pathlib import Path
 
-from visual_depth.config.files import BUNDLE, json_schema, load_config
+from visual_depth.config.files import BUNDLE, DEMO, json_schema, load_config
 from visual_depth.errors import InputError
 from visual_depth.files import atomic, digest_of
-from visual_depth.names import COMMAND_VARIABLE
+from visual_depth.names import COMMAND_VARIABLE, CONFIG_VARIABLE
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -151,6 +151,7 @@ def run(config: Path | None, profile: str | None, for_snakemake: list[str]) -> N
     command = [sys.executable, "-m", "snakemake", *for_snakemake, "--snakefile", str(BUNDLE / "Snakefile")]
     command += ["--workflow-profile", str(BUNDLE / "profiles" / "default"), "--configfile", str(copy)]
     os.environ[COMMAND_VARIABLE] = shlex.join(["visual-depth", *sys.argv[1:]])
+    os.environ[CONFIG_VARIABLE] = str(config or DEMO)
     os.execv(sys.executable, command + (["--profile", profile] if profile else []))
 
 

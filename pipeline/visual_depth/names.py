@@ -17,7 +17,7 @@ SECTIONS = ("summary", "caption", "reasoning", "conclusion")
 MODALITIES = ("image", "text", "text_without_sink")
 # Stands for the dataset in the recommendation's rows that serve every dataset.
 ALL_TASKS = "all tasks"
-# Where a setting can run: by the processor's options alone, or only with steps inside the model.
+# Where a setting can run: in plain transformers, by the processor's options alone, or only with steps inside the model.
 ANY_ENGINE, OUR_RUNTIME = "any engine", "visual-depth"
 # The unchanged model, as a control and among settings.
 BASE = "base"
@@ -34,7 +34,7 @@ GEOMETRY_METRICS = (
     *("intrinsic_dimension", "curvature", "token_curvature"),
 )
 CHOICE_METRICS = ("choice_match", "index_answer_match")
-SHORT_METRICS = ("exact_match", "relaxed_accuracy", "vqa_accuracy", "anls", "yes_no_accuracy")
+SHORT_METRICS = ("exact_match", "answer_match", "relaxed_accuracy", "vqa_accuracy", "anls", "yes_no_accuracy")
 PROSE_METRICS = ("semantic_similarity", "bleu", "rouge1", "rouge2", "rougeL")
 # Scored against base and against the truth.
 MATCH_METRICS = (*CHOICE_METRICS, *SHORT_METRICS, "benchmark_score", *PROSE_METRICS, "cider")
@@ -42,5 +42,5 @@ MATCH_METRICS = (*CHOICE_METRICS, *SHORT_METRICS, "benchmark_score", *PROSE_METR
 OUTPUT_METRICS = ("first_token_kl", "letter_mass", "unparsed_rate")
 
 
-# `visual-depth run` becomes Snakemake, and leaves its own words here.
-COMMAND_VARIABLE = "VISUAL_DEPTH_COMMAND"
+# `visual-depth run` becomes Snakemake, and leaves its own words and its config's path here.
+COMMAND_VARIABLE, CONFIG_VARIABLE = "VISUAL_DEPTH_COMMAND", "VISUAL_DEPTH_CONFIG"

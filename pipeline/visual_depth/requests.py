@@ -66,6 +66,8 @@ Strategy = Greedy | Letter | Chain
 
 # A reply's token ids without the end token, by section. Only staged chains have more than one.
 Parts = list[list[int]]
+# A chat: each message's role and its parts, which are texts, and None where the next image stands.
+Messages = tuple[tuple[str, tuple[str | None, ...]], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +82,14 @@ class Turn:
     """Other images, for a method that borrows their states."""
     name: str = ""
     """What to call it in a message."""
+    messages: Messages = ()
+    """The whole chat after the system prompt, where it is more than the images and then `text`."""
 
     @cached_property
     def content(self) -> tuple[object, ...]:
         """Equal for turns that are the same to a model."""
         images, donor = (tuple(map(_image_identity, each)) for each in (self.images, self.donor))
-        return images, self.text, self.reply_start, self.system, donor
+        return images, self.text, self.reply_start, self.system, donor, *self.messages
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Turn) and self.content == other.content
@@ -127,6 +131,8 @@ class Reply:
     trace: Trace | None = None
     first_token_kl: float | None = None
     letter_mass: float | None = None
+    reads: str | None = None
+    """As JSON, the files that a user's method had read, each with its hash."""
     first_logits: Tensor | None = field(default=None, repr=False, compare=False)
 
     @property

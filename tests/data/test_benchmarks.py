@@ -17,7 +17,7 @@ from visual_depth.data.benchmarks import definition
 from visual_depth.data.images import open_image
 from visual_depth.data.prompts import prompt_for
 from visual_depth.data.sources import survey
-from visual_depth.scoring.answers import anls, vqa_accuracy
+from visual_depth.scoring.short_answers import anls, vqa_accuracy
 from visual_depth.study.experiment import Score
 from visual_depth.study.samples import Samples
 from visual_depth.study.stage import Tables

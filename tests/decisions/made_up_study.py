@@ -11,6 +11,7 @@ from visual_depth.names import MAIN_METRIC
 from visual_depth.paper.claims.table import Claims
 from visual_depth.paper.recommendation import Recommend
 from visual_depth.store import parquet
+from visual_depth.store.schemas import TIME_SAVED
 from visual_depth.study.methods import BestSetting
 
 LAYERS = 12
@@ -51,7 +52,7 @@ class Study:
         self.files[f"costs/m/{dataset}", "cost"] = [
             {"model": "m", "dataset": dataset, "task": dataset, "cut": cut, "setting": f"Cut({cut})", "n": self.n}
             | {"vision_gflops": 5.0, "prefill_gflops": prefill(cut), "decode_gflops": decode(cut)}
-            | dict.fromkeys(("flops_saved", "latency_saved", "cache_saved"), (LAYERS - cut) / 20)
+            | dict.fromkeys(("flops_saved", *TIME_SAVED, "cache_saved"), (LAYERS - cut) / 20)
             for cut in range(LAYERS + 1)
         ]
 
@@ -60,7 +61,8 @@ class Study:
         keys = {"method": entry["use"], "setting": label, "adapted": adapted}
         self.scores("methods", task, *scores, **keys, **columns)
         times = {"vision_ms": 600, "first_token_ms": 300, "latency_ms": 1000}
-        cost = {"entry": json.dumps(entry), "flops_saved": saved, "latency_saved": saved}
+        cost = {"entry": json.dumps(entry), "flops_saved": saved, **dict.fromkeys(TIME_SAVED, saved)}
+        cost["runs_in"] = "any engine" if entry["use"] == "Resolution" else "visual-depth"
         cost |= {name: ms * (1 - saved) for name, ms in times.items()}
         self.add(
             f"costs/methods/m/{task}", "method_costs", [{"model": "m", "dataset": task, "task": task} | keys | cost]

@@ -14,7 +14,7 @@ WORLDS = {
     "falling": [1, 0.99, 0.949, 0.949, 0.85, 0.6],
 }
 SETTINGS = [
-    Candidate(f"{method}({index})", str(method), str(method), OUR_RUNTIME if method else ANY_ENGINE, saved, saved)
+    Candidate(f"{method}({index})", str(method), str(method), OUR_RUNTIME if method else ANY_ENGINE, *[saved] * 4)
     for method in range(METHODS)
     for index, saved in enumerate(SAVED)
 ]

@@ -9,12 +9,14 @@ from visual_depth.stats.promise import Promise, Totals
 
 
 def answers(*tried, n=1000, minimise="latency", promise=PROMISE):
-    """Each of `tried` is a label, the shares of the FLOPs and the time that it saves, and its share of matches."""
+    """Each of `tried` is a label, its savings in FLOPs and time (perhaps with an interval), and its matches."""
     settings = []
     for label, flops, latency, _ in tried:
         method = label.partition("(")[0]
         settings.append(
-            Candidate(label, method, method, ANY_ENGINE if method == "Res" else OUR_RUNTIME, flops, latency)
+            Candidate(
+                label, method, method, ANY_ENGINE if method == "Res" else OUR_RUNTIME, flops, *np.resize(latency, 3)
+            )
         )
     kept = np.arange(n)[:, None] < np.round([n * each[-1] for each in tried])
     plain, ours = best_settings(Decision(settings, Totals(kept.astype(float), np.ones(n), 1, n), promise, 0), minimise)

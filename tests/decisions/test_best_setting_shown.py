@@ -18,10 +18,12 @@ PLAIN = SHARED | {
     "recommended": False,
     "flops_saved": 0.79,
     "latency_saved": 0.61,
+    "latency_saved_low": 0.58,
+    "latency_saved_high": 0.74,
     "note": "Confirmed on 400 images.",
 }
 OURS = PLAIN | {"runs_in": "visual-depth", "setting": "Mine(0.1)", "recommended": True, "latency_saved": 0.72}
-UNSURE = PLAIN | {"confirmed": False, "n_needed": 800, "note": "Change nothing yet. Too few."}
+UNSURE = PLAIN | {"confirmed": False, "n_needed": 800, "note": "Too little evidence to tell. Too few."}
 NOTHING = OURS | {"setting": None, "confirmed": False, "recommended": False, "note": "Change nothing. All fall short."}
 
 
@@ -36,7 +38,7 @@ def test_both_answers_come_first_and_the_next_command_exports(tmp_path):
     assert page.index("Use Mine(0.1), which runs in") < page.index('id="recommendation"')
     assert lines[0] == f"{MODEL} on photos: Use Mine(0.1), which runs in visual-depth's runtime."
     for said in (page, "\n".join(lines)):
-        assert "It saves 72% of the time" in said and "In any engine, use Resolution(0.5): it saves 61%" in said
+        assert "It saves 72% of the time" in said and "In plain transformers, use Resolution(0.5): it saves 61%" in said
     assert shlex.split(lines[-1]) == ["Next:", "visual-depth", "export", str(tmp_path), "best", "--best"]
 
 
@@ -47,7 +49,10 @@ def test_each_dataset_gets_a_command_that_a_shell_reads_whole(tmp_path):
 
 @pytest.mark.parametrize(
     ("rows", "headline", "step"),
-    [((UNSURE, NOTHING), "Change nothing yet.", "`limit` of 800"), ((NOTHING,), "Change nothing.", "methods --long")],
+    [
+        ((UNSURE, NOTHING), "Too little evidence to tell.", "`limit` of 800"),
+        ((NOTHING,), "Change nothing.", "methods --long"),
+    ],
 )
 def test_what_is_not_confirmed_is_not_exported(tmp_path, rows, headline, step):
     page, lines = shown(tmp_path, *rows)

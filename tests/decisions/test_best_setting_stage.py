@@ -5,6 +5,7 @@ import pytest
 
 from decisions.made_up_study import Study
 from visual_depth.core.decide import candidates_of
+from visual_depth.store.schemas import TIME_SAVED
 
 ANY, OURS = ("short", "any engine"), ("short", "visual-depth")
 
@@ -44,29 +45,11 @@ def test_quality_is_the_share_of_bases_score_against_the_truth(tmp_path):
 def test_change_nothing_says_where_the_time_goes(tmp_path):
     study = with_base(tmp_path)
     study.setting("short", "FastV(0.5)", fastv(0.5), 0.01, 1.0)
-    study.scores("methods", "short", 0.98, control="no_image")
     for row in study.best().values():
-        assert row["setting"] is None and row["note"].startswith("Change nothing.")
+        assert row["setting"] is None and row["note"].startswith(
+            "Change nothing." if row["runs_in"] == OURS[1] else "No lower"
+        )
         assert "1,000 ms a reply, the vision tower takes 60%, the decoder's prefill 30% and decoding 10%" in row["note"]
-        assert "does not need the image" in row["note"]
-
-
-def test_the_answer_states_its_bar_and_a_timing_that_was_disturbed(tmp_path):
-    study = with_base(tmp_path)
-    study.setting("short", "FastV(0.5)", fastv(0.5), 0.5, 1.0)
-    assert study.best(retain=0.8)[OURS]["note"] == "Confirmed on 400 images to keep at least 80%."
-    study.warnings["costs/methods/m/short"] = ["other work took the CPU"]
-    assert "delete costs/methods/m/short.parquet and run again" in study.best()[OURS]["note"]
-
-
-def test_the_answer_repeats_what_the_scoring_of_its_own_dataset_warned_of(tmp_path):
-    study = with_base(tmp_path)
-    study.setting("caption", "base", {"use": "base"}, 0, 1.0, control="base")
-    for task in ("short", "caption"):
-        study.setting(task, "FastV(0.5)", fastv(0.5), 0.5, 1.0)
-    study.warnings["scores/methods/m/short"] = ["base rambles"]
-    doubted = {key for key, row in study.best().items() if row["note"].endswith(" Doubt these scores: base rambles.")}
-    assert doubted == {ANY, OURS}
 
 
 def test_a_base_that_scores_nothing_confirms_nothing(tmp_path):
@@ -96,7 +79,7 @@ def test_a_metric_of_the_users_scores_the_settings(tmp_path):
 
 
 def settings_of(*entries, adapted=()):
-    saved = {"method": "m", "flops_saved": 0, "latency_saved": 0}
+    saved = {"method": "m", "flops_saved": 0, "runs_in": "", **dict.fromkeys(TIME_SAVED, 0)}
     return candidates_of(
         [saved | {"setting": str(i), "entry": json.dumps(e), "adapted": i in adapted} for i, e in enumerate(entries)]
     )
@@ -116,9 +99,3 @@ def settings_of(*entries, adapted=()):
 def test_settings_are_tested_in_series(entries, series):
     names = [setting.series for setting in settings_of(*entries)]
     assert [names.index(name) for name in names] == series
-
-
-def test_only_a_plain_resolution_runs_in_any_engine():
-    settings = settings_of(resolution(0.5), resolution(0.5), both(0.5, 0.5), {"use": "my.py:Resolution"}, adapted=[1])
-    assert [each.runs_in for each in settings] == ["any engine", *["visual-depth"] * 3]
-    assert settings[0].series != settings[1].series

@@ -13,8 +13,8 @@ from in_process import jobs_of, make, outdated
 from tiny_models import LAYERS, picture
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Cut, load_model
+from visual_depth.backends.engine.meter import is_disturbed
 from visual_depth.commands.clean import leftovers
-from visual_depth.core.price import is_disturbed
 from visual_depth.data.prompts import INSTRUCTIONS
 from visual_depth.methods.registry import BUILT_IN, find, from_entry
 from visual_depth.store import parquet

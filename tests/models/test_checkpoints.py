@@ -53,9 +53,10 @@ def test_a_file_that_was_copied_in_part_is_refused(folder):
         load_model(folder)
 
 
-def test_unused_weights_are_recorded(folder):
+def test_unused_weights_are_refused(folder):
     rewrite(folder, lambda weights: {**weights, "value_head.weight": torch.ones(1, 64)})
-    assert load_model(folder).model.unused_weights == ["value_head.weight"]
+    with pytest.raises(InputError, match=r"would leave unused: value_head\.weight.*save_pretrained"):
+        load_model(folder)
 
 
 def test_the_original_llava_layout_is_refused_from_its_config(tmp_path):

@@ -6,7 +6,6 @@ import pytest
 
 from visual_depth.scoring.answers import parse_option
 from visual_depth.scoring.replies import scored
-from visual_depth.scoring.short_answers import sentence_warnings
 from visual_depth.store.schemas import SCHEMAS
 
 
@@ -91,7 +90,6 @@ def test_a_truth_that_was_written_as_1_is_scored_as_yes():
 def test_only_the_final_answer_is_scored(text):
     row = score(text, ["5"], base="<think>Another thought.</think>5")
     assert row.items() >= {"text": "5", "exact_match": 1, "exact_match_truth": 1, "relaxed_accuracy_truth": 1}.items()
-    assert not list(sentence_warnings([(text, ["5"])]))
 
 
 def test_no_letter_is_taken_from_a_thought():

@@ -11,6 +11,7 @@ def worth_saying(record):
     message = str(record.msg)
     # Snakemake skips `onsuccess` when no job has to run.
     if message.startswith("Nothing to be done") and workflow.is_main_process:
+        record_own_needs()
         record.msg = "\n".join([message, *the_answer()])
     # A job that fails has said why, and Snakemake's traceback would only lead to the rule.
     unwanted = r"Select jobs to|Execute \d+ jobs|Using shell|Rules claiming|Provided resources|RuleException:\s*JobFailed"

@@ -1,18 +1,22 @@
 """The study that the config describes, and the machine that it runs on."""
 
+import os
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from snakemake.cli import parse_args
 from snakemake_executor_plugin_submitit import cancel_abandoned_runs
-from visual_depth.config.files import parse_config, without_demo_methods
+from visual_depth.config.files import DEMO, parse_config, without_demo_methods
 from visual_depth.errors import InputError
 from visual_depth.files import lock
+from visual_depth.names import CONFIG_VARIABLE
 from visual_depth.paper.stages import notices
 from visual_depth.study.study import Study
 from visual_depth.workflow import preflight
 from visual_depth.workflow.jobs import Jobs
 from visual_depth.workflow.resources import Site
+from visual_depth.workflow.sharing import record_needs
 from visual_depth.workflow.status import Freshness
 from visual_depth.workflow.work import keep_what_still_serves
 from visual_depth.workflow.workers import JobFailed
@@ -54,6 +58,12 @@ def at(path):
 def job_of(output):
     with readable_errors():
         return jobs.making(str(output).removeprefix(at("")))
+
+
+def record_own_needs():
+    if workflow.is_main_process and not workflow.dryrun:
+        with suppress(OSError):  # Nothing can clean a folder that is only read.
+            record_needs(jobs, Path(os.environ.get(CONFIG_VARIABLE) or [DEMO, *workflow.overwrite_configfiles][-1]))
 
 
 def jobs_to_run():

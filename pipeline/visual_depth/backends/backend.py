@@ -20,6 +20,10 @@ class Timing:
     token_ms: float
 
 
+class Disturbed(Exception):
+    """Other work kept a timing from being taken."""
+
+
 class Backend(Protocol):
     @property
     def layers(self) -> int: ...
@@ -27,10 +31,6 @@ class Backend(Protocol):
     @property
     def identity(self) -> Identity:
         """Stored replies serve only a backend that states the same."""
-
-    @property
-    def threads(self) -> int:
-        """How many of this machine's cores it keeps busy."""
 
     def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
         """Each distinct request's reply, in waves as they finish. An unsuited method is refused before any work."""
@@ -41,5 +41,8 @@ class Backend(Protocol):
     def cache_bytes(self, trace: Trace) -> int:
         """Of the prompt's keys and values."""
 
+    def is_portable(self, method: Method) -> bool:
+        """Whether an export has lines that run it without our runtime."""
+
     def time(self, turn: Turn, methods: Iterable[Method]) -> dict[Method, Timing]:
-        """Each setting alone, and past every cache."""
+        """Each setting once: alone, in this order and past every cache. It may raise `Disturbed`."""

@@ -1,12 +1,12 @@
 """Shows, and then frees, what a results folder holds that today's config no longer needs.
 
-A file that we did not write is never among it.
+A file that we did not write is never among it, nor one that another config in that folder needs.
 """
 
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
-from visual_depth.config.files import load_config
+from visual_depth.config.files import DEMO, load_config
 from visual_depth.errors import InputError
 from visual_depth.files import lock
 from visual_depth.store import parquet, replies
@@ -28,12 +28,14 @@ from visual_depth.study.study import Study
 from visual_depth.workflow.jobs import Jobs
 from visual_depth.workflow.migrate import migrate
 from visual_depth.workflow.preflight import check_config
+from visual_depth.workflow.sharing import Needs, needs_of_others, record_needs
 from visual_depth.workflow.status import NAMED_BY_VERSION, why_superseded
 from visual_depth.workflow.work import WorkLeft
 
 DAMAGED = "cache/damaged"
 RESULT_FOLDERS = ("models", "samples", "activations", "measurements", "generations", "adapters", "scores", "costs")
 FILES_SHOWN = 10
+Pairs = set[tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,18 @@ class Leftover:
             self.path.unlink(missing_ok=True)
 
 
-def leftovers(jobs: Jobs, scratch: Path) -> list[Leftover]:
+def leftovers(jobs: Jobs, scratch: Path, others: Sequence[Needs]) -> list[Leftover]:
     left, asking = WorkLeft(jobs, scratch), [job for job in jobs.of_kind(Experiment) if job.reply_folder.is_dir()]
     for job in asking:
         if not job.input("models").exists():  # Without its pinned revision, none of a model's replies would be known.
             raise InputError(f"{job.input('models')} is missing: run the study before you clean it")
-    return [*_results(jobs), *_replies(left, asking), *_features(left), *_remains(left)]
+    files, pairs = {name for each in others for name in each.files}, {pair for each in others for pair in each.pairs}
+    return [
+        *_results(jobs, files),
+        *_replies(left, asking, pairs),
+        *_features(left, pairs),
+        *_remains(left, bool(others)),
+    ]
 
 
 def _ours(root: Path, *folders: str) -> Iterator[tuple[Path, dict[str, Any]]]:
@@ -69,19 +77,21 @@ def _whole(kind: str, path: Path) -> Leftover:
     return Leftover(kind, path, path.stat().st_size)
 
 
-def _results(jobs: Jobs) -> Iterator[Leftover]:
+def _results(jobs: Jobs, of_others: set[str]) -> Iterator[Leftover]:
     for path, provenance in _ours(jobs.root, *RESULT_FOLDERS, "tables", "cache/receipts"):
-        if path.relative_to(jobs.root).as_posix() not in jobs.by_output:
-            attached = (Path(os.path.normpath(path.parent / name)) for name in provenance.get("attachments", ()))
+        if (name := path.relative_to(jobs.root).as_posix()) not in jobs.by_output and name not in of_others:
+            attached = (Path(os.path.normpath(path.parent / each)) for each in provenance.get("attachments", ()))
             yield from (_whole("results that it does not make", file) for file in (path, *attached) if file.exists())
 
 
-def _replies(left: WorkLeft, asking: list[Experiment]) -> Iterator[Leftover]:
+def _replies(left: WorkLeft, asking: list[Experiment], of_others: Pairs) -> Iterator[Leftover]:
     stores = {job.reply_folder: job.store(left.weights(job)) for job in asking}
     wanted: dict[Path, set[str]] = defaultdict(set)
     for job in asking:
         wanted[job.reply_folder].update(left.keys(job))
     for path, provenance in _ours(left.jobs.root, replies.FOLDER):
+        if path.parts[-3:-1] in of_others:
+            continue
         with suppress(OSError, ValueError):  # A damaged file is for `audit`.
             keys = pq.read_table(path, columns=["key"])["key"].to_pylist()
             is_ours = path.parent in stores and stores[path.parent].holds(provenance)
@@ -91,21 +101,22 @@ def _replies(left: WorkLeft, asking: list[Experiment]) -> Iterator[Leftover]:
                 yield Leftover("replies that it does not ask for", path, size, frozenset(kept))
 
 
-def _features(left: WorkLeft) -> Iterator[Leftover]:
+def _features(left: WorkLeft, of_others: Pairs) -> Iterator[Leftover]:
     in_use = {
         (job.dataset, model_key({**left.weights(job), **vars(job.loading)})) for job in left.jobs.of_kind(OnModel)
     }
     for path, provenance in _ours(left.jobs.root, *(f"cache/{kind}" for kind in NAMED_BY_VERSION)):
         (identity,) = provenance["models"].values()
         serves = {(name.removesuffix(" (training)"), model_key(identity)) for name in provenance["datasets"]}
-        if why_superseded(provenance) or not serves & in_use:
+        is_shared = any((path.parent.name, dataset) in of_others for dataset, _ in serves)
+        if why_superseded(provenance) or not (is_shared or serves & in_use):
             yield _whole("image features and self-checks that it does not read", path)
 
 
-def _remains(left: WorkLeft) -> Iterator[Leftover]:
+def _remains(left: WorkLeft, is_shared: bool) -> Iterator[Leftover]:
     """Checkpoints and results that were set aside stay until the jobs that may want them have run."""
     root, finished = left.jobs.root, all(map(left.freshness.is_settled, left.jobs.of_kind(Reusable)))
-    folders = [root / name for name in (DAMAGED, *((EARLIER, UNFINISHED) if finished else ()))]
+    folders = [root / name for name in (DAMAGED, *((EARLIER, UNFINISHED) if finished and not is_shared else ()))]
     for path in [*folders, *root.rglob(".*.draft")]:
         for file in [path, *path.rglob("*")]:
             if file.is_file():
@@ -124,10 +135,13 @@ def clean(config: Path | None, yes: bool) -> None:
 
 def _clean(jobs: Jobs, config: Path | None, yes: bool) -> None:
     migrate(jobs.root)  # A shard that goes may hold replies that are still wanted.
+    others = needs_of_others(record_needs(jobs, config or DEMO))
+    for other in others:
+        print(f"What {other.config} needs is kept. If that study is over, delete {other.record} and clean again.")
     with TemporaryDirectory() as scratch:
-        found = leftovers(jobs, Path(scratch))
+        found = leftovers(jobs, Path(scratch), others)
     if not found:
-        print(f"{config or 'The demo'} needs all that is in {jobs.root}.")
+        print(f"{config or 'The demo'} needs all {'else ' * bool(others)}that is in {jobs.root}.")
         return
     print(f"Not needed by {config or 'the demo'}, in {jobs.root}:")
     _show(found, jobs.root)

@@ -1,4 +1,4 @@
-"""Writes a folder that `load_cut` runs, and that any engine runs if the setting is a lower resolution."""
+"""Writes a folder that `load_cut` runs, and that plain transformers runs if the setting is a lower resolution."""
 
 import shutil
 from pathlib import Path
@@ -7,7 +7,6 @@ from visual_depth.errors import InputError
 from visual_depth.export.card import card, verdict
 from visual_depth.export.choice import Results, a_cut, best_setting, named_setting, record_of
 from visual_depth.files import atomic
-from visual_depth.names import ANY_ENGINE
 from visual_depth.store.identity import write_record
 
 
@@ -36,7 +35,7 @@ def export(
         if choice.setting.adapter:
             for file in (results / study.adapter_of(choice.setting)).glob("adapter_*"):
                 shutil.copy(file, draft)
-        elif choice.runs_in == ANY_ENGINE:
+        elif choice.setting.entry["use"] == "Resolution":
             from visual_depth.export.any_engine import write_processor  # Only this needs transformers.
 
             engine = write_processor(draft, record)
@@ -46,5 +45,5 @@ def export(
     print(f"Wrote {folder}: '{study.model}' with {choice.label}, which is {standing}.")
     print(
         f"{folder / 'README.md'} has what was measured, the prompt, and the lines that run it "
-        f"with load_cut{', transformers or vLLM' if engine else ''}."
+        f"with load_cut{' or plain transformers' if engine else ''}."
     )

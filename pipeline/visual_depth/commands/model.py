@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from PIL import Image
-
-from visual_depth.data.images import open_image_file
+from visual_depth.data.images import open_image_file, pattern
 from visual_depth.methods.cuts import Cut
 from visual_depth.requests import Turn
 
@@ -17,7 +15,7 @@ def check(
     if images:
         turns = [Turn(tuple(map(open_image_file, images)), PROMPT, name="your images")]
     else:  # Several images are laid out in another way than one.
-        wide, tall = _pattern(640, 320), _pattern(300, 450)
+        wide, tall = pattern(640, 320), pattern(300, 450)
         turns = [Turn((wide,), PROMPT, name="one image"), Turn((tall, wide), PROMPT, name="two images")]
 
     from visual_depth.backends.engine import self_check
@@ -29,13 +27,6 @@ def check(
     for turn in turns:
         print(f"  {turn.name}: the largest difference is {self_check.check(vlm, turn, f'model {model!r}')}", flush=True)
     print(f"The engine agrees with the stock model: {precision} allows {self_check.TOLERANCES[vlm.model.dtype]}.")
-
-
-def _pattern(width: int, height: int) -> Image.Image:
-    """No two patches are alike, so one that is out of place shows."""
-    fractal = Image.effect_mandelbrot((width, height), (-2, -1, 1, 1), 30)
-    shades = (gradient("L").resize(fractal.size) for gradient in (Image.linear_gradient, Image.radial_gradient))
-    return Image.merge("RGB", [fractal, *shades])
 
 
 def try_cuts(image: Path, prompt: str, model: str, max_new_tokens: int) -> None:

@@ -15,7 +15,7 @@ from visual_depth.data.prompts import REPLY_STARTS, forms_of
 from visual_depth.data.sample import Sample
 from visual_depth.data.sources import read_samples
 from visual_depth.errors import InputError, nearest
-from visual_depth.families.checkpoint import fetch
+from visual_depth.families.checkpoint import fetch, locate
 from visual_depth.paper.stages import notices
 from visual_depth.study.study import Study, StudyDataset
 from visual_depth.workflow.expected_time import expected_time
@@ -60,7 +60,7 @@ def prefetch(config: Path | None) -> None:
     for model in study.models.values():
         model.check_against_checkpoint()
     for name, model in study.models.items():
-        print(f"model {name}: {fetch(model.entry.source, model.entry.revision)}")
+        print(f"model {name}: {locate(model.entry.source, model.entry.revision).weights}")
     print(f"embedder: {fetch(study.config.scoring.embedder, None)}")
     for name, dataset in study.datasets.items():
         sources.prefetch(dataset.entry)
@@ -93,13 +93,17 @@ def _described(sample: Sample, source: StudyDataset) -> str:
     except InputError as error:
         raise InputError(f"dataset '{entry.name}', sample '{sample.id}': {error}") from None
     lines = [f"Sample {sample.id}" + (f" ({sample.subset})" if sample.subset else "")]
-    if wording.system:
-        lines += ["  system:", _quoted(wording.system)]
+    if system := wording.system or sample.system:
+        lines += ["  system:", _quoted(system)]
+    for role, parts in sample.messages[:-1]:
+        lines += [f"  earlier, {role}:", _quoted("\n".join(part or "(an image)" for part in parts))]
     lines.append(f"  images: {', '.join(sizes) or 'none'}")
     for form in forms_of(sample, source.survey.task):
         lines += [f"  prompt ({form}):", _quoted(wording.text(sample, form))]
         if form in REPLY_STARTS:
             lines.append(f"  the reply starts with: {REPLY_STARTS[form]}")
+    if sample.max_new_tokens:
+        lines.append(f"  the reply has at most {sample.longest_reply(source.max_new_tokens)} tokens")
     lines.append(f"  truth: {', '.join(map(repr, sample.truth)) or 'none'}")
     return "\n".join(lines)
 

@@ -76,7 +76,7 @@ class Dataset(Section):
     subsets: Annotated[list[str], OneOrMany] | None = None
     """The subsets to draw from, such as BLINK's `Counting`. By default all of them are used."""
     task: Annotated[Task, AnyCase] | None = None
-    """`caption`, `short`, `open` or `choice`. By default it follows from the format, or from a table's columns."""
+    """`caption`, `short`, `open` or `choice`. By default it follows from the format, or from a table's content."""
     columns: dict[Annotated[Role, AnyCase], Headers | None] = {}  # noqa: RUF012
     """Which of a table's columns holds what, as in `{question: Frage}`. Give a list for several, or `null` for none."""
     images: str | None = None
@@ -88,7 +88,7 @@ class Dataset(Section):
     template: str | None = None
     """The whole prompt, in place of ours, with `{question}` and `{options}` where they go."""
     system: str | None = None
-    """The system prompt. By default it is the one in a table's chats, or else the model's own."""
+    """The system prompt. By default it is that of each row's chat, or else the model's own."""
     limit: PositiveInt | None = None
     """How many samples to evaluate on. They are drawn with `seed`. By default all of them are used."""
     train_limit: PositiveInt | None = None
@@ -96,7 +96,7 @@ class Dataset(Section):
     stage_limits: dict[Annotated[StageName, AnyCase], PositiveInt] = {}  # noqa: RUF012
     """A lower limit for a costly stage, as in `{substitution: 4}`. That stage takes the first samples of the draw."""
     max_new_tokens: PositiveInt | None = None
-    """The longest reply. By default it is 16 for short answers, 128 for open ones, a benchmark's own, or else 32."""
+    """The longest reply. By default 64 for short answers, 128 for open ones, a benchmark's or log's own, or 32."""
     stages: Stages | None = None
     """The stages that it takes part in. By default it takes part in every stage that suits it."""
     size: PositiveInt | None = None

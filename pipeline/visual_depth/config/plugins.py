@@ -6,9 +6,11 @@ import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
+from visual_depth.config import reads
 from visual_depth.errors import InputError
 
 
@@ -18,6 +20,8 @@ def load(source: str) -> ModuleType:
         if source.endswith(".py"):
             return _run(Path(source).expanduser().resolve())
         _search(Path.cwd())
+        if (spec := find_spec(source)) and spec.origin:
+            _watch(Path(spec.origin), spec.parent)
         return importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise InputError(f"cannot load '{source}': {type(error).__name__}: {error}") from error
@@ -29,6 +33,7 @@ def _run(file: Path) -> ModuleType:
     name = f"{file.stem}_{hashlib.sha256(bytes(file) + text).hexdigest()[:12]}"
     if name not in sys.modules:
         _search(file.parent)
+        _watch(file, None)
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(file)
         try:
@@ -39,6 +44,12 @@ def _run(file: Path) -> ModuleType:
     return sys.modules[name]
 
 
+def _watch(file: Path, package: str | None) -> None:
+    reads.watch([file, *(files := _with_imports(file, package))])
+    for each in files:
+        reads.note_named(each.read_text("utf-8", "replace"), each.parent)
+
+
 def _search(folder: Path) -> None:
     """Last, so that a user's file never hides a library."""
     if str(folder) not in sys.path:
@@ -46,20 +57,27 @@ def _search(folder: Path) -> None:
 
 
 def source_hash(module: ModuleType) -> str:
-    """Of its file, and of the user's other files that it imports. It does not depend on where they are."""
+    """Of its file, and of the user's files beside it that it imports. It does not depend on where they are."""
+    digests = sorted(hashlib.sha256(each.read_bytes()).digest() for each in source_files(module))
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:20]
+
+
+def source_files(module: ModuleType) -> set[Path]:
     if not module.__file__:
         raise InputError(f"'{module.__name__}' has no source file")
-    file = Path(module.__file__).resolve()
-    packages = (module.__package__ or "").split(".") if module.__package__ else []
+    return _with_imports(Path(module.__file__), module.__package__)
+
+
+def _with_imports(file: Path, package: str | None) -> set[Path]:
+    file, packages = file.resolve(), package.split(".") if package else []
     root, found, pending = file.parents[len(packages)], set[Path](), [file]
     # Beside an installed module lie other people's libraries.
     within = root.joinpath(*packages[:1] or [file.name]) if root.name in ("site-packages", "dist-packages") else root
     while pending:
-        if (file := pending.pop()) not in found and file.is_relative_to(within):
+        if (file := pending.pop()) not in found and file.is_relative_to(within) and file.is_file():
             found.add(file)
             pending += _imported_files(file, root)
-    digests = sorted(hashlib.sha256(each.read_bytes()).digest() for each in found)
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:20]
+    return found
 
 
 def _imported_files(file: Path, root: Path) -> Iterator[Path]:

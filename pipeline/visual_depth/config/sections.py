@@ -174,8 +174,8 @@ class Decoding(Section):
 
 
 class Cost(Section):
-    timed_samples: PositiveInt = 2
-    """How many samples latency is measured on."""
+    timed_samples: PositiveInt = 30
+    """The most samples that latency is measured on. The timing stops earlier once its intervals are narrow."""
 
 
 class Reasoning(Section):

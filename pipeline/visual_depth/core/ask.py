@@ -1,5 +1,6 @@
 """From samples to requests, and from requests to rows of replies."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,12 +8,13 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from visual_depth.backends.backend import Backend
+from visual_depth.config.reads import files_read
 from visual_depth.data.prompts import Wording, forms_of, likeliest, written_form
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method
-from visual_depth.methods.registry import adapter_name, has_known_code
+from visual_depth.methods.registry import adapter_name, has_known_code, runs_own_code
 from visual_depth.names import BASE, SECTIONS, Form
 from visual_depth.requests import Adapter, Chain, Greedy, Reply, Request, Turn, key_of
 from visual_depth.scoring.answers import before_any_tag, section_of
@@ -189,11 +191,17 @@ def _answers(
         pieces = []
         for wave in backend.answer(missing):
             answers |= wave
-            if store and (new := {keys[request]: reply for request, reply in wave.items() if request in keys}):
+            if store and (
+                new := {keys[each]: _with_reads(each, reply) for each, reply in wave.items() if each in keys}
+            ):
                 pieces.append(store.add(new))
             on_wave(len(wave))
         replies.merge(pieces)
     return answers
+
+
+def _with_reads(request: Request, reply: Reply) -> Reply:
+    return replace(reply, reads=json.dumps(files_read())) if runs_own_code(request.method) else reply
 
 
 def _rows(asked: Sequence[Asked], answers: Mapping[Request, Reply]) -> Iterator[Row]:
@@ -213,6 +221,7 @@ def _rows(asked: Sequence[Asked], answers: Mapping[Request, Reply]) -> Iterator[
             "text": reply.text,
             "token_ids": reply.token_ids,
             "new_tokens": min(len(reply.token_ids) + 1, strategy.max_new_tokens if isinstance(strategy, Greedy) else 1),
+            "logged_limit": isinstance(strategy, Greedy) and strategy.max_new_tokens == sample.max_new_tokens,
             "first_token_kl": reply.first_token_kl,
             "letter_mass": reply.letter_mass,
             "trace": reply.trace.to_json() if reply.trace and is_priced else None,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import cast
@@ -15,12 +15,13 @@ from visual_depth.config import sections
 from visual_depth.config.files import checked
 from visual_depth.core.ask import Asking, Case, Outline, Setting, ask, settings_and_controls
 from visual_depth.core.decide import Minimise, Verdict, candidates_of, decide, leading, promise_of
-from visual_depth.core.price import BUSY, price
-from visual_depth.core.score import doubts, quality_of, score
+from visual_depth.core.doubts import doubts
+from visual_depth.core.price import price
+from visual_depth.core.score import quality_of, score, unreadable
 from visual_depth.data.images import open_image
 from visual_depth.data.prompts import NEW_TOKENS, Wording
 from visual_depth.data.sample import Sample
-from visual_depth.data.tasks import check_question, implied_task
+from visual_depth.data.tasks import check_one_kind_of_answer, check_question, defaults_for, implied_task
 from visual_depth.errors import InputError
 from visual_depth.methods.method import Method, steps_of
 from visual_depth.names import BASE, Task
@@ -28,10 +29,10 @@ from visual_depth.scoring.metric import Metric, check_metric, check_signature, i
 from visual_depth.stats.summaries import with_default_weights
 from visual_depth.store.parquet import Row
 from visual_depth.store.replies import ReplyStore
-from visual_depth.store.schemas import SCHEMAS
+from visual_depth.store.schemas import SCHEMAS, TIME_SAVED
 
 TABLE = {"setting": pl.String, "n": pl.Int64, "retained": pl.Float64, "low": pl.Float64, "confirmed": pl.Boolean}
-TABLE |= {"flops_saved": pl.Float64, "latency_saved": pl.Float64, "runs_in": pl.String}
+TABLE |= {"flops_saved": pl.Float64, **dict.fromkeys(TIME_SAVED, pl.Float64), "runs_in": pl.String}
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,12 @@ class Comparison:
     """What `compare` found."""
 
     table: pl.DataFrame
-    """For each `setting`: `n`, `retained`, `low`, `confirmed`, `flops_saved`, `latency_saved` and `runs_in`."""
+    """For each `setting`: `n`, `retained`, `low`, `confirmed`, `flops_saved`, `runs_in`, and `latency_saved` with
+    its 95% interval in `latency_saved_low` and `latency_saved_high`."""
     best: Method | None
     """The confirmed setting to use, or None. As in a study, it must save at least 5% of the time."""
     note: str
-    """The answer in words: what it was measured by, why it is the answer, and any doubt about it."""
+    """The answer in words: what it was measured by, and why it is the answer or why there is none."""
     replies: pl.DataFrame
     """Every reply with its scores, base's and the controls' too."""
 
@@ -80,7 +82,7 @@ def compare(
     draw, tried = list(samples), _checked_settings(settings, backend.layers)
     asking = _asking(draw, task, Wording(prompt, template, system), max_new_tokens)
     metric = _checked_metric(metric, asking.task, any(sample.truth for sample in draw))
-    kept = None if store is None else ReplyStore(Path(store).expanduser(), backend.identity)
+    kept = None if store is None else _store(Path(store).expanduser(), backend)
 
     cases = (Case(draw, index, asking, Outline(backend.layers, {})) for index in range(len(draw)))
     answered = ask(backend, (settings_and_controls(case, tried) for case in cases), kept)
@@ -88,13 +90,21 @@ def compare(
     replies, remarks = _scored(rows, metric, bool(template))
     quality = quality_of(with_default_weights(replies.lazy()).with_columns(stage=pl.lit("")), metric, "samples")
     prices = price(backend, draw, asking, rows, tried, sections.Cost().timed_samples)
-    verdict = decide(quality, prices.rows, name_of(metric), promise_of(bar), bar.minimise, seed)
+    verdict = decide(quality, prices, doubts(quality, bar.retain, remarks), promise_of(bar), bar.minimise, seed)
 
     lead = leading(verdict.answers)
     best = next((each.method for each in tried if lead["recommended"] and each.label == lead["setting"]), None)
     notes = [f"By {lead['metric']} against {'the truth' if quality.against == 'truth' else BASE}.", lead["note"]]
-    notes += [f"Doubt this: {remark}." for remark in (*remarks, *[BUSY] * prices.disturbed)]
-    return Comparison(_table(prices.rows[1:], verdict), best, " ".join(notes), replies)
+    return Comparison(_table(prices[1:], verdict), best, " ".join(notes), replies)
+
+
+def _store(folder: Path, backend: Backend) -> ReplyStore:
+    inputs = backend.identity.get("inputs")
+    return ReplyStore(
+        folder,
+        backend.identity,
+        is_void=lambda made: any(each.get("inputs") != inputs for each in made["models"].values()),
+    )
 
 
 def _checked_settings(settings: Iterable[Method], layers: int) -> list[Setting]:
@@ -117,16 +127,23 @@ def _asking(draw: Sequence[Sample], task: Task | None, wording: Wording, max_new
         raise InputError(f"{count} samples have the id '{name}'")
     if (chosen := task or implied_task(draw)) not in NEW_TOKENS:
         raise InputError(f"task '{chosen}' is not one of {', '.join(NEW_TOKENS)}")
+    if not task and chosen in ("short", "open"):
+        check_one_kind_of_answer(draw)
+    new_tokens, template = defaults_for(draw, chosen)
+    wording = wording if wording.prompt or wording.template else replace(wording, template=template)
     for sample in draw:
         try:
-            check_question(cast(Task, chosen), wording, sample.question, sample.choices)
+            if not sample.messages:
+                check_question(cast(Task, chosen), wording, sample.question, sample.choices)
+            elif sum(parts.count(None) for _, parts in sample.messages) != len(sample.images):
+                raise InputError("its `messages` need a None for each of its images")
             if sample.choices and (strays := set(sample.truth) - set(sample.letters)):
                 raise InputError(f"its truth is the letter of an option, not '{min(strays)}'")
             for image in sample.images:
                 open_image(image)
         except InputError as error:
             raise InputError(f"sample '{sample.id}': {error}") from None
-    return Asking("", chosen, wording, NEW_TOKENS[chosen] if max_new_tokens is None else max_new_tokens)
+    return Asking("", chosen, wording, new_tokens if max_new_tokens is None else max_new_tokens)
 
 
 def _checked_metric(metric: Metric | None, task: str, has_truth: bool) -> Metric:
@@ -134,21 +151,21 @@ def _checked_metric(metric: Metric | None, task: str, has_truth: bool) -> Metric
         check_signature(metric, name_of(metric))
         return metric
     check_metric(metric, {task})
-    if (name := metric_for(metric, task)) == "index_answer_match":
+    if (name := metric_for(metric, task, has_truth)) == "index_answer_match":
         raise InputError("settings are compared on the letter alone, so use 'choice_match'")
-    if name in ("relaxed_accuracy", "vqa_accuracy") and not has_truth:
+    if name in ("answer_match", "relaxed_accuracy", "vqa_accuracy") and not has_truth:
         raise InputError(f"the metric '{name}' needs samples with a `truth`")
     return name
 
 
 def _scored(rows: list[Row], metric: Metric, templated: bool) -> tuple[pl.DataFrame, list[str]]:
-    """And the doubts about the scores. A function of the user's needs none of ours, nor the embedder."""
+    """And what the embedder cannot read. A function of the user's needs none of ours, nor the embedder."""
     bases, embedder = [row for row in rows if row["control"] == BASE], sections.Scoring().embedder
     if is_own(metric):
         texts = {row["sample"]: row["text"] for row in bases}
         rows, remarks = [row | {"base_text": texts[row["sample"]]} for row in rows], []
     else:
-        (rows,), remarks = score([rows], bases, embedder, templated=templated), list(doubts(bases, embedder))
+        (rows,), remarks = score([rows], bases, embedder, templated=templated), list(unreadable(bases, embedder))
     return pl.DataFrame(pa.Table.from_pylist(rows, SCHEMAS["scores"])).drop("model", "dataset"), remarks
 
 

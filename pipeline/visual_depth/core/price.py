@@ -1,40 +1,26 @@
 """What each setting costs: FLOPs from what its replies ran, and latency measured one setting at a time."""
 
 import json
-import os
 import sys
-import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
-import psutil
 
 from visual_depth.backends.backend import Backend
 from visual_depth.core.ask import Asking, Setting
+from visual_depth.core.latency import COLUMNS, latencies
 from visual_depth.data.sample import Sample
 from visual_depth.families.flops import Trace
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method
 from visual_depth.methods.registry import as_entry
-from visual_depth.names import BASE
+from visual_depth.names import ANY_ENGINE, BASE, OUR_RUNTIME
 from visual_depth.requests import Greedy, Request
 from visual_depth.store.parquet import Row
-
-BUSY = "other work took the CPU while latency was timed, so it is unreliable"
-# Of one core.
-TOLERATED = 0.3
-TIMES = ("vision_ms", "first_token_ms", "token_ms")
-
-
-class Prices(NamedTuple):
-    rows: list[Row]
-    """Base's, and then each setting's."""
-    disturbed: bool
-    """Whether other programs took the CPU during the timing."""
+from visual_depth.store.schemas import TIME_SAVED
 
 
 def price(
@@ -45,9 +31,10 @@ def price(
     settings: Sequence[Setting],
     timed_samples: int,
     untimed_cuts: Collection[int] = (),
-) -> Prices:
-    """`replies` are rows that `ask` gave. A cut needs none of its own, since its trace follows from base's.
+) -> list[Row]:
+    """Base's row, and then each setting's. Their times are null if the machine stayed too busy to take any.
 
+    `replies` are rows that `ask` gave. A cut needs none of its own, since its trace follows from base's.
     Every reply is priced at the length of base's: a setting that merely says less is no cheaper to run.
     The latency of the `untimed_cuts` is interpolated between the other cuts.
     """
@@ -55,25 +42,22 @@ def price(
     rows = {setting: setting.columns | _counted(backend, runs.of(setting)) for setting in (base, *settings)}
     rows[base] |= {"method": BASE, "setting": BASE}
     cuts = {setting: backend.layers if setting is base else _layer(setting) for setting in rows}
-    timed = [setting for setting in rows if cuts[setting] not in untimed_cuts]
-    samples = list(islice((sample for sample in draw if sample.images), timed_samples)) or [draw[0]]
 
-    watch = _Watch()
-    timings = [backend.time(asking.turn(sample), dict.fromkeys(each.method for each in timed)) for sample in samples]
-    disturbed = watch.is_disturbed(backend.threads)
-
-    for setting in timed:
-        row = rows[setting]
-        row |= {key: fmean(getattr(timing[setting.method], key) for timing in timings) for key in TIMES}
-        row["latency_ms"] = row["vision_ms"] + row["first_token_ms"] + (row["new_tokens"] - 1) * row["token_ms"]
-    curve = sorted((cut, rows[each]["latency_ms"]) for each in timed if (cut := cuts[each]) is not None)
+    count, timed = rows[base]["n"], [setting for setting in rows if cuts[setting] not in untimed_cuts]
+    samples = list(islice((sample for sample in islice(draw, count) if sample.images), timed_samples)) or [draw[0]]
+    turns, methods = list(map(asking.turn, samples)), dict.fromkeys(each.method for each in timed)
+    times = latencies(backend, turns, list(methods), rows[base]["new_tokens"], count)
+    curve = dict(sorted({cut: each.method for each in timed if (cut := cuts[each]) is not None}.items()))
     for setting, row in rows.items():
-        if (cut := cuts[setting]) is not None and setting not in timed:
-            row |= {"vision_ms": rows[base]["vision_ms"], "latency_ms": float(np.interp(cut, *np.transpose(curve)))}
+        row |= dict.fromkeys(COLUMNS) | times.get(setting.method, {})
+        if (cut := cuts[setting]) is not None and setting not in timed and times:
+            for key in ("vision_ms", "latency_ms", *TIME_SAVED):
+                row[key] = float(np.interp(cut, list(curve), [times[each][key] for each in curve.values()]))
+        row["runs_in"] = ANY_ENGINE if not setting.adapted and backend.is_portable(setting.method) else OUR_RUNTIME
         row |= {"cut": cut, "entry": None if setting is base else json.dumps(as_entry(setting.method), default=repr)}
-        for saving, cost in (("flops", "gflops"), ("latency", "latency_ms"), ("cache", "cache_bytes")):
+        for saving, cost in (("flops", "gflops"), ("cache", "cache_bytes")):
             row[f"{saving}_saved"] = 1 - row[cost] / rows[base][cost]
-    return Prices(list(rows.values()), disturbed)
+    return list(rows.values())
 
 
 def _layer(setting: Setting) -> int | None:
@@ -121,24 +105,3 @@ def _counted(backend: Backend, runs: Sequence[tuple[Trace, int, int]]) -> Row:
         row |= {"mean_image_tokens": fmean(trace.images), "cache_bytes": backend.cache_bytes(trace)}
         each.append(row | {"new_tokens": new_tokens})
     return {key: fmean([row[key] for row in each], counts) for key in each[0]} | {"n": sum(counts)}
-
-
-class _Watch:
-    """Over the machine's use of its cores, from now on."""
-
-    def __init__(self) -> None:
-        self._started, self._worked = time.perf_counter(), time.process_time()
-        psutil.cpu_percent()  # The next call gives the mean since this one.
-
-    def is_disturbed(self, threads: int) -> bool:
-        own, cores = (time.process_time() - self._worked) / (time.perf_counter() - self._started), os.cpu_count() or 1
-        return is_disturbed(own, cores * psutil.cpu_percent() / 100, threads, cores)
-
-
-def is_disturbed(own: float, in_use: float, threads: int, cores: int) -> bool:
-    """`own` and `in_use` are the mean numbers of cores that the job and the whole machine kept busy.
-
-    A job that waits for a GPU keeps a core busy too. So do threads that wait for each other, which on too few cores
-    makes a timing many times too slow, while the job's own use looks healthy.
-    """
-    return own < 1 - TOLERATED or in_use - own > max(0, cores - threads) + TOLERATED

@@ -2,21 +2,22 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import polars as pl
 
 from visual_depth.errors import InputError
 from visual_depth.names import Form
-from visual_depth.scoring.answers import sentence_warnings
+from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.scoring.cider import Cider
-from visual_depth.scoring.metric import KEY, Metric, is_own, own_score
-from visual_depth.scoring.replies import BenchmarkScores, Context, scored
+from visual_depth.scoring.metric import KEY, Metric, is_own, name_of, own_score
+from visual_depth.scoring.replies import Context, scored
 from visual_depth.stats.promise import Totals
 from visual_depth.stats.summaries import SUMS, UNWEIGHTED
 from visual_depth.store.parquet import Row
 
 KEYS = ("stage", "sample", "image", *UNWEIGHTED, "control", "setting", "cut", "adapted")
+SAID = ("form", "text", "truth", "token_ids", "new_tokens", "logged_limit", "letter_mass")
 
 
 def score(
@@ -32,15 +33,14 @@ def score(
     return (scored(rows, embedder, context) for rows in batches)
 
 
-def doubts(bases: Sequence[Row], embedder: str) -> Iterator[str]:
-    """Why the scores may say little. Told from base's replies, since a shallow cut writes nonsense in any language."""
+def unreadable(bases: Sequence[Row], embedder: str) -> Iterator[str]:
+    """Why the embedder may say little. Told from base's replies, as a shallow cut writes nonsense in any language."""
     if described := _in_form(bases, "caption", "open"):
         from visual_depth.scoring.text import embedder_warnings  # Takes seconds, which answers need not wait for.
 
         truths = [text for row in described for text in row["truth"] or ()]
         for which, texts in (("base's replies", [row["text"] for row in described]), ("the truths", truths)):
-            yield from (f"{which}: {warning}" for warning in (embedder_warnings(texts, embedder) if texts else ()))
-    yield from sentence_warnings([(row["text"], row["truth"]) for row in _in_form(bases, "short") if row["truth"]])
+            yield from (f"in {which}, {each}" for each in (embedder_warnings(texts, embedder) if texts else ()))
 
 
 def _in_form(bases: Sequence[Row], *forms: Form) -> list[Row]:
@@ -50,24 +50,16 @@ def _in_form(bases: Sequence[Row], *forms: Form) -> list[Row]:
 
 @dataclass(frozen=True)
 class Quality:
+    metric: str
     against: str
-    # Columns: the KEYS, `value` and, beside each value, the `reference`.
     scores: pl.DataFrame
+    """Columns: the KEYS, `value` and, beside each value, the `reference`."""
+    bases: pl.DataFrame
+    """Base's scored reply to each sample, with the columns of SAID."""
 
     def totals(self, *where: pl.Expr, **equal: object) -> tuple[list[str], Totals]:
         """The labels of the settings whose rows these conditions pick, and their totals in that order."""
         return _totals(self.scores.filter(pl.col("control").is_null(), *where, **equal))
-
-    def needless_image(self, retain: float) -> str:
-        """A sentence to add to a note, if the no-image control keeps `retain` of base's quality."""
-        blind = self.scores.filter(control="no_image")
-        value, reference = blind.select(pl.col("value", "reference") * pl.col("weight")).sum().row(0)
-        if not reference or value / reference < retain:
-            return ""
-        return (
-            f" With no image the model keeps {value / reference:.0%} of base's quality:"
-            " by this metric the task does not need the image."
-        )
 
 
 def _totals(rows: pl.DataFrame) -> tuple[list[str], Totals]:
@@ -94,12 +86,15 @@ def quality_of(scores: pl.LazyFrame, metric: Metric, dataset: str) -> Quality:
     values = scored.select(*KEYS, pl.col("value").clip(0, 1)).drop_nulls("value").collect()
     if values.is_empty():
         raise InputError(f"{KEY}: dataset '{dataset}' has no '{metric}' scores; does it have answers?")
+    said = scores.filter(pl.col("form").ne_missing("index_answer"), control="base").select("stage", "sample", *SAID)
+    bases = values.filter(control="base").join(said.collect(), on=["stage", "sample"]).unique("sample", keep="first")
+    quality = partial(Quality, name_of(metric), against, bases=bases)
     if against == "truth":
         base = values.filter(control="base").select("stage", "sample", reference="value")
-        return Quality(against, values.join(base, on=["stage", "sample"]))
+        return quality(values.join(base, on=["stage", "sample"]))
     # Recovery does not measure the noise floor; truncation's serves its samples too.
     floor = values.filter(control="noise_floor").select("sample", reference="value")
-    return Quality(against, values.join(floor, on="sample", how="left").with_columns(pl.col("reference").fill_null(1)))
+    return quality(values.join(floor, on="sample", how="left").with_columns(pl.col("reference").fill_null(1)))
 
 
 def _stored_values(scores: pl.LazyFrame, metric: str) -> tuple[str, pl.LazyFrame]:

@@ -13,7 +13,7 @@ CHAT_COLUMNS = ("conversations", "conversation", "messages")
 ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "model": "assistant"}
 ROLES |= {"system": "system", "developer": "system"}
 # No header is read as these, since a header's spaces become underscores. SHOWN ends a slice of the row's images.
-ADDED = SYSTEM, EXCHANGES, SHOWN = "chat system", "chat exchanges", "chat images"
+ADDED = SYSTEM, EXCHANGES, SHOWN, LOGGED = "chat system", "chat exchanges", "chat images", "chat request"
 MARK = "<|image|>"
 QWEN_IMAGE = re.compile(r"(?:Picture \d+: ?)?<img>([^<>]+)</img>")
 TEXT_PARTS, IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
@@ -28,10 +28,10 @@ def unfolded(row: Row, questions: Sequence[str], answers: Sequence[str]) -> Row:
             return _first_exchange(row, column, turns)
     if isinstance(reward := row.get("reward_model"), dict):  # as verl keeps the truth
         row = {"ground_truth": reward.get("ground_truth")} | row
-    row = row | {name: _content(turns)[0] for name in answers if (turns := _turns(row.get(name)))}
+    row = row | {name: content_of(turns)[0] for name in answers if (turns := turns_in(row.get(name)))}
     if column := next((name for name in questions if row.get(name)), None):
-        history, turns = _history(row.get("history")), _turns(row[column])
-        if turns or history is not None or (QWEN_IMAGE.search(str(row[column])) and not _names_images(row)):
+        history, turns = _history(row.get("history")), turns_in(row[column])
+        if turns or history is not None or (QWEN_IMAGE.search(str(row[column])) and not names_images(row)):
             turns = (history or []) + (turns or [{"role": "user", "content": row[column]}])
             rest = {name: cell for name, cell in row.items() if name != "history" or history is None}
             return _last_question(rest, column, turns, answered=bool(cells.first_filled(row, *answers)))
@@ -40,44 +40,44 @@ def unfolded(row: Row, questions: Sequence[str], answers: Sequence[str]) -> Row:
 
 def _first_exchange(row: Row, column: str, turns: list[Row]) -> Row:
     """Of a whole chat, since a later question may lean on what was said before it."""
-    roles = _roles(column, turns)
+    roles = roles_of(column, turns)
     start = roles.index("user")
     end = roles.index("assistant", start) if "assistant" in roles[start:] else len(turns)
-    question, images = _content(_of("user", turns[start:end]), tags=not _names_images(row))
+    question, images = content_of(_of("user", turns[start:end]), tags=not names_images(row))
     found = _with_chat(row, turns, images) | {"question": question, EXCHANGES: 1 + roles[end:].count("user")}
     del found[column]
     if end < len(turns):
-        found["answer"] = [_content([turns[end]])[0]]
+        found["answer"] = [content_of([turns[end]])[0]]
     if not images and (later := _of("user", turns[end:])):  # Their images follow those of the first turn.
-        found[SHOWN] = marked_images(question) or -marked_images(_content(later)[0]) or None
+        found[SHOWN] = marked_images(question) or -marked_images(content_of(later)[0]) or None
     return found
 
 
 def _last_question(row: Row, column: str, turns: list[Row], answered: bool) -> Row:
     """A row's truth and options belong to its last question, so the turns before that are quoted in front of it."""
-    roles = _roles(column, turns)
+    roles = roles_of(column, turns)
     end = len(roles) - roles[::-1].index("user")
-    said = [(_role(turn), *_content([turn], tags=not _names_images(row))) for turn in turns[:end]]
+    said = [(role_of(turn), *content_of([turn], tags=not names_images(row))) for turn in turns[:end]]
     quoted = "assistant" in roles[:end]
     question = "\n".join(f"{role.title()}: " * quoted + text for role, text, _ in said if role != "system")
     found = _with_chat(row, turns, [image for *_, images in said for image in images])
     if not answered and (replies := _of("assistant", turns[end:])):
-        found["answer"] = [_content(replies[:1])[0]]
+        found["answer"] = [content_of(replies[:1])[0]]
     return found | {column: question, EXCHANGES: 1}
 
 
 def _with_chat(row: Row, turns: list[Row], images: list[Any]) -> Row:
     """With the chat's system prompt and its images in place of the row's."""
     rest = {name: cell for name, cell in row.items() if name != "system" and not (images and name == "images")}
-    system = _content(_of("system", turns))[0] or cells.text(row.get("system"))
+    system = content_of(_of("system", turns))[0] or cells.text(row.get("system"))
     return rest | {SYSTEM: system} | ({"image": images} if images else {})
 
 
-def _names_images(row: Row) -> bool:
+def names_images(row: Row) -> bool:
     return any(cell and re.fullmatch(IMAGE_COLUMNS, name) for name, cell in row.items())
 
 
-def _turns(cell: Any) -> list[Row]:
+def turns_in(cell: Any) -> list[Row]:
     turns = cells.items(cell)
     return turns if all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns) else []
 
@@ -88,30 +88,30 @@ def _history(cell: Any) -> list[Row] | None:
     if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         said = (zip(("user", "assistant"), pair, strict=True) for pair in pairs)
         return [{"role": role, "content": text} for exchange in said for role, text in exchange]
-    return _turns(cell) or None
+    return turns_in(cell) or None
 
 
-def _roles(column: str, turns: list[Row]) -> list[str]:
-    if "user" not in (roles := [_role(turn) for turn in turns]):
+def roles_of(column: str, turns: list[Row]) -> list[str]:
+    if "user" not in (roles := [role_of(turn) for turn in turns]):
         raise InputError(f"`{column}` has no turn of the user's")
     return roles
 
 
 def _of(role: str, turns: list[Row]) -> list[Row]:
-    return [turn for turn in turns if _role(turn) == role]
+    return [turn for turn in turns if role_of(turn) == role]
 
 
-def _role(turn: Row) -> str:
+def role_of(turn: Row) -> str:
     name = cells.text(cells.first_filled(turn, "role", "from"))
     if name.lower() not in ROLES:
         raise InputError(f"a turn's `role` or `from` is {name!r}, and not one of {', '.join(ROLES)}")
     return ROLES[name.lower()]
 
 
-def _content(turns: list[Row], tags: bool = False) -> tuple[str, list[Any]]:
+def content_of(turns: list[Row], tags: bool = False) -> tuple[str, list[Any]]:
     """The text of these turns, marked where each image stands, and the images that they hold or name."""
     texts, images = [], []
-    for text, image in (_part(part) for turn in turns for part in _parts(turn)):
+    for text, image in (text_and_image(part) for turn in turns for part in parts_of(turn)):
         images += ([image] if image else []) + (QWEN_IMAGE.findall(text) if tags else [])
         texts += [MARK] * (image is not None) + [QWEN_IMAGE.sub(MARK, text) if tags else text]
     if any(marked_images(text.replace(MARK, "")) for text in texts):  # The text itself says where they stand.
@@ -119,7 +119,7 @@ def _content(turns: list[Row], tags: bool = False) -> tuple[str, list[Any]]:
     return "\n".join(filter(None, texts)), images
 
 
-def _parts(turn: Row) -> list[Any]:
+def parts_of(turn: Row) -> list[Any]:
     keys = ("content", "value", "text", "parts")
     if not turn.keys() & keys:
         raise InputError(f"a turn has only {', '.join(turn)}; put what it says under `content`")
@@ -127,7 +127,7 @@ def _parts(turn: Row) -> list[Any]:
     return content if isinstance(content, list) else [content]
 
 
-def _part(part: Any) -> tuple[str, Any]:
+def text_and_image(part: Any) -> tuple[str, Any]:
     """Its text and its image, which is None if it has none, and empty if the row lists it."""
     if not isinstance(part, dict):
         return cells.text(part), None

@@ -3,14 +3,16 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from string import ascii_lowercase
 
 from visual_depth.config.entries import Dataset
-from visual_depth.data.chats import ADDED, EXCHANGES
-from visual_depth.data.rows import IMAGE_COLUMNS, Table, column_name
+from visual_depth.data import cells
+from visual_depth.data.chats import ADDED
+from visual_depth.data.rows import HEADER_SEARCH_LINES, IMAGE_COLUMNS, Table, column_name
 from visual_depth.errors import InputError, nearest
 from visual_depth.names import Role
 
@@ -32,6 +34,7 @@ REPLIES = ("output", "response", "completion", "target")
 # These may be the truth, a worked solution, or a model's reply.
 DOUBTFUL_ANSWERS = (*REPLIES, "responses", "reply", "solution", "chosen")
 OTHER_CAPTIONS = r"caption_?\d+|sentences"
+IMAGE_NAME = re.compile(r"(?i)\.(?:jpe?g|jfif|png|webp|avif|gif|bmp|tiff?)$")
 NUMBERED_IMAGE = re.compile(r"image(?:s|_?(\d+))?")
 
 
@@ -87,7 +90,7 @@ def find_columns(table: Table, dataset: Dataset) -> Columns:
         options, roles["choices"] = tuple((name,) for name in roles["choices"]), ()
     columns = Columns(headers, roles, frozenset(joined), options)
     if headers:
-        _check(table.name, columns, dataset)
+        _check(table, columns, dataset)
     return columns
 
 
@@ -117,7 +120,7 @@ def _headers(table: Table) -> list[str]:
     """A JSON row may leave out the keys that it does not use, and a chat its image or its reply."""
     rows = (row for _, row in table.rows() if isinstance(row, dict))
     first = next(rows, {})
-    ragged = EXCHANGES in first or "json" in table.name.lower().rpartition(".")[2]
+    ragged = first.keys() & {*ADDED} or "json" in table.name.lower().rpartition(".")[2]
     return list(dict.fromkeys(name for row in chain([first], rows if ragged else ()) for name in row if name))
 
 
@@ -154,14 +157,28 @@ def _option_columns(headers: list[str]) -> tuple[tuple[str, ...], ...]:
     return ()
 
 
-def _check(table: str, columns: Columns, dataset: Dataset) -> None:
+def _showing_images(table: Table, headers: list[str]) -> str | None:
+    """The first of these columns whose first cells hold an image, or what could be its file's name."""
+    for row in islice((row for _, row in table.rows() if isinstance(row, dict)), HEADER_SEARCH_LINES):
+        for name in headers:
+            with suppress(InputError):
+                if any(isinstance(each, bytes) or IMAGE_NAME.search(each) for each in cells.images(row.get(name))):
+                    return name
+    return None
+
+
+def _check(table: Table, columns: Columns, dataset: Dataset) -> None:
     if not columns["image"] and "{" not in (dataset.images or ""):
         taken = {*ADDED, *(name for names in columns.used.values() for name in names)}
-        if not (free := [name for name in columns.headers if name not in taken]):
-            raise InputError(f"{table} names no images; add a column `image` with the path of each row's image")
-        meant = nearest("image", free)
+        free = [name for name in columns.headers if name not in taken]
+        if not (meant := _showing_images(table, free)):
+            raise InputError(
+                f"{table.name} has no `image` column, and no other seems to hold images or their paths"
+                f"{' (it has ' + ', '.join(free) + ')' if free else ''}. Add one with the path of each row's image, "
+                "or say in `images:` how a path is made, as in `images: photos/{id}.jpg`"
+            )
         raise InputError(
-            f"{table} has no `image` column; the nearest is '{meant}', of {', '.join(free)}. "
+            f"{table.name} has no `image` column; the nearest is '{meant}', of {', '.join(free)}. "
             f"Name the right one in the config, as `{columns_line({'image': meant})}`"
         )
     # Other columns are ignored, so a misspelt one would quietly change the task or lose the truth.
@@ -171,12 +188,12 @@ def _check(table: str, columns: Columns, dataset: Dataset) -> None:
         alike = [name for name in unused if name[0] == role[0]]
         if role not in used and role not in dataset.columns and (close := get_close_matches(role, alike, 1, 0.8)):
             raise InputError(
-                f"{table}: the column '{close[0]}' looks like a misspelling of `{role}`. If it is, add "
+                f"{table.name}: the column '{close[0]}' looks like a misspelling of `{role}`. If it is, add "
                 f"`{columns_line({role: close[0]})}` to the config, and otherwise `{columns_line({role: None})}`"
             )
     unanswered = "question" in used and "answer" not in used and "answer" not in dataset.columns
     if unanswered and dataset.task != "caption" and (doubtful := _present(DOUBTFUL_ANSWERS, unused)):
         raise InputError(
-            f"{table}: the column '{doubtful[0]}' could be the truth or a model's reply. If it is the truth, add "
+            f"{table.name}: the column '{doubtful[0]}' could be the truth or a model's reply. If it is the truth, add "
             f"`{columns_line({'answer': doubtful[0]})}` to the config, and otherwise `{columns_line({'answer': None})}`"
         )

@@ -114,3 +114,10 @@ def _eight_bit(image: Image.Image) -> Image.Image:
         assert not isinstance(brightest, tuple)
         white = next((level for level in (1, 255, 65535) if brightest <= level), brightest)
     return values.point(lambda value: value * (255 / white) + 0.5).convert("L")
+
+
+def pattern(width: int, height: int) -> Image.Image:
+    """No two patches are alike, so one that is out of place shows."""
+    fractal = Image.effect_mandelbrot((width, height), (-2, -1, 1, 1), 30)
+    shades = (gradient("L").resize(fractal.size) for gradient in (Image.linear_gradient, Image.radial_gradient))
+    return Image.merge("RGB", [fractal, *shades])

@@ -34,8 +34,11 @@ INSTRUCTIONS: dict[Form, str] = {
 }
 # Without such a start, a model's next token is seldom a letter at all.
 REPLY_STARTS: dict[Form, str] = {"letter": "Answer:"}
+AS_ASKED = "{question}"
 CONCLUSION_TOKENS = 8
-NEW_TOKENS = {"caption": 32, "short": 16, "open": 128, "choice": 32}
+# For a logged request that names no limit.
+UNLIMITED_TOKENS = 512
+NEW_TOKENS = {"caption": 32, "short": 64, "open": 128, "choice": 32}
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,16 @@ class Wording:
 
     def turn(self, sample: Sample, form: Form, name: str = "") -> Turn:
         """For the study, the training of adapters and an export alike."""
-        return Turn(sample.images, self.text(sample, form), REPLY_STARTS.get(form, ""), self.system, name=name)
+        text, messages = self.text(sample, form), sample.messages
+        if messages and text != sample.question:  # Options, or the config's own words, go into the last message.
+            *earlier, (role, parts) = messages
+            messages = (*earlier, (role, (*(part for part in parts if part is None), text)))
+        system = self.system or sample.system
+        return Turn(sample.images, text, REPLY_STARTS.get(form, ""), system, name=name, messages=messages)
 
 
 def likeliest(sample: Sample, form: Form, max_new_tokens: int) -> Strategy:
-    return Letter(sample.letters) if form == "letter" else Greedy(max_new_tokens)
+    return Letter(sample.letters) if form == "letter" else Greedy(sample.longest_reply(max_new_tokens))
 
 
 def forms_of(sample: Sample, task: str) -> tuple[Form, ...]:

@@ -11,8 +11,7 @@ from visual_depth.data.image_refs import ImageRef, embedded, image_file
 from visual_depth.data.rows import Row, Table
 from visual_depth.errors import Faults, InputError, quoted
 from visual_depth.names import Task
-
-LONG_ANSWER_WORDS = 8
+from visual_depth.requests import Messages
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +30,11 @@ class Record:
     """Equal for a benchmark's rows that are scored together, and so are drawn together."""
     doc: str = ""
     """A benchmark's row without its image, as JSON."""
+    system: str | None = None
+    messages: Messages = ()
+    max_new_tokens: int | None = None
+    logged_reply: str = ""
+    """It is no truth, but shows what kind of reply is wanted."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Reading:
     ignored: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     system: str | None = None
-    """The system prompt of its chats."""
+    """The system prompt of its chats, if they all have the same."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,8 @@ class Survey:
     hub: bool
     max_new_tokens: int
     """Unless the config says otherwise."""
+    template: str | None = None
+    """Unless the config gives a `prompt` or a `template`."""
     remarks: list[str] = field(default_factory=list)
     reading: Reading = field(default_factory=Reading)
     self_contained: bool = False
@@ -159,7 +165,7 @@ def remarks_on(records: list[Record], task: Task) -> Iterator[str]:
     if task == "benchmark":
         return
     counts = {
-        "no truth, and can only be compared with the uncut model": sum(not record.answers for record in records),
+        "no truth, and can only be compared with base's own replies": sum(not record.answers for record in records),
         "no image": sum(not record.images for record in records),
         "no options, and will be asked for a short answer": sum(task == "choice" and not r.choices for r in records),
     }
@@ -168,8 +174,6 @@ def remarks_on(records: list[Record], task: Task) -> Iterator[str]:
             yield f"{count:,} of {len(records):,} samples {'has' if count == 1 else 'have'} {lack}"
     answers = (answer for record in records for answer in record.answers)
     lengths = [min(len(answer.split()) for answer in record.answers) for record in records if record.answers]
-    if task == "short" and lengths and median(lengths) >= LONG_ANSWER_WORDS:
-        yield f"answers of {median(lengths):.0f} words will seldom match exactly; `task: open` suits them"
     # In a script without spaces, a whole caption would count as one word.
     if task == "caption" and lengths and median(lengths) == 1 and all(each.isascii() for each in answers):
         yield "references of one word look like answers; to ask for them, give `task: short` and a question as `prompt`"

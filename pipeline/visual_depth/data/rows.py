@@ -20,7 +20,9 @@ Row = dict[str, Any]
 Rows = Iterator[tuple[int, Row | InputError]]
 
 IMAGE_COLUMNS = r"images?|img|image_?(?:path|file|name)s?|file_?name|file_?path|file|path"
-HEADER_NAMES = re.compile(rf"{IMAGE_COLUMNS}|image_?\d+|id|index|question|choices|answers?|captions?|split")
+HEADER_NAMES = re.compile(
+    rf"{IMAGE_COLUMNS}|image_?\d+|id|index|question|choices|answers?|captions?|split|messages|request|body"
+)
 HEADER_SEARCH_LINES = 20
 NO_HEADER = (
     "found no header row; it needs a column named `image`, or one that the config names as `columns: {image: ...}`"
@@ -218,7 +220,7 @@ def listed_rows(document: Any) -> list[Any]:
     lists = {key: rows for key, rows in document.items() if _holds_rows(rows) and key.lower() not in NOT_ROWS}
     if {"images", "annotations"} <= lists.keys():
         return _coco(lists["images"], lists["annotations"])
-    if any(key.lower() in ("image", "question", "messages", "conversations") for key in document):
+    if any(key.lower() in ("image", "question", "messages", "conversations", "request", "body") for key in document):
         return [document]
     if len(lists) == 1 and not next(iter(lists)).lower().startswith(SPLITS):
         return next(iter(lists.values()))

@@ -13,6 +13,7 @@ from PIL.Image import Image
 
 from visual_depth.data.images import upright_rgb
 from visual_depth.errors import InputError
+from visual_depth.requests import Messages
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,24 @@ class Sample:
     """Equal for a benchmark's samples that are scored together."""
     doc: str | None = field(default=None, repr=False)
     """A benchmark's row without its image, as JSON."""
+    system: str | None = None
+    """Its own system prompt."""
+    messages: Messages = field(default=(), repr=False)
+    """A logged chat, which is sent as it stands: (role, parts) pairs, with None where the next image goes."""
+    max_new_tokens: int | None = None
+    """Its own limit on a reply's length."""
 
     def __post_init__(self) -> None:
         try:
             images = tuple(map(_encoded, _several(self.images)))
         except (InputError, OSError) as error:
             raise InputError(f"sample '{self.id}': {error}") from None
-        texts = {name: tuple(map(str, _several(getattr(self, name)))) for name in ("choices", "truth")}
+        texts: dict[str, Any] = {name: tuple(map(str, _several(getattr(self, name)))) for name in ("choices", "truth")}
+        texts["messages"] = tuple((role, tuple(parts)) for role, parts in self.messages)
         vars(self).update(id=str(self.id), images=images, question=self.question or "", **texts)
+
+    def longest_reply(self, most: int) -> int:
+        return min(most, self.max_new_tokens or most)
 
     @property
     def letters(self) -> str:

@@ -14,7 +14,6 @@ from visual_depth.data.formats import blink, chartqa, demo, flickr8k, folder, lm
 from visual_depth.data.image_refs import ImageRef, image_reader
 from visual_depth.data.images import open_image
 from visual_depth.data.origins import Hub, Origin, local_path, locate
-from visual_depth.data.prompts import NEW_TOKENS
 from visual_depth.data.records import Listing, Part, Record, Survey, remarks_on
 from visual_depth.data.sample import Sample
 from visual_depth.errors import Faults, InputError
@@ -51,7 +50,7 @@ def survey(dataset: Dataset, seed: int) -> Survey:
             if published.subsets is not None:
                 chosen_subsets(dataset.subsets, published.subsets)
             training_size = dataset.train_limit or published.training_size
-            return Survey(task, min(stated), training_size, [], [], hub, _new_tokens(dataset, task))
+            return Survey(task, min(stated), training_size, [], [], hub, *_defaults(dataset, task, []))
         task, (evaluation, training), listing = _select(dataset, seed, "evaluation", "training")
     local = not hub and dataset.format != "demo"
     listed = (*listing.evaluation.records, *training.records)
@@ -62,7 +61,7 @@ def survey(dataset: Dataset, seed: int) -> Survey:
         _files(evaluation) if local else [],
         _files(training) if local else [],
         hub,
-        _new_tokens(dataset, task),
+        *_defaults(dataset, task, [*evaluation.records, *training.records]),
         list(remarks_on(evaluation.records, task)),
         listing.reading,
         local and not any(isinstance(image, Path) for record in listed for image in record.images),
@@ -87,7 +86,8 @@ def read_samples(dataset: Dataset, seed: int, split: Split) -> Iterator[Sample]:
             for record in map(listing.completed, part.records):
                 images = tuple(map(read, record.images))
                 given = record.question, record.choices, record.answers, record.subset
-                yield Sample(record.id, images, *given, record.group or None, record.doc or None)
+                own = record.system, record.messages, record.max_new_tokens
+                yield Sample(record.id, images, *given, record.group or None, record.doc or None, *own)
 
 
 def subset_sizes(dataset: Dataset, seed: int) -> dict[str, int]:
@@ -137,8 +137,14 @@ def _published(dataset: Dataset) -> Published:
     return Published(lmms_eval.read, definition(dataset.benchmark_name).config["dataset_path"], "benchmark", 0, None)
 
 
-def _new_tokens(dataset: Dataset, task: Task) -> int:
-    return definition(dataset.benchmark_name).max_new_tokens if task == "benchmark" else NEW_TOKENS[task]
+def _defaults(dataset: Dataset, task: Task, records: Sequence[Record]) -> tuple[int, str | None]:
+    """Of `max_new_tokens` and `template`."""
+    if task == "benchmark":
+        return definition(dataset.benchmark_name).max_new_tokens, None
+    new_tokens, template = tasks.defaults_for(records, task)
+    if dataset.format == "chartqa" and task == "short":
+        template = chartqa.TEMPLATE
+    return new_tokens, None if dataset.own_question else template
 
 
 def _origin(dataset: Dataset) -> Origin:

@@ -3,13 +3,17 @@
 import re
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from visual_depth.config.entries import Dataset
 from visual_depth.data import cells, chats
 from visual_depth.data.columns import Columns, image_columns
 from visual_depth.data.image_refs import ImageRef, find_file, image_file
+from visual_depth.data.logs import REPLY_COLUMN, Logged
 from visual_depth.data.options import checked_options, without_letters
+from visual_depth.data.origins import local_path
 from visual_depth.data.prompts import with_marks_numbered, without_placeholders
 from visual_depth.data.records import Record, TableRow
 from visual_depth.data.rows import Table, column_name
@@ -22,6 +26,8 @@ TRAINING_SPLIT = re.compile(r"train(?:ing|set|val)?(?![a-z]).*", re.DOTALL)
 LETTER = re.compile(r"[^\W\d_]")
 # What pandas writes for an empty cell.
 NAN = "nan"
+AS_TRUTH = "so the promise is measured against that model, and not against the truth"
+AS_NO_TRUTH = "and no truth: the promise is measured against base's own reply"
 
 
 class TableImages:
@@ -87,7 +93,6 @@ def _folder(given: str) -> Path:
 class TableParser:
     def __init__(self, columns: Columns, images: TableImages, captions_may_repeat: bool) -> None:
         self.training_ids: set[str] = set()
-        self.systems: set[str] = set()
         self.notes: Counter[str] = Counter()
         """What was done that the headers do not tell, and to how many rows."""
         self.used = {role: list(names) for role, names in columns.used.items()} | (
@@ -116,8 +121,10 @@ class TableParser:
         texts = [hint, self._text(row, "question"), *self._choices(row, answers)]
         if not images and chats.MARK in texts[1]:
             raise InputError("its chat has a place for an image, but the row names none; list them as `images`")
-        hint, asked, *options = with_marks_numbered(texts, len(images))
-        question = "\n".join(filter(None, (without_placeholders(text, len(images)) for text in (hint, asked))))
+        logged: Logged | None = row.cells.get(chats.LOGGED)
+        marked = 0 if logged else len(images)  # A request's text stays as it was sent.
+        hint, asked, *options = with_marks_numbered(texts, marked)
+        question = "\n".join(filter(None, (without_placeholders(text, marked) for text in (hint, asked))))
         if not images and not question:
             raise InputError("it has neither an image nor a question")
         # An option that is nothing but a mark must still name its image.
@@ -127,7 +134,7 @@ class TableParser:
             raise InputError(f"a question with options takes one answer, not {len(answers)}")
         subset, training = self._text(row, "subset"), self._is_training(row)
 
-        if self._captioned is not None and not question and not choices and (captions or answers):
+        if self._captioned is not None and not (question or logged) and not choices and (captions or answers):
             if first := self._captioned.get(key := (images, training, subset)):
                 self.further_captions.setdefault(first, []).extend(captions or answers)
                 self.notes["a caption joins those of an earlier row on its image"] += 1
@@ -137,7 +144,11 @@ class TableParser:
             name = self._new_id(row)
         if training:
             self.training_ids.add(name)
-        return Record(name, row.where, images, question, choices, answers, captions, subset)
+        record = Record(name, row.where, images, question, choices, answers, captions, subset)
+        if not logged:
+            return replace(record, system=row.cells.get(chats.SYSTEM) or None)
+        request: dict[str, Any] = {"messages": logged.placing(len(images)), "max_new_tokens": logged.max_new_tokens}
+        return replace(record, system=logged.system or None, logged_reply=row.text(REPLY_COLUMN), **request)
 
     def _new_id(self, row: TableRow) -> str:
         """Many files name a row after its image, so an id that comes again is counted: 7, 7#2, 7#3."""
@@ -157,11 +168,22 @@ class TableParser:
                 and LETTER.search(str(cell)[:200])
             ):
                 self.ignored_texts[name] = str(cell)[:200]
+        if logged := row.cells.get(chats.LOGGED):
+            self._note_a_request(row, logged)
         if exchanges := row.cells.get(chats.EXCHANGES):
-            self.systems.add(row.cells[chats.SYSTEM])
             self.notes["the question and the answer are a chat's turns"] += 1
             if exchanges > 1:
                 self.notes["the chat goes on, and only its first exchange is asked"] += 1
+
+    def _note_a_request(self, row: TableRow, logged: Logged) -> None:
+        self.notes["a request is asked as it was logged, with its own turns and limit"] += 1
+        for key in logged.not_replayed:
+            self.notes[f"a request's `{key}` is not replayed, since every reply is greedy"] += 1
+        if row.text(REPLY_COLUMN):
+            is_truth = REPLY_COLUMN in self._columns["answer"]
+            self.notes[f"a logged reply is a model's, {AS_TRUTH if is_truth else AS_NO_TRUTH}"] += 1
+        elif isinstance(row.cells.get("answer"), list) and "answer" in self._columns["answer"]:
+            self.notes["a chat's last reply is its truth; if a model wrote it, say `columns: {answer: null}`"] += 1
 
     def _text(self, row: TableRow, role: Role) -> str:
         if role in self._columns.joined:

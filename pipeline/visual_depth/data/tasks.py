@@ -1,17 +1,21 @@
 """Fitting a source's records to the task that a study asks of them."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median
 from string import ascii_uppercase
 
 from visual_depth.config.entries import Dataset
-from visual_depth.data.prompts import Wording
+from visual_depth.data.prompts import AS_ASKED, NEW_TOKENS, UNLIMITED_TOKENS, Wording
 from visual_depth.data.records import Record
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.names import Task
 
+SHORT_ANSWER_WORDS, LONG_ANSWER_WORDS = 3, 8
+MOST_OF_ANOTHER_KIND = 0.2
 MAX_IMAGES = 64
 MAX_PROMPT_CHARACTERS = 50_000
 
@@ -21,7 +25,44 @@ def implied_task(records: Sequence[Record | Sample]) -> Task:
         return "benchmark"
     if any(record.choices for record in records):
         return "choice"
-    return "short" if any(record.question for record in records) else "caption"
+    if not any(record.question or record.messages for record in records):
+        return "caption"
+    lengths = _answer_lengths(records)
+    return "open" if lengths and median(lengths) >= LONG_ANSWER_WORDS else "short"
+
+
+def check_one_kind_of_answer(records: Sequence[Record | Sample]) -> None:
+    """No metric suits both: a long answer never matches, and two different numbers are similar."""
+    lengths = _answer_lengths(records, logged_too=False)
+    short, long = (
+        sum(0 < each <= SHORT_ANSWER_WORDS for each in lengths),
+        sum(each >= LONG_ANSWER_WORDS for each in lengths),
+    )
+    if min(short, long) > max(1, MOST_OF_ANOTHER_KIND * len(lengths)):
+        raise InputError(
+            f"{short:,} of its answers are a few words and {long:,} are sentences, which no one metric suits. "
+            "Make a dataset of each kind, or say `task: short` to match them all or `task: open` to compare meanings"
+        )
+
+
+def _answer_lengths(records: Sequence[Record | Sample], logged_too: bool = True) -> list[int]:
+    """Of each one's shortest answer, in words. Structured text counts as none, since only a match can judge it."""
+
+    def words(text: str) -> int:
+        wide = sum(unicodedata.east_asian_width(letter) == "W" for letter in text)
+        return 0 if text.startswith(("{", "[", "```")) else max(len(text.split()), wide // 2)
+
+    given = (
+        each.truth if isinstance(each, Sample) else each.answers or [each.logged_reply] * logged_too for each in records
+    )
+    return [min(map(words, answers)) for answers in given if any(answers)]
+
+
+def defaults_for(records: Sequence[Record | Sample], task: str) -> tuple[int, str | None]:
+    """Of `max_new_tokens` and `template`. A logged request keeps its limit, and has nothing added."""
+    limits = (each.max_new_tokens or (UNLIMITED_TOKENS if each.messages else NEW_TOKENS[task]) for each in records)
+    is_log = task in ("short", "open") and any(each.messages for each in records)
+    return max(limits, default=NEW_TOKENS[task]), AS_ASKED if is_log else None
 
 
 def settled_task(dataset: Dataset, implied: Task) -> Task:
@@ -47,10 +88,13 @@ def posed(records: list[Record], task: Task) -> list[Record]:
 def _pose(record: Record, task: Task) -> Record:
     if task == "caption":
         asks = record.question or record.choices
-        return replace(record, question="", choices=(), answers=record.captions or (() if asks else record.answers))
+        answers = record.captions or (() if asks else record.answers)
+        return Record(
+            record.id, record.where, record.images, answers=answers, subset=record.subset, system=record.system
+        )
     if task in ("short", "open") and record.choices:
-        answers = dict.fromkeys(record.choices[ord(letter) - ord("A")] for letter in record.answers)
-        return replace(record, choices=(), answers=tuple(answers))
+        texts = dict.fromkeys(record.choices[ord(letter) - ord("A")] for letter in record.answers)
+        return replace(record, choices=(), answers=tuple(texts))
     if task == "open" and not record.question:
         return replace(record, answers=record.answers or record.captions)
     return record
@@ -59,7 +103,7 @@ def _pose(record: Record, task: Task) -> Record:
 def check_record(record: Record, task: Task, prompt: str | None) -> None:
     if task == "choice" and not record.choices and re.fullmatch(r"\(?[A-F]\)?", "".join(record.answers)):
         raise InputError("it has no options, though its answer is a letter; `task: short` would ignore all options")
-    if task != "caption" and not (record.question or prompt):
+    if task != "caption" and not (record.question or record.messages or prompt):
         raise InputError("the question is empty")
 
 

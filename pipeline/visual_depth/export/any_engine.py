@@ -36,16 +36,15 @@ def write_processor(folder: Path, record: Mapping[str, Any]) -> AnyEngine | None
     checkpoint = locate(record["source"], record.get("revision"), record.get("base_revision"))
     family = family_of(read_config(str(checkpoint.weights), None), record["source"])
     processor, options = load_processor(checkpoint.processor, record["processor"])
-    probes = [Pictures([Image.new("RGB", (side, side))], options) for side in (64, 4096)]
     scale, function, call = record["method"]["scale"], None, None
-    pictures = probes[0]
+    if not Chat(processor, options, family, 0).shrinks_by_fixed_lines(scale):
+        return None
+    pictures = Pictures([Image.new("RGB", (64, 64))], options)
     if scale != 1 and (shrinker := family.shrinker(pictures, processor, scale)):
         function = inspect.getsource(shrinker.func)
         call = f"{shrinker.func.__name__}(images, **{shrinker.keywords!r})"
     elif scale != 1:
-        pictures, other = (family.shrunk(probe, processor, scale) for probe in probes)
-        if pictures[1:] != other[1:]:
-            return None
+        pictures = family.shrunk(pictures, processor, scale)
 
     vars(processor).update(pictures.attributes)
     processor.image_processor = type(processor.image_processor).from_dict(

@@ -26,7 +26,8 @@ def card(results: Results, choice: Choice, record: Mapping[str, Any], folder: Pa
     environment.filters |= {"repr": repr, "code": _code, "share": "{:.1%}".format}
     run, asking = results.runs(choice.stage)[0], record["asking"]
     samples = results.root / layout.path(layout.SAMPLES, dataset=run["settings"]["dataset"], split="evaluation")
-    asks = any(pl.read_parquet(samples, columns=["question"], glob=False)["question"])
+    drawn = pl.scan_parquet(samples, glob=False).select(pl.col("^(question|system|messages)$")).collect()
+    asks, is_log = any(drawn["question"]), any(drawn.to_dict().get("messages", ()))
     return environment.get_template("card.md").render(
         model=results.model,
         label=choice.label,
@@ -35,6 +36,8 @@ def card(results: Results, choice: Choice, record: Mapping[str, Any], folder: Pa
         asking=asking,
         turn=asking.get("task") and _example_turn(asking, asks),
         asks=asks,
+        own_requests=is_log or len(set(drawn.to_dict().get("system", ()))) > 1,
+        is_log=is_log,
         folder=str(folder),
         code=_code_files(record.get("method", {})),
         engine=engine,

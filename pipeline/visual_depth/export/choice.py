@@ -8,7 +8,6 @@ from typing import Any
 import polars as pl
 
 from visual_depth.core.ask import Setting
-from visual_depth.core.decide import runs_in
 from visual_depth.errors import InputError, nearest
 from visual_depth.methods.cuts import Cut
 from visual_depth.names import ALL_TASKS
@@ -105,10 +104,6 @@ class Choice:
     @property
     def label(self) -> str:
         return self.setting.label
-
-    @property
-    def runs_in(self) -> str:
-        return runs_in(self.setting.entry, bool(self.setting.adapter))
 
 
 def best_setting(results: Results) -> Choice:

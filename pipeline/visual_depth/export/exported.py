@@ -14,7 +14,8 @@ from visual_depth.backends.engine.loading import load_model
 from visual_depth.backends.engine.merging import merge_adapter
 from visual_depth.backends.engine.vlm import VLM
 from visual_depth.config import plugins
-from visual_depth.data.prompts import Wording, forms_of, likeliest
+from visual_depth.data import cells, chats, logs
+from visual_depth.data.prompts import UNLIMITED_TOKENS, Wording, forms_of, likeliest
 from visual_depth.data.sample import Sample
 from visual_depth.data.tasks import check_question
 from visual_depth.errors import InputError
@@ -61,9 +62,23 @@ class CutModel:
         """Does what `answer` does for each (images, question, options), and decodes them as one batch."""
         return self.replies(self._as_studied(*each) for each in questions)
 
+    def reply_to(self, request: Mapping[str, Any]) -> str:
+        """Returns the greedy reply to the body of an OpenAI chat request, as a study of a log asks it.
+
+        Its images are data URLs. It keeps its own system prompt, earlier turns and limit on tokens.
+        """
+        if not (row := logs.unfolded({"body": dict(request)})):
+            raise InputError("a request has `messages`, each with a `role` and its `content`")
+        logged, images = row[chats.LOGGED], cells.images(row.get("image"))
+        if len(held := tuple(image for image in images if isinstance(image, bytes))) < len(images):
+            raise InputError("a request's images are data URLs: no file or address is opened")
+        turn = Turn(held, "", system=logged.system or None, messages=logged.placing(len(held)))
+        strategy = Greedy(logged.max_new_tokens or UNLIMITED_TOKENS)
+        return replies_to(self._vlm, [Request(turn, self.method, strategy)])[0].text
+
     def replies(self, asked: Iterable[tuple[Turn, Strategy]]) -> list[str]:
         system, method = self._wording.system, self.method
-        requests = [Request(replace(turn, system=system), method, strategy) for turn, strategy in asked]
+        requests = [Request(replace(turn, system=turn.system or system), method, strategy) for turn, strategy in asked]
         return [reply.text for reply in replies_to(self._vlm, requests)]
 
     def _as_studied(

@@ -1,12 +1,15 @@
 """Finding a checkpoint, on disk or on the Hub, without loading it."""
 
 import json
+import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
 
 from visual_depth.errors import InputError
 
@@ -43,6 +46,12 @@ def fetch(source: str, revision: str | None, patterns: list[str] = NEEDED_FILES)
         return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, tqdm_class=LateBar))
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
+        failures = (error, error.__cause__)
+        if any(getattr(getattr(each, "response", None), "status_code", None) in (401, 403) for each in failures):
+            cause += (
+                ". If the name is right, the model is gated or private: accept its terms on its page on the Hub, "
+                "and then log in with `hf auth login`, or set HF_TOKEN"
+            )
         raise InputError(f"model '{source}' is not a local folder, and the Hub did not give it: {cause}") from None
 
 
@@ -50,6 +59,46 @@ def has_weights_here(source: str, revision: str | None) -> bool:
     """Whether loading it would download little or nothing."""
     folder = local_folder(source) or _config_path(source, revision).parent
     return any(any(folder.glob(pattern)) for pattern in (*WHOLE_WEIGHTS, "adapter_model.*"))
+
+
+def count_parameters(source: str, revision: str | None, ask_the_hub: bool) -> int | None:
+    """From the headers of its weight files, or of its base's. None if they are not here, and the Hub does not tell."""
+    from huggingface_hub import get_safetensors_metadata, try_to_load_from_cache
+
+    names = ("config.json", ADAPTER_CONFIG)
+    cached = () if local_folder(source) else (try_to_load_from_cache(source, name, revision=revision) for name in names)
+    if folder := local_folder(source) or next((Path(path).parent for path in cached if isinstance(path, str)), None):
+        if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+            return count_parameters(*_named_base(folder / ADAPTER_CONFIG), ask_the_hub)
+        with suppress(OSError, ValueError, SafetensorError):  # Loading says what is wrong with them.
+            if count := _parameters_in(folder):
+                return count
+    if ask_the_hub and not local_folder(source):
+        with suppress(Exception):  # Its HTTP client's errors share no base class with its own.
+            return _with_packed(get_safetensors_metadata(source, revision=revision).parameter_count.items())
+    return None
+
+
+def _parameters_in(folder: Path) -> int:
+    """0 unless every shard is there."""
+    index = folder / "model.safetensors.index.json"
+    files = (
+        {folder / name for name in _read_json(index)["weight_map"].values()}
+        if index.exists()
+        else folder.glob(WHOLE_WEIGHTS[0])
+    )
+    tensors = []
+    for file in files:
+        with safe_open(file, "numpy") as weights:
+            slices = map(weights.get_slice, weights.keys())
+            tensors += [(each.get_dtype(), math.prod(each.get_shape())) for each in slices]
+    # A pickled file cannot be read without torch. At two bytes a weight, its size errs on the safe side.
+    return _with_packed(tensors) or sum(file.stat().st_size for file in folder.glob(WHOLE_WEIGHTS[1])) // 2
+
+
+def _with_packed(tensors: Iterable[tuple[str, int]]) -> int:
+    """A byte holds two 4-bit weights."""
+    return sum(count * (2 if dtype == "U8" else 1) for dtype, count in tensors)
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ METRICS = {
     "rouge2": Look("ROUGE-2", SKY, ":", minor=True),
     "rougeL": Look("ROUGE-L", SKY, "--", minor=True),
     "exact_match": Look("Exact match", RED),
+    "answer_match": Look("Answer match", RED, ":", minor=True),
     "relaxed_accuracy": Look("Relaxed accuracy", ORANGE, "--"),
     "benchmark_score": Look("Benchmark score", RED),
     "choice_match": Look("Choice match", GREEN),

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class KeepRandom(ShareMethod):
-    """A seeded random share of the image tokens enters the decoder."""
+    """A random share of the image tokens enters the decoder. The draw follows from `seed` and the pixels."""
 
     seed: int = 0
 
@@ -28,11 +28,13 @@ class KeepRandom(ShareMethod):
 @dataclass(frozen=True)
 class RandomRank:
     seed: int
+    by_image: bool = True
+    """Whether the images are part of the seed. If not, each sample must bring a seed of its own."""
 
     def __call__(self, tokens: Tokens, seen: Seen) -> Tensor:
-        rows = tokens.is_image.nonzero()[:, 0].tolist()
-        scores = tokens.order.new_zeros(len(tokens))
-        scores[random.Random(self.seed).sample(rows, len(rows))] = scores.new_tensor(range(len(rows), 0, -1))
+        rows, scores = tokens.is_image.nonzero()[:, 0].tolist(), tokens.order.new_zeros(len(tokens))
+        shuffler = random.Random(f"{self.seed}/{seen.pixels}" if self.by_image else self.seed)
+        scores[shuffler.sample(rows, len(rows))] = scores.new_tensor(range(len(rows), 0, -1))
         return scores
 
 

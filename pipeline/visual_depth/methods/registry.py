@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import MISSING, fields, replace
 from itertools import product
 from typing import Any, NamedTuple, TypeGuard
@@ -21,6 +21,8 @@ BUILT_IN: dict[str, type[Method]] = {
     method.__name__: method
     for method in (Cut, KeepRandom, FastV, Resolution, Pool, DivPrune, Dart, PyramidDrop, ShortV, VisionZip, Then)
 }
+# A built-in whose replies change gets a new one, so that stored replies do not serve it.
+VERSIONS: dict[type[Method], str] = {KeepRandom: "2"}
 
 
 def built_in(name: str) -> type[Method]:
@@ -115,24 +117,25 @@ def use_of(method: type[Method]) -> str:
 
 
 def sources_of(setting: Method) -> dict[str, str]:
-    """The hash of the code behind each class in it that `find` loaded, by the class's name."""
-
-    def within(value: Any) -> dict[str, str]:
-        if isinstance(value, Method):
-            own = {type(value).__name__: _origins[type(value)].source_hash} if type(value) in _origins else {}
-            parts = within(tuple(getattr(value, field.name) for field in fields(value)))
-            return _joined(own, parts)
-        return _joined(*map(within, value)) if isinstance(value, tuple) else {}
-
-    return within(setting) if _origins else {}
+    """By class name, what tells its code from other code: a user's hash, or a changed built-in's version."""
+    sources: dict[str, str] = {}
+    for kind in map(type, _methods_in(setting)):
+        source = _origins[kind].source_hash if kind in _origins else VERSIONS.get(kind)
+        if source and sources.setdefault(kind.__name__, source) != source:
+            raise InputError(f"two files each have a class {kind.__name__}: rename one")
+    return sources
 
 
-def _joined(*parts: dict[str, str]) -> dict[str, str]:
-    joined: dict[str, str] = {}
-    for name, source_hash in (item for part in parts for item in part.items()):
-        if joined.setdefault(name, source_hash) != source_hash:
-            raise InputError(f"two files each have a class {name}: rename one")
-    return joined
+def _methods_in(value: Any) -> Iterator[Method]:
+    if isinstance(value, Method):
+        yield value
+        value = tuple(getattr(value, field.name) for field in fields(value))
+    for each in value if isinstance(value, tuple) else ():
+        yield from _methods_in(each)
+
+
+def runs_own_code(setting: Method) -> bool:
+    return any(_is_own(type(each)) for each in _methods_in(setting))
 
 
 def _is_own(value: object) -> TypeGuard[type[Method]]:
@@ -141,14 +144,7 @@ def _is_own(value: object) -> TypeGuard[type[Method]]:
 
 def has_known_code(setting: Method) -> bool:
     """False if it holds a class that `find` did not load, whose edits no stored reply could notice."""
-
-    def within(value: Any) -> bool:
-        if isinstance(value, Method):
-            is_known = type(value) in _origins or not _is_own(type(value))
-            return is_known and within(tuple(getattr(value, field.name) for field in fields(value)))
-        return all(map(within, value)) if isinstance(value, tuple) else True
-
-    return within(setting)
+    return all(type(each) in _origins or not _is_own(type(each)) for each in _methods_in(setting))
 
 
 def settings_of(entry: Mapping[str, Any], layers: int) -> list[Method]:

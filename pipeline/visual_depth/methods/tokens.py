@@ -117,6 +117,10 @@ class Seen(Protocol):
     def image_tokens(self) -> int:
         """How many image tokens the prompt started with."""
 
+    @property
+    def pixels(self) -> str:
+        """A hash of the prompt's pixels. Seed a random choice with it, so that each image gets a draw of its own."""
+
     def attention(self) -> Tensor:
         """The weight that the prompt's last token gave each token in the layer just run, averaged over heads."""
 

@@ -49,7 +49,7 @@ class RandomAtCostOf(Method):
     seed: int
 
     def steps(self, layers: int) -> list[Step]:
-        return [KeepAtCostOf(0, self.cut, RandomRank(self.seed))]
+        return [KeepAtCostOf(0, self.cut, RandomRank(self.seed, by_image=False))]
 
 
 @dataclass(frozen=True)

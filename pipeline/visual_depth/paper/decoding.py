@@ -58,7 +58,7 @@ class Decoding(AtCuts, sections.Decoding):
                 yield question.ask(Cut(cut), columns, strategy=strategy, adapter=adapter)
 
     def _strategies(self, sample: Sample) -> Iterator[tuple[str, int, Strategy]]:
-        length = self.max_new_tokens
+        length = sample.longest_reply(self.max_new_tokens)
         yield "greedy", 0, Greedy(length)
         yield "beam", 0, Beams(length, self.beams)
         for repeat in range(self.repeats):

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from visual_depth.figures.looks import MODALITIES
 from visual_depth.figures.sheet import Lineup, Sheet, block, groups, wrapped_rows
 from visual_depth.scoring.geometry import measure, stabilisation_layer
-from visual_depth.stats.summaries import PAIR, summarise
+from visual_depth.stats.summaries import NOT_NEGATIVE, PAIR, summarise
 from visual_depth.store import parquet
 from visual_depth.study import layout
 from visual_depth.study.experiment import Shard
@@ -113,7 +113,7 @@ class GeometryTables(Tables):
         assert self.tolerance is not None
         keys, subsets = [*PAIR, "modality", "layer", "metric"], subsets_of(self)
         geometry = pl.concat(
-            summarise(subsets.weigh(pl.scan_parquet(list(shards), glob=False)).collect(), keys, self.seed)
+            summarise(subsets.weigh(pl.scan_parquet(list(shards), glob=False)).collect(), keys, self.seed, NOT_NEGATIVE)
             for _, shards in groupby(self.paths("results"), lambda shard: shard.parent)
         )
         return [[geometry.to_arrow()], all_rows(self), [stabilisation(geometry, self.tolerance)]]

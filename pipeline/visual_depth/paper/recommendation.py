@@ -9,21 +9,29 @@ from typing import Any
 
 import polars as pl
 
-from visual_depth.core.decide import Candidate, Decision, pick
-from visual_depth.core.score import quality_of
+from visual_depth.core.decide import (
+    NO_CHANGE,
+    TOO_FEW,
+    Candidate,
+    Decision,
+    measured_against,
+    no_quality,
+    pick,
+    withheld,
+)
 from visual_depth.names import ALL_TASKS, OUR_RUNTIME
 from visual_depth.paper import geometry, recovery, truncation
 from visual_depth.paper.cost import cut_costs
-from visual_depth.scoring.metric import metric_for
-from visual_depth.stats.summaries import weighted_mean
+from visual_depth.stats.summaries import PAIR, weighted_mean
 from visual_depth.store.parquet import Row
+from visual_depth.store.schemas import TIME_SAVED
 from visual_depth.study import layout
 from visual_depth.study.decision import Decide
 from visual_depth.study.job import Rule
 from visual_depth.study.study import Study
 
 VTW_FIRST_CUT = 5
-SAVINGS = ("flops_saved", "latency_saved", "cache_saved")
+SAVINGS = ("flops_saved", *TIME_SAVED, "cache_saved")
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Advice:
 
 class Recommend(Decide):
     rule = "recommendation"
-    version = 3
+    version = 4
 
     @classmethod
     def plan(cls, study: Study) -> dict[str, Any]:
@@ -71,8 +79,7 @@ class Recommend(Decide):
         self.write(self.output(), "recommendation", [rows])
 
     def _advise(self, shared: Row, scores: pl.LazyFrame, prices: dict[int, Row]) -> Iterator[Advice]:
-        metric, layers = metric_for(self.metric, shared["task"]), max(prices)
-        quality = quality_of(scores, metric, shared["dataset"])
+        (quality, doubts), layers = self.judged(scores, *(shared[key] for key in PAIR)), max(prices)
         stages = set(quality.scores["stage"].unique())
         sources = {False: "truncation" if "truncation" in stages else "recovery"}
         if "recovery" in stages:
@@ -85,40 +92,41 @@ class Recommend(Decide):
             if not labels:
                 choice = _no_cut(layers, "No cut short of the full depth was scored.")
             elif not totals.base.any():
-                choice, curve = _no_cut(layers, f"Base scores 0 on {metric}, so there is no quality to keep."), {}
+                choice, curve = _no_cut(layers, withheld([no_quality(quality), *doubts])), {}
             else:
                 tried = [row for _, row in sorted(prices.items(), reverse=True) if row["setting"] in labels]
-                candidates = [
-                    Candidate(row["setting"], "Cut", "Cut", OUR_RUNTIME, row["flops_saved"], row["latency_saved"])
-                    for row in tried
-                ]
+                candidates = [Candidate.of(row, "Cut", OUR_RUNTIME) for row in tried]
                 columns = [labels.index(row["setting"]) for row in tried]
-                decision = Decision(candidates, totals.of(columns), self.promise, self.seed)
+                decision = Decision(candidates, totals.of(columns), self.promise, self.seed, doubts)
                 cuts = {row["setting"]: row["cut"] for row in tried}
                 choice = _choose(decision, cuts, layers)
                 curve |= {cuts[each.candidate.label]: (each.retained, each.low) for each in decision.assessed}
-                if adapted and choice["cut"] == layers:
+                if adapted and choice["note"].startswith(NO_CHANGE):
                     choice["note"] += " Or add a deeper cut to recovery.cuts: this row knows only the trained ones."
-            choice["note"] += quality.needless_image(self.retain)
-            described = {"adapted": adapted, "metric": metric, "against": quality.against, "n": totals.samples}
+            choice["note"] += measured_against(quality)
+            described = {"adapted": adapted, "metric": quality.metric, "against": quality.against, "n": totals.samples}
             advice = Advice(shared | described | choice | {"vtw_cut": vtw_cut}, curve, prices)
             advice.row.update(_outcome([advice], advice.row))
             yield advice
 
 
-def _no_cut(layers: int, why: str) -> Row:
-    return {"cut": layers, "confirmed": False, "n_needed": None, "note": f"{why} Keep all {layers} layers."}
+def _no_cut(layers: int, note: str) -> Row:
+    return {"cut": layers, "confirmed": False, "n_needed": None, "note": note}
 
 
 def _choose(decision: Decision, cuts: Mapping[str, int], layers: int) -> Row:
     """The shallowest cut that is confirmed, or else the best estimate."""
     (best, estimate), totals, deepest = pick(decision.assessed), decision.totals, decision.assessed[-1]
+    if decision.doubts:
+        return _no_cut(layers, withheld(decision.doubts))
     if not estimate:
-        return _no_cut(
-            layers,
-            f"On {totals.samples} samples even the deepest cut tried, {cuts[deepest.candidate.label]}, keeps only "
-            f"{deepest.retained:.1%} of base's quality, short of {100 * decision.promise.retain:g}%.",
+        found = (
+            f"The deepest cut tried, {cuts[deepest.candidate.label]}, keeps {deepest.retained:.1%} of base's quality"
         )
+        if not decision.rules_out([deepest]):
+            return _no_cut(layers, f"{decision.too_few} {found} on them.")
+        bar = f"{100 * decision.promise.retain:g}%"
+        return _no_cut(layers, f"{NO_CHANGE} {found} on {totals.samples:,} samples, short of {bar}.")
     estimated = cuts[estimate.candidate.label]
     if best:
         note = f"Confirmed on {len(totals.base):,} images."
@@ -127,8 +135,7 @@ def _choose(decision: Decision, cuts: Mapping[str, int], layers: int) -> Row:
         return {"cut": cuts[best.candidate.label], "confirmed": True, "n_needed": None, "note": note}
     needed, outlook = decision.outlook(estimate)
     note = (
-        f"Too few samples ({totals.samples}) to confirm a cut. Cut {estimated} is the best estimate; "
-        f"{outlook}. Only the uncut model is sure to keep its quality."
+        f"{TOO_FEW} No cut is confirmed on {totals.samples:,} samples. Cut {estimated} is the best estimate; {outlook}."
     )
     return {"cut": estimated, "confirmed": False, "n_needed": needed, "note": note}
 
@@ -152,8 +159,7 @@ def _outcome(served: list[Advice], row: Row) -> Row:
         "low": [each.at(row["cut"])[1] for each in served],
         "stabilisation_retained": [each.at(row["stabilisation_cut"])[0] for each in served],
         "vtw_retained": [each.at(row["vtw_cut"])[0] for each in served],
-        # Timing noise can put a deep cut above the uncut model.
-        **{name: [max(0.0, each.prices[row["cut"]][name]) for each in served] for name in SAVINGS},
+        **{name: [each.prices[row["cut"]][name] for each in served] for name in SAVINGS},
     }
     return {name: min(_if_all_known(values), default=None) for name, values in outcomes.items()}
 
@@ -173,10 +179,10 @@ def _for_all_tasks(advice: list[Advice], adapted: bool) -> Row:
     unconfirmed = [row for row in rows if not row["confirmed"]]
 
     notes = [f"The deepest cut is needed by {hardest['dataset']}."]
-    if cut == layers:
-        notes.append(f"No cut tried serves every task. Keep all {layers} layers.")
-    elif unconfirmed:
-        notes.append(f"Too few samples to confirm it on {', '.join(row['dataset'] for row in unconfirmed)}.")
+    if unconfirmed:
+        notes = [f"{row['dataset']}: {row['note']}" for row in unconfirmed]
+    elif cut == layers:
+        notes.append("No cut was tried that serves every task.")
     if adapted:
         notes.append("Each dataset uses its own adapter, or none if none was trained.")
     row = {

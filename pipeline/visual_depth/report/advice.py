@@ -7,12 +7,12 @@ from pathlib import Path
 
 import polars as pl
 
-from visual_depth.core.decide import leading
+from visual_depth.core.decide import leading, saving
+from visual_depth.core.doubts import LOW_LETTER_MASS
 from visual_depth.names import ANY_ENGINE
 from visual_depth.store.parquet import Footer, Row
 
-LOW_LETTER_MASS = 0.5
-SAVINGS = {"flops_saved": "FLOPs", "latency_saved": "latency", "cache_saved": "key/value cache"}
+SAVINGS = {"flops_saved": "FLOPs", "latency_saved_low": "latency", "cache_saved": "key/value cache"}
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Answer:
     def headline(self) -> str:
         row = self.lead
         if not row["recommended"]:
-            return "Change nothing yet." if row["setting"] else "Change nothing."
-        where = "any engine" if row["runs_in"] == ANY_ENGINE else "visual-depth's runtime"
+            return row["note"].partition(".")[0] + "."
+        where = "plain transformers" if row["runs_in"] == ANY_ENGINE else "visual-depth's runtime"
         return f"Use {row['setting']}, which runs in {where}."
 
     @property
@@ -36,7 +36,7 @@ class Answer:
         if not lead["recommended"]:
             return [lead["note"].removeprefix(self.headline).strip()]
         others = [row for row in self.rows if row is not lead and row["confirmed"] and row["runs_in"] == ANY_ENGINE]
-        in_any_engine = [f"In any engine, use {row['setting']}: it {_outcome(row)}." for row in others]
+        in_any_engine = [f"In plain transformers, use {row['setting']}: it {_outcome(row)}." for row in others]
         return [f"It {_outcome(lead)}.", lead["note"], *in_any_engine]
 
 
@@ -46,10 +46,7 @@ def answers(best_setting: pl.DataFrame) -> list[Answer]:
 
 
 def _outcome(row: Row) -> str:
-    return (
-        f"saves {row['latency_saved']:.0%} of the time and {row['flops_saved']:.0%} of the FLOPs, "
-        f"and keeps {row['retained']:.1%} of base's quality"
-    )
+    return f"{saving(row)} and {row['flops_saved']:.0%} of the FLOPs, and keeps {row['retained']:.1%} of base's quality"
 
 
 @dataclass(frozen=True)
@@ -79,14 +76,14 @@ def advise(recommendation: pl.DataFrame, layers: dict[str, int]) -> list[Advice]
 def _verdict(row: Row, layers: int) -> Verdict:
     lead = "With adapters" if row["adapted"] else "For all tasks"
     if row["cut"] == layers:
-        return Verdict(f"{lead}, keep the image tokens in all {layers} layers.", row["note"], row["confirmed"])
+        return Verdict(f"{lead}, no cut is confirmed.", row["note"], row["confirmed"])
     cut = f"drop the image tokens after layer {row['cut']} of {layers}"
     doubt = "" if row["confirmed"] else "no cut is confirmed. The best estimate is to "
     headline = f"{lead}, {doubt}{cut}."
     sentences = []
     if row["retained"] is not None:
         sentences.append(f"On the hardest task that keeps {row['retained']:.1%} of base's quality.")
-    if saved := [f"{row[key]:.0%} of the {name}" for key, name in SAVINGS.items() if row[key] is not None]:
+    if saved := [f"{row[key]:.0%} of the {name}" for key, name in SAVINGS.items() if (row[key] or 0) > 0]:
         sentences.append(f"It saves at least {', '.join(saved)}.")
     sentences.append(row["note"])
     if row["n_needed"]:

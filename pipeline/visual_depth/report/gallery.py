@@ -138,8 +138,12 @@ def first_prompts(samples: Path, wording: Wording, task: str, scores: Mapping[st
 
 
 def _prompts(sample: Sample, wording: Wording, forms: Iterable[Form]) -> dict[str, str]:
-    system = {"system prompt": wording.system} if wording.system else {}
-    return system | {FORM_NAMES.get(form, ""): wording.text(sample, form) for form in forms}
+    before = {"system prompt": system} if (system := wording.system or sample.system) else {}
+    if earlier := [
+        f"{role}: {' '.join(part or '(an image)' for part in parts)}" for role, parts in sample.messages[:-1]
+    ]:
+        before["earlier turns"] = "\n".join(earlier)
+    return before | {FORM_NAMES.get(form, ""): wording.text(sample, form) for form in forms}
 
 
 def _scan(stage: str, paths: Sequence[Path]) -> pl.LazyFrame:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from visual_depth.data.benchmarks import definition
-from visual_depth.data.benchmarks import benchmark_task
+from visual_depth.data.benchmarks import benchmark_task, definition
 from visual_depth.scoring.answers import final_answer, stopped
 from visual_depth.scoring.short_answers import yes_or_no
 from visual_depth.store.parquet import Row

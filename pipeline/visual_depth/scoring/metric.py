@@ -24,9 +24,13 @@ TASK_METRICS = {
 }
 
 
-def metric_for(metric_setting: MetricSetting, task: str) -> str:
-    named = metric_setting.get(task) if isinstance(metric_setting, Mapping) else metric_setting
-    return named or MAIN_METRIC[task]
+def metric_for(metric_setting: MetricSetting, task: str, has_truth: bool = False, format: str | None = None) -> str:
+    """A short answer's default follows from the data alone: ChartQA has an official metric, and other truths none."""
+    if named := metric_setting.get(task) if isinstance(metric_setting, Mapping) else metric_setting:
+        return named
+    if task == "short" and has_truth:
+        return "relaxed_accuracy" if format == "chartqa" else "answer_match"
+    return MAIN_METRIC[task]
 
 
 def is_own(metric: Metric) -> bool:
@@ -61,7 +65,7 @@ def check_metric(metric_setting: MetricSetting, tasks: set[str]) -> None:
 def metric_files(metric_setting: MetricSetting) -> list[Path]:
     """The source files of the user's functions."""
     named = metric_setting.values() if isinstance(metric_setting, Mapping) else [metric_setting]
-    return sorted({file for metric in named if metric and is_own(metric) and (file := _load(metric)[1])})
+    return sorted({file for metric in named if metric and is_own(metric) for file in _load(metric)[1]})
 
 
 def own_score(metric: Metric, text: str, references: list[str]) -> float:
@@ -78,17 +82,17 @@ def own_score(metric: Metric, text: str, references: list[str]) -> float:
 
 
 @cache
-def _load(metric: str) -> tuple[Callable, Path | None]:
-    """The function that `metric` names, and the file that it was named in."""
+def _load(metric: str) -> tuple[Callable, set[Path]]:
+    """The function that `metric` names, and the user's files behind it."""
     source, _, name = metric.rpartition(":")
     try:
-        names = vars(plugins.load(source))
+        module = plugins.load(source)
     except InputError as error:
         raise InputError(f"{KEY}: {error}") from error
-    if not callable(function := names.get(name)):
+    if not callable(function := vars(module).get(name)):
         raise InputError(f"{KEY}: '{source}' has no function '{name}'")
     check_signature(function, metric)
-    return function, Path(file).resolve() if (file := names.get("__file__")) else None
+    return function, plugins.source_files(module) if getattr(module, "__file__", None) else set()
 
 
 def check_signature(function: Callable, name: str) -> None:

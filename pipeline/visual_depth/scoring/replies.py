@@ -7,7 +7,14 @@ from visual_depth.data.options import YES_AND_NO
 from visual_depth.scoring.answers import final_answer, is_degenerate, normalised, parse_option, relaxed_match
 from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.scoring.cider import Cider
-from visual_depth.scoring.short_answers import VQA_FEWEST_ANSWERS, anls, plain_answer, vqa_accuracy, yes_or_no
+from visual_depth.scoring.short_answers import (
+    VQA_FEWEST_ANSWERS,
+    anls,
+    answer_match,
+    plain_answer,
+    vqa_accuracy,
+    yes_or_no,
+)
 from visual_depth.store.parquet import Row
 
 
@@ -71,11 +78,12 @@ def _short_scores(row: Row) -> Row:
             same = plain_answer(text) in map(plain_answer, answers)
             scores[f"exact_match{against}"] = same
             scores[f"anls{against}"] = same or anls(normalised(text), list(map(normalised, answers)))
-            # So that the main metric of a file with both kinds of question covers all its rows.
-            if row["task"] == "choice":
-                scores[f"choice_match{against}"] = same
     if truth:
+        scores["answer_match_truth"] = any(answer_match(text, answer) for answer in truth)
         scores["relaxed_accuracy_truth"] = any(relaxed_match(text, answer) for answer in truth)
+    if row["task"] == "choice":  # So that the main metric of a file with both kinds of question covers all its rows.
+        scores["choice_match"] = scores["exact_match"]
+        scores |= {"choice_match_truth": scores["answer_match_truth"]} if truth else {}
     if len(truth) >= VQA_FEWEST_ANSWERS:
         scores["vqa_accuracy_truth"] = vqa_accuracy(text, truth)
     if is_binary := _is_yes_or_no(truth):

@@ -1,20 +1,18 @@
 """The scores that VQAv2, DocVQA and POPE made standard for short answers, and when to doubt any such score."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
+import regex
 from num2words import num2words
 from rapidfuzz.distance import Levenshtein
 
-from visual_depth.scoring.answers import final_answer, normalised
+from visual_depth.scoring.answers import normalised, spaced
 
 # With fewer people's answers, even the one that all of them gave would not score 1.
 VQA_FEWEST_ANSWERS = 4
 ANLS_THRESHOLD = 0.5
-# A reply with more spare words than a unit and an article need is a sentence.
-SPARE_WORDS = 2
-TOLERATED_SENTENCES = 0.2
 YES_OR_NO = r"(?i)^\W*(?:answer\W+)?(yes|no)\b"
 
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
@@ -32,6 +30,11 @@ _STEMS = {
     "'all": "y",
 }
 _CONTRACTIONS = {(stem + end).replace("'", ""): stem + end for end, stems in _STEMS.items() for stem in stems.split()}
+_ANSWER_IS = re.compile(r"^.*?\banswer is\b")
+_TOKEN = r"(?<![\w.])-?\d+(?:\.\d+)?(?!\w)|[\p{L}\p{M}\p{N}]+(?:'t)?|[^\s*`\"]"
+_DENIALS = {"not", "no", "isn't", "aren't", "wasn't", "never", "neither", "nor", "than", "不", "没", "沒"}
+_JOINTS = {"or", "and", "/", "或"}
+_NUMBER_JOINTS = {*_JOINTS, "to", "-", ":"}
 _SPELT = {num2words(number).replace("-", " "): str(number) for number in range(100, -1, -1)}
 _SPELT_NUMBER = re.compile(rf"\b(?:{'|'.join(_SPELT).replace(' ', '[ -]')})\b")
 
@@ -43,6 +46,32 @@ def plain_answer(answer: str) -> str:
     if wrapped := re.fullmatch(r"""(\*+|["'`])(.+?)\1|\u201c(.+)\u201d""", text):
         text = normalised(wrapped[2] or wrapped[3])
     return _SPELT_NUMBER.sub(lambda number: _SPELT[number[0].replace("-", " ")], text)
+
+
+def answer_match(text: str, truth: str) -> bool:
+    """Whether the reply is the truth, or a sentence that gives it: not denied, compared with, or one of several."""
+    said, wanted = (re.sub(r"(?<=\d),(?=\d{3}\b)", "", plain_answer(each)) for each in (text, truth))
+    if wanted in ("yes", "no"):
+        return said == wanted or yes_or_no(_ANSWER_IS.sub("", said)) == wanted
+    tokens, own = (regex.findall(_TOKEN, spaced(each)) for each in (said, wanted))
+    return said == wanted or any(
+        tokens[start : start + len(own)] == own and _is_asserted(tokens[:start], tokens[start + len(own) :], own)
+        for start in range(len(tokens) if own else 0)
+    )
+
+
+def _is_asserted(before: list[str], after: list[str], answer: list[str]) -> bool:
+    before = [token for token in before[-6:] if token not in ("a", "an", "the")]
+    if answer in (["a"], ["i"]) and after[:1] not in ([], ["."]):  # An article or a pronoun.
+        return False
+    if _DENIALS.intersection(before[-2:]) or after[:2] in (["is", "not"], ["are", "not"]):
+        return False
+    joints = _NUMBER_JOINTS if answer[0][-1].isdigit() else _JOINTS
+    # "3 or 4" hedges, while "3, which is" and "in 2019, 3" do not.
+    sides = (before[:-3:-1], after[:2])
+    return not any(
+        len(side) == 2 and side[0] in joints and side[1][-1].isdigit() == answer[0][-1].isdigit() for side in sides
+    )
 
 
 @lru_cache(2**16)
@@ -71,16 +100,3 @@ def anls(text: str, answers: Sequence[str]) -> float:
 def yes_or_no(text: str) -> str | None:
     """Which of the two words a reply starts with."""
     return match[1].lower() if (match := re.match(YES_OR_NO, text)) else None
-
-
-def sentence_warnings(answered: Sequence[tuple[str, Sequence[str]]]) -> Iterator[str]:
-    """`answered` holds base's replies, each with its truths."""
-    sentences = sum(
-        len((final_answer(text) or text).split()) > max(len(truth.split()) for truth in truths) + SPARE_WORDS
-        for text, truths in answered
-    )
-    if sentences > TOLERATED_SENTENCES * len(answered):
-        yield (
-            f"base answers {sentences:,} of {len(answered):,} short questions in a sentence, which does not match the "
-            "truth even if it is right; give the dataset a `template` that gets short replies"
-        )

@@ -16,7 +16,8 @@ from visual_depth.scoring.answers import spaced, words
 Comparison = tuple[str, tuple[str, ...]]
 # The default embedder gives English words about 1.1 tokens each, and those of other languages 1.6 or more.
 MOST_TOKENS_PER_WORD = 1.5
-MOST_UNKNOWN_TOKENS = 0.05
+# Of the tokens, or of the texts' ends.
+MOST_UNREAD = 0.05
 
 
 class _Words:
@@ -50,13 +51,13 @@ def embedder_warnings(texts: Sequence[str], embedder: str) -> Iterator[str]:
         unknown, per_word = tokens.count(model.tokenizer.unk_token_id) / len(tokens), len(tokens) / len(spelt)
         # A multilingual vocabulary splits the words of every language.
         split = per_word > MOST_TOKENS_PER_WORD and len(model.tokenizer) < 100_000
-        if unknown > MOST_UNKNOWN_TOKENS or split:
+        if unknown > MOST_UNREAD or split:
             yield (
                 f"the embedder {embedder} seems not to know the language of these texts ({unknown:.0%} unknown tokens, "
                 f"{per_word:.1f} tokens a word), so `semantic_similarity` says little; set `scoring.embedder`"
             )
     room = model.max_seq_length - model.tokenizer.num_special_tokens_to_add()
-    if cut_off := sum(len(tokens) > room for tokens in tokens_of(texts)):
+    if (cut_off := sum(len(tokens) > room for tokens in tokens_of(texts))) > MOST_UNREAD * len(texts):
         yield (
             f"the embedder {embedder} reads only the first {room} tokens of a text, so `semantic_similarity` misses "
             f"the end of {cut_off:,} of {len(texts):,} texts; set `scoring.embedder`"

@@ -2,7 +2,7 @@
 
 Bounded scores get a Bayesian bootstrap with one more image, the worst possible. That image stands for what a small
 sample may have missed, and makes the bound Clopper and Pearson's when scores are 0 or 1. Values without limits have
-no worst case, and get the percentile bootstrap.
+no worst case, and get the wider of Student's interval and the studentised bootstrap's, which follows their skew.
 """
 
 import math
@@ -10,6 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import gammaincc, ndtr, stdtrit
 
 Floats = NDArray[np.float64]
 Limits = tuple[float, float]
@@ -19,6 +20,8 @@ TAIL = 0.025
 BLOCK, MOST_BLOCKS = 2000, 50
 # A bound is read this many resamples from the extreme, or more, so that the seed moves it little.
 BEYOND = 20
+# Further out, resampling takes too long, and a bound comes from the resamples' first three moments.
+FAR_TAIL = 0.002
 
 
 def lower_bound(
@@ -28,25 +31,70 @@ def lower_bound(
 
     The worst image has the size `heaviest`, and the ratio `floor`.
     """
+    if error < FAR_TAIL:
+        return _far_bound(totals, sizes, heaviest, floor, error)
     total, size, worst = bayesian_sums(totals, sizes, error, seed)
     worst = worst * heaviest
     return np.maximum(low_quantile((total + worst * floor) / (size + worst), error), floor)
 
 
-def bounded_interval(totals: Floats, sizes: Floats, heaviest: Floats, limits: Limits, seed: int) -> list[Floats]:
-    """The ends of a 95% interval on each column's mean score."""
+def _far_bound(totals: Floats, sizes: Floats, heaviest: Floats | float, floor: Floats | float, error: float) -> Floats:
+    """A resample is under r if its weighted sum of `total - r * size` is negative. That sum is nearly a gamma."""
+    totals, sizes = np.broadcast_arrays(totals, sizes)
+    worst = np.broadcast_to(heaviest, totals.shape[1:])
+    totals, sizes = np.vstack([totals, worst * floor]), np.vstack([sizes, worst])
+    low, high = np.zeros_like(worst, float) + floor, totals.sum(0) / sizes.sum(0)
+    for _ in range(30):
+        middle = (low + high) / 2
+        surplus = totals - middle * sizes
+        mean, variance, third = surplus.sum(0), (surplus**2).sum(0) + 1e-30, 2 * (surplus**2 * surplus).sum(0)
+        # Only a skew towards the bound is allowed for, which errs on the safe side.
+        shape = 4 / np.minimum(third / variance**1.5, -1e-3) ** 2
+        is_safe = gammaincc(shape, shape + mean * np.sqrt(shape / variance)) <= error
+        low, high = np.where(is_safe, middle, low), np.where(is_safe, high, middle)
+    return low
+
+
+def bounded_interval(
+    totals: Floats, sizes: Floats, heaviest: Floats, limits: Limits, seed: int, tail: float = TAIL
+) -> list[Floats]:
+    """The ends of an interval on each column's mean score."""
     # A score can pass the limit that it normally keeps to, as a cosine does when it dips below 0.
     floor, ceiling = (totals / sizes).min(0, initial=limits[0]), (totals / sizes).max(0, initial=limits[1])
     return [
-        lower_bound(totals, sizes, heaviest, floor, TAIL, seed),
-        0 - lower_bound(-totals, sizes, heaviest, -ceiling, TAIL, seed),
+        lower_bound(totals, sizes, heaviest, floor, tail, seed),
+        0 - lower_bound(-totals, sizes, heaviest, -ceiling, tail, seed),
     ]
 
 
-def percentile_interval(totals: Floats, sizes: Floats, seed: int) -> list[Floats]:
-    """The ends of a 95% interval on each column's mean."""
-    total, size = bootstrap_sums(totals, sizes, TAIL, seed)
-    return list(np.quantile(total / size, [TAIL, 1 - TAIL], axis=0))
+def student_interval(totals: Floats, sizes: Floats, tail: float = TAIL) -> list[Floats]:
+    """The ends of an interval on each column's `totals.sum(0) / sizes.sum(0)`. It needs two rows."""
+    mean, count = totals.sum(0) / sizes.sum(0), len(totals)
+    spread = np.sqrt(((totals - mean * sizes) ** 2).sum(0) * count / (count - 1)) / sizes.sum(0)
+    return [mean + sign * stdtrit(count - 1, tail) * spread for sign in (1, -1)]
+
+
+def unbounded_interval(totals: Floats, sizes: Floats, seed: int, tail: float = TAIL) -> list[Floats]:
+    """As `student_interval`, with an end moved out where the values are skewed. One image gives NaN."""
+    if (count := len(totals)) < 2:
+        return [np.full(totals.shape[1], np.nan)] * 2
+    mean, weights = totals.sum(0) / sizes.sum(0), _multinomial_weights(count, seed, 0)
+    residuals = totals - mean * sizes
+    total = weights @ residuals
+    shift = total / (weights @ sizes)
+    squares = weights @ residuals**2 - 2 * shift * (weights @ (residuals * sizes)) + shift**2 * (weights @ sizes**2)
+    # A resample of one value alone has no spread to be measured in.
+    whole = (residuals**2).sum(0)
+    pivots = np.divide(total, np.sqrt(squares.clip(0)), np.zeros_like(total), where=squares > 1e-9 * whole)
+    # Beyond the 95% interval, each end moves out as far as Student's does.
+    scale = np.sqrt(whole) / sizes.sum(0) * stdtrit(count - 1, tail) / stdtrit(count - 1, TAIL)
+    (low, high), (under, over) = student_interval(totals, sizes, tail), np.quantile(pivots, [TAIL, 1 - TAIL], axis=0)
+    return [np.minimum(low, mean - over * scale), np.maximum(high, mean - under * scale)]
+
+
+def widened(error: float, images: int) -> float:
+    """The tail at which a percentile bootstrap of so few images misses as seldom as `error` (Hesterberg, 2015)."""
+    return float(ndtr(stdtrit(images - 1, error) * math.sqrt(images / (images - 1))))
 
 
 def low_quantile(resampled: Floats, error: float) -> Floats:

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from visual_depth.names import BASE, MAIN_METRIC, OUTPUT_METRICS
+from visual_depth.stats.bounds import TAIL
 from visual_depth.stats.summaries import GAIN_LIMITS, PAIR, SCORE_COLUMNS, summarise_scores
+from visual_depth.store.schemas import SETTING_COSTS
 
-COSTS = ("gflops", "flops_saved", "mean_image_tokens", "latency_ms", "latency_saved")
+VARIANT = ["method", "setting", "adapted"]
 MEASURE = (*PAIR, "against", "metric")
 # A method's distilled settings make a curve of their own.
 CURVE = pl.col("method") + pl.when("adapted").then(pl.lit("+adapter")).otherwise(pl.lit(""))
@@ -29,7 +31,9 @@ def priced(summary: pl.DataFrame, costs: pl.DataFrame) -> pl.DataFrame:
     rows = (
         summary.filter(pl.col("control").is_null() | (pl.col("control") == BASE))
         .with_columns(pl.col("setting").fill_null(BASE))
-        .join(costs.select(*PAIR, "setting", *COSTS), on=[*PAIR, "setting"], validate="m:1", maintain_order="left")
+        .join(
+            costs.select(*PAIR, "setting", *SETTING_COSTS), on=[*PAIR, "setting"], validate="m:1", maintain_order="left"
+        )
         .join(base, on=MEASURE, how="left", maintain_order="left")
     )
     is_score = ~pl.col("metric").is_in(OUTPUT_METRICS)
@@ -61,13 +65,15 @@ def at_equal_cost(scores: pl.LazyFrame, costs: pl.DataFrame, seed: int) -> Itera
 
     A rival seldom has a setting of just that cost. Its two neighbouring settings are then mixed, as if each served
     a share of the samples. Base is every method's costliest setting, and nothing is extrapolated.
+    The comparisons share the error rate, so on one measure all their intervals hold together with 95% confidence.
     """
     scores = scores.filter(pl.col("control").is_null() | (pl.col("control") == BASE))
     values = scores.select("sample", *SCORE_COLUMNS, part=pl.col("setting").fill_null(BASE))
     costs = costs.with_columns(curve=CURVE)
-    for rival in costs.filter(pl.col("setting") != BASE)["curve"].unique(maintain_order=True):
-        if (mixes := _mixes(costs, rival)).is_empty():
-            continue
+    curves = costs.filter(pl.col("setting") != BASE)["curve"].unique(maintain_order=True)
+    rivals = {rival: mixes for rival in curves if not (mixes := _mixes(costs, rival)).is_empty()}
+    for rival, mixes in rivals.items():
+        tail = TAIL / sum(each["setting"].n_unique() for each in rivals.values())
         theirs = (
             mixes.lazy()
             .join(values, on="part")
@@ -79,7 +85,7 @@ def at_equal_cost(scores: pl.LazyFrame, costs: pl.DataFrame, seed: int) -> Itera
             pl.col(column) - pl.col(f"{column}_rival") for column in SCORE_COLUMNS
         )
         named = mixes.group_by("setting").agg(rival_settings="part", rival_shares="share")
-        summary = summarise_scores(differences.collect().lazy(), ["method", "setting", "adapted"], seed, GAIN_LIMITS)
+        summary = summarise_scores(differences.collect().lazy(), VARIANT, seed, GAIN_LIMITS, tail)
         for more in (named, costs.select("setting", "gflops")):
             summary = summary.join(more, on="setting", maintain_order="left")
         yield summary.with_columns(rival=pl.lit(rival))

@@ -62,6 +62,12 @@ def shares_kept(totals: Totals, promise: Promise, seed: int) -> tuple[Floats, Fl
     return retained, np.minimum(bound, retained)
 
 
+def most_kept(totals: Totals, promise: Promise, seed: int) -> Floats:
+    """An upper bound on each column's share. On the best image the setting scores in full and base nothing."""
+    with np.errstate(divide="ignore"):
+        return 1 / lower_bound(totals.base[:, None], totals.kept, totals.heaviest, 0, promise.error, seed)
+
+
 def walk(retained: Floats, low: Floats, retain: float) -> Retention:
     """From the deepest cut to the first failure.
 

@@ -1,13 +1,15 @@
 """From one model's and dataset's scores, weighted by subset, to the rows of the tables."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import polars as pl
 
 from visual_depth.names import MATCH_METRICS, OUTPUT_METRICS
-from visual_depth.scoring.answers import YES_OR_NO
-from visual_depth.stats.bounds import Limits, bounded_interval, percentile_interval
+from visual_depth.scoring.short_answers import YES_OR_NO
+from visual_depth.stats.bounds import TAIL, Limits, bounded_interval, unbounded_interval
 
 # Over a group of weighted rows: its weighted sum of `value`, its weight, and the most that its like could weigh.
 # Sorting makes a sum independent of the rows' order.
@@ -22,9 +24,9 @@ SCORE_COLUMNS = {metric: (metric, "base") for metric in (*MATCH_METRICS, *OUTPUT
     f"{metric}_truth": (metric, "truth") for metric in MATCH_METRICS
 }
 SCORE_LIMITS = (0.0, 1.0)
-# A metric that is not listed has no limits.
-LIMITS = {metric: SCORE_LIMITS for metric in (*MATCH_METRICS, *OUTPUT_METRICS) if metric != "first_token_kl"}
-LIMITS["cider"] = (0.0, 10.0)
+NOT_NEGATIVE = (0.0, math.inf)
+LIMITS = dict.fromkeys((*MATCH_METRICS, *OUTPUT_METRICS), SCORE_LIMITS)
+LIMITS |= {"cider": (0.0, 10.0), "first_token_kl": NOT_NEGATIVE}
 GAIN_LIMITS = {metric: (least - most, most - least) for metric, (least, most) in LIMITS.items()}
 IS_VARIANT = pl.col("control").is_null()
 # Of the last state only the last position is read, so a substitution that leaves that alone changes nothing.
@@ -90,7 +92,7 @@ class Subsets:
 
 
 def summarise_scores(
-    scores: pl.LazyFrame, keys: list[str], seed: int, limits: Mapping[str, Limits] = LIMITS
+    scores: pl.LazyFrame, keys: list[str], seed: int, limits: Mapping[str, Limits] = LIMITS, tail: float = TAIL
 ) -> pl.DataFrame:
     """A row for each group of `keys`, metric and reference."""
     groups, scores = [*PAIR, *keys], with_default_weights(scores)
@@ -99,7 +101,8 @@ def summarise_scores(
             scores.select(*groups, "sample", "image", *UNWEIGHTED, value=column).drop_nulls("value").collect(),
             groups,
             seed,
-            limits.get(metric),
+            limits[metric],
+            tail,
         ).with_columns(against=pl.lit(against), metric=pl.lit(metric))
         for column, (metric, against) in SCORE_COLUMNS.items()
     )
@@ -115,10 +118,14 @@ def chance(scores: pl.LazyFrame, summary: pl.DataFrame, seed: int) -> pl.DataFra
     )
     scored = summary.filter(pl.col("metric").is_in(["choice_match", "index_answer_match"]))
     metrics = scored.select("against", "metric", control=pl.lit("chance")).unique(maintain_order=True)
-    return summarise(guesses.collect(), PAIR, seed).join(metrics, how="cross", maintain_order="left_right")
+    return summarise(guesses.collect(), PAIR, seed, NOT_NEGATIVE).join(
+        metrics, how="cross", maintain_order="left_right"
+    )
 
 
-def summarise(values: pl.DataFrame, keys: Sequence[str], seed: int, limits: Limits | None = None) -> pl.DataFrame:
+def summarise(
+    values: pl.DataFrame, keys: Sequence[str], seed: int, limits: Limits = (-math.inf, math.inf), tail: float = TAIL
+) -> pl.DataFrame:
     """The `mean` of `value`, its 95% interval (`low`, `high`) and `n` samples, for each group of `keys`.
 
     `values` also has the columns `sample` and `image`, and may have those of `Subsets.weigh`. Nulls are left out.
@@ -139,14 +146,14 @@ def summarise(values: pl.DataFrame, keys: Sequence[str], seed: int, limits: Limi
     for (images,), alike in cells.group_by("images"):
         for part in alike.iter_slices(1024):
             totals, sizes = (part[column].list.to_array(images).to_numpy().T for column in ("total", "size"))
-            if limits:
-                low, high = bounded_interval(totals, sizes, part["heaviest"].to_numpy(), limits, seed)
+            if math.isfinite(limits[1]):
+                low, high = bounded_interval(totals, sizes, part["heaviest"].to_numpy(), limits, seed, tail)
             else:
-                low, high = percentile_interval(totals, sizes, seed)
+                low, high = np.maximum(unbounded_interval(totals, sizes, seed, tail), limits[0])
             mean = totals.sum(0) / sizes.sum(0)
             # Rounding must not leave the mean outside its interval.
             summaries.append(part.with_columns(mean=mean, low=low.clip(max=mean), high=high.clip(min=mean)))
-    return pl.concat(summaries).select(*keys, "mean", "low", "high", "n").sort(keys)
+    return pl.concat(summaries).select(*keys, "mean", pl.col("low", "high").fill_nan(None), "n").sort(keys)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from visual_depth.families.checkpoint import base_of, checkpoint_files, local_fo
 from visual_depth.files import digest_of, fingerprint
 
 # As a footer records it under `models`. The keys of `pinned` say which weights; `processor` and `quantization` how
-# they are loaded; `dtype` and `device` the arithmetic. A loaded model adds the `signature` of the weights it holds.
+# they are loaded; `dtype` and `device` the arithmetic. A loaded model adds the `signature` of the weights it holds,
+# and under `inputs` the fingerprint of its processor.
 Identity = Mapping[str, Any]
 RECORD = "visual_depth.json"
 RECORD_VERSION = 2

@@ -4,9 +4,10 @@ A job writes each file once, under a name of its own, and never changes it. So a
 without locks, on NFS too.
 """
 
+import json
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -17,12 +18,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from visual_depth.config.reads import changed_file
 from visual_depth.errors import InputError
 from visual_depth.families.flops import Trace
 from visual_depth.files import stamp
 from visual_depth.requests import Reply
 from visual_depth.store import parquet
 from visual_depth.store.identity import Arithmetic, Identity, model_key
+from visual_depth.store.schemas import SCHEMAS
 
 FOLDER = "cache/replies"
 
@@ -36,12 +39,14 @@ class ReplyStore:
     """Until the model is loaded, its `dtype` and `device` may be `auto`."""
     made_by: Mapping[str, Any] = field(default_factory=dict)
     """The provenance of the job that adds replies."""
+    is_void: Callable[[Mapping[str, Any]], object] = lambda provenance: False
+    """Whether a file's replies no longer hold, for a reason that their keys cannot show."""
 
     def held(self, keys: Collection[str]) -> tuple[Identity | None, set[str]]:
         """The identity of the runs that left the most of `keys`, and those keys."""
         identities: dict[Arithmetic, Identity] = {}
         found: dict[Arithmetic, set[str]] = defaultdict(set)
-        for identity, rows in self._matches(keys, ["key"]):
+        for identity, rows in self._matches(keys, {"key", "reads"}):
             identities.setdefault(Arithmetic.of(identity), identity)
             found[Arithmetic.of(identity)].update(rows["key"].to_pylist())
         best = max(found, key=lambda arithmetic: len(found[arithmetic]), default=None)
@@ -50,7 +55,7 @@ class ReplyStore:
     def read(self, keys: Collection[str]) -> dict[str, Reply]:
         """Those of `keys` that are stored. Of equal keys, the first by file name wins."""
         replies: dict[str, Reply] = {}
-        for _, rows in self._matches(keys, None):
+        for _, rows in self._matches(keys, set(SCHEMAS["replies"].names)):
             for row in rows.to_pylist():
                 key, trace = row.pop("key"), row.pop("trace")
                 replies.setdefault(key, Reply(**row, trace=trace and Trace.from_json(trace)))
@@ -71,9 +76,11 @@ class ReplyStore:
     def holds(self, provenance: Mapping[str, Any]) -> bool:
         """Whether a file of this folder is this model's, in any arithmetic, and from today's engine."""
         key, version = provenance["settings"].get("model"), provenance["stage_version"]
-        return (key, version) == (model_key(self.identity), parquet.CACHE_VERSIONS["replies"])
+        return (key, version) == (model_key(self.identity), parquet.CACHE_VERSIONS["replies"]) and not self.is_void(
+            provenance
+        )
 
-    def _matches(self, keys: Collection[str], columns: list[str] | None) -> Iterator[tuple[Identity, pa.Table]]:
+    def _matches(self, keys: Collection[str], columns: set[str]) -> Iterator[tuple[Identity, pa.Table]]:
         """A damaged file counts as absent, so its replies are computed again."""
         among, seen = pc.field("key").isin(pa.array(list(keys), pa.string())), set[Path]()
         # A merge writes its file before it deletes the pieces, so listing again finds whatever vanished meanwhile.
@@ -81,9 +88,10 @@ class ReplyStore:
             seen.update(paths)
             for path in paths:
                 with suppress(InputError, OSError):
-                    provenance = _verified(path, stamp(path))
-                    if self.holds(provenance) and (identity := self._if_same_arithmetic(provenance)):
-                        rows = pq.read_table(path, columns=columns, filters=among, use_threads=False)
+                    footer = _verified(path, stamp(path))
+                    if self.holds(footer.provenance) and (identity := self._if_same_arithmetic(footer.provenance)):
+                        stored = [name for name in footer.schema.names if name in columns]
+                        rows = _still_true(pq.read_table(path, columns=stored, filters=among, use_threads=False))
                         yield from [(identity, rows)] if len(rows) else ()
 
     def _if_same_arithmetic(self, provenance: Mapping[str, Any]) -> Identity | None:
@@ -94,8 +102,16 @@ class ReplyStore:
 
 
 @lru_cache(maxsize=10_000)
-def _verified(path: Path, _stamp: str) -> dict[str, Any]:
-    return parquet.verified(path).provenance
+def _verified(path: Path, _stamp: str) -> parquet.Footer:
+    return parquet.verified(path)
+
+
+def _still_true(rows: pa.Table) -> pa.Table:
+    """Without the replies of a user's method whose data have changed."""
+    if "reads" not in rows.column_names:
+        return rows
+    void = [each for each in rows["reads"].drop_null().unique().to_pylist() if changed_file(json.loads(each))]
+    return rows.filter(~pc.field("reads").isin(void)) if void else rows
 
 
 def merge(pieces: list[Path]) -> None:
@@ -111,4 +127,4 @@ def merge(pieces: list[Path]) -> None:
 def keep_only(path: Path, keys: Collection[str]) -> None:
     """Replaces a file by one with only these replies."""
     provenance, among = parquet.verified(path).provenance, pc.field("key").isin(list(keys))
-    parquet.write(path, "replies", [pq.read_table(path, filters=among)], provenance)
+    parquet.write(path, "replies", [pq.read_table(path, filters=among).to_pylist()], provenance)

@@ -12,7 +12,8 @@ PAIR = {"model": TEXT, "dataset": TEXT, "task": TEXT}
 SAMPLE = {**PAIR, "sample": TEXT, "image": TEXT}
 SUMMARY = {"metric": TEXT, "mean": FLOAT, "low": FLOAT, "high": FLOAT, "n": INT}
 GAIN = {"gain": FLOAT, "gain_low": FLOAT, "gain_high": FLOAT}
-SETTING_COSTS = dict.fromkeys(("gflops", "flops_saved", "mean_image_tokens", "latency_ms", "latency_saved"), FLOAT)
+TIME_SAVED = dict.fromkeys(("latency_saved", "latency_saved_low", "latency_saved_high"), FLOAT)
+SETTING_COSTS = dict.fromkeys(("gflops", "flops_saved", "mean_image_tokens", "latency_ms"), FLOAT) | TIME_SAVED
 TENSOR = {"dtype": TEXT, "tokens": INT, "width": INT, "values": pa.large_binary()}
 
 # What tells one variant from another, in each stage that generates text.
@@ -37,6 +38,7 @@ OUTPUT = {
     "image_tokens": INT,
     "text_tokens": INT,
     "new_tokens": INT,
+    "logged_limit": BOOL,
     "first_token_kl": FLOAT,
     "letter_mass": FLOAT,
 }
@@ -62,7 +64,8 @@ _COLUMNS = {
         **_each(TEXTS, "choices", "truth"),
         "prompt": TEXT,
         "images": pa.list_(pa.large_binary()),
-        **_each(TEXT, "group", "doc"),
+        **_each(TEXT, "group", "doc", "system", "messages"),
+        "max_new_tokens": INT,
     },
     "model": {"model": TEXT, "source": TEXT, "revision": TEXT, "family": TEXT, "layers": INT},
     "self_check": {"sample": TEXT, "difference": FLOAT, "tolerance": FLOAT},
@@ -74,6 +77,7 @@ _COLUMNS = {
         **_each(INT, "image_tokens", "text_tokens"),
         "trace": TEXT,
         **_each(FLOAT, "first_token_kl", "letter_mass"),
+        "reads": TEXT,
     },
     "receipt": {"file": TEXT},
     "activations": {"sample": TEXT, "image": TEXT, "modality": TEXT, "layer": INT, **TENSOR},
@@ -101,7 +105,8 @@ _COLUMNS = {
         **SETTING_COSTS,
         **{f"{part}_gflops": FLOAT for part in ("vision", "scoring", "prefill", "decode")},
         **dict.fromkeys(("cache_bytes", "vision_ms", "first_token_ms", "token_ms"), FLOAT),
-        **dict.fromkeys(("entry", "sources", "adapter"), TEXT),
+        "timings": INT,
+        **dict.fromkeys(("runs_in", "entry", "sources", "adapter"), TEXT),
     },
     **{f"{stage}_samples": {**SAMPLE, **keys, **OUTPUT, **SCORES} for stage, keys in VARIANT_KEYS.items()},
     "controls": {**PAIR, "stage": TEXT, **ANY_VARIANT, "against": TEXT, **SUMMARY, **GAIN},
@@ -115,6 +120,7 @@ _COLUMNS = {
         "setting": TEXT,
         **SETTING_COSTS,
         "cache_saved": FLOAT,
+        "timings": INT,
     },
     "recommendation": {
         **PAIR,
@@ -123,7 +129,7 @@ _COLUMNS = {
         **_each(TEXT, "metric", "against"),
         **_each(FLOAT, "retained", "low"),
         "confirmed": BOOL,
-        **_each(FLOAT, "flops_saved", "latency_saved", "cache_saved"),
+        **_each(FLOAT, "flops_saved", *TIME_SAVED, "cache_saved"),
         **_each(INT, "n", "n_needed", "stabilisation_cut"),
         "stabilisation_retained": FLOAT,
         "vtw_cut": INT,
@@ -135,7 +141,7 @@ _COLUMNS = {
         **_each(TEXT, "runs_in", "method", "setting", "metric", "against"),
         **_each(FLOAT, "retained", "low"),
         **_each(BOOL, "confirmed", "recommended"),
-        **_each(FLOAT, "flops_saved", "latency_saved"),
+        **_each(FLOAT, "flops_saved", *TIME_SAVED),
         **_each(INT, "n", "n_needed"),
         "note": TEXT,
     },

@@ -1,6 +1,6 @@
 """The two jobs that lead from any settings' scores to an answer: one prices them, and one decides among them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -8,10 +8,12 @@ import pyarrow.parquet as pq
 
 from visual_depth.config import sections
 from visual_depth.core.ask import Setting
-from visual_depth.core.decide import promise_of
-from visual_depth.core.price import BUSY, price
+from visual_depth.core.decide import UNTIMED, promise_of
+from visual_depth.core.doubts import doubts
+from visual_depth.core.price import price
+from visual_depth.core.score import Quality, quality_of
 from visual_depth.files import fingerprint
-from visual_depth.scoring.metric import metric_files
+from visual_depth.scoring.metric import metric_files, metric_for
 from visual_depth.stats.promise import Promise
 from visual_depth.store.parquet import Row
 from visual_depth.study.job import Job
@@ -33,11 +35,15 @@ class Price(Reusable, sections.Cost):
         """Base's row and the settings', and what their footer must say."""
         draw = self.draw
         vlm = self.load(draw[0])
-        prices = price(vlm, draw, self.asking, self._replies(), settings, self.timed_samples, untimed_cuts)
-        warnings = [f"{BUSY}. To time it again, delete this file"] * prices.disturbed
-        for warning in warnings:
-            self.say(f"warning: {warning}")
-        return [self.columns | row for row in prices.rows], self.made_by(vlm.identity) | {"warnings": warnings}
+        rows = price(vlm, draw, self.asking, self._replies(), settings, self.timed_samples, untimed_cuts)
+        provenance = self.made_by(vlm.identity)
+        if rows[0]["latency_ms"] is None:
+            self.say(UNTIMED)
+            provenance["untimed"] = True
+        return [self.columns | row for row in rows], provenance
+
+    def why_void(self, provenance: Mapping[str, Any]) -> str | None:
+        return "the machine was too busy to time it" if provenance.get("untimed") else super().why_void(provenance)
 
     def _replies(self) -> Iterator[Row]:
         for path in self.paths("generations"):
@@ -52,6 +58,10 @@ class Decide(Job, sections.Recommendation):
     seed: int
     fingerprint: str | None = None
 
+    @property
+    def runs_own_code(self) -> bool:
+        return self.fingerprint is not None
+
     @classmethod
     def on(cls, study: Study, **inputs: Sequence[str]) -> dict[str, Any]:
         section = study.config.recommendation
@@ -65,3 +75,12 @@ class Decide(Job, sections.Recommendation):
     def weighted(self, name: str, stage: str) -> pl.LazyFrame:
         """The inputs of this name, which are the stage's scores."""
         return subsets_of(self).weigh(self.scan(name, "scores")).with_columns(stage=pl.lit(stage))
+
+    def judged(self, scores: pl.LazyFrame, model: str, dataset: str, task: str) -> tuple[Quality, list[str]]:
+        """The quality of one model's scores on a dataset, and the doubts about it."""
+        scores, origin = scores.filter(model=model, dataset=dataset), self.provenance()["datasets"].get(dataset, {})
+        has_truth = scores.select(pl.col("answer_match_truth").count()).collect().item()
+        quality = quality_of(scores, metric_for(self.metric, task, has_truth, origin.get("format")), dataset)
+        own = (footer for path, footer in self.footers.items() if (path.parent.name, path.stem) == (model, dataset))
+        warned = [each for footer in own for each in footer.provenance.get("warnings", ())]
+        return quality, doubts(quality, self.retain, list(dict.fromkeys(warned)))

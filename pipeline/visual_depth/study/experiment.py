@@ -3,9 +3,12 @@
 They are separate jobs, so a new metric runs no model.
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +18,14 @@ import pyarrow.parquet as pq
 from visual_depth.config import sections
 from visual_depth.config.entries import Dataset
 from visual_depth.core.ask import Asked, Asking, Case, Outline, ask
-from visual_depth.core.score import doubts, score
+from visual_depth.core.score import score, unreadable
 from visual_depth.data.sample import Sample
+from visual_depth.errors import InputError
+from visual_depth.families.checkpoint import read_config
 from visual_depth.files import digest_of
 from visual_depth.names import BASE
 from visual_depth.requests import Adapter, key_of
-from visual_depth.scoring.replies import BenchmarkScores
+from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.store import parquet, replies
 from visual_depth.store.identity import Identity, weights_fingerprint
 from visual_depth.store.parquet import Footer, Row
@@ -119,7 +124,12 @@ class Experiment(Shard):
 
     def store(self, weights: Identity) -> ReplyStore:
         """Of these weights, loaded as the config says."""
-        return ReplyStore(self.reply_folder, {**weights, **self.loading.model_dump()})
+        return ReplyStore(self.reply_folder, {**weights, **self.loading.model_dump()}, is_void=self.why_void)
+
+    def why_void(self, provenance: Mapping[str, Any]) -> str | None:
+        if provenance["format_version"] == 1 and _was_saved_in_4_bits(self.source, self.weights["revision"]):
+            return "the FLOPs of its 4-bit weights were not counted"
+        return super().why_void(provenance)
 
     def needs_model(self) -> bool:
         if not self.reply_folder.is_dir():
@@ -136,12 +146,23 @@ class Experiment(Shard):
             identity = backend.identity
         identity = {**(identity or self.loading.model_dump()), **weights}
         provenance = self.provenance(**self.made_by(identity if keys else weights))
-        store = ReplyStore(self.reply_folder, identity, provenance)
+        store = ReplyStore(self.reply_folder, identity, provenance, self.why_void)
         new = len(keys - store.held(keys)[1]) if backend else 0
         self.say(f"{len(keys) - new:,} replies stored, {new:,} new")
         answered = ask(backend, self.asked(draw, outline), store, self.counter(new, "replies"))
+        if self.runs_own_code:  # The footer comes first, and must name every file that its replies depend on.
+            answered = iter(list(answered))
+            read = {reply.reads for reply in store.read(keys).values() if reply.reads}
+            provenance["reads"] = {name: digest for each in read for name, digest in json.loads(each).items()}
         rows = ([self.columns | row for row in of_sample] for of_sample in answered)
         parquet.write(self.output(), "generations", rows, provenance)
+
+
+@cache
+def _was_saved_in_4_bits(source: str, revision: str | None) -> bool:
+    with suppress(InputError):  # Its results are all that is here.
+        return "quantization_config" in read_config(source, revision)
+    return False
 
 
 def stored_adapter(loss_curve: Path) -> tuple[str, Adapter]:
@@ -175,7 +196,7 @@ class Score(Job, sections.Scoring):
         columns, is_base = ["sample", "form", "text", "truth"], pc.field("control") == BASE
         bases = [row for shard in shards for row in pq.read_table(shard, columns=columns, filters=is_base).to_pylist()]
         warnings, lengths = (
-            list(doubts(bases, self.embedder)),
+            list(unreadable(bases, self.embedder)),
             lengths_of({each: self.footers[each] for each in shards}),
         )
         for news in filter(None, [*(f"warning: {warning}" for warning in warnings), lengths]):

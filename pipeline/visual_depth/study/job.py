@@ -16,6 +16,7 @@ import pyarrow as pa
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tqdm import tqdm
 
+from visual_depth.config.reads import changed_file, files_read
 from visual_depth.files import file_digest, remove_drafts
 from visual_depth.store import parquet
 from visual_depth.store.schemas import SCHEMAS
@@ -26,7 +27,7 @@ Item = TypeVar("Item")
 Cores = Literal["one", "a share", "all"]
 Paths = Mapping[str, Sequence[str]]
 RECORDED_PACKAGES = ["visual-depth", "torch", "transformers", "peft", "sentence-transformers"]
-RECORDED_PACKAGES += ["pillow", "numpy", "pyarrow", "polars"]
+RECORDED_PACKAGES += ["torchvision", "tokenizers", "pillow", "numpy", "pyarrow", "polars"]
 SECONDS_BETWEEN_COUNTS = 5
 COUNT = "done {n}/{total} {unit}, {elapsed} gone, {remaining} left"
 
@@ -82,6 +83,16 @@ class Job(BaseModel):
         except ValidationError:
             return None
 
+    @property
+    def runs_own_code(self) -> bool:
+        """Whether it runs a method or a metric of the user's."""
+        return False
+
+    def why_void(self, provenance: Mapping[str, Any]) -> str | None:
+        """Why a result does not hold, though its settings and inputs are this job's."""
+        file = changed_file(provenance.get("reads", {}))
+        return file and f"{file}, which your code reads, has changed"
+
     def but(self, **changes: Any) -> Self:
         return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
 
@@ -129,7 +140,8 @@ class Job(BaseModel):
             "models": models,
             "datasets": datasets,
             "inputs": {path: self.footers[self.root / path].checksum for path in self.all_inputs},
-            "packages": _package_versions(),
+            "packages": package_versions(),
+            **({"reads": files_read()} if self.runs_own_code else {}),
             **more,
         }
 
@@ -191,7 +203,7 @@ class Rule:
 
 
 @cache
-def _package_versions() -> dict[str, str]:
+def package_versions() -> dict[str, str]:
     versions = {}
     for package in RECORDED_PACKAGES:
         with suppress(PackageNotFoundError):

@@ -12,14 +12,12 @@ from matplotlib.ticker import MaxNLocator
 
 from visual_depth.core.ask import Asked, Case, settings_and_controls
 from visual_depth.core.decide import decide
-from visual_depth.core.score import quality_of
 from visual_depth.errors import InputError
 from visual_depth.figures.curves import say_no_values
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, GREY, INK, METRIC_LABELS, ORANGE, PURPLE, RED, SKY, Look
 from visual_depth.figures.sheet import Row, Sheet, block, groups, of_pair
 from visual_depth.methods.registry import as_entry, use_of
 from visual_depth.names import BASE
-from visual_depth.scoring.metric import metric_for
 from visual_depth.stats import comparisons
 from visual_depth.stats.comparisons import CURVE, deciding_metric, on_frontier
 from visual_depth.stats.summaries import PAIR
@@ -69,6 +67,10 @@ class Methods(Experiment):
 
     methods: list[StoredSetting]
 
+    @property
+    def runs_own_code(self) -> bool:
+        return any(each.runs_own_code for each in self.methods)
+
     @classmethod
     def settings_for(cls, study: Study, pair: Pair) -> dict[str, Any]:
         return {"methods": study.methods(pair).settings}
@@ -86,8 +88,13 @@ class Methods(Experiment):
 class MethodCosts(Price):
     rule = "method_costs"
     stage = "methods"
+    version = 2
 
     methods: list[StoredSetting]
+
+    @property
+    def runs_own_code(self) -> bool:
+        return any(each.runs_own_code for each in self.methods)
 
     @classmethod
     def plan(cls, study: Study, model: str, dataset: str) -> dict[str, Any]:
@@ -139,6 +146,7 @@ class BestSetting(Decide):
     """Two rows for each model and dataset: the best setting for any engine, and for our runtime."""
 
     rule = "best_setting"
+    version = 2
 
     @classmethod
     def plan(cls, study: Study) -> dict[str, Any]:
@@ -148,24 +156,10 @@ class BestSetting(Decide):
     def run(self) -> None:
         scores, costs, rows = self.weighted("scores", "methods"), self.read("costs", "method_costs"), []
         for model, dataset, task in costs.select(PAIR).unique().sort(pl.all()).iter_rows():
-            pair, metric = {"model": model, "dataset": dataset}, metric_for(self.metric, task)
-            quality, prices = quality_of(scores.filter(**pair), metric, dataset), costs.filter(**pair).to_dicts()
-            answers = decide(quality, prices, metric, self.promise, self.minimise, self.seed).answers
-            rows += [pair | row | {"task": task, "note": row["note"] + self._doubts(model, dataset)} for row in answers]
+            pair, (quality, doubts) = {"model": model, "dataset": dataset}, self.judged(scores, model, dataset, task)
+            verdict = decide(quality, costs.filter(**pair).to_dicts(), doubts, self.promise, self.minimise, self.seed)
+            rows += [pair | row | {"task": task} for row in verdict.answers]
         self.write(self.output(), "best_setting", [rows])
-
-    def _doubts(self, model: str, dataset: str) -> str:
-        """What the scoring and the timing warned of. The note is shown wherever the answer is."""
-        scores = layout.path(layout.SCORES, stage="methods", model=model, dataset=dataset)
-        costs = layout.path(layout.METHOD_COSTS, model=model, dataset=dataset)
-        of_scores, of_costs = (
-            self.footers[self.root / each].provenance.get("warnings", []) for each in (scores, costs)
-        )
-        busy = (
-            " The machine was busy during the timing, so noise may have decided between settings: "
-            f"delete {costs} and run again."
-        )
-        return "".join(f" Doubt these scores: {warning}." for warning in of_scores) + busy * bool(of_costs)
 
 
 def _has_no_settings(study: Study, pair: Pair) -> str | None:
@@ -225,7 +219,7 @@ def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, be
                 no_image = next(iter(levels.filter(control="no_image", against=against)["mean"]), None)
                 panels = [
                     Tradeoff(
-                        points.drop_nulls("mean").with_columns(x=cost),
+                        points.with_columns(x=cost).drop_nulls(["mean", "x"]),
                         curves,
                         no_image,
                         title,

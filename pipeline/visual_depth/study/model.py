@@ -2,7 +2,7 @@
 
 import gc
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -15,13 +15,13 @@ from visual_depth.data.prompts import Wording
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import local_folder, locate, read_config
-from visual_depth.files import digest_of
+from visual_depth.files import atomic, cache_folder, digest_of
 from visual_depth.names import Split, Task
 from visual_depth.store import parquet
-from visual_depth.store.identity import Identity, pinned
+from visual_depth.store.identity import Identity, model_key, pinned
 from visual_depth.store.parquet import Row
 from visual_depth.study import layout
-from visual_depth.study.job import Cores, Job
+from visual_depth.study.job import Cores, Job, package_versions
 from visual_depth.study.samples import StoredSamples
 from visual_depth.study.study import Pair, Study
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
     from visual_depth.backends.engine.vlm import VLM
 
+PROCESSING_PACKAGES = ("transformers", "tokenizers", "torchvision", "pillow")
 _held: dict[str, "VLM"] = {}
 
 
@@ -126,6 +127,27 @@ class OnModel(OnPair):
         """As they were pinned."""
         return parquet.read_footer(self.input("models")).provenance["models"][self.model]
 
+    def why_void(self, provenance: Mapping[str, Any]) -> str | None:
+        (ran_as,), then, now = provenance["models"].values(), provenance["packages"], package_versions()
+        if "unused_weights" in ran_as:
+            return "it was made with only part of the checkpoint"
+        upgraded = [name for name in PROCESSING_PACKAGES if name in then and then[name] != now.get(name)]
+        if upgraded and ran_as.get("inputs", "unknown") != self._inputs_today():
+            return f"with today's {upgraded[0]}, the model may be given other pixels or tokens"
+        return super().why_void(provenance)
+
+    def _inputs_today(self) -> str:
+        """`Chat.fingerprint`. It takes torch, so it is kept for as long as the packages stay."""
+        key = digest_of([model_key({**self.weights, **self.loading.model_dump()}), package_versions()])
+        if (memo := cache_folder() / f"inputs-{key}").exists():
+            return memo.read_text()
+        from visual_depth.backends.engine.chat import load_chat
+
+        found = load_chat(self.source, self.weights["revision"], self.loading.processor).fingerprint
+        with suppress(OSError), atomic(memo) as draft:  # A read-only home only costs time.
+            draft.write_text(found)
+        return found
+
     def needs_model(self) -> bool:
         """False if all that it will ask for is stored."""
         return True
@@ -136,10 +158,7 @@ class OnModel(OnPair):
         weights = self.weights
         origin = {key: weights.get(key) for key in ("revision", "base_revision")} | {"source": self.source}
         vlm = _held_model(weights, **origin, memory_gb=self.budget_mb / 1024, **self.loading.model_dump())
-        vlm.identity = {**weights, **vlm.loaded_as, "signature": vlm.signature}
-        if unused := vlm.model.unused_weights:
-            vlm.identity = {**vlm.identity, "unused_weights": unused}
-            self.say(f"{len(unused):,} weights of '{self.model}' are unused, such as {unused[0]}")
+        vlm.identity = {**weights, **vlm.loaded_as, **vlm.fingerprints}
         shared = _SharedByJobs(self, vlm)
         vlm.encoder.vision_cache = shared.vision_features
         shared.self_check(first)

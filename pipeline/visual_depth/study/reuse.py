@@ -82,12 +82,13 @@ class Reusable(OnModel):
         return self.root / EARLIER / digest_of(self.output().relative_to(self.root).as_posix())
 
     def _earlier_result(self) -> Path | None:
-        return next((self._place / self.content_key).glob("*.parquet"), None) if self._place.is_dir() else None
+        found = (self._place / self.content_key).glob("*.parquet") if self._place.is_dir() else ()
+        return next((path for path in found if not self.why_void(parquet.read_footer(path).provenance)), None)
 
     def _restore(self, earlier: Path) -> None:
         """Writes the earlier result as this job's own."""
         before, now, output = parquet.verified(earlier).provenance, self.provenance(), self.output()
-        kept = {key: value for key, value in before.items() if key not in now or key == "packages"}
+        kept = {key: value for key, value in before.items() if key not in now or key in ("packages", "reads")}
         for attached in before.get("attachments", ()):
             with atomic(output.with_name(attached)) as draft:
                 shutil.copyfile(earlier.with_name(attached), draft)

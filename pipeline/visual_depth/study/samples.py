@@ -1,5 +1,6 @@
 """A dataset's drawn samples, stored with their images so that later jobs never read the source."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,9 @@ class Samples(Job):
         # Only an evaluation that takes all that training leaves depends on how much training takes.
         left_out = NOT_OF_THE_DRAW | ({"train_limit"} if split == "evaluation" and source.entry.limit else set())
         return {
-            "entry": Dataset(**source.entry.model_dump(exclude=left_out)),
+            "entry": Dataset(
+                **source.entry.model_dump(exclude={*left_out, "template"}), template=source.wording.template
+            ),
             "split": split,
             "task": source.survey.task,
             "seed": study.config.seed,
@@ -59,7 +62,8 @@ class Samples(Job):
 
     def _row(self, sample: Sample) -> Row:
         prompt = prompt_for(sample, forms_of(sample, self.task)[0], self.entry.prompt, self.entry.template)
-        return {**vars(sample), "sample": sample.id, "image": sample.image_key, "prompt": prompt}
+        messages = json.dumps(sample.messages) if sample.messages else None
+        return {**vars(sample), "sample": sample.id, "image": sample.image_key, "prompt": prompt, "messages": messages}
 
 
 class StoredSamples(Sequence[Sample]):
@@ -73,8 +77,8 @@ class StoredSamples(Sequence[Sample]):
 
     def __getitem__(self, index: Any) -> Any:
         (row,) = self._file.read_row_group(range(len(self))[index], use_threads=False).to_pylist()
-        images, choices, truth = (tuple(row[column]) for column in ("images", "choices", "truth"))
-        return Sample(row["sample"], images, row["question"], choices, truth, row["subset"])
+        given = {name: row.get(name) for name in ("question", "choices", "truth", "subset", "system", "max_new_tokens")}
+        return Sample(row["sample"], row["images"], **given, messages=json.loads(row.get("messages") or "[]"))
 
 
 def subsets_of(job: Job) -> Subsets:

@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import pyarrow.parquet as pq
 
+from visual_depth.config import reads
 from visual_depth.config.sections import Section
 from visual_depth.core.ask import Setting
 from visual_depth.errors import InputError
 from visual_depth.methods.method import Method
-from visual_depth.methods.registry import adapter_name, as_entry, find, from_entry, sources_of, use_of
+from visual_depth.methods.registry import VERSIONS, adapter_name, as_entry, find, from_entry, sources_of, use_of
 from visual_depth.methods.shortv import ranked_layers
 
 
@@ -23,7 +24,7 @@ class StoredSetting(Section):
     entry: dict[str, Any]
     """What `from_entry` rebuilds it from."""
     sources: dict[str, str]
-    """The hash of the user's code behind each of its classes."""
+    """As `sources_of` gives them."""
     calibrated: bool
     """Whether it waits for the layers to be ranked."""
     adapter: str | None = None
@@ -40,6 +41,10 @@ class StoredSetting(Section):
             adapter=adapter_name(method) if setting.adapted else None,
         )
 
+    @property
+    def runs_own_code(self) -> bool:
+        return bool(self.sources.keys() - {kind.__name__ for kind in VERSIONS})
+
     def rebuilt(self, layer_order: Sequence[int]) -> Setting:
         method = _loaded(json.dumps(self.entry), json.dumps(self.sources, sort_keys=True))
         return Setting(method.with_layer_order(layer_order) if self.calibrated else method, bool(self.adapter))
@@ -50,6 +55,7 @@ def _loaded(entry: str, sources: str) -> Method:
     method = from_entry(json.loads(entry), find)
     if sources_of(method) != json.loads(sources):
         raise InputError(f"the code of {method.label} was edited after this run began: run again")
+    reads.note_named(entry, Path())
     return method
 
 

@@ -34,7 +34,7 @@ class Tables(Job):
     """Gathers every model's and dataset's scores for one stage. A subclass may sum them up in more ways."""
 
     rule = "tables"
-    version = 2
+    version = 3
     megabytes = 8000
 
     stage: str

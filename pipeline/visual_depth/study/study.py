@@ -18,7 +18,7 @@ from visual_depth.data.prompts import Wording
 from visual_depth.data.records import Survey
 from visual_depth.data.sources import local_tables, survey
 from visual_depth.errors import InputError
-from visual_depth.families.checkpoint import checkpoint_files, local_folder, read_config
+from visual_depth.families.checkpoint import checkpoint_files, count_parameters, local_folder, read_config
 from visual_depth.families.family import Family
 from visual_depth.families.registry import check_quantization, family_of, text_config
 from visual_depth.files import atomic, cache_folder, digest_of, fingerprint, stamp
@@ -30,8 +30,8 @@ from visual_depth.study.settings import StoredSetting
 
 # LLaVA-1.5-7B's config.json leaves its decoder at transformers' defaults.
 LLAMA_DEFAULTS = {"num_hidden_layers": 32, "hidden_size": 4096}
-# A decoder layer has about this many times width squared in weights.
-WEIGHTS_PER_SQUARED_WIDTH = 14
+# A guess on the safe side, for the layers, the two embeddings and the tower.
+WEIGHTS_PER_SQUARED_WIDTH, WEIGHTS_PER_WIDTH, TOWER_BILLIONS = 19, 300_000, 0.5
 NO_TRAINING = "{} needs training samples, and the dataset has none; set `train_limit`"
 LARGE_BYTES = 10_000_000
 
@@ -66,14 +66,18 @@ class StudyModel:
             return self.entry.width or 128 * self.layers  # The usual proportion, if only the depth is stated.
         return self._decoder["hidden_size"]
 
-    @property
+    @cached_property
     def billions(self) -> float:
+        """Counted from the weights. It is a guess only for a plan that may not fetch them, and states no figure."""
         if self.entry.billions:
             return self.entry.billions
+        if count := count_parameters(self.entry.source, self.entry.revision, ask_the_hub=not self.entry.layers):
+            return count / 1e9
         decoder = {} if self.entry.layers else self._decoder
         experts = decoder.get("num_experts") or decoder.get("num_local_experts") or 0
         in_experts = 3 * self.width * experts * decoder.get("moe_intermediate_size", 0)
-        return 0.3 + (WEIGHTS_PER_SQUARED_WIDTH * self.width**2 + in_experts) * self.layers / 1e9
+        in_layers = (WEIGHTS_PER_SQUARED_WIDTH * self.width**2 + in_experts) * self.layers
+        return TOWER_BILLIONS + (in_layers + WEIGHTS_PER_WIDTH * self.width) / 1e9
 
     @cached_property
     def fingerprint(self) -> str | None:
@@ -103,9 +107,9 @@ class StudyDataset:
 
     @property
     def wording(self) -> Wording:
-        """The system prompt is the config's, or else that of the table's chats."""
+        """The config's, or else the source's own."""
         system = self.survey.reading.system if self.entry.system is None else self.entry.system or None
-        return Wording(self.entry.prompt, self.entry.template, system)
+        return Wording(self.entry.prompt, self.entry.template or self.survey.template, system)
 
     @cached_property
     def fingerprints(self) -> dict[Split, str | None]:

@@ -5,7 +5,7 @@ import re
 import shutil
 import signal
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -38,6 +38,8 @@ CALIBRATION_SAMPLES = 40
 SECONDS_BETWEEN_CHECKPOINTS = 60
 # With which a cluster ends a job.
 STOP_SIGNALS = (signal.SIGUSR2, signal.SIGTERM)
+# What is taught, by sample.
+Targets = dict[str, list[int]]
 
 
 def needs_training(study: Study, pair: Pair) -> str | None:
@@ -107,6 +109,15 @@ class Distil(Reusable, sections.Training):
     cut: int | None = None
     setting: StoredSetting | None = None
 
+    @property
+    def runs_own_code(self) -> bool:
+        return bool(self.setting and self.setting.runs_own_code)
+
+    def why_void(self, provenance: Mapping[str, Any]) -> str | None:
+        if provenance["format_version"] == 1 and self.read("models", "model")["family"].item() == "gemma3":
+            return "it was taught another end token than base writes"
+        return super().why_void(provenance)
+
     @classmethod
     def plan(cls, study: Study, model: str, dataset: str, adapter: str) -> dict[str, Any]:
         """`adapter` is its folder's name. A cut's adapter serves recovery and the methods alike."""
@@ -132,10 +143,11 @@ class Distil(Reusable, sections.Training):
 
         draw, folder, unfinished = self.draw, self.output().parent, self.unfinished
         vlm, batches = self.load(draw[0]), self._batches(len(draw))
+        targets = self._targets(vlm)
         torch.manual_seed(self.seed)
         with new_adapter(vlm, self.rank, self.alpha, self.dropout) as adapted:
             distiller = Distiller(vlm.decoder, adapted, self.method, self, self.seed)
-            self._train(vlm, distiller, batches, unfinished / "checkpoint.pt")
+            self._train(vlm, distiller, targets, batches, unfinished / "checkpoint.pt")
             curve = [
                 {"step": step + 1, "epoch": step // (len(batches) // self.epochs) + 1, "loss": loss}
                 for step, loss in enumerate(distiller.losses)
@@ -153,13 +165,17 @@ class Distil(Reusable, sections.Training):
         orders = [shuffler.sample(range(samples), samples) for _ in range(self.epochs)]
         return [order[start : start + size] for order in orders for start in range(0, samples, size)]
 
-    def _train(self, vlm: "VLM", distiller: "Distiller", batches: list[list[int]], checkpoint: Path) -> None:
+    def _train(
+        self, vlm: "VLM", distiller: "Distiller", targets: Targets, batches: list[list[int]], checkpoint: Path
+    ) -> None:
         if checkpoint.exists():
             distiller.restore(checkpoint)
         remaining, saved = batches[len(distiller.losses) :], time.monotonic()
         with _stopping_later() as signals:
             self.say(f"training from step {len(distiller.losses) + 1} of {len(batches)}")
-            for _, examples in zip(self.counted(remaining, "steps"), self._examples(vlm, remaining), strict=True):
+            for _, examples in zip(
+                self.counted(remaining, "steps"), self._examples(vlm, targets, remaining), strict=True
+            ):
                 distiller.step(examples)
                 if (stops := bool(signals)) or time.monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS:
                     distiller.save(checkpoint)
@@ -167,11 +183,11 @@ class Distil(Reusable, sections.Training):
                 if stops:
                     break
 
-    def _examples(self, vlm: "VLM", batches: list[list[int]]) -> Iterator[list["Example"]]:
+    def _examples(self, vlm: "VLM", targets: Targets, batches: list[list[int]]) -> Iterator[list["Example"]]:
         from visual_depth.backends.engine.training import Example, ExampleInputs, example_inputs
         from visual_depth.backends.engine.waves import one_ahead
 
-        draw, targets = self.draw, self._targets(vlm)
+        draw = self.draw
 
         def processed(index: int) -> tuple[ExampleInputs, list[int]]:
             sample = draw[index]
@@ -181,15 +197,19 @@ class Distil(Reusable, sections.Training):
         for batch in one_ahead(list(map(processed, batch)) for batch in batches):
             yield [Example.of(vlm, self.method, inputs, target) for inputs, target in batch]
 
-    def _targets(self, vlm: "VLM") -> dict[str, list[int]]:
+    def _targets(self, vlm: "VLM") -> Targets:
         """Base's tokens, and the end token if base wrote one. A reply that ran out of tokens is not taught to end."""
-        usual_end = vlm.processor.tokenizer.eos_token_id
-        end = usual_end if usual_end in vlm.end_tokens else vlm.end_tokens[0]
-        return {
-            row["sample"]: [*row["token_ids"], end][: row["new_tokens"]]
-            for path in self.paths("generations")
-            for row in pq.read_table(path, columns=["sample", "token_ids", "new_tokens"]).to_pylist()
-        }
+        from visual_depth.backends.engine.training import end_token
+
+        tables = (
+            pq.read_table(path, columns=["sample", "token_ids", "new_tokens"]) for path in self.paths("generations")
+        )
+        replies, targets = {row["sample"]: row for table in tables for row in table.to_pylist()}, {}
+        for sample in self.draw:
+            written = targets[sample.id] = replies[sample.id]["token_ids"]
+            if len(written) < replies[sample.id]["new_tokens"]:
+                written.append(end_token(vlm, self.asking.turn(sample, written_form(self.task, sample)), written))
+        return targets
 
 
 @contextmanager

@@ -4,9 +4,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-import psutil
-
 from visual_depth.families.checkpoint import has_weights_here
+from visual_depth.memory import available_memory
 from visual_depth.study.study import StudyModel
 from visual_depth.workflow.progress import duration
 from visual_depth.workflow.resources import Site, weights_gb
@@ -51,6 +50,6 @@ def _why_not(model: StudyModel, site: Site) -> str | None:
     if model.billions > SMALL_BILLIONS and not has_weights_here(entry.source, entry.revision):
         return "its weights are not here yet. Run `visual-depth prefetch` first"
     # On a CPU the weights are held twice, once packed for its kernels.
-    if not site.gpus and 2 * weights_gb(model, on_gpu=False) > psutil.virtual_memory().available / 1e9:
+    if not site.gpus and 2 * weights_gb(model, on_gpu=False) > available_memory() / 1e9:
         return "this machine has no GPU, and too little memory for it"
     return None

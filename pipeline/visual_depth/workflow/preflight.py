@@ -16,7 +16,6 @@ from visual_depth.data.sample import Sample
 from visual_depth.data.sources import check_samples
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import fetch, local_folder, locate
-from visual_depth.families.registry import family_of
 from visual_depth.paper.stages import SCORED, STAGES, notices, stages_of
 from visual_depth.requests import Turn
 from visual_depth.scoring.metric import check_metric
@@ -124,14 +123,9 @@ def _check_prompts(model: Model, prompts: Sequence[Prompts]) -> None:
 
     Processing every image would take long, so only the prompts that could come near the limit are processed.
     """
-    from transformers import AutoConfig
+    from visual_depth.backends.engine.chat import load_chat
 
-    from visual_depth.backends.engine.chat import Chat, load_processor
-
-    checkpoint = locate(model.source, model.revision)
-    config = AutoConfig.from_pretrained(checkpoint.weights)
-    family, context = family_of(config.to_dict(), model.source), config.get_text_config().max_position_embeddings
-    chat = Chat(*load_processor(checkpoint.processor, model.processor), family, context)
+    chat = load_chat(model.source, model.revision, model.processor)
     for samples, asking in prompts:
         probes = (Turn((image,), "", name=f"an image of '{asking.dataset}'") for image in _extreme_images(samples()))
         image_tokens = max((chat(probe)["input_ids"].shape[1] for probe in probes), default=0)

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-import psutil
-
+from visual_depth.memory import total_memory
 from visual_depth.study.study import StudyModel
 from visual_depth.workflow.gpus import Gpu, visible
 
@@ -44,7 +43,7 @@ class Site:
 
     @cached_property
     def memory_mb(self) -> int:
-        return psutil.virtual_memory().total >> 20
+        return total_memory() >> 20
 
     @property
     def all_cores(self) -> int:

@@ -147,8 +147,9 @@ class WorkLeft:
     def _will_be_kept(self, job: Distil) -> bool:
         """An adapter is, if its settings stand and its teacher has nothing new to say."""
         try:
-            stored = job.stored(parquet.read_footer(job.output()).provenance)
-        except InputError:
+            provenance = parquet.read_footer(job.output()).provenance
+            stored = None if job.why_void(provenance) else job.stored(provenance)
+        except (InputError, OSError):
             return False
         taught_by = [*job.inputs["generations"], *job.inputs.get("calibration", ())]
         return bool(stored and stored.settings == job.settings) and self._are_stored(taught_by)

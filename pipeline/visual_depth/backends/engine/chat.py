@@ -3,28 +3,37 @@
 Every option of the processor takes effect or is refused, whereas transformers ignores some in silence.
 """
 
+import hashlib
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
+from jinja2 import TemplateError
 from PIL.Image import Image
+from PIL.Image import new as new_image
 from torch import Tensor
-from transformers import AutoProcessor
+from transformers import AutoConfig, AutoProcessor
 
 from visual_depth.backends.engine.guard import guarded_pictures
-from visual_depth.data.images import open_image, upright_rgb
+from visual_depth.data.images import open_image, pattern, upright_rgb
 from visual_depth.errors import InputError, nearest
+from visual_depth.families.checkpoint import locate
 from visual_depth.families.family import Family, Pictures
+from visual_depth.families.registry import family_of
 from visual_depth.methods.method import ImageStep
 from visual_depth.requests import Turn
 
 Inputs = dict[str, Tensor]
+PROBE_SIZES = ([(1300, 250)], [(90, 70)], [(40, 500), (640, 200)])
+PROBE_TEXT = " Which costs 1,234.5 €?\n\nA. café\nB. 红色 "
 # Qwen's older names for the two entries of `size`, which count pixels there.
 PIXEL_LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 # These choose the image processor's class.
@@ -70,15 +79,28 @@ class Chat:
 
     def text(self, turn: Turn) -> str:
         """The turn in the model's chat template, with one placeholder for each image."""
-        content = [*({"type": "image"} for _ in turn.images), self._as_text(turn.text)]
-        system = [{"role": "system", "content": [self._as_text(turn.system)]}] if turn.system else []
-        messages = [*system, {"role": "user", "content": content}]
-        text = self._processor.apply_chat_template(messages, add_generation_prompt=True)
-        if turn.system and self._as_text(turn.system)["text"].strip() not in text:
+        said: list[tuple[str, tuple[str | None, ...]]] = [("system", (turn.system,))] * bool(turn.system)
+        said += turn.messages or [("user", (*(None for _ in turn.images), turn.text))]
+        shown = ((role, [part for part in parts if turn.images or part is not None] or [""]) for role, parts in said)
+        messages = [{"role": role, "content": list(map(self._as_part, parts))} for role, parts in shown]
+        try:
+            text = self._processor.apply_chat_template(messages, add_generation_prompt=True)
+        except TemplateError as error:
+            raise InputError(f"this model's chat template refuses {turn.name or 'the prompt'}: {error}") from None
+        if turn.system and self._as_part(turn.system)["text"].strip() not in text:
             raise InputError("this model's chat template drops a system prompt: put its words in `template` instead")
         if turn.reply_start:
             text += turn.reply_start if text[-1].isspace() else f" {turn.reply_start}"
         return text
+
+    def shrinks_by_fixed_lines(self, scale: float) -> bool:
+        """Whether a lower resolution is a function that an export can print, or the same options for any image."""
+        family, processor = self._family, self._processor
+        probes = [Pictures([new_image("RGB", (side, side))], self._image_options) for side in (64, 4096)]
+        if scale == 1 or family.shrinker(probes[0], processor, scale):
+            return True
+        small, large = (family.shrunk(probe, processor, scale)[1:] for probe in probes)
+        return small == large
 
     def with_donor(self, turn: Turn, own: Inputs, image_steps: Sequence[ImageStep] = ()) -> Inputs:
         """The turn with its donor's images, resized where their tokens would not line up with its `own`."""
@@ -90,7 +112,23 @@ class Chat:
         resized = (other.resize(_opened(image).size) for other, image in zip(others, turn.images, strict=True))
         return self(replace(turn, images=tuple(resized)), image_steps)
 
-    def _as_text(self, text: str) -> dict[str, str]:
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the tokens and pixels that some varied turns come to. A library's upgrade may change them."""
+        digest = hashlib.sha256()
+        for sizes in PROBE_SIZES:
+            images = [pattern(*size) for size in sizes]
+            turn = Turn(tuple(images), PROBE_TEXT, system="Be brief." if len(sizes) > 1 else None)
+            with suppress(InputError):  # What a model refuses, a study cannot have asked of it.
+                for name, values in sorted(
+                    process(self._processor, self.text(turn), images, self._image_options).items()
+                ):
+                    digest.update(f"{name}{list(values.shape)}".encode() + values.float().numpy().tobytes())
+        return digest.hexdigest()[:20]
+
+    def _as_part(self, text: str | None) -> dict[str, str]:
+        if text is None:
+            return {"type": "image"}
         # A zero-width space keeps a literal "<image>" in the user's text from acting as a control token.
         return {"type": "text", "text": self._special.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", text)}
 
@@ -189,3 +227,11 @@ def _with_pixel_limits(processor: Any, options: Mapping[str, Any]) -> dict[str, 
     most = stated.get("longest_edge") or max(own.longest_edge, stated.get("shortest_edge", 0))
     size = {"shortest_edge": min(stated.get("shortest_edge", own.shortest_edge), most), "longest_edge": most}
     return {name: value for name, value in options.items() if name not in PIXEL_LIMITS} | {"size": size}
+
+
+def load_chat(source: str, revision: str | None, options: Mapping[str, Any]) -> Chat:
+    """Without the weights."""
+    checkpoint = locate(source, revision)
+    config = AutoConfig.from_pretrained(checkpoint.weights)
+    family, context = family_of(config.to_dict(), source), config.get_text_config().max_position_embeddings
+    return Chat(*load_processor(checkpoint.processor, options), family, context)

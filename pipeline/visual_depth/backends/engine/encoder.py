@@ -24,7 +24,7 @@ from visual_depth.methods.tokens import Tokens
 QUERIES_AT_ONCE = 512
 # (key, compute) -> a tensor of three dimensions, such as features of [main and late, image tokens, width]
 VisionCache = Callable[[str, Callable[[], Tensor]], Tensor]
-FLOPS_KEY = "-flops"  # Ends the key of a count, which is cached as the features are.
+FLOPS_KEY = "-operations"  # Ends the key of a count, which is cached as the features are.
 
 
 class TowerAttention(NamedTuple):
@@ -111,6 +111,8 @@ class Prompt:
     """In training, how many of the tokens are a reply that follows the prompt."""
     vision_flops: int = 0
     tower_attention: TowerAttention | None = None
+    pixels: str = ""
+    """Their digest."""
 
     @cached_property
     def image_tokens(self) -> int:
@@ -147,8 +149,8 @@ class Encoder:
         self._known_flops: dict[str, int] = {}
 
     @torch.inference_mode()
-    def __call__(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW) -> Prompt:
-        """`inputs` have had the view's image steps. If it is watched, the prompt holds the tower's attention."""
+    def __call__(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW, ran: TowerPass | None = None) -> Prompt:
+        """`inputs` have had the view's image steps. `ran` is what `see` gave for them, and spares another pass."""
         token_ids = inputs["input_ids"][0]
         is_image = token_ids == self._model.config.image_token_id
         # In some vocabularies the placeholder has no embedding.
@@ -159,7 +161,7 @@ class Encoder:
             return Prompt(_text(states, positions, 0), opening)
         tower, pixels = self._tower(inputs, view), self._digest(inputs)
         vision_flops = self._flops(view.plain, inputs, tower.features_flops)
-        features = self.vision_cache(view.plain.key(pixels), lambda: tower.features).to(states)
+        features = self.vision_cache(view.plain.key(pixels), lambda: (ran or tower).features).to(states)
         if features.shape[1] != is_image.sum():
             raise InputError(
                 f"the processor made room for {int(is_image.sum()):,} image tokens, and the vision tower gave "
@@ -171,20 +173,19 @@ class Encoder:
         tokens.image[is_image] = torch.repeat_interleave(torch.tensor([len(tile) for tile in tiles]))
         tokens.cell[is_image] = torch.cat(tiles)
         if not view.watched:
-            return Prompt(tokens, opening, vision_flops=vision_flops)
+            return Prompt(tokens, opening, vision_flops=vision_flops, pixels=pixels)
         flops = self._flops(view, inputs, tower.attention_flops)
-        (attention,) = self.vision_cache(view.key(pixels), lambda: tower.attention).to(states.device)
+        (attention,) = self.vision_cache(view.key(pixels), lambda: (ran or tower).attention).to(states.device)
         rows = attention.new_zeros(len(tokens), attention.shape[1])
         rows[is_image] = attention
         noted = TowerAttention(rows[:, 0], rows[:, 1:], flops)
-        return Prompt(tokens, opening, vision_flops=vision_flops, tower_attention=noted)
+        return Prompt(tokens, opening, vision_flops=vision_flops, pixels=pixels, tower_attention=noted)
 
-    def see(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW) -> Tensor:
+    def see(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW) -> TowerPass:
         """Runs the vision tower, past any cache."""
         tower = self._tower(inputs, view)
-        if view.watched:
-            _ = tower.attention
-        return tower.features
+        _ = tower.attention if view.watched else tower.features
+        return tower
 
     def _tower(self, inputs: Mapping[str, Tensor], view: View) -> TowerPass:
         return TowerPass(self._model, self._family, cache(lambda: self.on_device(self._pixels(inputs))), view)

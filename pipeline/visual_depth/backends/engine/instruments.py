@@ -25,6 +25,10 @@ def flop_counter() -> FlopCounterMode:
     }
     if torch.backends.mkldnn.is_available():
         formulas[torch.ops.mkldnn._linear_pointwise] = _linear_flops
+    # bitsandbytes defines its kernels when it is imported.
+    for name in ("gemm_4bit", "gemv_4bit"):
+        if hasattr(torch.ops.bitsandbytes, name):
+            formulas[getattr(torch.ops.bitsandbytes, name)] = _4_bit_flops
     return FlopCounterMode(display=False, custom_mapping=formulas)
 
 
@@ -33,6 +37,10 @@ def _attention_flops(query: torch.Size, key: torch.Size, *_: Any, **__: Any) -> 
 
 
 def _linear_flops(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * rows.numel() * weight[0]
+
+
+def _4_bit_flops(rows: torch.Size, packed: torch.Size, weight: list[int], *_: Any, **__: Any) -> int:
     return 2 * rows.numel() * weight[0]
 
 

@@ -43,6 +43,10 @@ class SeenInPrefill(Seen):
     def image_tokens(self) -> int:
         return self._prompt.image_tokens
 
+    @property
+    def pixels(self) -> str:
+        return self._prompt.pixels
+
     def attention(self) -> Tensor:
         return self._weights(self._last_layer, self.after - 1)
 

@@ -58,6 +58,15 @@ def target_logits(decoder: Decoder, examples: Sequence[Example], method: Method,
     return decoder.logits(torch.cat(predicting))
 
 
+@torch.inference_mode()
+def end_token(engine: Engine, turn: Turn, written: list[int]) -> int:
+    """The one with which base ended this reply. Replies are stored without it, and a model may have several."""
+    if len(ends := engine.end_tokens) == 1:
+        return ends[0]
+    logits = target_logits(engine.decoder, [Example(engine.encode(turn), [*written, ends[0]])], Method())
+    return ends[int(logits[-1, ends].argmax())]
+
+
 class Distiller:
     """Trains the adapter one optimiser step at a time, and can be saved and restored between steps."""
 

@@ -16,6 +16,7 @@ from visual_depth.backends.engine.meter import measure
 from visual_depth.backends.engine.states import base_states
 from visual_depth.families.family import Family
 from visual_depth.families.flops import ReplyFlops, Trace
+from visual_depth.methods.baselines import Resolution
 from visual_depth.methods.method import Method
 from visual_depth.methods.shortv import ShortV, ranked_layers
 from visual_depth.requests import Greedy, Reply, Request, Turn
@@ -89,17 +90,17 @@ class VLM(Engine):
 
     @cached_property
     def identity(self) -> Identity:
-        return {**pinned(**self.origin), **self.loaded_as, "signature": self.signature}
+        return {**pinned(**self.origin), **self.loaded_as, **self.fingerprints}
+
+    @property
+    def fingerprints(self) -> Identity:
+        return {"signature": self.signature, "inputs": self.chat.fingerprint}
 
     @property
     def loaded_as(self) -> Identity:
         device = self.model.device
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         return {**self.options, "dtype": str(self.model.dtype).removeprefix("torch."), "device": name}
-
-    @property
-    def threads(self) -> int:
-        return torch.get_num_threads() if self.model.device.type == "cpu" else 1
 
     def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
         return generate(self, requests)
@@ -109,6 +110,9 @@ class VLM(Engine):
 
     def cache_bytes(self, trace: Trace) -> int:
         return 2 * self.decoder.shape.key_width * sum(trace.keys) * self.model.dtype.itemsize
+
+    def is_portable(self, method: Method) -> bool:
+        return type(method) is Resolution and self.chat.shrinks_by_fixed_lines(method.scale)
 
     def time(self, turn: Turn, methods: Iterable[Method]) -> dict[Method, Timing]:
         return measure(self, turn, methods)

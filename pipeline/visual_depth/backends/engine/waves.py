@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-import psutil
 import torch
 
 from visual_depth.backends.engine.chat import Inputs
@@ -15,6 +14,7 @@ from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.engine import Engine
 from visual_depth.backends.engine.writers import rows_of
 from visual_depth.errors import InputError
+from visual_depth.memory import available_memory
 from visual_depth.methods.method import Method, View, steps_of, view_of
 from visual_depth.requests import Request, Turn
 
@@ -39,16 +39,24 @@ class Processed:
     def tokens(self) -> int:
         return self.inputs["input_ids"].shape[1]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for inputs in (self.inputs, self.donor or {}) for part in inputs.values())
+
 
 class Entry(NamedTuple):
     request: Request
     processed: Processed
 
 
+def host_budget() -> int:
+    return min(CPU_BUDGET, int(available_memory() * SHARE_OF_FREE_CPU_MEMORY))
+
+
 def default_budget(decoder: Decoder) -> int:
     gpus = {weight.device for weight in decoder.module.parameters() if weight.is_cuda}
     if not gpus:
-        return min(CPU_BUDGET, int(psutil.virtual_memory().available * SHARE_OF_FREE_CPU_MEMORY))
+        return host_budget()
     free = min(
         torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
         for gpu in gpus
@@ -59,6 +67,8 @@ def default_budget(decoder: Decoder) -> int:
 class Packer:
     def __init__(self, engine: Engine) -> None:
         self.budget = engine.budget or default_budget(engine.decoder)
+        self.pixel_budget = host_budget()
+        """A wave's pixels stay on the host, beside the next wave's, however much room a GPU has."""
         self._engine = engine
         self._shape, self._value_bytes = engine.decoder.shape, engine.decoder.embedding.weight.element_size()
         # Samples share turns too: one's wrong image is another's own, and without images many are the same.
@@ -71,15 +81,17 @@ class Packer:
             samples[request.reference or request.turn].append(request)
         wave: list[Entry] = []
         held: dict[object, int] = {}
-        total = 0
+        total = pixels = 0
         for sample in samples.values():
             needs = [(entry, self._needs(entry)) for entry in self._processed(sample)]
             whole = sum({key: size for _, own in needs for key, size in own.items()}.values())
             for index, (entry, own) in enumerate(needs):
                 more = sum(size for key, size in own.items() if key not in held) if index else whole
-                if wave and total + more > self.budget:
+                is_full = entry.processed not in held and pixels + entry.processed.nbytes > self.pixel_budget
+                if wave and (is_full or total + more > self.budget):
                     yield wave
-                    wave, held, total = [], {}, 0
+                    wave, held, total, pixels = [], {}, 0, 0
+                pixels += 0 if entry.processed in held else entry.processed.nbytes
                 wave.append(entry)
                 total += sum(size for key, size in own.items() if key not in held)
                 held |= own

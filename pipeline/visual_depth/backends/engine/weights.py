@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from transformers.activations import GELUTanh
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
+from visual_depth.memory import available_memory
 
 # A mark in the names of the weights that found no place, and what it says of the checkpoint.
 CAUSES = {
@@ -24,13 +24,14 @@ CAUSES = {
     ".module.": "it was saved from a data-parallel wrapper, so its names begin with 'module.'. Save model.module",
     ".mm_projector.": "it has the original LLaVA layout. Use a converted checkpoint, such as those of llava-hf",
 }
+LEFT_OVER = (
+    "its config.json is of a smaller model, or it was trained with parts that the class lacks. If replies do not need "
+    "them, as with a value head, load it with from_pretrained and save it with save_pretrained, which drops them"
+)
 
 
 def read_weights(folder: Path, source: str, **options: Any) -> Any:
-    """The model. Its `unused_weights` names those of the checkpoint that it has no place for.
-
-    Weights that are missing or misshapen are refused, since transformers would fill them with random numbers.
-    """
+    """Refuses weights that are missing, misshapen or left over, with which transformers would run another model."""
     try:
         model, report = AutoModelForImageTextToText.from_pretrained(
             folder, attn_implementation="sdpa", output_loading_info=True, ignore_mismatched_sizes=True, **options
@@ -39,7 +40,6 @@ def read_weights(folder: Path, source: str, **options: Any) -> Any:
         raise InputError(f"model '{source}' has a damaged weight file, perhaps copied in part: {error}") from None
     if fault := _fault(report):
         raise InputError(f"model '{source}' {fault}")
-    model.unused_weights = sorted(report["unexpected_keys"])
     return model
 
 
@@ -55,9 +55,13 @@ def _fault(report: Mapping[str, Any]) -> str | None:
             f"has weights of the wrong shape: {name} is {list(stored)}, and its config.json implies {list(expected)}. "
             "Likely cause: the config is another model's, or tokens were added after it was written"
         )
+    causes = [cause for mark, cause in CAUSES.items() if any(mark in f".{name}" for name in unused)]
+    if unused and not missing:
+        return (
+            f"has weights that its class would leave unused: {some_of(unused)}. Likely cause: {(*causes, LEFT_OVER)[0]}"
+        )
     if not missing:
         return None
-    causes = [cause for mark, cause in CAUSES.items() if any(mark in f".{name}" for name in unused)]
     other = f"it names its weights in another way, such as {min(unused)}" if unused else "only part of it was saved"
     return f"lacks weights, which would be random: {some_of(missing)}. Likely cause: {causes[0] if causes else other}"
 
@@ -135,7 +139,7 @@ def _patch_by_patch(_: nn.Module, __: Any, patches: Tensor) -> Tensor:
 def pack_for_cpu(model: Any) -> None:
     """Costs a second copy of the weights, so it is skipped when memory is short."""
     suits = model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    if not suits or 2 * model.get_memory_footprint() >= psutil.virtual_memory().available:
+    if not suits or 2 * model.get_memory_footprint() >= available_memory():
         return
     on_intel = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
     batches = BATCHES_ON_INTEL if on_intel else range(1, sys.maxsize)

@@ -11,6 +11,17 @@ from visual_depth.data.rows import open_table
 from visual_depth.errors import InputError
 
 SUBSETS = ("human", "augmented")
+# ChartQA has no prompt of its own. These are the rules under which the figures of SmolVLM and Idefics were measured.
+# They come first, since a small model that reads them after the question answers in a sentence.
+TEMPLATE = """\
+Answer the question below in as few words as possible, by these rules:
+- Copy a label from the chart whole, as it is written there.
+- Reply to a yes-or-no question with Yes or No.
+- Write numbers as digits, with no units and no percent sign.
+- Write a ratio as a decimal, such as 0.25.
+- Write several items as a list, such as [1, 2].
+- Do not end with a full stop.
+Question: {question}"""
 
 
 def read(origin: Origin, dataset: Dataset) -> Listing:

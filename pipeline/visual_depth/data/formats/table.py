@@ -8,14 +8,12 @@ from pathlib import Path
 from visual_depth.config.entries import Dataset
 from visual_depth.data import tasks
 from visual_depth.data.columns import Columns, columns_line, find_columns
-from visual_depth.errors import Faults, quoted
 from visual_depth.data.options import YES_AND_NO, answer_letter, style_of
 from visual_depth.data.records import Listing, Part, Reading, Record, good_records
 from visual_depth.data.rows import open_table
-from visual_depth.data.table_parser import TableImages
-from visual_depth.data.table_parser import TableParser
+from visual_depth.data.table_parser import TableImages, TableParser
 from visual_depth.data.unfolding import unfolded
-from visual_depth.errors import InputError
+from visual_depth.errors import Faults, InputError, quoted
 
 ASKS_WHETHER = re.compile(r"^(?:is|are|was|were|do|does|did|has|have|can)\b", re.IGNORECASE | re.MULTILINE)
 # A count, or a question that itself says to answer in the file's words.
@@ -37,6 +35,9 @@ def read(path: Path, dataset: Dataset) -> Listing:
         _refuse_to_guess(path, records, parser, dataset)
         task = tasks.settled_task(dataset, tasks.implied_task(records)) if records else "caption"
         records = list(_with_truths(path, records, columns, parser, dataset, faults))
+        if not dataset.task and task in ("short", "open"):
+            with faults.at(str(path)):
+                tasks.check_one_kind_of_answer(records)
         if task != "caption":
             records = _with_yes_and_no(records, dataset.own_question or "")
         for record in records:
@@ -46,7 +47,11 @@ def read(path: Path, dataset: Dataset) -> Listing:
         raise InputError(f"{path}: no row names an image; pictures in a sheet are not read, so give their paths")
 
     notes = [f"{note} ({count:,} time{'s' * (count > 1)})" for note, count in parser.notes.items()]
-    reading = Reading(parser.used, parser.ignored, notes, _system(path, parser, dataset))
+    if dataset.system is not None:
+        records = [replace(record, system=None) for record in records]
+    if len(systems := {record.system for record in records}) > 1:
+        notes.append("the rows' system prompts differ, and each keeps its own")
+    reading = Reading(parser.used, parser.ignored, notes, systems.pop() if len(systems) == 1 else None)
     training = Part([record for record in records if record.id in parser.training_ids], [path])
     evaluation = Part([record for record in records if record.id not in parser.training_ids], [path])
     return Listing(evaluation, lambda: training, reading)
@@ -54,7 +59,11 @@ def read(path: Path, dataset: Dataset) -> Listing:
 
 def _refuse_to_guess(path: Path, records: list[Record], parser: TableParser, dataset: Dataset) -> None:
     """With no question, the task would be captions, though an unread column may hold the questions."""
-    if not records or not (texts := parser.ignored_texts) or any(each.question or each.captions for each in records):
+    if (
+        not records
+        or not (texts := parser.ignored_texts)
+        or any(each.question or each.captions or each.messages for each in records)
+    ):
         return
     if dataset.task == "caption" or (dataset.own_question and (dataset.task or "choices" in parser.used)):
         return
@@ -116,12 +125,3 @@ def _with_yes_and_no(records: list[Record], prompt: str) -> list[Record]:
         return record
 
     return list(map(worded, records))
-
-
-def _system(path: Path, parser: TableParser, dataset: Dataset) -> str | None:
-    if len(parser.systems) > 1 and dataset.system is None:
-        raise InputError(
-            f"{path}: its chats have {len(parser.systems)} different system prompts, and a dataset has one; "
-            'give it as `system:` in the config, or `system: ""` for none'
-        )
-    return next(iter(parser.systems)) or None if len(parser.systems) == 1 else None

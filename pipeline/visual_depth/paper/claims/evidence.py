@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from visual_depth.names import MAIN_METRIC
-from visual_depth.stats.bounds import TAIL, Floats, Limits, bayesian_sums, bootstrap_sums, low_quantile
+from visual_depth.stats.bounds import TAIL, Floats, Limits, bayesian_sums, bootstrap_sums, low_quantile, widened
 from visual_depth.stats.summaries import IS_VARIANT, SCORE_LIMITS, SUMS, UNWEIGHTED
 
 IS_BASE = pl.col("control").eq_missing("base")
@@ -168,6 +168,8 @@ class Means:
         """
         ways = [part.size for part in parts(self.observed)]
         errors = [TAIL / count if sign > 0 else TAIL / (len(ways) * self._results.parts_of) for count in ways]
+        if not self._limits:
+            errors = [widened(error, len(self._totals)) for error in errors]
         resamples = self._resample(min(errors))
         plain = parts(self._reader(ratio(resamples.total, resamples.size))) if resamples.worst is None else None
         bounds = []
