@@ -54,7 +54,7 @@ columns of the tables, so they keep working in later releases. The package's sub
 MEMBERS: dict[type, tuple[str, tuple[str, ...]]] = {
     VLM: ("vlm", ("sweep", "states", "layer_order")),
     Comparison: ("result", ("table", "best", "note", "replies")),
-    CutModel: ("model", ("answer", "answer_batch", "generate", "generate_batch")),
+    CutModel: ("model", ("answer", "answer_batch", "generate", "generate_batch", "reply_to")),
     Method: ("method", ("steps", "settings", "unsuited", "label")),
     Step: ("step", ("reads",)),
     Tokens: ("tokens", ("is_image", "keep", "merge", "replace")),
@@ -62,7 +62,7 @@ MEMBERS: dict[type, tuple[str, tuple[str, ...]]] = {
         "seen",
         (
             *("attention", "next_attention", "keys", "tower_attention", "tower_keys"),
-            *("state", "grid", "image_tokens", "final_norm"),
+            *("state", "grid", "image_tokens", "pixels", "final_norm"),
         ),
     ),
 }

@@ -73,7 +73,7 @@ def test_marks_are_counted_on_through_the_options():
 
 def test_images_between_the_parts_of_a_turn_keep_their_places():
     parts = [{"text": "Old:"}, {"image": "x.png"}, {"text": "New:"}, {"image": "y.png"}, {"text": "Worn?"}]
-    assert read(lines({"messages": chat(parts)})) == [((X, Y), "Old:\nimage 1\nNew:\nimage 2\nWorn?", ())]
+    assert read(lines({"messages": chat(parts, "no")})) == [((X, Y), "Old:\nimage 1\nNew:\nimage 2\nWorn?", ("no",))]
 
 
 BASE64 = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(X).decode()}
@@ -185,7 +185,10 @@ def test_both_mends_for_a_reply_that_may_be_the_truth_work():
         (LISTS | {"image": ["x.png", "y.png"]}, "row 1: its 2 questions could each be on one"),
         ({"messages": chat([{"type": "text", "body": "Why?"}])}, "row 1: a turn holds a part with only type, body"),
         ({"messages": [{"role": "user", "says": "Why?"}]}, "row 1: a turn has only role, says"),
-        ({"image": None, "messages": chat([{"type": "image"}, "Why?"])}, "row 1: its chat has a place for an image"),
+        (
+            {"image": None, "messages": chat([{"type": "image"}, "Why?"], "So.")},
+            "row 1: its chat has a place for an image",
+        ),
         ({"items": [{"ask": "Why?"}]}, "Give each question a row"),
     ],
 )
@@ -194,4 +197,4 @@ def test_what_would_be_lost_is_refused(row, cause):
 
 
 def test_no_column_that_is_in_use_is_offered_as_the_image():
-    assert "add a column `image`" in refusal(lines({"messages": chat("Which tool?", "saw")}))
+    assert "Add one with the path" in refusal(lines({"messages": chat("Which tool?", "saw")}))

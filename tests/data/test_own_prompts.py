@@ -32,7 +32,7 @@ def test_the_study_its_training_and_its_export_word_a_sample_alike(tiny_folder):
     seen, text_of = {}, Chat.text
 
     def watched(chat, turn):
-        if turn.images:  # The engine's self-check also asks without them.
+        if turn.images and "Which is" in turn.text:  # The engine's own checks ask other things.
             seen.setdefault(step, set()).add(text_of(chat, turn))
         return text_of(chat, turn)
 

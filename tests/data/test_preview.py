@@ -43,7 +43,7 @@ def test_a_chats_system_prompt_counts_unless_the_config_has_one(preview):
     turns = [("system", "You are a vet."), ("user", "Why?"), ("assistant", "Because " * 9)]
     content = json.dumps([{"image": "x.png", "messages": [{"role": role, "content": text} for role, text in turns]}])
     assert "| You are a vet." in (shown := preview(content, "t.json"))
-    assert "`task: open` suits them" in shown
+    assert "task open" in shown
     assert "| You are a vet." not in (shown := preview(content, "t.json", system="", task="open"))
     assert "prompt (open):\n      | Why?\n    truth" in shown
 

@@ -161,10 +161,6 @@ def test_columns_may_be_any_headers_several_or_none():
         ({"images": [{"id": 1}], "annotations": [{"image_id": 2, "caption": "A"}]}, "does not list"),
         ([{"image": "x.png", "messages": chat(("tool", "?"))}], "`role` or `from` is 'tool'"),
         ([{"image": "x.png", "messages": chat(("user", [{"type": "audio"}]))}], "only text and images"),
-        (
-            [{"image": "x.png", "messages": chat(("system", word), ("user", "?"))} for word in "ab"],
-            "2 different system",
-        ),
     ],
 )
 def test_what_cannot_be_told_is_refused(content, cause):

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from visual_depth.core.decide import Candidate, Decision
-from visual_depth.core.score import quality_of
+from visual_depth.core.score import SAID, quality_of
 from visual_depth.names import OUR_RUNTIME
 from visual_depth.stats.promise import Promise, Totals, samples_needed, shares_kept
 from visual_depth.stats.summaries import Subsets
@@ -22,7 +22,7 @@ GROWING = (100, 200, 400, 800, 1600)
 
 def assess(totals, promise, seed):
     """The decision among cuts, which are one series. Its `confirmed_from` is an index; one past the end is no cut."""
-    cuts = [Candidate(str(cut), "Cut", "Cut", OUR_RUNTIME, -cut, 0) for cut in range(totals.kept.shape[1])]
+    cuts = [Candidate(str(cut), "Cut", "Cut", OUR_RUNTIME, -cut, 0, 0, 0) for cut in range(totals.kept.shape[1])]
     found = Decision(cuts, totals, promise, seed).assessed
     unconfirmed, unpromising = (sum(not getattr(each, name) for each in found) for name in ("confirmed", "promising"))
     return SimpleNamespace(low=[each.low for each in found], confirmed_from=unconfirmed, estimated_from=unpromising)
@@ -86,6 +86,7 @@ def confirmed_on_subsets(sizes, shares, n, trials):
             adapted=False,
             control=pl.lit(None, str),
             exact_match_truth=pl.lit(None, float),
+            **dict.fromkeys(SAID, pl.lit(None, str)),
         )
         subsets = Subsets(
             {"d": dict(zip(names, map(str, subset), strict=True))}, {"d": {str(k): v for k, v in enumerate(sizes)}}

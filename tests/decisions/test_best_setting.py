@@ -105,5 +105,5 @@ def test_a_near_miss_says_how_many_samples_would_confirm_it():
 def test_when_nothing_keeps_enough_the_nearest_setting_is_described():
     plain, _ = answers(("Res(0.75)", 0.3, 0.25, 0.9), ("Res(0.5)", 0.6, 0.6, 0.7))
     assert brief(plain) == (None, False, False) and (plain["flops_saved"], plain["latency_saved"]) == (0, 0)
-    assert "Res(0.75) saves 25% of the time and keeps 90.0%" in plain["note"]
+    assert "Res(0.75) saves 25% of the time (25% to 25%) and keeps 90.0%" in plain["note"]
     assert any(f"only that it keeps {share}%" in plain["note"] for share in (87, 88))

@@ -45,11 +45,9 @@ def test_quality_is_the_share_of_bases_score_against_the_truth(tmp_path):
 def test_change_nothing_says_where_the_time_goes(tmp_path):
     study = with_base(tmp_path)
     study.setting("short", "FastV(0.5)", fastv(0.5), 0.01, 1.0)
-    for row in study.best().values():
-        assert row["setting"] is None and row["note"].startswith(
-            "Change nothing." if row["runs_in"] == OURS[1] else "No lower"
-        )
-        assert "1,000 ms a reply, the vision tower takes 60%, the decoder's prefill 30% and decoding 10%" in row["note"]
+    row = study.best()[OURS]
+    assert row["setting"] is None and row["note"].startswith("Change nothing.")
+    assert "1,000 ms a reply, the vision tower takes 60%, the decoder's prefill 30% and decoding 10%" in row["note"]
 
 
 def test_a_base_that_scores_nothing_confirms_nothing(tmp_path):

@@ -6,7 +6,7 @@ from tiny_models import LAYERS, picture
 from visual_depth import Cut, FastV, InputError, load_model
 from visual_depth.backends.engine.adapters import new_adapter, save_adapter, stored_adapter
 from visual_depth.backends.engine.generate import replies_to
-from visual_depth.backends.engine.training import Distiller, Example, target_logits
+from visual_depth.backends.engine.training import Distiller, Example, end_token, target_logits
 from visual_depth.config.sections import Training
 from visual_depth.requests import Adapter, Greedy, Request, Turn
 
@@ -120,3 +120,16 @@ def test_an_adapter_is_refused_by_another_model(vlm, family, tiny_folder, exampl
 def test_a_loss_that_is_not_finite_stops_training(vlm, examples):
     with pytest.raises(InputError, match="not finite at step"):
         train(vlm, examples, 5, learning_rate=1e30)
+
+
+def test_the_end_token_that_is_taught_is_the_one_that_base_wrote(vlm, oracle):
+    ends = []
+    for n in range(6):
+        inputs = oracle.inputs([picture(n)], "What?")
+        *written, last = oracle.model.generate(**inputs, do_sample=False, max_new_tokens=40)[
+            0, inputs["input_ids"].shape[1] :
+        ].tolist()
+        if last in vlm.end_tokens:
+            ends.append(last)
+            assert end_token(vlm, Turn((picture(n),), "What?"), written) == last
+    assert set(ends) - {vlm.processor.tokenizer.eos_token_id}

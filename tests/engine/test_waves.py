@@ -12,6 +12,7 @@ from visual_depth import Cut, FastV, InputError, Substitute, load_model
 from visual_depth.backends.engine import generate as generating
 from visual_depth.backends.engine.attention import ALIGNMENT, bias_hiding
 from visual_depth.backends.engine.generate import generate, replies_to
+from visual_depth.backends.engine.waves import Packer
 from visual_depth.requests import Beams, Greedy, Request, Turn
 
 TEXT = "What is this?"
@@ -111,3 +112,11 @@ def test_overflow_in_float16_stops_the_work_with_advice(tiny_folder):
         vlm.sweep([picture(1)], TEXT, [Cut(LAYERS)], 5)
     with pytest.raises(InputError, match="states are not finite in float16"):
         vlm.states([picture(1)], TEXT)
+
+
+def test_a_waves_pixels_fit_the_host_however_large_the_device(tiny_folder):
+    packer = Packer(load_model(tiny_folder("llava"), memory_gb=1000))
+    requests = [Request(Turn((picture(n),), "What?"), Cut(cut), Greedy(2)) for n in range(6) for cut in (0, 1)]
+    ((first, *_),) = packer.waves(requests)
+    packer.pixel_budget = 2.5 * first.processed.nbytes
+    assert [len(wave) for wave in packer.waves(requests)] == [4, 4, 4]

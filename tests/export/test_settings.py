@@ -92,12 +92,18 @@ def test_best_is_the_confirmed_setting_and_its_card_says_what_was_promised(image
     """Keeping every token changes no reply, and the clock is made to favour it."""
     config = config_for([{"use": "FastV", "share": 1.0}])
     timings = {Method(): Timing(50, 50, 0), FastV(1.0): Timing(50, 10, 0)}
-    with patch.object(VLM, "time", lambda *_: timings):
+    # Random weights never end a reply, which would withhold the answer.
+    with patch.object(VLM, "time", lambda *_: timings), patch("visual_depth.core.doubts._cut_off", lambda *_: ()):
         make(config, "tables/best_setting.parquet", "tables/methods.parquet")
     assert main(["export", "results", "out", "--best"]) == 0
     assert load_cut("out").method == FastV(1.0)
     card = Path("out/README.md").read_text()
-    for said in ("**Confirmed on `d`.**", "asked for 30.0%", "kept 100.0% on 6 samples", "| 100 | 60 | 40.0% |"):
+    for said in (
+        "**Confirmed on `d`.**",
+        "asked for 30.0%",
+        "kept 100.0% on 6 samples",
+        "| 100 | 60 | 40.0% (40.0% to 40.0%) |",
+    ):
         assert said in card
     assert "The study noted:\n\n    Confirmed on 6 images" in card
     assert "    {question}\n    Answer with a single word or number.\n" in card

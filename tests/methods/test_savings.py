@@ -3,9 +3,10 @@
 import pytest
 
 from tiny_models import LAYERS, picture
-from visual_depth import Cut, DivPrune, FastV, Resolution, ShortV, Then, VisionZip, load_model
+from visual_depth import Cut, DivPrune, FastV, KeepRandom, Resolution, ShortV, Then, VisionZip, load_model
 from visual_depth.backends.engine import meter
 from visual_depth.backends.engine.meter import measure
+from visual_depth.backends.engine.seen import SeenInPrefill
 from visual_depth.methods.method import View
 from visual_depth.requests import Turn
 
@@ -84,3 +85,23 @@ def test_a_slow_spell_does_not_make_the_watched_tower_look_faster(llava, monkeyp
     monkeypatch.setattr(meter, "timed", timed)
     costs = measure(llava, Turn((picture(1),), TEXT), [Cut(1), VisionZip(0.5)])
     assert [cost.vision_ms for cost in costs.values()] == [5, 5]
+
+
+def test_each_image_gets_a_random_mask_of_its_own(llava):
+    def kept(number):
+        prompt = llava.encode(Turn((picture(number),), TEXT))
+        (step,) = KeepRandom(0.5).steps(llava.layers)
+        return tuple(
+            step(prompt.tokens, SeenInPrefill(step, llava.decoder, prompt, prompt.tokens, None, {})).order.tolist()
+        )
+
+    assert len(set(map(kept, range(4)))) > 2 and kept(0) == kept(0)
+
+
+def test_a_resolution_is_portable_only_where_an_export_has_lines_for_it(tiny_folder):
+    vlm, unscaled = (load_model(tiny_folder("smolvlm"), processor=each) for each in ({}, {"do_resize": False}))
+    assert (
+        vlm.is_portable(Resolution(0.5))
+        and not vlm.is_portable(FastV(0.5))
+        and not unscaled.is_portable(Resolution(0.5))
+    )

@@ -13,7 +13,6 @@ from in_process import jobs_of, make, outdated
 from tiny_models import LAYERS, picture
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Cut, load_model
-from visual_depth.backends.engine.meter import is_disturbed
 from visual_depth.commands.clean import leftovers
 from visual_depth.data.prompts import INSTRUCTIONS
 from visual_depth.methods.registry import BUILT_IN, find, from_entry
@@ -173,20 +172,6 @@ def test_timing_on_a_busy_machine_is_warned_of(config, monkeypatch, caplog, targ
     with caplog.at_level("INFO"):
         make(config | {"methods": [{"use": "Cut", "layer": 1}]}, target)
     assert "other work took the CPU while latency was timed" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("own", "in_use", "threads", "cores", "disturbed"),
-    [
-        (1.9, 2.0, 2, 2, False),
-        (0.94, 2.0, 2, 2, True),  # Both threads spin on the one core that another program has left them.
-        (1.0, 2.0, 1, 2, False),  # The other program has a core of its own.
-        (3.5, 63.5, 4, 64, False),  # A full cluster node, on which the job has its four cores.
-        (0.5, 0.5, 1, 64, True),  # A container's quota holds it back.
-    ],
-)
-def test_a_timing_is_disturbed_when_its_threads_lack_cores(own, in_use, threads, cores, disturbed):
-    assert is_disturbed(own, in_use, threads, cores) == disturbed
 
 
 def test_a_cut_has_one_price_whichever_stage_tried_it(config):

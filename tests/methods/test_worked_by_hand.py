@@ -66,7 +66,7 @@ def test_a_cut_keeps_the_text_alone():
 
 
 def test_random_shares_of_one_seed_are_nested():
-    half, quarter = (images_of(after(KeepRandom(share), prompt(numbered(8)))) for share in (0.5, 0.25))
+    half, quarter = (images_of(after(KeepRandom(share), prompt(numbered(8)), pixels="a")) for share in (0.5, 0.25))
     assert (len(half), len(quarter)) == (4, 2) and set(quarter) < set(half)
 
 

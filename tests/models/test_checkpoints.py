@@ -1,11 +1,13 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from visual_depth import InputError, load_model
+from visual_depth.families.family import one_matrix
 
 
 @pytest.fixture
@@ -63,3 +65,19 @@ def test_the_original_llava_layout_is_refused_from_its_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava", "mm_vision_tower": "openai/clip"}))
     with pytest.raises(InputError, match="original LLaVA layout"):
         load_model(tmp_path)
+
+
+def test_a_gated_model_says_how_to_log_in(monkeypatch):
+    def gated(*_, **__):
+        error = OSError("401 Client Error.")
+        error.response = SimpleNamespace(status_code=401)
+        raise error
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", gated)
+    with pytest.raises(InputError, match=r"accept its terms.*hf auth login"):
+        load_model("someone/gated")
+
+
+def test_features_that_transformers_has_joined_already_are_taken_as_they_are():
+    features = torch.rand(6, 4)
+    assert one_matrix(features).equal(features) and one_matrix(features.split(3)).equal(features)

@@ -7,13 +7,14 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
 
 from oracle import Oracle
 from stock_models import stock
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, InputError, load_model
 from visual_depth.backends.engine.self_check import TOLERANCES, check
+from visual_depth.cli import main
 from visual_depth.requests import Turn
 
 IMAGES, TEXT = [picture(1)], "What is this?"
@@ -122,3 +123,27 @@ def test_what_cannot_be_run_in_four_bits_is_refused_from_its_config(tmp_path, ch
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava", **changes}))
     with pytest.raises(InputError, match=cause):
         load_model(tmp_path, quantization="nf4")
+
+
+def test_a_tower_in_four_bits_costs_the_flops_that_it_did(base, tmp_path):
+    options = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    AutoModelForImageTextToText.from_pretrained(base, quantization_config=options, device_map="cpu").save_pretrained(
+        tmp_path
+    )
+    AutoProcessor.from_pretrained(base).save_pretrained(tmp_path)
+    whole, packed = (
+        load_model(each, device="cpu").sweep(IMAGES, TEXT, CUTS[:1], 1)[0].trace for each in (base, tmp_path)
+    )
+    assert packed.vision_flops == whole.vision_flops
+
+
+def test_prefetch_gets_an_adapters_base(adapter, base, tmp_path, monkeypatch):
+    fetched, config = [], tmp_path / "my.yaml"
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="someone/base")
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download",
+        lambda name, **given: fetched.append((name, given["allow_patterns"])) or base,
+    )
+    config.write_text(json.dumps({"models": [{"name": "m", "source": str(adapter)}], "methods": None}))
+    assert main(["prefetch", "--config", str(config)]) == 0
+    assert any(name == "someone/base" and "*.safetensors" in patterns for name, patterns in fetched)

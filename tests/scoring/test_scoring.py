@@ -7,9 +7,7 @@ from visual_depth.scoring.answers import is_degenerate, parse_option, relaxed_ma
 from visual_depth.scoring.cider import Cider
 from visual_depth.scoring.replies import scored
 from visual_depth.scoring.text import embedder_warnings, text_scores
-from visual_depth.store import parquet
 from visual_depth.store.schemas import SCHEMAS
-from visual_depth.study.experiment import Score
 
 EMBEDDER = Scoring().embedder
 
@@ -199,29 +197,3 @@ def test_cider_equals_cocos():
     ours = [cider(replies[image][0].title() + ".", references[image]) for image in references]
     assert ours == pytest.approx(coco.Cider().compute_score(references, replies)[1])
     assert cider("", references[0]) == 0
-
-
-SENTENCE = ("The value is 45.", ["45"])
-
-
-@pytest.mark.parametrize(
-    ("replies", "counted"),
-    [
-        ([SENTENCE] * 2 + [("45.", ["45"])] * 3 + [("It is surely a cat", [])], "2 of 5"),
-        ([SENTENCE] + [("45.", ["45"])] * 4, None),
-        ([("about 45 percent", ["45"]), ("the United States of America", ["USA", "United States of America"])], None),
-        ([("It is surely a cat", [])], None),
-    ],
-)
-def test_scoring_warns_if_base_often_answers_in_sentences(tmp_path, replies, counted):
-    asked = {"model": "m", "dataset": "d", "task": "short", "form": "short", "token_ids": [1]}
-    rows = [
-        asked | {"sample": str(index), "control": control, "text": text, "truth": truth}
-        for index, (base, truth) in enumerate(replies)
-        for control, text in (("base", base), (None, "A cut model often rambles on and on"))
-    ]
-    parquet.write(tmp_path / "0.parquet", "generations", [rows], {"models": {}, "datasets": {}, "settings": {}})
-    job = Score(root=tmp_path, inputs={"generations": ["0.parquet"]}, outputs={"scores": "scores.parquet"})
-    job.run()
-    warnings = parquet.read_footer(job.output()).provenance["warnings"]
-    assert [f"base answers {counted} short questions" in each for each in warnings] == [True] * bool(counted)

@@ -28,7 +28,7 @@ def values(numbers, images, group=0):
 def test_intervals_cover_the_true_mean_95_times_in_100():
     rng = np.random.default_rng(0)
     found = summarise(pl.concat(values(rng.normal(size=100), range(100), trial) for trial in range(600)), ["group"], 0)
-    assert ((found["low"] < 0) & (found["high"] > 0)).mean() == pytest.approx(0.95, abs=0.025)
+    assert ((found["low"] < 0) & (found["high"] > 0)).mean() >= 0.95
 
 
 def test_more_questions_on_the_same_images_do_not_narrow_the_interval():

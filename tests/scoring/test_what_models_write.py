@@ -100,3 +100,29 @@ def test_no_letter_is_taken_from_a_thought():
 def test_a_reply_that_ends_while_thinking_is_unparsed_and_agrees_with_no_other():
     row = score("<think>5 posts", ["5 posts"], base="<think>Let me see")
     assert (row["unparsed_rate"], row["anls_truth"], row["exact_match"]) == (1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "truth", "right"),
+    [
+        ("There are three bars in the chart.", "3", True),
+        ("In 2019, 11.8 percent of them were poor.", "11.8", True),
+        ("Sales reached $1,200 that year.", "1200", True),
+        ("The car is **dark red**, with a dent.", "Dark red", True),
+        ("Yes, there is a dog.", "yes", True),
+        ("The answer is no.", "No", True),
+        ("图中有三只猫。", "三只", True),
+        ("It fell to -3.", "3", False),
+        ("It is 13, or 3.5 a day.", "3", False),
+        ("There are 3 or 4.", "3", False),
+        ("It is between 3 and 5.", "3", False),
+        ("It is not a cat.", "cat", False),
+        ("The dog is larger than the cat.", "cat", False),
+        ("It is red or blue.", "red", False),
+        ("It is a category.", "cat", False),
+        ("It is a dog.", "A", False),
+        ("Yes, and there is no cat.", "no", False),
+    ],
+)
+def test_a_sentence_is_right_if_it_gives_the_answer(text, truth, right):
+    assert score(text, [truth]).items() >= {"answer_match_truth": right, "exact_match_truth": 0}.items()

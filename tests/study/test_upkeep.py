@@ -14,6 +14,7 @@ from tiny_models import picture
 from visual_depth import InputError, load_cut
 from visual_depth.cli import main
 from visual_depth.store.parquet import CACHE_VERSIONS
+from visual_depth.workflow.sharing import record_needs
 
 SHARD = "generations/truncation/tiny/questions/0.parquet"
 FIGURE = "figures/truncation.png"
@@ -144,3 +145,17 @@ def test_a_users_own_files_are_neither_damaged_nor_moved_nor_freed(study, capsys
         path.write_text("mine")
     assert audit(capsys, "--strict", "--repair", *saved(study)) == (0, {})
     assert main(["clean", *saved(study), "--yes"]) == 0 and all(map(Path.exists, own))
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_clean_keeps_what_another_config_in_the_folder_needs(study, capsys, recorded):
+    """That config has left a record, or ran under a release that kept none."""
+    if recorded:
+        record_needs(jobs_of(study.config), Path("theirs.yaml"))
+    before, other = files(), {"datasets": [study.config["datasets"][0] | {"name": "other", "stages": ["truncation"]}]}
+    make(study.config | other, "tables/truncation.parquet")
+    assert main(["clean", *saved(study, **other), "--yes"]) == 0 and before <= files()
+    said = capsys.readouterr().out
+    assert ("../theirs.yaml needs is kept" in said) == recorded
+    Path(re.search(r"delete (\S+) and", said)[1]).unlink()
+    assert main(["clean", *saved(study, **other), "--yes"]) == 0 and not Path("results/adapters").exists()

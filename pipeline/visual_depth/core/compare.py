@@ -40,8 +40,7 @@ class Comparison:
     """What `compare` found."""
 
     table: pl.DataFrame
-    """For each `setting`: `n`, `retained`, `low`, `confirmed`, `flops_saved`, `runs_in`, and `latency_saved` with
-    its 95% interval in `latency_saved_low` and `latency_saved_high`."""
+    """By `setting`: `n`, `retained`, `low`, `confirmed`, `flops_saved`, `latency_saved` with its ends, `runs_in`."""
     best: Method | None
     """The confirmed setting to use, or None. As in a study, it must save at least 5% of the time."""
     note: str

@@ -6,7 +6,6 @@ same round, so a machine that drifts slows both. It stays in the rounds until it
 
 import random
 from collections.abc import Sequence
-from dataclasses import astuple
 from itertools import cycle
 
 import numpy as np
@@ -25,6 +24,8 @@ FEWEST_ROUNDS, MOST_ROUNDS = 5, 30
 # An interval is narrow enough within this many points of the saving, or within this share of it.
 POINTS, SHARE = 0.025, 0.1
 DISTURBED_ROUNDS_IN_A_ROW = 3
+# On each side. It is under 2.5% since stopping when an interval is narrow favours those that are narrow by luck.
+TAIL = 0.0125
 
 
 def latencies(
@@ -53,12 +54,12 @@ def latencies(
 
 def _compared(rounds: Sequence[dict[Method, Timing]], method: Method, base: Method, new_tokens: float) -> Row:
     own, beside, all_of_base = (
-        np.array([astuple(each[whose]) for each in rounds if among in each])
+        np.array([list(vars(each[whose]).values()) for each in rounds if among in each])
         for whose, among in ((method, method), (base, method), (base, base))
     )
     counts = np.array([1, 1, new_tokens - 1])
     spent, of_base = own @ counts, beside @ counts
-    most, least = (1 - end.item() for end in student_interval(spent[:, None], of_base[:, None]))
+    most, least = (1 - end.item() for end in student_interval(spent[:, None], of_base[:, None], TAIL))
     # On the scale of all of base's rounds, so that the times of different settings can be compared.
     parts = own.mean(0) * (all_of_base @ counts).mean() / of_base.mean()
     values = (*parts.tolist(), float(parts @ counts), float(1 - spent.sum() / of_base.sum()), least, most, len(own))

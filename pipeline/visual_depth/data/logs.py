@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from visual_depth.data import cells, chats
-from visual_depth.data.prompts import marked_images
-from visual_depth.data.rows import Row, parse_json
+from visual_depth.data.prompts import IMAGE_MARK, marked_images
+from visual_depth.data.rows import IMAGE_COLUMNS, Row, parse_json
 from visual_depth.errors import InputError
 from visual_depth.requests import Messages
 
@@ -46,7 +46,7 @@ def unfolded(row: Row) -> Row | None:
     is_log = request is not row or (column in ("messages", "input") and any(map(row.get, REQUEST_KEYS)))
     is_log |= any(_object(row[name]) for name in responses)
     roles = chats.roles_of(column, turns)
-    if not (is_log or _is_request(turns, roles)):
+    if not (is_log or _is_request(row, turns, roles)):
         return None
     if request.get("tools") or request.get("functions"):
         raise InputError("the request offers tools, which cannot be replayed; leave such rows out of the file")
@@ -82,16 +82,18 @@ def _object(cell: Any) -> Row:
     return cell if isinstance(cell, dict) else {}
 
 
-def _is_request(turns: list[Row], roles: list[str]) -> bool:
-    """A training file's chat ends with a reply, and shows its image at once, by a mark and not as an API takes it."""
+def _is_request(row: Row, turns: list[Row], roles: list[str]) -> bool:
+    """Or else it is a training file's chat, whose first exchange has its image and its truth."""
     parts = [part for turn in turns for part in chats.parts_of(turn)]
-    if roles[-1] == "user" or any(
-        isinstance(part, dict) and "image_url" in part and part["image_url"] for part in parts
-    ):
+    if any(isinstance(part, dict) and part.get("image_url") for part in parts):
         return True
     first_reply = roles.index("assistant") if "assistant" in roles else len(roles)
+    listed = sum(len(cells.items(cell)) for name, cell in row.items() if cell and re.fullmatch(IMAGE_COLUMNS, name))
     before, after = (marked_images(chats.content_of(some)[0]) for some in (turns[:first_reply], turns[first_reply:]))
-    return bool(after and not before)
+    if after and not before and after >= listed:
+        return True
+    awaits_a_reply = roles[-1] == "user" and (before or after or listed)
+    return bool(awaits_a_reply and (not listed or ("assistant" in roles and row.get("answer"))))
 
 
 def _messages(turns: list[Row], marks: bool = False) -> tuple[list[tuple[str, tuple[str | None, ...]]], list[Any]]:
@@ -106,8 +108,8 @@ def _messages(turns: list[Row], marks: bool = False) -> tuple[list[tuple[str, tu
                 images += [image] if image else []
             written = part.get("text") if isinstance(part, dict) else part  # With the spaces that it was sent with.
             text = written if isinstance(written, str) else text
-            pieces = re.split("(<image>)", text) if marks else [text]
-            parts += [None if marks and piece == "<image>" else piece for piece in pieces if piece]
+            first, *others = IMAGE_MARK.split(text)[::2] if marks else [text]
+            parts += [piece for piece in (first, *(each for other in others for each in (None, other))) if piece != ""]
         messages.append((chats.role_of(turn), tuple(parts)))
     return messages, images
 

@@ -106,21 +106,21 @@ def written_form(task: str, sample: Sample | None = None) -> Form:
     return (forms_of(sample, task) if sample else FORMS[task])[-1]
 
 
-_MARK = re.compile(r"<\|?image(?:[ _]?(\d{1,3}))?\|?>")
-_RUN_OF_MARKS = re.compile(rf"(?P<marks>{_MARK.pattern}(?:\s*{_MARK.pattern})*)(?P<space>[ \n]?)")
+IMAGE_MARK = re.compile(r"<\|?image(?:[ _]?(\d{1,3}))?\|?>")
+_RUN_OF_MARKS = re.compile(rf"(?P<marks>{IMAGE_MARK.pattern}(?:\s*{IMAGE_MARK.pattern})*)(?P<space>[ \n]?)")
 _NEEDS_A_NOUN = re.compile(r"\b(?:in|of|on|at|from|to|with|about|as|than|between|does|describe) \Z", re.IGNORECASE)
 
 
 def marked_images(text: str) -> int:
     """How many images it takes to give each mark its own. Some files number them from 0."""
-    marks = _MARK.findall(text)
+    marks = IMAGE_MARK.findall(text)
     numbers = [int(mark) for mark in marks if mark]
     return max(marks.count(""), max(numbers, default=0) + (0 in numbers))
 
 
 def with_marks_numbered(texts: list[str], images: int) -> list[str]:
     """Bare marks stand for the images in order, through all of a sample's texts. A lone one stands for them all."""
-    bare = sum(_MARK.findall(text).count("") for text in texts)
+    bare = sum(IMAGE_MARK.findall(text).count("") for text in texts)
     if not images or bare < 2:
         return texts
     if bare != images:
@@ -129,20 +129,20 @@ def with_marks_numbered(texts: list[str], images: int) -> list[str]:
             "give each mark an image, or number the marks, as in <image 1>"
         )
     numbers = count(1)
-    return [_MARK.sub(lambda mark: mark[0] if mark[1] else f"<image {next(numbers)}>", text) for text in texts]
+    return [IMAGE_MARK.sub(lambda mark: mark[0] if mark[1] else f"<image {next(numbers)}>", text) for text in texts]
 
 
 def without_placeholders(text: str, images: int) -> str:
     """The model sees the images before the text. Marks that say no more than that go; the others read "image 2"."""
-    if not images or not _MARK.search(text):
+    if not images or not IMAGE_MARK.search(text):
         return text
-    if _MARK.findall(text).count("") == images:
+    if IMAGE_MARK.findall(text).count("") == images:
         (text,) = with_marks_numbered([text], images)
     return _RUN_OF_MARKS.sub(lambda run: _in_words(run, images), text).strip()
 
 
 def _in_words(run: re.Match[str], images: int) -> str:
-    numbers, before, after = _MARK.findall(run["marks"]), run.string[: run.start()], run.string[run.end() :]
+    numbers, before, after = IMAGE_MARK.findall(run["marks"]), run.string[: run.start()], run.string[run.end() :]
     in_order = numbers in ([str(first + n) for n in range(images)] for first in (0, 1))
     only_places = not any(numbers) or (in_order and (images > 1 or not before or not after))
     if only_places and not _NEEDS_A_NOUN.search(before[-20:]):

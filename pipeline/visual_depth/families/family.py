@@ -106,7 +106,8 @@ def one_matrix(features: Sequence[Tensor]) -> Tensor:
     """The features of each image or tile, in the prompt's order, as [image tokens, width]."""
     import torch
 
-    return torch.cat([part.flatten(end_dim=-2) for part in features])
+    # Some releases of transformers join the images' features themselves.
+    return torch.cat([part.flatten(end_dim=-2) for part in ([features] if torch.is_tensor(features) else features)])
 
 
 def feature_layer(model: Any, layers: Sequence[Any]) -> Any:

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import gammaincc, ndtr, stdtrit
+from scipy.special import ndtr, stdtrit
 
 Floats = NDArray[np.float64]
 Limits = tuple[float, float]
@@ -20,8 +20,12 @@ TAIL = 0.025
 BLOCK, MOST_BLOCKS = 2000, 50
 # A bound is read this many resamples from the extreme, or more, so that the seed moves it little.
 BEYOND = 20
-# Further out, resampling takes too long, and a bound comes from the resamples' first three moments.
+# Further out, resampling takes too long, and a bound is computed from the resamples' distribution.
 FAR_TAIL = 0.002
+# Fewer values without limits do not show their skew, and any interval on them would be too narrow.
+FEWEST_UNBOUNDED = 4
+# The studentised bootstrap itself runs narrow on skewed values, so its ends are read further out.
+PIVOT_TAIL = 0.0075
 
 
 def lower_bound(
@@ -39,19 +43,26 @@ def lower_bound(
 
 
 def _far_bound(totals: Floats, sizes: Floats, heaviest: Floats | float, floor: Floats | float, error: float) -> Floats:
-    """A resample is under r if its weighted sum of `total - r * size` is negative. That sum is nearly a gamma."""
+    """A resample is under r if its weighted sum of `total - r * size` is negative.
+
+    The chance of that is Barndorff-Nielsen's saddlepoint approximation, and r is found by bisection.
+    """
     totals, sizes = np.broadcast_arrays(totals, sizes)
     worst = np.broadcast_to(heaviest, totals.shape[1:])
     totals, sizes = np.vstack([totals, worst * floor]), np.vstack([sizes, worst])
-    low, high = np.zeros_like(worst, float) + floor, totals.sum(0) / sizes.sum(0)
-    for _ in range(30):
-        middle = (low + high) / 2
-        surplus = totals - middle * sizes
-        mean, variance, third = surplus.sum(0), (surplus**2).sum(0) + 1e-30, 2 * (surplus**2 * surplus).sum(0)
-        # Only a skew towards the bound is allowed for, which errs on the safe side.
-        shape = 4 / np.minimum(third / variance**1.5, -1e-3) ** 2
-        is_safe = gammaincc(shape, shape + mean * np.sqrt(shape / variance)) <= error
-        low, high = np.where(is_safe, middle, low), np.where(is_safe, high, middle)
+    low, high, tilt = np.zeros(len(worst)) + floor, totals.sum(0) / sizes.sum(0), np.zeros(len(worst))
+    with np.errstate(all="ignore"):  # Where every image is at the floor, so is the bound.
+        for _ in range(16):
+            middle = (low + high) / 2
+            surplus = totals - middle * sizes
+            surplus /= -surplus.min(0)
+            for _ in range(10):  # Newton's steps, damped so that `tilt` stays under 1.
+                tilted = surplus / (1 + tilt * surplus)
+                slope, spread = tilted.sum(0), np.sqrt((tilted**2).sum(0))
+                tilt = tilt + slope / (spread * (spread + abs(slope)))
+            root = np.sqrt(2 * np.log1p(tilt * surplus).sum(0))
+            is_safe = (root > 1) & (ndtr(-root - np.log(tilt * spread / root) / root) <= error)
+            low, high = np.where(is_safe, middle, low), np.where(is_safe, high, middle)
     return low
 
 
@@ -75,8 +86,8 @@ def student_interval(totals: Floats, sizes: Floats, tail: float = TAIL) -> list[
 
 
 def unbounded_interval(totals: Floats, sizes: Floats, seed: int, tail: float = TAIL) -> list[Floats]:
-    """As `student_interval`, with an end moved out where the values are skewed. One image gives NaN."""
-    if (count := len(totals)) < 2:
+    """As `student_interval`, with an end moved out where the values are skewed. Too few images give NaN."""
+    if (count := len(totals)) < FEWEST_UNBOUNDED:
         return [np.full(totals.shape[1], np.nan)] * 2
     mean, weights = totals.sum(0) / sizes.sum(0), _multinomial_weights(count, seed, 0)
     residuals = totals - mean * sizes
@@ -88,7 +99,10 @@ def unbounded_interval(totals: Floats, sizes: Floats, seed: int, tail: float = T
     pivots = np.divide(total, np.sqrt(squares.clip(0)), np.zeros_like(total), where=squares > 1e-9 * whole)
     # Beyond the 95% interval, each end moves out as far as Student's does.
     scale = np.sqrt(whole) / sizes.sum(0) * stdtrit(count - 1, tail) / stdtrit(count - 1, TAIL)
-    (low, high), (under, over) = student_interval(totals, sizes, tail), np.quantile(pivots, [TAIL, 1 - TAIL], axis=0)
+    (low, high), (under, over) = (
+        student_interval(totals, sizes, tail),
+        np.quantile(pivots, [PIVOT_TAIL, 1 - PIVOT_TAIL], axis=0),
+    )
     return [np.minimum(low, mean - over * scale), np.maximum(high, mean - under * scale)]
 
 
