@@ -116,7 +116,8 @@ def test_overflow_in_float16_stops_the_work_with_advice(tiny_folder):
 
 def test_a_waves_pixels_fit_the_host_however_large_the_device(tiny_folder):
     packer = Packer(load_model(tiny_folder("llava"), memory_gb=1000))
-    requests = [Request(Turn((picture(n),), "What?"), Cut(cut), Greedy(2)) for n in range(6) for cut in (0, 1)]
+    turns = [Turn((picture(n),), "What?") for n in range(6)]
+    requests = [Request(turn, Cut(cut), Greedy(2)) for turn in turns for cut in (0, 1)]
     ((first, *_),) = packer.waves(requests)
-    packer.pixel_budget = 2.5 * first.processed.nbytes
+    packer.pixel_budget = 2 * first.processed.nbytes
     assert [len(wave) for wave in packer.waves(requests)] == [4, 4, 4]

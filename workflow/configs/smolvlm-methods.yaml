@@ -29,4 +29,3 @@ methods:
 
 recommendation:
   retain: 0.8
-  metric: {short: relaxed_accuracy}  # as ChartQA is scored

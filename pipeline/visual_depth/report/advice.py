@@ -1,4 +1,4 @@
-"""The best setting and the recommended cut in plain words, and what should make a reader doubt them."""
+"""The best setting and the recommended cut in plain words, and the checks that a reader of the figures needs."""
 
 from collections import defaultdict
 from collections.abc import Mapping

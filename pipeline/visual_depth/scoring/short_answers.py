@@ -1,4 +1,4 @@
-"""The scores that VQAv2, DocVQA and POPE made standard for short answers, and when to doubt any such score."""
+"""The scores of short answers: our own two matches, and those that VQAv2, DocVQA and POPE made standard."""
 
 import re
 from collections.abc import Sequence
