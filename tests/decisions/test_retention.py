@@ -30,8 +30,8 @@ def test_the_bound_on_matches_is_clopper_pearsons(matches, n, chances):
     assert 1 - low == pytest.approx(1 - exact, rel=0.08)
 
 
-def test_a_confidence_beyond_the_resamples_confirms_nothing():
-    assert assess(matching(40, 40), Promise(0.1, 1 - 1e-9), seed=0).low[0] == 0
+def test_a_confidence_beyond_the_resamples_still_gets_its_exact_bound():
+    assert assess(matching(40, 40), Promise(0.1, 1 - 1e-9), seed=0).low[0] == pytest.approx(1e-9 ** (1 / 40), abs=0.002)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -126,7 +126,7 @@ def test_the_end_token_that_is_taught_is_the_one_that_base_wrote(vlm, oracle):
     ends = []
     for n in range(6):
         inputs = oracle.inputs([picture(n)], "What?")
-        *written, last = oracle.model.generate(**inputs, do_sample=False, max_new_tokens=40)[
+        *written, last = oracle.model.generate(**inputs, do_sample=False, repetition_penalty=1.0, max_new_tokens=40)[
             0, inputs["input_ids"].shape[1] :
         ].tolist()
         if last in vlm.end_tokens:

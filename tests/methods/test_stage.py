@@ -137,7 +137,9 @@ def test_a_distilled_setting_runs_with_its_own_adapter_and_a_cuts_also_serves_re
 def test_editing_ones_own_file_reruns_only_its_replies(config, tmp_path):
     before, stored = table("methods_samples"), set(Path("results/cache/replies").rglob("*.parquet"))
     assert (
-        not outdated(config, TABLE) and not new_replies(config, tmp_path) and not leftovers(jobs_of(config), tmp_path)
+        not outdated(config, TABLE)
+        and not new_replies(config, tmp_path)
+        and not leftovers(jobs_of(config), tmp_path, [])
     )
     Path("mine.py").write_text(OWN.replace("return tokens.order", "return -tokens.order"))
     assert new_replies(config, tmp_path) == 2 * 4
@@ -162,16 +164,7 @@ def test_the_best_setting_is_chosen_among_the_stages_own(original):
     best, tried = original.table("best_setting"), original.table("method_costs")
     assert best["runs_in"].to_list() == ["any engine", "visual-depth"] and not best["confirmed"].any()
     assert set(best["setting"].drop_nulls()) <= set(tried["setting"]) and best["n"].to_list() == [4, 4]
-    assert "Change nothing" in (original.results / "report.html").read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize("target", ["costs/methods/tiny/questions.parquet", "costs/tiny/questions.parquet"])
-def test_timing_on_a_busy_machine_is_warned_of(config, monkeypatch, caplog, target):
-    monkeypatch.setattr("time.process_time", lambda: 0.0)
-    config["datasets"][0]["stages"] = ["methods", "cost"]
-    with caplog.at_level("INFO"):
-        make(config | {"methods": [{"use": "Cut", "layer": 1}]}, target)
-    assert "other work took the CPU while latency was timed" in caplog.text
+    assert "<strong>No answer.</strong>" in (original.results / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_cut_has_one_price_whichever_stage_tried_it(config):

@@ -49,7 +49,8 @@ ADVICE = {
 }
 ALL_TASKS = ADVICE | {"dataset": "all tasks", "task": None, "note": "The deepest cut is needed by photos."}
 FASTV = {"runs_in": "visual-depth", "setting": "FastV(0.25)", "recommended": True, "latency_saved": 0.21}
-BEST = {"tables/best_setting.parquet": ("best_setting", [ADVICE | FASTV])}
+INTERVAL = {"latency_saved_low": 0.05, "latency_saved_high": 0.5}
+BEST = {"tables/best_setting.parquet": ("best_setting", [ADVICE | FASTV | INTERVAL])}
 CLAIM = {"model": MODEL, "dataset": "photos", "statistic": "A difference", "n": 20}
 
 

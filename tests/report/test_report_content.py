@@ -54,7 +54,7 @@ def test_the_recommendation_comes_first_in_plain_words(page):
     assert "with 97.5% confidence, it keeps 90% of base's quality" in text
     assert "For all tasks, drop the image tokens after layer 4 of 6." in text
     assert "It saves at least 21% of the FLOPs, 33% of the key/value cache." in text
-    assert "photos no 4 confirmed 98.7% 95.1% 21% \N{EN DASH} 33% 20 2 41.2% 5 99.5%" in text
+    assert "photos no 4 confirmed 98.7% 95.1% 21% \N{EN DASH} \N{EN DASH} 33% 20 2 41.2% 5 99.5%" in text
 
 
 def test_an_unconfirmed_cut_is_not_advised(tmp_path):
@@ -70,7 +70,7 @@ def test_an_unconfirmed_cut_is_not_advised(tmp_path):
 def test_the_full_depth_is_not_called_a_cut(tmp_path):
     rows = [ALL_TASKS | {"adapted": True}, ALL_TASKS | {"cut": LAYERS, "confirmed": False}]
     text = sections(tmp_path, files() | {RECOMMENDATION: ("recommendation", rows)})["recommendation"]
-    assert text.index("keep the image tokens in all 6 layers") < text.index("With adapters, drop the image")
+    assert text.index("For all tasks, no cut is confirmed.") < text.index("With adapters, drop the image")
     assert "6 uncut" in text
 
 

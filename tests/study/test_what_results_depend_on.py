@@ -9,8 +9,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from in_process import make, outdated
+from in_process import jobs_of, make, outdated
+from oracle import Oracle
+from tiny_models import picture
+from tiny_study import QUESTIONS, TinyStudy
 from visual_depth.backends.engine import chat
+from visual_depth.backends.engine.training import Distiller
 from visual_depth.config import reads
 from visual_depth.store.parquet import read_footer
 from visual_depth.study.job import package_versions
@@ -119,3 +123,37 @@ def test_so_does_a_metric(study, monkeypatch):
     assert not outdated(config, table)
     Path("score.txt").write_text("0")
     assert [job.rule for job in outdated(config, table)] == ["recommendation"]
+
+
+def test_gemma_is_taught_the_end_that_base_wrote_and_its_earlier_adapters_are_void(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    dataset, taught = QUESTIONS | {"max_new_tokens": 60}, []
+    config = TinyStudy(tmp_path, tiny_folder("gemma3"), datasets=[dataset], recovery={"rank": 2, "epochs": 1}).config
+    step = Distiller.step
+    monkeypatch.setattr(
+        Distiller, "step", lambda self, batch: [taught.extend(each.target for each in batch), step(self, batch)]
+    )
+    make(config, TARGETS[2])
+    oracle, written = Oracle.load(tiny_folder("gemma3")), []
+    for n in (4, 5, 6):
+        inputs = oracle.inputs([picture(n)], f"What is number {n}?\nAnswer with a single word or number.")
+        written.append(
+            oracle.model.generate(**inputs, do_sample=False, repetition_penalty=1.0, max_new_tokens=60)[
+                0, inputs["input_ids"].shape[1] :
+            ].tolist()
+        )
+    assert sorted(taught) == sorted(written) and any(each[-1] in range(100, 112) for each in written)
+    job, provenance = jobs_of(config).making(TARGETS[2]), read_footer(Path("results", TARGETS[2])).provenance
+    assert not job.why_void(provenance) and "end token" in job.why_void(provenance | {"format_version": 1})
+
+
+def test_earlier_replies_are_void_if_weights_were_unused_or_their_flops_not_counted(study):
+    shard = "generations/truncation/tiny/questions/0.parquet"
+    job, earlier = (
+        jobs_of(study.config).making(shard),
+        read_footer(Path("results", shard)).provenance | {"format_version": 1},
+    )
+    assert "part of the checkpoint" in job.why_void(earlier | {"models": {"tiny": {"unused_weights": ["head"]}}})
+    config = Path("tiny/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"load_in_4bit": True}}))
+    assert "4-bit" in job.why_void(earlier) and not job.why_void(earlier | {"format_version": 2})

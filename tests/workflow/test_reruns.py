@@ -1,11 +1,15 @@
 """A change reruns what depends on it, and nothing else."""
 
+import json
 import os
+import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 from tiny_models import picture
+from visual_depth.cli import main
 from visual_depth.study.model import OnModel
 from visual_depth.workflow.jobs import RULES
 
@@ -100,3 +104,12 @@ def test_bad_input_gives_one_message_and_touches_no_result(finished, changes, me
         output = finished.run(status=1, **changes)
     assert message in output and "Traceback" not in output
     assert stamps() == before
+
+
+def test_a_run_records_its_config_as_clean_knows_it(finished, monkeypatch, capsys):
+    monkeypatch.chdir(finished.folder)
+    shutil.rmtree("results/studies")
+    finished.run()
+    (record,) = Path("results/studies").glob("my-*.json")
+    assert json.loads(record.read_text())["config"] == "../my.yaml"
+    assert main(["clean", "--config", "my.yaml"]) == 0 and "my.yaml needs is kept" not in capsys.readouterr().out

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -158,7 +157,6 @@ class Experiment(Shard):
         parquet.write(self.output(), "generations", rows, provenance)
 
 
-@cache
 def _was_saved_in_4_bits(source: str, revision: str | None) -> bool:
     with suppress(InputError):  # Its results are all that is here.
         return "quantization_config" in read_config(source, revision)
