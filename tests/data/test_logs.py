@@ -58,6 +58,7 @@ def asked(dataset):
         request(messages=[*request()["messages"], {"role": "assistant", "content": '{"total": 7}'}]),
         {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": request()},
         {"request": request(), "response": response('{"total": 7}')},
+        {"request": request(), "response": ""},
         {"request": json.dumps(request()), "response": '{"total": 7}', "latency_ms": 412},
         {"request": {"body": request(max_tokens=None, max_completion_tokens=40)}, "response": {"body": response("7")}},
     ],

@@ -5,14 +5,17 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 import pytest
+import torch
 
 from in_process import make, outdated
-from visual_depth import Cut, FastV, Method
+from tiny_models import picture
+from visual_depth import Cut, FastV, Method, load_model
 from visual_depth.backends.backend import Disturbed, Timing
 from visual_depth.backends.engine import meter
 from visual_depth.backends.engine.meter import is_disturbed, undisturbed
 from visual_depth.backends.engine.vlm import VLM
 from visual_depth.core.latency import FEWEST_ROUNDS, latencies
+from visual_depth.requests import Turn
 
 BASE, SETTING = Method(), Cut(1)
 
@@ -74,6 +77,23 @@ def test_a_disturbed_timing_is_taken_again(monkeypatch):
     shares += [0.4] * meter.ATTEMPTS
     with pytest.raises(Disturbed):
         undisturbed(work, 1)
+
+
+def test_a_machine_with_some_cores_free_is_timed_on_those(tiny_folder, monkeypatch):
+    def on_two_free_cores(work, threads):
+        if threads > 2:
+            raise Disturbed
+        used.add(torch.get_num_threads())
+        return work()
+
+    vlm, used, usual = load_model(tiny_folder("llava"), device="cpu"), set(), torch.get_num_threads()
+    monkeypatch.setattr(meter, "undisturbed", on_two_free_cores)
+    torch.set_num_threads(8)
+    try:
+        assert vlm.time(Turn((picture(0),), "What?"), [BASE, SETTING])[SETTING].vision_ms > 0
+        assert (used, torch.get_num_threads()) == ({2}, 8)
+    finally:
+        torch.set_num_threads(usual)
 
 
 def test_a_busy_machine_stores_no_time_and_the_next_run_takes_it(copied, monkeypatch):

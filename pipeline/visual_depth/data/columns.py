@@ -11,7 +11,7 @@ from string import ascii_lowercase
 
 from visual_depth.config.entries import Dataset
 from visual_depth.data import cells
-from visual_depth.data.chats import ADDED
+from visual_depth.data.chats import ADDED, LOGGED
 from visual_depth.data.rows import HEADER_SEARCH_LINES, IMAGE_COLUMNS, Table, column_name
 from visual_depth.errors import InputError, nearest
 from visual_depth.names import Role
@@ -192,7 +192,8 @@ def _check(table: Table, columns: Columns, dataset: Dataset) -> None:
                 f"`{columns_line({role: close[0]})}` to the config, and otherwise `{columns_line({role: None})}`"
             )
     unanswered = "question" in used and "answer" not in used and "answer" not in dataset.columns
-    if unanswered and dataset.task != "caption" and (doubtful := _present(DOUBTFUL_ANSWERS, unused)):
+    is_a_question_file = dataset.task != "caption" and LOGGED not in columns.headers
+    if unanswered and is_a_question_file and (doubtful := _present(DOUBTFUL_ANSWERS, unused)):
         raise InputError(
             f"{table.name}: the column '{doubtful[0]}' could be the truth or a model's reply. If it is the truth, add "
             f"`{columns_line({'answer': doubtful[0]})}` to the config, and otherwise `{columns_line({'answer': None})}`"

@@ -59,7 +59,7 @@ def unfolded(row: Row) -> Row | None:
         _text(system), tuple(messages), _limit(request), [key for key in NOT_REPLAYED if _is_set(request, key)]
     )
 
-    taken = {column, "system", "instructions", *WRAPPERS, *responses * is_log, *(["images"] if images else [])}
+    taken = {column, "system", "instructions", *WRAPPERS, *RESPONSES * is_log, *(["images"] if images else [])}
     found = {name: cell for name, cell in row.items() if name not in taken} | ({"image": images} if images else {})
     found |= {"question": _text(messages[-1][1]).strip(), chats.LOGGED: logged}
     found |= {"id": row["custom_id"]} if row.get("custom_id") and not row.get("id") else {}

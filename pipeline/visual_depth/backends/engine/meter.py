@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 
 import psutil
@@ -19,18 +20,30 @@ from visual_depth.methods.method import Method, View, view_of
 from visual_depth.requests import Turn
 
 TIMED_STEPS = 4
-ATTEMPTS = 4
+ATTEMPTS = 3
 # Of one core.
 TOLERATED = 0.3
 # The system counts a core's use in hundredths of a second, which tells nothing of a shorter stretch.
 SHORTEST_WATCHED_SECONDS = 0.15
 
 
-@torch.inference_mode()
 def measure(engine: Engine, turn: Turn, methods: Iterable[Method]) -> dict[Method, Timing]:
+    """While other work holds some cores, all the settings are timed again on half as many threads."""
+    views, usual = {method: view_of(method, engine.layers) for method in methods}, torch.get_num_threads()
+    threads = usual if engine.model.device.type == "cpu" else 1
+    try:
+        while threads > 1:
+            with suppress(Disturbed):
+                return _round(engine, turn, views, threads)
+            torch.set_num_threads(threads := threads // 2)
+        return _round(engine, turn, views, 1)
+    finally:
+        torch.set_num_threads(usual)
+
+
+@torch.inference_mode()
+def _round(engine: Engine, turn: Turn, views: Mapping[Method, View], threads: int) -> dict[Method, Timing]:
     """Settings with equal views share the tower's timing, so its noise does not come between them."""
-    threads = torch.get_num_threads() if engine.model.device.type == "cpu" else 1
-    views = {method: view_of(method, engine.layers) for method in methods}
     prompts: dict[View, Prompt] = {}
     vision_ms, decoder_ms = dict[View, float](), {}
     for view in dict.fromkeys(views.values()):
