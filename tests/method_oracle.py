@@ -32,7 +32,7 @@ class MethodOracle:
 
     def _pixels(self):
         digest = hashlib.sha256()
-        for name in ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw"):
+        for name in ("pixel_values", "pixel_attention_mask", "image_sizes", "batch_num_images", "image_grid_thw"):
             if name in self.inputs:
                 values = self.inputs[name].cpu()
                 digest.update(str(values.shape).encode() + values.numpy().tobytes())

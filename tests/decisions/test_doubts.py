@@ -75,6 +75,11 @@ def test_only_evidence_says_to_change_nothing(tmp_path, n, kept, opening):
     assert setting["note"].startswith(opening) and cut["note"].startswith(opening) and opening in for_all["note"]
 
 
+def test_on_a_few_samples_a_doubt_is_not_the_headline(tmp_path):
+    setting, cut, _ = decided(tmp_path, n=4, blind=1.0)
+    assert all(row["note"].startswith("Too little") and "need the image" in row["note"] for row in (setting, cut))
+
+
 def test_a_saving_in_time_counts_only_if_its_lower_end_does():
     _, ours = answers(("A()", 0.03, (0.12, -0.02, 0.26), 1))
     assert brief(ours) == (None, False, False) and "the timing cannot show" in ours["note"]

@@ -24,7 +24,7 @@ from visual_depth.workflow.status import Audit
 STUDIED = {"substitution": {"step": 4}, "recovery": {"cuts": [2], "rank": 2}, "decoding": {"repeats": 1}}
 METHODS = {"methods": [{"use": "FastV", "share": 0.5}, {"use": "ShortV", "frozen": 2}]}
 # Each folder's config, besides the model and the questions.
-KEPT = {"format-1": STUDIED, "format-1-with-methods": STUDIED | METHODS}
+KEPT = {"format-1": STUDIED, "format-1-with-methods": STUDIED | METHODS, "format-2": STUDIED | METHODS}
 ADAPTER = "adapters/tiny/questions/cut-2"
 
 
@@ -72,9 +72,10 @@ def test_a_setting_is_exported_without_another_run_and_replies_as_it_did(study):
 def test_the_next_run_loads_the_model_only_to_price_cuts_and_keeps_every_reply_and_adapter(study):
     prices = ["costs/tiny/questions.parquet"] + ["costs/methods/tiny/questions.parquet"] * ("methods" in study.config)
     shards = [path.relative_to(study.kept) for path in study.kept.glob("generations/*/*/*/*.parquet")]
-    assert len(shards) >= 6 and "cut_costs" in {job.rule for job in outdated(study.config, *prices)}
+    is_earlier = study.kept.name != "format-2"
+    assert len(shards) >= 6 and ("cut_costs" in {job.rule for job in outdated(study.config, *prices)}) == is_earlier
     assert not make(study.config, *map(str, shards), "tables/geometry.parquet")
-    assert make(study.config, *study.tables)["loads"] == 1
+    assert make(study.config, *study.tables)["loads"] == is_earlier
 
     for shard in shards:
         before = pl.read_parquet(study.kept / shard).drop("trace", strict=False)

@@ -185,7 +185,7 @@ def decide(
     if assessed and not doubts:
         answers = best_settings(decision, minimise)
     else:
-        note = withheld(doubts if assessed else [no_quality(quality), *doubts])
+        note = withheld(doubts if assessed else [no_quality(quality), *doubts], totals)
         answers = [_no_setting(note) | {"runs_in": place, "retained": None, "low": None} for place in NO_SETTING]
     remarks = measured_against(quality)
     if not doubts and not any(row["recommended"] for row in answers):
@@ -194,8 +194,9 @@ def decide(
     return Verdict([shared | row | {"note": row["note"] + remarks} for row in answers], assessed)
 
 
-def withheld(doubts: Sequence[str]) -> str:
-    return " ".join([NO_ANSWER, *(f"{doubt[0].upper()}{doubt[1:]}." for doubt in doubts)])
+def withheld(doubts: Sequence[str], totals: Totals) -> str:
+    opening = NO_ANSWER if len(totals.base) >= FEWEST_TO_REJECT else f"{TOO_FEW} There are {totals.samples} samples."
+    return " ".join([opening, *(f"{doubt[0].upper()}{doubt[1:]}." for doubt in doubts)])
 
 
 def no_quality(quality: Quality) -> str:

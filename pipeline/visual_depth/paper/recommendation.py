@@ -90,9 +90,9 @@ class Recommend(Decide):
             labels, totals = quality.totals(pl.col("cut") < layers, stage=stage, adapted=adapted)
             curve = {layers: (1.0, 1.0)}
             if not labels:
-                choice = _no_cut(layers, "No cut short of the full depth was scored.")
+                choice = _unconfirmed(layers, "No cut short of the full depth was scored.")
             elif not totals.base.any():
-                choice, curve = _no_cut(layers, withheld([no_quality(quality), *doubts])), {}
+                choice, curve = _unconfirmed(layers, withheld([no_quality(quality), *doubts], totals)), {}
             else:
                 tried = [row for _, row in sorted(prices.items(), reverse=True) if row["setting"] in labels]
                 candidates = [Candidate.of(row, "Cut", OUR_RUNTIME) for row in tried]
@@ -110,23 +110,23 @@ class Recommend(Decide):
             yield advice
 
 
-def _no_cut(layers: int, note: str) -> Row:
-    return {"cut": layers, "confirmed": False, "n_needed": None, "note": note}
+def _unconfirmed(cut: int, note: str) -> Row:
+    return {"cut": cut, "confirmed": False, "n_needed": None, "note": note}
 
 
 def _choose(decision: Decision, cuts: Mapping[str, int], layers: int) -> Row:
     """The shallowest cut that is confirmed, or else the best estimate."""
     (best, estimate), totals, deepest = pick(decision.assessed), decision.totals, decision.assessed[-1]
     if decision.doubts:
-        return _no_cut(layers, withheld(decision.doubts))
+        return _unconfirmed(cuts[estimate.candidate.label] if estimate else layers, withheld(decision.doubts, totals))
     if not estimate:
         found = (
             f"The deepest cut tried, {cuts[deepest.candidate.label]}, keeps {deepest.retained:.1%} of base's quality"
         )
         if not decision.rules_out([deepest]):
-            return _no_cut(layers, f"{decision.too_few} {found} on them.")
+            return _unconfirmed(layers, f"{decision.too_few} {found} on them.")
         bar = f"{100 * decision.promise.retain:g}%"
-        return _no_cut(layers, f"{NO_CHANGE} {found} on {totals.samples:,} samples, short of {bar}.")
+        return _unconfirmed(layers, f"{NO_CHANGE} {found} on {totals.samples:,} samples, short of {bar}.")
     estimated = cuts[estimate.candidate.label]
     if best:
         note = f"Confirmed on {len(totals.base):,} images."

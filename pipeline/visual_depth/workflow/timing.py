@@ -28,8 +28,8 @@ from visual_depth.workflow.work import Work, WorkLeft
 # Each batch is tried only if the one before took under QUICK seconds. So a GPU is timed on a batch that fills it.
 BATCHES, QUICK = (1, 4, 16), 1.5
 MOST_REQUESTS = 36
-# In prefills: a training example's two passes, and a measurement of cost with its repeats.
-TRAINING, MEASURING = 3, 2
+# In prefills: a training example's two passes, and the usual number of rounds in a timing.
+TRAINING, MEASURING = 3, 8
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class _Timer:
             return TRAINING * job.epochs * examples * rate.decoder
         assert isinstance(job, CutCosts | MethodCosts)
         variants = 1 + len(job.cuts if isinstance(job, CutCosts) else job.methods)
-        return MEASURING * job.timed_samples * (rate.tower + variants * rate.decoder)
+        return MEASURING * (rate.tower + variants * rate.decoder)
 
     def _rate(self, job: OnModel, kind: str, ask: Callable[[Any, Sample], list[Request]]) -> Seconds:
         """Of one sample."""
