@@ -29,7 +29,7 @@ onstart:
 onerror:
     until_the_end.close()
     if not workflow.remote_exec:
-        print(f"Finished files and replies are kept in {jobs.root}. The same command goes on from there.", file=sys.stderr)
+        print(*what_is_kept(), sep="\n", file=sys.stderr)
 
 
 onsuccess:

@@ -53,9 +53,9 @@ columns of the tables, so they keep working in later releases. The package's sub
 # Users are handed objects of these classes under the given name, and may call these of their members.
 MEMBERS: dict[type, tuple[str, tuple[str, ...]]] = {
     VLM: ("vlm", ("sweep", "states", "layer_order")),
-    Comparison: ("result", ("table", "best", "note", "replies")),
+    Comparison: ("result", ("table", "best", "note", "replies", "rounds")),
     CutModel: ("model", ("answer", "answer_batch", "generate", "generate_batch", "reply_to")),
-    Method: ("method", ("steps", "settings", "unsuited", "label")),
+    Method: ("method", ("steps", "settings", "halfway_to", "unsuited", "label")),
     Step: ("step", ("reads",)),
     Tokens: ("tokens", ("is_image", "keep", "merge", "replace")),
     Seen: (

@@ -3,7 +3,8 @@ import pytest
 from scipy import stats
 
 from decisions.simulated_settings import PROMISE, accuracy, agreement, outcomes
-from visual_depth.core.decide import Candidate, Decision, best_settings
+from visual_depth.core.decide import Candidate, Decision
+from visual_depth.core.verdict import best_settings
 from visual_depth.names import ANY_ENGINE, OUR_RUNTIME
 from visual_depth.stats.promise import Promise, Totals
 

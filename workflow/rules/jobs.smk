@@ -9,6 +9,7 @@ from visual_depth.paper.geometry import Activations
 from visual_depth.study import layout
 from visual_depth.study.experiment import Score
 from visual_depth.study.model import OnModel
+from visual_depth.study.search import Search
 from visual_depth.workflow import gpus
 from visual_depth.workflow.jobs import RULES, WILDCARDS
 from visual_depth.workflow.work import needs_model
@@ -103,7 +104,7 @@ def make(output, threads, resources, log):
         if resources.gpu or not site.gpus or needs_model(job):
             loads = {"model": job.model, "gpus": resources.gpu if site.local else 0}
     files = {"making": job.output(), "log": Path(log.text), "usage": Path(log.usage)}
-    workers().run(Task(job.make, threads, borrows=job.cores != "one", embeds=isinstance(job, Score), **loads, **files))
+    workers().run(Task(job.make, threads, borrows=job.cores != "one", embeds=isinstance(job, Score | Search), **loads, **files))
 
 
 for each in RULES:

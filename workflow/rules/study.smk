@@ -7,7 +7,7 @@ from pathlib import Path
 
 from snakemake.cli import parse_args
 from snakemake_executor_plugin_submitit import cancel_abandoned_runs
-from visual_depth.config.files import DEMO, parse_config, without_demo_methods
+from visual_depth.config.files import DEMO, over_the_demo, parse_config
 from visual_depth.errors import InputError
 from visual_depth.files import lock
 from visual_depth.names import CONFIG_VARIABLE
@@ -34,7 +34,7 @@ def readable_errors():
 
 with readable_errors():
     own = workflow.config_settings.overwrite_config if workflow.overwrite_configfiles else config
-    values = without_demo_methods(config, own)
+    values = over_the_demo(own)
     study = Study(parse_config(values, origin=str(["config.yaml", *workflow.overwrite_configfiles][-1])))
     if workflow.is_main_process:
         preflight.check_config(study)

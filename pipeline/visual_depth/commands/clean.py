@@ -78,7 +78,7 @@ def _whole(kind: str, path: Path) -> Leftover:
 
 
 def _results(jobs: Jobs, of_others: set[str]) -> Iterator[Leftover]:
-    for path, provenance in _ours(jobs.root, *RESULT_FOLDERS, "tables", "cache/receipts"):
+    for path, provenance in _ours(jobs.root, *RESULT_FOLDERS, "searches", "tables", "cache/receipts"):
         if (name := path.relative_to(jobs.root).as_posix()) not in jobs.by_output and name not in of_others:
             attached = (Path(os.path.normpath(path.parent / each)) for each in provenance.get("attachments", ()))
             yield from (_whole("results that it does not make", file) for file in (path, *attached) if file.exists())

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from shlex import quote
@@ -17,19 +16,19 @@ from visual_depth.data.rows import READERS
 from visual_depth.data.sources import PUBLISHED
 from visual_depth.errors import InputError
 from visual_depth.study.study import StudyDataset, StudyModel
-from visual_depth.study.training import CALIBRATION_SAMPLES
 
-LIMIT = 500
+LIMIT = 1000
 SHORT = """\
 models: [{model}]
 datasets:
   - {dataset}
-    limit: {limit}  # a seeded draw; `plan` says if that is too few to confirm a setting
-    train_limit:{training}  # other samples, which ShortV and adapters need
-    stages: [methods]
-methods: auto  # every built-in method that suits the model
+    limit: {limit}  # the most samples that the search may use
+{longer}    stages: [methods]
+search: {{}}  # races every built-in method that suits the model; {{minutes: 60}} would stop it in an hour
 recommendation: {{retain: 0.95}}  # the share of the unchanged model's quality to keep
 """
+# The task's default is the paper's, which cuts off so many captions that no answer would be given.
+LONGER_CAPTIONS = "    max_new_tokens: 128\n"
 # Files that only one public dataset has.
 LANDMARKS = {
     "chartqa": ("test/test_human.json", "test/test_augmented.json", "ChartQA Dataset/test"),
@@ -55,14 +54,13 @@ def init(path: Path, model: str | None, data: str | None, paper: bool) -> None:
     dataset["name"] = _name(dataset["name"], "data")
     StudyModel(Model.model_validate(entry)).check_against_checkpoint()
     text = partial(SHORT.format, model=_yaml(entry, True), dataset=_yaml(dataset, False), limit=LIMIT)
-    path.write_text(text(training=""), "utf-8")
+    path.write_text(text(longer=""), "utf-8")
     print(f"Wrote {path}.")
     # After writing it, since what a reader asks for, such as `columns:`, goes into that file.
     config = load_config(path)
     survey = StudyDataset(config.datasets[0], config.seed).survey
-    if survey.training > CALIBRATION_SAMPLES:  # A whole training split would be stored for nothing.
-        path.write_text(text(training=f" {CALIBRATION_SAMPLES}"), "utf-8")
-        survey = replace(survey, training=CALIBRATION_SAMPLES)
+    if survey.task == "caption":
+        path.write_text(text(longer=LONGER_CAPTIONS), "utf-8")
     print(survey.describe(dataset["name"]))
     steps = {"preview": "the first samples, as the model gets them", "plan": "the time that it will take"}
     print("Next:", *(f"  visual-depth {step} {option}   # {what}" for step, what in steps.items()), sep="\n")

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 import yaml
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_serializer, model_validator
 
 from visual_depth.config import sections
 from visual_depth.config.entries import Dataset, Model
-from visual_depth.config.sections import MethodEntries, Section
-from visual_depth.errors import InputError
+from visual_depth.config.sections import AUTO, MethodEntries, Section, plain_key
+from visual_depth.errors import InputError, nearest
 
 Checked = TypeVar("Checked", bound=Section)
 
@@ -28,6 +28,7 @@ class Config(Section):
     datasets: Annotated[list[Dataset], Field(min_length=1)]
     methods: MethodEntries = None
     """The [methods](methods.md) to compare: `auto`, or a list such as `[{use: FastV, share: [0.5, 0.25]}]`."""
+    search: sections.Search | None = None
     geometry: sections.Geometry = sections.Geometry()
     truncation: sections.Truncation = sections.Truncation()
     substitution: sections.Substitution = sections.Substitution()
@@ -38,12 +39,31 @@ class Config(Section):
     scoring: sections.Scoring = sections.Scoring()
     recommendation: sections.Recommendation = sections.Recommendation()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_search(cls, given: Any) -> Any:
+        """`search:` alone asks for one, and that for every method unless the config names some."""
+        values = {plain_key(key): value for key, value in given.items()} if isinstance(given, Mapping) else {}
+        if "looks" in map(plain_key, own if isinstance(own := values.get("recommendation"), Mapping) else ()):
+            raise ValueError("recommendation.looks: remove it, since the promise now holds however often you look")
+        if "search" not in values or values["search"] is False:
+            return values | {"search": None} if values else given
+        search = {} if values["search"] in (None, True) else values["search"]
+        return values | {"search": search, "methods": values.get("methods") or AUTO}
+
+    @field_serializer("search")
+    def _absent_as_false(self, search: sections.Search | None) -> sections.Search | bool:
+        return search or False
+
     @model_validator(mode="after")
     def _usable_as_paths(self) -> Self:
         for key, entries in (("models", self.models), ("datasets", self.datasets)):
             name, count = Counter(entry.name.casefold() for entry in entries).most_common(1)[0]
             if count > 1:
                 raise ValueError(f"{key}: {count} entries are named '{name}'")
+            names = [entry.name for entry in entries]
+            for name in set(getattr(self.search, key, None) or ()) - set(names):
+                raise ValueError(f"search.{key}: none is named '{name}'; the nearest is '{nearest(name, names)}'")
         if not self.results.strip() or set("{}") & set(self.results):
             raise ValueError("results: name a folder, without { or }, which Snakemake reads as wildcards")
         return self
@@ -110,11 +130,11 @@ PAPER = BUNDLE / "workflow" / "configs" / "paper.yaml"
 
 
 def load_config(path: Path | None) -> Config:
-    """A user's file laid over the demo's, whose sections hold nothing but the defaults."""
-    own = read_yaml(path or DEMO)
-    return parse_config(without_demo_methods(read_yaml(DEMO) | own, own), origin=str(path or DEMO))
+    return parse_config(over_the_demo(read_yaml(path or DEMO)), origin=str(path or DEMO))
 
 
-def without_demo_methods(merged: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Methods run only where the user's `own` file asks for them, so an older file does the work that it did."""
-    return {key: value for key, value in merged.items() if key != "methods" or key in own}
+def over_the_demo(own: Mapping[str, Any]) -> dict[str, Any]:
+    """A file without models or datasets gets the demo's, but for those of its search. It gets nothing else of it."""
+    demo, given = read_yaml(DEMO), set(map(plain_key, own))
+    lacking = (key for key in ("models", "datasets") if key not in given)
+    return {key: [each for each in demo[key] if each["name"] not in demo["search"][key]] for key in lacking} | dict(own)

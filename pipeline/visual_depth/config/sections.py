@@ -192,13 +192,20 @@ class Scoring(Section):
     """The sentence-transformers model behind `semantic_similarity`: a Hub id or a folder."""
 
 
+class Search(Section):
+    minutes: Annotated[float, Field(ge=0)] | None = None
+    """A search stops with its best answer once it has run this long, over all its runs. By default it has no limit."""
+    models: Annotated[list[str], OneOrMany] | None = None
+    """The names of the models whose settings race. By default, all of them."""
+    datasets: Annotated[list[str], OneOrMany] | None = None
+    """The names of the datasets on which they race. By default, all of them."""
+
+
 class Recommendation(Section):
     retain: Share = 0.95
     """The share of base's quality that a cut or a setting must keep."""
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
     """How sure a confirmation is. At 0.95, a bad setting is confirmed at most 5% of the time."""
-    looks: Annotated[int, Field(ge=1, le=100)] = 1
-    """At how many sizes you may run the study, growing it until something is confirmed. Set it before the first run."""
     minimise: Annotated[Literal["latency", "flops"], AnyCase] = "latency"
     """Whether the best setting has the least `latency` or the least `flops`. Either way it must be faster than base."""
     metric: str | dict[Annotated[Task, AnyCase], str] | None = None

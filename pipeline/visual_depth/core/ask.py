@@ -1,7 +1,7 @@
 """From samples to requests, and from requests to rows of replies."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -24,6 +24,7 @@ from visual_depth.store.replies import ReplyStore
 
 # Their images are held at once. It is more than any wave takes, and bounds the memory of a very large shard.
 SAMPLES_IN_MEMORY = 256
+CONTROLS = ("noise_floor", "no_image", "wrong_image")
 
 
 @dataclass(frozen=True)
@@ -126,17 +127,17 @@ class Question:
         layers = self.case.model.layers
         return self.ask(Cut(layers), {"control": BASE, "cut": layers, **columns})
 
-    def controls(self) -> Iterator[Asked]:
+    def controls(self, wanted: Collection[str] = CONTROLS) -> Iterator[Asked]:
         """Base once more in another batch, base without the image, and base with another sample's."""
         layers = self.case.model.layers
         changes: dict[str, dict[str, Any]] = {
             "noise_floor": {"replica": 1},
             "no_image": {"turn": replace(self.turn, images=())},
         }
-        if (wrong := self.case.wrong_images) is not None:
+        if "wrong_image" in wanted and (wrong := self.case.wrong_images) is not None:
             changes["wrong_image"] = {"turn": replace(self.turn, images=wrong)}
-        for control, change in changes.items():
-            yield self.ask(Cut(layers), {"control": control, "cut": layers}, **change)
+        for control in (control for control in changes if control in wanted):
+            yield self.ask(Cut(layers), {"control": control, "cut": layers}, **changes[control])
 
 
 @dataclass(frozen=True)
@@ -155,32 +156,31 @@ class Setting:
         return {"method": type(self.method).__name__, "setting": self.label, "adapted": self.adapted}
 
 
-def settings_and_controls(case: Case, settings: Iterable[Setting]) -> Iterator[Asked]:
-    """What a comparison of settings asks about each sample."""
+def settings_and_controls(
+    case: Case, settings: Iterable[Setting], controls: Collection[str] = CONTROLS
+) -> Iterator[Asked]:
+    """What a comparison of settings asks about a sample."""
     question = case.questions[0]
     yield question.base()
     for setting in settings:
         adapter = case.model.adapter(setting.method) if setting.adapted else None
         yield question.ask(setting.method, setting.columns, adapter=adapter)
-    yield from question.controls()
+    yield from question.controls(controls)
 
 
 def ask(
     backend: Backend | None,
     samples: Iterable[Iterable[Asked]],
     store: ReplyStore | None = None,
-    on_wave: Callable[[int], object] = lambda replies: None,
 ) -> Iterator[list[Row]]:
     """Each sample's rows. The backend answers what the store lacks; there need be none if it lacks nothing."""
     pending = map(list, samples)
     while part := list(islice(pending, SAMPLES_IN_MEMORY)):
-        answers = _answers(backend, [each.request for asked in part for each in asked], store, on_wave)
+        answers = _answers(backend, [each.request for asked in part for each in asked], store)
         yield from (list(_rows(asked, answers)) for asked in part)
 
 
-def _answers(
-    backend: Backend | None, requests: list[Request], store: ReplyStore | None, on_wave: Callable[[int], object]
-) -> dict[Request, Reply]:
+def _answers(backend: Backend | None, requests: list[Request], store: ReplyStore | None) -> dict[Request, Reply]:
     """Each wave is stored as it finishes, so a killed job loses at most one."""
     keys = {request: key_of(request) for request in requests if store and has_known_code(request.method)}
     stored = store.read(set(keys.values())) if store else {}
@@ -195,7 +195,6 @@ def _answers(
                 new := {keys[each]: _with_reads(each, reply) for each, reply in wave.items() if each in keys}
             ):
                 pieces.append(store.add(new))
-            on_wave(len(wave))
         replies.merge(pieces)
     return answers
 

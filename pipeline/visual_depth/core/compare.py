@@ -14,19 +14,23 @@ from visual_depth.backends.backend import Backend
 from visual_depth.config import sections
 from visual_depth.config.files import checked
 from visual_depth.core.ask import Asking, Case, Outline, Setting, ask, settings_and_controls
-from visual_depth.core.decide import Minimise, Verdict, candidates_of, decide, leading, promise_of
+from visual_depth.core.decide import Minimise, promise_of
 from visual_depth.core.doubts import doubts
+from visual_depth.core.ledger import Ledger
 from visual_depth.core.price import price
-from visual_depth.core.score import quality_of, score, unreadable
+from visual_depth.core.score import Judge
+from visual_depth.core.search import Course, Search, new_ledger
+from visual_depth.core.verdict import Verdict, decide_on_grid, leading
 from visual_depth.data.images import open_image
 from visual_depth.data.prompts import NEW_TOKENS, Wording
 from visual_depth.data.sample import Sample
 from visual_depth.data.tasks import check_one_kind_of_answer, check_question, defaults_for, implied_task
 from visual_depth.errors import InputError
+from visual_depth.files import digest_of
 from visual_depth.methods.method import Method, steps_of
 from visual_depth.names import BASE, Task
-from visual_depth.scoring.metric import Metric, check_metric, check_signature, is_own, metric_for, name_of
-from visual_depth.stats.summaries import with_default_weights
+from visual_depth.scoring.metric import Metric, check_metric, check_signature, name_of
+from visual_depth.stats.summaries import PAIR, UNWEIGHTED
 from visual_depth.store.parquet import Row
 from visual_depth.store.replies import ReplyStore
 from visual_depth.store.schemas import SCHEMAS, TIME_SAVED
@@ -47,6 +51,8 @@ class Comparison:
     """The answer in words: what it was measured by, and why it is the answer or why there is none."""
     replies: pl.DataFrame
     """Every reply with its scores, base's and the controls' too."""
+    rounds: pl.DataFrame
+    """Of a search, as in `tables/search.parquet`."""
 
 
 def compare(
@@ -63,38 +69,63 @@ def compare(
     template: str | None = None,
     system: str | None = None,
     confidence: float = 0.95,
-    looks: int = 1,
     minimise: Minimise = "latency",
     seed: int = 0,
+    search: bool = False,
+    minutes: float | None = None,
 ) -> Comparison:
     """Finds which `settings` keep `retain` of the unchanged model's quality on the `samples`, and what each saves.
 
     `backend` is what `load_model` returns. `metric` is a built-in name, or a function that scores a text against a list
     of references from 0 to 1. Replies are kept in the folder `store` and taken from there next time; without it no
-    file is written. The other arguments mean what they do in a config.
+    file is written. With `search` the settings race, for at most so many `minutes`. The other arguments mean what they
+    do in a config.
     """
     bar = checked(
-        sections.Recommendation,
-        {"retain": retain, "confidence": confidence, "looks": looks, "minimise": minimise},
-        "compare",
+        sections.Recommendation, {"retain": retain, "confidence": confidence, "minimise": minimise}, "compare"
     )
+    if checked(sections.Search, {"minutes": minutes}, "compare").minutes is not None and not search:
+        raise InputError("`minutes` limits a search: give `search=True` too")
     draw, tried = list(samples), _checked_settings(settings, backend.layers)
     asking = _asking(draw, task, Wording(prompt, template, system), max_new_tokens)
-    metric = _checked_metric(metric, asking.task, any(sample.truth for sample in draw))
+    _check_metric(metric, asking.task, any(sample.truth for sample in draw))
     kept = None if store is None else _store(Path(store).expanduser(), backend)
+    if search:  # So that a sorted list does no harm.
+        draw.sort(key=lambda sample: digest_of([seed, "order", sample.id]))
+    weights = pl.DataFrame({"sample": [sample.id for sample in draw]}).with_columns(**UNWEIGHTED)
+    judge = Judge("samples", asking.task, metric, sections.Scoring().embedder, weights, bool(template))
+    model, timed_samples, rounds = Outline(backend.layers, {}), sections.Cost().timed_samples, []
 
-    cases = (Case(draw, index, asking, Outline(backend.layers, {})) for index in range(len(draw)))
-    answered = ask(backend, (settings_and_controls(case, tried) for case in cases), kept)
-    rows = [{"task": asking.task, "control": None, "section": None} | row for rows in answered for row in rows]
-    replies, remarks = _scored(rows, metric, bool(template))
-    quality = quality_of(with_default_weights(replies.lazy()).with_columns(stage=pl.lit("")), metric, "samples")
-    prices = price(backend, draw, asking, rows, tried, sections.Cost().timed_samples)
-    verdict = decide(quality, prices, doubts(quality, bar.retain, remarks), promise_of(bar), bar.minimise, seed)
+    if search:
+        path = kept and kept.folder / "ledgers" / f"{_race_key(backend, asking, tried, bar, metric, seed)}.parquet"
+        course = Course(draw, asking, model, tried, (path and Ledger.read(path)) or new_ledger(bar, seed))
+        racing = Search(backend, course, judge, bar, timed_samples, kept, minutes)
+        for verdict in racing.rounds():  # noqa: B007 - the last one is the answer
+            if path:
+                course.ledger.write(path, {})
+        prices, replies, rounds = racing.prices(), racing.scores, course.ledger.rounds
+        tried = list(course.settings.values())
+    else:
+        asked = (settings_and_controls(Case(draw, index, asking, model), tried) for index in range(len(draw)))
+        rows = [row for rows in ask(backend, asked, kept) for row in rows]
+        bases = [row for row in rows if row.get("control") == BASE]
+        quality = judge.quality(replies := judge.scores(rows, bases))
+        prices = price(backend, draw, asking, rows, tried, timed_samples)
+        found = doubts(quality, bar.retain, list(judge.remarks(bases)))
+        verdict = decide_on_grid(quality, prices, found, promise_of(bar), bar.minimise, seed)
 
     lead = leading(verdict.answers)
     best = next((each.method for each in tried if lead["recommended"] and each.label == lead["setting"]), None)
-    notes = [f"By {lead['metric']} against {'the truth' if quality.against == 'truth' else BASE}.", lead["note"]]
-    return Comparison(_table(prices[1:], verdict), best, " ".join(notes), replies)
+    note = f"By {lead['metric']} against {'the truth' if lead['against'] == 'truth' else BASE}. {lead['note']}"
+    race = pl.DataFrame(pa.Table.from_pylist(rounds, SCHEMAS["search"])).drop(PAIR)
+    return Comparison(_table(prices[1:], verdict), best, note, replies, race)
+
+
+def _race_key(
+    backend: Backend, asking: Asking, tried: Sequence[Setting], bar: sections.Recommendation, metric: object, seed: int
+) -> str:
+    named = getattr(metric, "__name__", metric)
+    return digest_of([dict(backend.identity), repr(asking), [each.label for each in tried], repr(bar), named, seed])
 
 
 def _store(folder: Path, backend: Backend) -> ReplyStore:
@@ -145,35 +176,22 @@ def _asking(draw: Sequence[Sample], task: Task | None, wording: Wording, max_new
     return Asking("", chosen, wording, new_tokens if max_new_tokens is None else max_new_tokens)
 
 
-def _checked_metric(metric: Metric | None, task: str, has_truth: bool) -> Metric:
+def _check_metric(metric: Metric | None, task: str, has_truth: bool) -> None:
     if callable(metric):
         check_signature(metric, name_of(metric))
-        return metric
+        return
     check_metric(metric, {task})
-    if (name := metric_for(metric, task, has_truth)) == "index_answer_match":
+    if metric == "index_answer_match":
         raise InputError("settings are compared on the letter alone, so use 'choice_match'")
-    if name in ("answer_match", "relaxed_accuracy", "vqa_accuracy") and not has_truth:
-        raise InputError(f"the metric '{name}' needs samples with a `truth`")
-    return name
-
-
-def _scored(rows: list[Row], metric: Metric, templated: bool) -> tuple[pl.DataFrame, list[str]]:
-    """And what the embedder cannot read. A function of the user's needs none of ours, nor the embedder."""
-    bases, embedder = [row for row in rows if row["control"] == BASE], sections.Scoring().embedder
-    if is_own(metric):
-        texts = {row["sample"]: row["text"] for row in bases}
-        rows, remarks = [row | {"base_text": texts[row["sample"]]} for row in rows], []
-    else:
-        (rows,), remarks = score([rows], bases, embedder, templated=templated), list(unreadable(bases, embedder))
-    return pl.DataFrame(pa.Table.from_pylist(rows, SCHEMAS["scores"])).drop("model", "dataset"), remarks
+    if metric in ("answer_match", "relaxed_accuracy", "vqa_accuracy") and not has_truth:
+        raise InputError(f"the metric '{metric}' needs samples with a `truth`")
 
 
 def _table(prices: Sequence[Row], verdict: Verdict) -> pl.DataFrame:
-    found = {each.candidate.label: vars(each) for each in verdict.assessed}
-    rows = [
-        vars(each)
-        | {"setting": each.label, "n": verdict.answers[0]["n"], "confirmed": False}
-        | found.get(each.label, {})
-        for each in candidates_of(prices)
-    ]
-    return pl.DataFrame([{column: row.get(column) for column in TABLE} for row in rows], TABLE)
+    rows = []
+    for row in prices:
+        found: Row = {"confirmed": False}
+        if own := verdict.by_label.get(row["setting"]):
+            found = {"n": own.totals.samples, "retained": own.retained, "low": own.low, "confirmed": own.confirmed}
+        rows.append({column: (row | found).get(column) for column in TABLE})
+    return pl.DataFrame(rows, TABLE).fill_nan(None)

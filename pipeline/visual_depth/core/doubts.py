@@ -17,11 +17,11 @@ LOW_LETTER_MASS = 0.5
 
 def doubts(quality: Quality, retain: float, of_the_embedder: Sequence[str] = ()) -> list[str]:
     """Each is a clause that ends in its mend. They are told from base and its controls, and from no setting."""
-    found = [*_needless_image(quality, retain), *_cut_off(quality, retain), *_misread(quality)]
+    found = [*needless_image(quality, retain), *_cut_off(quality, retain), *_misread(quality)]
     return [*found, *of_the_embedder] if quality.metric == "semantic_similarity" else found
 
 
-def _needless_image(quality: Quality, retain: float) -> Iterator[str]:
+def needless_image(quality: Quality, retain: float) -> Iterator[str]:
     blind = quality.scores.filter(control="no_image")
     value, reference = blind.select(pl.col("value", "reference") * pl.col("weight")).sum().row(0)
     if reference and value / reference >= retain:

@@ -20,7 +20,7 @@ from visual_depth.store.schemas import TIME_SAVED
 COLUMNS = ("vision_ms", "first_token_ms", "token_ms", "latency_ms", *TIME_SAVED, "timings")
 # A smaller share of the time is not worth a change.
 LEAST_LATENCY_SAVED = 0.05
-FEWEST_ROUNDS, MOST_ROUNDS = 5, 30
+FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 5, 8, 30
 # An interval is narrow enough within this many points of the saving, or within this share of it.
 POINTS, SHARE = 0.025, 0.1
 DISTURBED_ROUNDS_IN_A_ROW = 3

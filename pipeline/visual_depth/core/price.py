@@ -9,7 +9,7 @@ from statistics import fmean
 
 import numpy as np
 
-from visual_depth.backends.backend import Backend
+from visual_depth.backends.backend import Backend, Timing
 from visual_depth.core.ask import Asking, Setting
 from visual_depth.core.latency import COLUMNS, latencies
 from visual_depth.data.sample import Sample
@@ -18,9 +18,13 @@ from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method
 from visual_depth.methods.registry import as_entry
 from visual_depth.names import ANY_ENGINE, BASE, OUR_RUNTIME
-from visual_depth.requests import Greedy, Request
+from visual_depth.requests import Greedy, Request, Turn
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import TIME_SAVED
+
+UNCHANGED = Setting(Method())
+# For samples with an image.
+MOST_LOOKED_THROUGH = 200
 
 
 def price(
@@ -32,32 +36,72 @@ def price(
     timed_samples: int,
     untimed_cuts: Collection[int] = (),
 ) -> list[Row]:
-    """Base's row, and then each setting's. Their times are null if the machine stayed too busy to take any.
+    """The rows of `counted`, with their times. Those are null if the machine stayed too busy to take any.
+
+    The latency of the `untimed_cuts` is interpolated between the other cuts.
+    """
+    rows = dict(zip([UNCHANGED, *settings], counted(backend, draw, asking, replies, settings), strict=True))
+    timed = [setting for setting, row in rows.items() if row["cut"] not in untimed_cuts]
+    turns = turns_to_time(islice(draw, rows[UNCHANGED]["n"]), asking, timed_samples)
+    methods = list(dict.fromkeys(each.method for each in timed))
+    times = latencies(backend, turns, methods, rows[UNCHANGED]["new_tokens"], rows[UNCHANGED]["n"])
+    curve = dict(sorted({cut: each.method for each in timed if (cut := rows[each]["cut"]) is not None}.items()))
+    for setting, row in rows.items():
+        row |= times.get(setting.method, {})
+        if setting not in timed and times:
+            for key in ("vision_ms", "latency_ms", *TIME_SAVED):
+                row[key] = float(np.interp(row["cut"], list(curve), [times[each][key] for each in curve.values()]))
+    return list(rows.values())
+
+
+def turns_to_time(samples: Iterable[Sample], asking: Asking, most: int) -> list[Turn]:
+    first, *_ = samples = list(islice(samples, MOST_LOOKED_THROUGH))
+    return list(map(asking.turn, [sample for sample in samples if sample.images][:most] or [first]))
+
+
+def counted(
+    backend: Backend, draw: Sequence[Sample], asking: Asking, replies: Iterable[Row], settings: Sequence[Setting]
+) -> list[Row]:
+    """Base's row, and then each setting's, without times.
 
     `replies` are rows that `ask` gave. A cut needs none of its own, since its trace follows from base's.
     Every reply is priced at the length of base's: a setting that merely says less is no cheaper to run.
-    The latency of the `untimed_cuts` is interpolated between the other cuts.
     """
-    base, runs = Setting(Method()), _Runs(backend, draw, asking, replies)
-    rows = {setting: setting.columns | _counted(backend, runs.of(setting)) for setting in (base, *settings)}
-    rows[base] |= {"method": BASE, "setting": BASE}
-    cuts = {setting: backend.layers if setting is base else _layer(setting) for setting in rows}
-
-    count, timed = rows[base]["n"], [setting for setting in rows if cuts[setting] not in untimed_cuts]
-    samples = list(islice((sample for sample in islice(draw, count) if sample.images), timed_samples)) or [draw[0]]
-    turns, methods = list(map(asking.turn, samples)), dict.fromkeys(each.method for each in timed)
-    times = latencies(backend, turns, list(methods), rows[base]["new_tokens"], count)
-    curve = dict(sorted({cut: each.method for each in timed if (cut := cuts[each]) is not None}.items()))
-    for setting, row in rows.items():
-        row |= dict.fromkeys(COLUMNS) | times.get(setting.method, {})
-        if (cut := cuts[setting]) is not None and setting not in timed and times:
-            for key in ("vision_ms", "latency_ms", *TIME_SAVED):
-                row[key] = float(np.interp(cut, list(curve), [times[each][key] for each in curve.values()]))
+    runs = _Runs(backend, draw, asking, replies)
+    base = _counted(backend, runs.of(UNCHANGED))
+    rows = [UNCHANGED.columns | base | {"method": BASE, "setting": BASE, "cut": backend.layers, "entry": None}]
+    for setting in settings:
+        row = _counted(backend, runs.of(setting))
+        if row["n"] < base["n"]:  # As if on all of base's samples, so that the costs of settings can be compared.
+            beside = _counted(backend, runs.of_base_beside(setting))
+            for key in (key for key in row if key != "n"):
+                like = key if beside[key] else "gflops"
+                row[key] *= base[like] / beside[like]
+        entry = json.dumps(as_entry(setting.method), default=repr)
+        rows.append(setting.columns | row | {"cut": _layer(setting), "entry": entry})
+    for setting, row in zip([UNCHANGED, *settings], rows, strict=True):
         row["runs_in"] = ANY_ENGINE if not setting.adapted and backend.is_portable(setting.method) else OUR_RUNTIME
-        row |= {"cut": cut, "entry": None if setting is base else json.dumps(as_entry(setting.method), default=repr)}
+        row |= dict.fromkeys(COLUMNS)
         for saving, cost in (("flops", "gflops"), ("cache", "cache_bytes")):
-            row[f"{saving}_saved"] = 1 - row[cost] / rows[base][cost]
-    return list(rows.values())
+            row[f"{saving}_saved"] = 1 - row[cost] / base[cost]
+    return rows
+
+
+def expected_time_saved(row: Row, base: Row, timing: Timing | None) -> float:
+    """If each part of base's `timing` shrank as its FLOPs do. Without a timing, the share of the FLOPs."""
+    if not timing:
+        return float(row["flops_saved"])
+    spent = {
+        ("vision_gflops",): timing.vision_ms,
+        ("prefill_gflops", "scoring_gflops"): timing.first_token_ms,
+        ("decode_gflops",): timing.token_ms * (base["new_tokens"] - 1),
+    }
+    saved = (
+        ms * (1 - sum(row[key] for key in keys) / whole)
+        for keys, ms in spent.items()
+        if (whole := sum(base[key] for key in keys))
+    )
+    return float(sum(saved) / sum(spent.values()))
 
 
 def _layer(setting: Setting) -> int | None:
@@ -70,12 +114,12 @@ class _Runs:
     def __init__(self, backend: Backend, draw: Sequence[Sample], asking: Asking, replies: Iterable[Row]) -> None:
         self._backend, self._draw, self._asking = backend, draw, asking
         self._lengths: dict[str, int] = {}
-        self._traces: dict[str, dict[str, str]] = defaultdict(dict)
+        self._traces: dict[str, dict[str, str | None]] = defaultdict(dict)
         for row in (row for row in replies if row["form"] != "index_answer"):
             if is_base := row.get("control") == BASE:
                 self._lengths[row["sample"]] = row["new_tokens"]
-            if row.get("trace") and (label := BASE if is_base else row.get("setting")):
-                self._traces[label][row["sample"]] = sys.intern(row["trace"])
+            if label := BASE if is_base else row.get("setting"):
+                self._traces[label][row["sample"]] = row.get("trace") and sys.intern(row["trace"])
         self._of_base = self._counts(BASE, Method())
 
     def of(self, setting: Setting) -> list[tuple[Trace, int, int]]:
@@ -85,16 +129,21 @@ class _Runs:
             return self._counts(setting.label, setting.method)
         return [(trace.cut_at(layer), length, count) for trace, length, count in self._of_base]
 
-    def _counts(self, label: str, method: Method) -> list[tuple[Trace, int, int]]:
+    def of_base_beside(self, setting: Setting) -> list[tuple[Trace, int, int]]:
+        """On the samples that the setting has answered."""
+        return self._counts(BASE, Method(), self._traces[setting.label])
+
+    def _counts(self, label: str, method: Method, samples: Iterable[str] = ()) -> list[tuple[Trace, int, int]]:
         traces = self._traces[label]
-        if lacking := self._lengths.keys() - traces.keys():  # A stored reply need not have one. A first token does.
+        # A stored reply need not have one. A first token does.
+        if lacking := {sample for sample, trace in traces.items() if not trace}:
             for sample in (sample for sample in self._draw if sample.id in lacking):
                 request = Request(self._asking.turn(sample), method, Greedy(1))
                 (reply,) = (reply for wave in self._backend.answer([request]) for reply in wave.values())
                 assert reply.trace
                 traces[sample.id] = reply.trace.to_json()
-        counts = Counter((traces[sample], length) for sample, length in self._lengths.items())
-        return [(Trace.from_json(trace), length, count) for (trace, length), count in counts.items()]
+        counts = Counter((traces[sample], self._lengths[sample]) for sample in samples or traces)
+        return [(Trace.from_json(trace), length, count) for (trace, length), count in counts.items() if trace]
 
 
 def _counted(backend: Backend, runs: Sequence[tuple[Trace, int, int]]) -> Row:

@@ -2,6 +2,7 @@
 
 import ast
 import base64
+import json
 import math
 import re
 from contextlib import suppress
@@ -13,6 +14,7 @@ from visual_depth.errors import InputError
 # How JPEG, PNG, GIF, WebP, TIFF and BMP files begin in base64. A file's name would have a dot.
 BASE64_IMAGE = re.compile(r"data:image/[\w.+-]+;base64,|(?=(?:/9j/|iVBOR|R0lGO|UklGR|SUkq|TU0A|Qk)[^.]{50})")
 PYTHON_STRING = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")\s*,?""")
+ABOUT_AN_ANSWER = re.compile(r"id$|confidence|^(?:answer|raw|tokens|type)")
 
 
 def text(cell: Any) -> str:
@@ -40,13 +42,16 @@ def texts(cell: Any) -> tuple[str, ...]:
     """Accepted answers. Written out, only a list of quoted texts is several: [2013, 2016] is one answer."""
     several = not isinstance(cell, str) or re.match(r"\s*\[\s*['\"\]]", cell)
     several = several or re.match(r"""\s*\[\s*\{\s*['"]answer""", cell)
-    return tuple(filter(None, map(_answer, items(cell) if several else [cell])))
+    answers = items(cell) if several else [cell]
+    if any(isinstance(each, dict) and not _answer_key(each) for each in answers):
+        return (json.dumps(cell, ensure_ascii=False, default=str),)  # The object is itself the answer.
+    return tuple(filter(None, (text(each[_answer_key(each)] if isinstance(each, dict) else each) for each in answers)))
 
 
-def _answer(item: Any) -> str:
-    """VQAv2's answers and Karpathy's captions are objects."""
-    fields = [name for name in ("answer", "caption", "raw", "text") if isinstance(item, dict) and name in item]
-    return text(item[fields[0]] if fields else item)
+def _answer_key(item: dict[str, Any]) -> str | None:
+    """VQAv2's answers and Karpathy's captions are objects, with little but ids and tokens beside the text."""
+    key = next((name for name in ("answer", "caption", "raw", "text") if name in item), None)
+    return key if all(name == key or ABOUT_AN_ANSWER.search(name) for name in item) else None
 
 
 def images(cell: Any) -> list[bytes | str]:

@@ -59,10 +59,21 @@ def _answer_lengths(records: Sequence[Record | Sample], logged_too: bool = True)
 
 
 def defaults_for(records: Sequence[Record | Sample], task: str) -> tuple[int, str | None]:
-    """Of `max_new_tokens` and `template`. A logged request keeps its limit, and has nothing added."""
-    limits = (each.max_new_tokens or (UNLIMITED_TOKENS if each.messages else NEW_TOKENS[task]) for each in records)
-    is_log = task in ("short", "open") and any(each.messages for each in records)
-    return max(limits, default=NEW_TOKENS[task]), AS_ASKED if is_log else None
+    """Of `max_new_tokens` and `template`. Nothing is added to a logged request, or to a question that wants JSON."""
+    is_answered = task in ("short", "open")
+    wants_json = is_answered and 2 * sum(map(_wants_json, records)) > len(records)
+    limits = (
+        each.max_new_tokens or (UNLIMITED_TOKENS if each.messages or wants_json else NEW_TOKENS[task])
+        for each in records
+    )
+    is_whole = is_answered and any(each.messages or (wants_json and each.question) for each in records)
+    return max(limits, default=NEW_TOKENS[task]), AS_ASKED if is_whole else None
+
+
+def _wants_json(record: Record | Sample) -> bool:
+    if answers := record.truth if isinstance(record, Sample) else record.answers:
+        return bool(re.match(r'```json|\[?\s*\{\s*"', answers[0]))
+    return bool(re.search(r"\bjson\b", record.question, re.IGNORECASE))
 
 
 def settled_task(dataset: Dataset, implied: Task) -> Task:

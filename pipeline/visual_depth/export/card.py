@@ -70,12 +70,16 @@ def _scores(results: Results, choice: Choice) -> list[Row]:
     )
     # Agreement with base is shown only where there is no truth.
     own = own.filter(pl.col("against") == pl.col("against").max().over("dataset"))
-    return own.join(base, on=keys, maintain_order="left").to_dicts()
+    rows = own.join(base, on=keys, maintain_order="left").to_dicts()
+    # In a search a setting may have answered fewer samples than base, and is compared with base on those.
+    return [row | {"base": row["mean"] / row["retained"]} if row.get("retained") else row for row in rows]
 
 
 def _costs(results: Results, choice: Choice) -> list[Row]:
     """Base's and then the setting's, if both were timed."""
     outputs = layout.METHOD_COSTS if choice.stage == "methods" else layout.CUT_COSTS
+    if choice.stage == "methods" and results.was_searched(results.dataset):
+        outputs = {"costs": layout.SEARCH["costs"]}
     if not results.is_sound(path := layout.path(outputs, model=results.model, dataset=results.dataset)):
         return []
     timed = {row["setting"]: row for row in results.rows(path).drop_nulls("token_ms").to_dicts()}

@@ -57,7 +57,9 @@ class Results:
 
     def _finding(self, name: str) -> Finding:
         """Scores and costs must be this release's. What a model was given and what it learnt stay true."""
-        return (self._of_findings if name.startswith(("tables/", "costs/")) else self._of_the_model).of(name)
+        return (self._of_findings if name.startswith(("tables/", "costs/", "searches/")) else self._of_the_model).of(
+            name
+        )
 
     def is_sound(self, name: str) -> bool:
         return (self.root / name).exists() and self._finding(name).state == "sound"
@@ -73,7 +75,7 @@ class Results:
         Those of `stage` come first. Those of a stage or a dataset that has left the study may be stale.
         """
         shards = [
-            [name for each in (stage, *SCORED) if (self.root / (name := self._first_shard(each, dataset))).exists()]
+            [name for each in (stage, *SCORED) if (self.root / (name := self.first_shard(each, dataset))).exists()]
             for dataset in self.datasets
         ]
         if not any(shards):
@@ -81,7 +83,14 @@ class Results:
         sound = [name for names in shards if (name := next(filter(self.is_sound, names), ""))]
         return list(map(self.provenance, sound or next(filter(None, shards))[:1]))
 
-    def _first_shard(self, stage: str, dataset: str) -> str:
+    def was_searched(self, dataset: str | None) -> bool:
+        """Whether its settings were last scored from a search, and not from the grid."""
+        scores = self.root / layout.path(layout.SCORES, stage="methods", model=self.model, dataset=dataset)
+        raced = layout.path(layout.SEARCH, model=self.model, dataset=dataset)
+        return raced in parquet.read_footer(scores).provenance["inputs"] if scores.exists() else False
+
+    def first_shard(self, stage: str, dataset: str) -> str:
+        stage = "search" if stage == "methods" and self.was_searched(dataset) else stage
         return layout.path(layout.generations(stage), model=self.model, dataset=dataset, shard=0)
 
 
@@ -120,9 +129,10 @@ def best_setting(results: Results) -> Choice:
 
 def named_setting(results: Results, label: str) -> Choice:
     """From the footer of the job that tried it."""
-    shard = layout.path(layout.generations("methods"), model=results.model, dataset=results.one_dataset(), shard=0)
-    provenance = results.provenance(shard, NO_METHODS)
-    tried = {each["label"]: StoredSetting(**each) for each in provenance["settings"]["methods"]}
+    provenance = results.provenance(results.first_shard("methods", results.one_dataset()), NO_METHODS)
+    tried = {
+        each["label"]: StoredSetting(**each) for each in provenance.get("tried", provenance["settings"]["methods"])
+    }
     alike = [each for each in tried if "".join(each.split()).casefold() == "".join(label.split()).casefold()]
     if not (setting := tried.get(alike[0] if len(alike) == 1 else label)):
         raise InputError(

@@ -120,6 +120,22 @@ class Method:
         shown += [f"{field.name}={value!r}" for field, value in values[1:] if value != field.default]
         return f"{type(self).__name__}({', '.join(shown)})"
 
+    def halfway_to(self, other: Method) -> Method | None:
+        """Returns a setting between the two, for a search to try. There is one if they differ in a single number."""
+        if type(other) is not type(self):
+            return None
+        pairs = {field.name: (getattr(self, field.name), getattr(other, field.name)) for field in fields(self)}
+        if len(differing := [name for name, (mine, theirs) in pairs.items() if mine != theirs]) != 1:
+            return None
+        mine, theirs = ends = pairs[differing[0]]
+        middle: Any = None
+        if isinstance(mine, Method):
+            middle = mine.halfway_to(theirs)
+        elif all(map(_is_number, ends)):
+            is_whole = all(isinstance(end, Integral) for end in ends)
+            middle = (mine + theirs) // 2 if is_whole else float(f"{(mine + theirs) / 2:.3g}")
+        return None if middle in (None, *ends) else replace(self, **{differing[0]: middle})
+
     @property
     def needs_layer_order(self) -> bool:
         """Whether it waits for `with_layer_order`."""

@@ -9,16 +9,8 @@ from typing import Any
 
 import polars as pl
 
-from visual_depth.core.decide import (
-    NO_CHANGE,
-    TOO_FEW,
-    Candidate,
-    Decision,
-    measured_against,
-    no_quality,
-    pick,
-    withheld,
-)
+from visual_depth.core.decide import Candidate, Decision, pick
+from visual_depth.core.verdict import NO_CHANGE, TOO_FEW, measured_against, no_quality, outlook, too_few, withheld
 from visual_depth.names import ALL_TASKS, OUR_RUNTIME
 from visual_depth.paper import geometry, recovery, truncation
 from visual_depth.paper.cost import cut_costs
@@ -52,7 +44,7 @@ class Advice:
 
 class Recommend(Decide):
     rule = "recommendation"
-    version = 4
+    version = 5
 
     @classmethod
     def plan(cls, study: Study) -> dict[str, Any]:
@@ -87,24 +79,25 @@ class Recommend(Decide):
         vtw_cut = _vtw_cut(scores.filter(stage=sources[False]), self.vtw_threshold, layers)
 
         for adapted, stage in sources.items():
-            labels, totals = quality.totals(pl.col("cut") < layers, stage=stage, adapted=adapted)
+            by_cut = quality.totals(pl.col("cut") < layers, stage=stage, adapted=adapted)
+            totals = next(iter(by_cut.values()), None)
             curve = {layers: (1.0, 1.0)}
-            if not labels:
+            if not totals:
                 choice = _unconfirmed(layers, "No cut short of the full depth was scored.")
             elif not totals.base.any():
                 choice, curve = _unconfirmed(layers, withheld([no_quality(quality), *doubts], totals)), {}
             else:
-                tried = [row for _, row in sorted(prices.items(), reverse=True) if row["setting"] in labels]
+                tried = [row for _, row in sorted(prices.items(), reverse=True) if row["setting"] in by_cut]
                 candidates = [Candidate.of(row, "Cut", OUR_RUNTIME) for row in tried]
-                columns = [labels.index(row["setting"]) for row in tried]
-                decision = Decision(candidates, totals.of(columns), self.promise, self.seed, doubts)
+                decision = Decision(candidates, by_cut, self.promise, self.seed, doubts)
                 cuts = {row["setting"]: row["cut"] for row in tried}
                 choice = _choose(decision, cuts, layers)
                 curve |= {cuts[each.candidate.label]: (each.retained, each.low) for each in decision.assessed}
                 if adapted and choice["note"].startswith(NO_CHANGE):
                     choice["note"] += " Or add a deeper cut to recovery.cuts: this row knows only the trained ones."
             choice["note"] += measured_against(quality)
-            described = {"adapted": adapted, "metric": quality.metric, "against": quality.against, "n": totals.samples}
+            described = {"adapted": adapted, "metric": quality.metric, "against": quality.against}
+            described["n"] = totals.samples if totals else 0
             advice = Advice(shared | described | choice | {"vtw_cut": vtw_cut}, curve, prices)
             advice.row.update(_outcome([advice], advice.row))
             yield advice
@@ -124,19 +117,17 @@ def _choose(decision: Decision, cuts: Mapping[str, int], layers: int) -> Row:
             f"The deepest cut tried, {cuts[deepest.candidate.label]}, keeps {deepest.retained:.1%} of base's quality"
         )
         if not decision.rules_out([deepest]):
-            return _unconfirmed(layers, f"{decision.too_few} {found} on them.")
+            return _unconfirmed(layers, f"{too_few(decision)} {found} on them.")
         bar = f"{100 * decision.promise.retain:g}%"
         return _unconfirmed(layers, f"{NO_CHANGE} {found} on {totals.samples:,} samples, short of {bar}.")
     estimated = cuts[estimate.candidate.label]
     if best:
-        note = f"Confirmed on {len(totals.base):,} images."
+        note = f"Confirmed on {totals.images:,} images."
         if estimate is not best:
-            note += f" Cut {estimated} may do as well; {decision.outlook(estimate)[1]}."
+            note += f" Cut {estimated} may do as well; {outlook(decision, estimate)[1]}."
         return {"cut": cuts[best.candidate.label], "confirmed": True, "n_needed": None, "note": note}
-    needed, outlook = decision.outlook(estimate)
-    note = (
-        f"{TOO_FEW} No cut is confirmed on {totals.samples:,} samples. Cut {estimated} is the best estimate; {outlook}."
-    )
+    needed, hope = outlook(decision, estimate)
+    note = f"{TOO_FEW} No cut is confirmed on {totals.samples:,} samples. Cut {estimated} is the best estimate; {hope}."
     return {"cut": estimated, "confirmed": False, "n_needed": needed, "note": note}
 
 

@@ -1,24 +1,30 @@
 """Every stage, in the order in which they are shown, and which of them a study runs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 from visual_depth.core.decide import promise_of, series_of
+from visual_depth.core.race import FIRST_STAKE, pilot_images
 from visual_depth.paper import cost, decoding, geometry, reasoning, recovery, substitution, truncation
-from visual_depth.stats.promise import fewest_images
+from visual_depth.stats.promise import fewest_images, most_confirmable
 from visual_depth.study import layout, methods
 from visual_depth.study.experiment import Experiment
-from visual_depth.study.stage import Stage, pairs_in
+from visual_depth.study.stage import Figure, Stage, pairs_in
 from visual_depth.study.study import Pair, Study
 
 PAPER_STAGES = tuple(each.STAGE for each in (geometry, substitution, truncation, recovery, decoding, cost, reasoning))
 STAGES = (*PAPER_STAGES, methods.STAGE)
-FIGURES = {stage.figure.name: stage.figure for stage in STAGES}
+FIGURES = {figure.name: figure for stage in STAGES for figure in stage.figures}
 SCORED = {stage.name: stage for stage in STAGES if issubclass(stage.job, Experiment)}
 
 
 def stages_of(study: Study) -> list[Stage]:
     return [stage for stage in STAGES if stage.pairs(study)]
+
+
+def figures_of(study: Study) -> list[Figure]:
+    return [figure for stage in stages_of(study) for figure in stage.figures if figure.is_wanted(study)]
 
 
 def left_out(study: Study) -> list[str]:
@@ -46,30 +52,37 @@ def notices(study: Study) -> Iterator[str]:
         yield "The methods stage is left out, since the config names no methods: add `methods: auto`."
     if names := left_out(study):
         yield f"Left out, since no model and dataset take part in them: {', '.join(names)}."
-    yield from too_few_samples(study)
+    yield from what_can_be_confirmed(study)
 
 
-def too_few_samples(study: Study) -> Iterator[str]:
-    """To confirm anything, whatever the replies turn out to be."""
-    section = study.config.recommendation
-    promise = promise_of(section)
+def what_can_be_confirmed(study: Study) -> Iterator[str]:
+    """At best, whatever the replies turn out to be. Where that is enough, only a search says so."""
+    promise = promise_of(study.config.recommendation)
     short: dict[tuple[str, int], dict[str, None]] = defaultdict(dict)
-    for what, pair, samples, chances in _verdicts(study):
-        if (fewest := fewest_images(promise.shared_among(chances))) and samples < fewest:
-            short[what, fewest][f"'{pair.dataset}' has {samples:,}"] = None
+    for what, pair, samples, pilot, share in _verdicts(study):
+        fewest, most = fewest_images(promise, share), most_confirmable(max(0, samples - pilot), promise, share)
+        at_most = f"'{pair.dataset}' has {samples:,}, which can confirm {math.floor(100 * most)}% at most"
+        if fewest and samples < pilot + fewest:
+            short[what, pilot + fewest][at_most] = None
+        elif fewest and pilot:
+            yield f"The search needs {pilot + fewest:,} images if no reply changes; {at_most}."
     for (what, fewest), datasets in short.items():
         yield (
-            f"Too few samples to confirm {what}: {', '.join(datasets)}. Showing that it keeps "
-            f"{100 * section.retain:g}% of base's quality takes {fewest:,} images even if no reply changes, and more "
+            f"Too few samples to confirm {what}: {'; '.join(datasets)}. Showing that it keeps "
+            f"{100 * promise.retain:g}% of base's quality takes {fewest:,} images even if no reply changes, and more "
             "if base often answers wrongly. Raise `limit`, or lower `recommendation.retain`."
         )
 
 
-def _verdicts(study: Study) -> Iterator[tuple[str, Pair, int, int]]:
-    """What may be confirmed, for which pair, on how many samples, and among how many the error rate is shared."""
+def _verdicts(study: Study) -> Iterator[tuple[str, Pair, int, int, float]]:
+    """What may be confirmed, for which pair, on how many samples, after how many of them, and with what stake."""
     for pair in methods.STAGE.pairs(study):
-        series = series_of([(each.entry, bool(each.adapter)) for each in study.methods(pair).settings])
-        yield "a setting", pair, study.datasets[pair.dataset].count("methods"), len(set(series))
+        samples = study.datasets[pair.dataset].count("methods")
+        if study.config.search:
+            yield "a setting", pair, samples, pilot_images(promise_of(study.config.recommendation)), FIRST_STAKE
+        else:
+            series = series_of([(each.entry, bool(each.adapter)) for each in study.methods(pair).settings])
+            yield "a setting", pair, samples, 0, 1 / len(set(series))
     for pair in pairs_in(study, truncation.STAGE, recovery.STAGE):
         stages = [stage.name for stage in (truncation.STAGE, recovery.STAGE) if stage.takes_part(study, pair)]
-        yield "a cut", pair, max(map(study.datasets[pair.dataset].count, stages)), 1
+        yield "a cut", pair, max(map(study.datasets[pair.dataset].count, stages)), 0, 1

@@ -1,15 +1,15 @@
 """The best setting and the recommended cut in plain words, and the checks that a reader of the figures needs."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
 
-from visual_depth.core.decide import leading, saving
 from visual_depth.core.doubts import LOW_LETTER_MASS
-from visual_depth.names import ANY_ENGINE
+from visual_depth.core.verdict import leading, saving
+from visual_depth.names import ANY_ENGINE, BASE, PROSE_METRICS
 from visual_depth.store.parquet import Footer, Row
 
 SAVINGS = {"flops_saved": "FLOPs", "latency_saved_low": "latency", "cache_saved": "key/value cache"}
@@ -34,15 +34,32 @@ class Answer:
         """What follows the headline."""
         lead = self.lead
         if not lead["recommended"]:
-            return [lead["note"].removeprefix(self.headline).strip()]
+            return [lead["note"].removeprefix(self.headline).strip(), *_from_and_to(lead)]
         others = [row for row in self.rows if row is not lead and row["confirmed"] and row["runs_in"] == ANY_ENGINE]
         in_any_engine = [f"In plain transformers, use {row['setting']}: it {_outcome(row)}." for row in others]
-        return [f"It {_outcome(lead)}.", lead["note"], *in_any_engine]
+        return [f"It {_outcome(lead)}.", *_from_and_to(lead), lead["note"], *in_any_engine]
+
+    @property
+    def others(self) -> list[str]:
+        """Why each other setting lost."""
+        return list(self.lead.get("others") or ())
 
 
 def answers(best_setting: pl.DataFrame) -> list[Answer]:
     by_pair = (rows.to_dicts() for rows in best_setting.partition_by("model", "dataset", maintain_order=True))
     return [Answer(leading(rows), rows) for rows in by_pair]
+
+
+def _from_and_to(row: Row) -> Iterator[str]:
+    if row.get("quality") is None:
+        return
+    spec = ".3f" if row["metric"] in PROSE_METRICS else ".0%"
+    name = row["metric"].replace("_", " ") + " with base" * (row["against"] == BASE)
+    changes = [f"{name} {row['base_quality']:{spec}} to {row['quality']:{spec}}"]
+    if row["latency_ms"]:
+        unit, scale = ("s", 1000) if row["base_latency_ms"] >= 1000 else ("ms", 1)
+        changes.append(f"{row['base_latency_ms'] / scale:.1f} {unit} to {row['latency_ms'] / scale:.1f} {unit} a reply")
+    yield f"From base to {row['setting']}: {', '.join(changes)}."
 
 
 def _outcome(row: Row) -> str:

@@ -22,7 +22,7 @@ from visual_depth.data.prompts import Wording
 from visual_depth.files import atomic
 from visual_depth.names import COMMAND_VARIABLE
 from visual_depth.paper import truncation
-from visual_depth.paper.stages import FIGURES, SCORED, left_out, model_cards, stages_of
+from visual_depth.paper.stages import FIGURES, SCORED, figures_of, left_out, model_cards, stages_of
 from visual_depth.report import advice, claims, gallery
 from visual_depth.report.table_formats import as_csv
 from visual_depth.store.parquet import verified
@@ -61,13 +61,12 @@ def _without_home(value: Any) -> Any:
 
 class Report(Job):
     rule = "report"
-    version = 2
+    version = 3
 
     stages: list[str]
     left_out: list[str]
     retain: float
     confidence: float
-    looks: int = 1
     minimise: str = "latency"
     invocation: Invocation | None = Field(default=None, exclude=True)
 
@@ -81,10 +80,10 @@ class Report(Job):
             **methods.STAGE.table_inputs(study, "best_setting"),
             **truncation.STAGE.table_inputs(study, "truncation"),
             "scores": [path for stage in SCORED.values() for path in stage.scores(study)],
-            "figures": [layout.figure(stage.figure.name)["receipt"] for stage in stages],
+            "figures": [layout.figure(figure.name)["receipt"] for figure in figures_of(study)],
             "samples": [layout.path(layout.SAMPLES, dataset=dataset, split="evaluation") for dataset in datasets],
         }
-        return study.config.recommendation.model_dump(include={"retain", "confidence", "looks", "minimise"}) | {
+        return study.config.recommendation.model_dump(include={"retain", "confidence", "minimise"}) | {
             "stages": [stage.name for stage in stages],
             "left_out": left_out(study),
             "invocation": Invocation.of_this_process(study.config),

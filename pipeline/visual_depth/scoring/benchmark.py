@@ -19,7 +19,8 @@ VARIANT = (*ANY_VARIANT, "repeat")
 class BenchmarkScores:
     """A group's score stands on its first sample, so that a mean over rows is the benchmark's mean over groups."""
 
-    def __init__(self, name: str, samples: Path, shards: Iterable[Path]) -> None:
+    def __init__(self, name: str, samples: Path, replies: Iterable[Row]) -> None:
+        """`replies` must hold whole groups. They are read only if the benchmark has groups."""
         rows = pq.read_table(samples, columns=["sample", "image", "group", "doc"]).to_pylist()
         self._samples = {row["sample"]: row for row in rows}
         self._first = {row["group"]: row for row in reversed(rows) if row["group"]}
@@ -27,10 +28,8 @@ class BenchmarkScores:
         self._task = definition(name)
         self._score = cache(self._official_score)
         self._members: dict[tuple, list[float]] = defaultdict(list)
-        for shard in shards if self._first else ():  # A group may lie across two shards.
-            stored = [column for column in VARIANT if column in pq.read_schema(shard).names]
-            for row in pq.read_table(shard, columns=["sample", "text", *stored]).to_pylist():
-                self._members[self._key(row)].append(self._score(row["sample"], row["text"]))
+        for row in replies if self._first else ():
+            self._members[self._key(row)].append(self._score(row["sample"], row["text"]))
 
     def answer(self, reply: str) -> str | None:
         """What the benchmark's code is given. None if the reply ends while thinking."""

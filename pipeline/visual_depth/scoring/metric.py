@@ -16,17 +16,21 @@ MetricSetting = str | Mapping[Any, str] | None
 Metric = str | Callable[[str, list[str]], float]
 KEY = "recommendation.metric"
 TASK_METRICS = {
-    "caption": PROSE_METRICS,
-    "open": PROSE_METRICS,
-    "short": SHORT_METRICS,
+    "caption": (*PROSE_METRICS, "json_fields"),
+    "open": (*PROSE_METRICS, "json_fields"),
+    "short": (*SHORT_METRICS, "json_fields"),
     "benchmark": ("benchmark_score",),
     "choice": CHOICE_METRICS,
 }
 
 
+def named_metric(metric_setting: MetricSetting, task: str) -> str | None:
+    return metric_setting.get(task) if isinstance(metric_setting, Mapping) else metric_setting
+
+
 def metric_for(metric_setting: MetricSetting, task: str, has_truth: bool = False, format: str | None = None) -> str:
     """A short answer's default follows from the data alone: ChartQA has an official metric, and other truths none."""
-    if named := metric_setting.get(task) if isinstance(metric_setting, Mapping) else metric_setting:
+    if named := named_metric(metric_setting, task):
         return named
     if task == "short" and has_truth:
         return "relaxed_accuracy" if format == "chartqa" else "answer_match"

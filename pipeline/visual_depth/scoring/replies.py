@@ -7,6 +7,7 @@ from visual_depth.data.options import YES_AND_NO
 from visual_depth.scoring.answers import final_answer, is_degenerate, normalised, parse_option, relaxed_match
 from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.scoring.cider import Cider
+from visual_depth.scoring.fields import fields_of, json_fields
 from visual_depth.scoring.short_answers import (
     VQA_FEWEST_ANSWERS,
     anls,
@@ -44,6 +45,8 @@ def scored(rows: list[Row], embedder: str, context: Context = Context()) -> list
     prose = []
     for row in rows:
         row["base_text"] = bases[reply_to(row)]
+        if row["form"] in ("short", "open", "caption"):
+            row |= _field_scores(row)
         if row["form"] == "short":
             row |= _short_scores(row)
         elif row["form"] == "benchmark":
@@ -68,6 +71,15 @@ def scored(rows: list[Row], embedder: str, context: Context = Context()) -> list
         if not context.benchmark:  # Its own code has scored an empty reply.
             row |= {metric: 0.0 for metric, score in row.items() if metric.endswith("_truth") and score}
     return rows
+
+
+def _field_scores(row: Row) -> Row:
+    """Against those references that are JSON."""
+    scores = {}
+    for against, texts in (("", [row["base_text"]]), ("_truth", row["truth"] or [])):
+        if references := list(filter(None, map(fields_of, texts))):
+            scores[f"json_fields{against}"] = max(json_fields(row["text"], each) for each in references)
+    return scores
 
 
 def _short_scores(row: Row) -> Row:

@@ -6,7 +6,7 @@ import polars as pl
 
 from visual_depth.names import BASE, MAIN_METRIC, OUTPUT_METRICS
 from visual_depth.stats.bounds import TAIL
-from visual_depth.stats.summaries import GAIN_LIMITS, PAIR, SCORE_COLUMNS, summarise_scores
+from visual_depth.stats.summaries import GAIN_LIMITS, PAIR, SCORE_COLUMNS, summarise_scores, weighted_mean
 from visual_depth.store.schemas import SETTING_COSTS
 
 VARIANT = ["method", "setting", "adapted"]
@@ -25,7 +25,7 @@ SPENT = {
 ROUNDING = 0.005
 
 
-def priced(summary: pl.DataFrame, costs: pl.DataFrame) -> pl.DataFrame:
+def priced(summary: pl.DataFrame, costs: pl.DataFrame, scores: pl.LazyFrame) -> pl.DataFrame:
     """The settings' rows of a summary that also has base's, with their costs and the share of base that they keep."""
     base = summary.filter(control=BASE).select(*MEASURE, base="mean")
     rows = (
@@ -35,12 +35,29 @@ def priced(summary: pl.DataFrame, costs: pl.DataFrame) -> pl.DataFrame:
             costs.select(*PAIR, "setting", *SETTING_COSTS), on=[*PAIR, "setting"], validate="m:1", maintain_order="left"
         )
         .join(base, on=MEASURE, how="left", maintain_order="left")
+        .join(_base_beside(scores), on=[*MEASURE, "setting"], how="left", maintain_order="left")
+        .with_columns(base=pl.coalesce("beside", "base"))
     )
     is_score = ~pl.col("metric").is_in(OUTPUT_METRICS)
     return rows.with_columns(
         retained=pl.when(is_score & (pl.col("base") > 0)).then(pl.col("mean") / pl.col("base")),
         on_frontier=pl.when(is_score).then(on_frontier("gflops").over(MEASURE)),
     ).filter(pl.col("control").is_null())
+
+
+def _base_beside(scores: pl.LazyFrame) -> pl.DataFrame:
+    """Base's mean on the samples that each setting has answered, which in a search are not all."""
+    answered = scores.filter(pl.col("control").is_null()).select(*PAIR, "sample", "setting")
+    means = (
+        answered.join(scores.filter(control=BASE).drop("setting"), on=[*PAIR, "sample"])
+        .group_by(*PAIR, "setting")
+        .agg(weighted_mean(pl.col(column)).alias(column) for column in SCORE_COLUMNS)
+        .collect()
+    )
+    return pl.concat(
+        means.select(*PAIR, "setting", metric=pl.lit(metric), against=pl.lit(against), beside=column)
+        for column, (metric, against) in SCORE_COLUMNS.items()
+    )
 
 
 def deciding_metric(rows: pl.DataFrame, best_setting: pl.DataFrame) -> str:
@@ -92,7 +109,9 @@ def at_equal_cost(scores: pl.LazyFrame, costs: pl.DataFrame, seed: int) -> Itera
 
 
 def _mixed(column: str) -> pl.Expr:
-    return pl.when(pl.col(column).null_count() == 0).then((pl.col(column) * pl.col("share")).sum())
+    """Null unless every part has a score."""
+    is_whole = pl.col("share").filter(pl.col(column).is_not_null()).sum() > 1 - SAME_COST
+    return pl.when(is_whole).then((pl.col(column) * pl.col("share")).sum())
 
 
 def _mixes(costs: pl.DataFrame, rival: str) -> pl.DataFrame:

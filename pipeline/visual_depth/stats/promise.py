@@ -1,140 +1,177 @@
-"""The test behind a confirmation, and how many samples it needs."""
+"""The test behind a confirmation, which holds however often it is looked at, and how many images it needs.
+
+It tests by betting (Waudby-Smith and Ramdas, arXiv 2010.09686). Each image pays what the setting scored beyond `retain`
+of base's score. If the setting breaks the promise, no way of betting gains on average, so by Ville's inequality a
+wealth of 1 ever grows to 1 / error with a chance of at most `error`. A setting whose wealth does is confirmed.
+"""
 
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import NormalDist
-from typing import Self
+from functools import cache, cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from scipy.special import logsumexp
 
-from visual_depth.stats.bounds import Floats, lower_bound
+from visual_depth.stats.bounds import Floats
+
+# The shares of the wealth that the worst image would take, and how a stake is divided among them. A bold bet suits a
+# setting that changes few replies, and a timid one a setting that reshuffles them.
+BETS = np.array([0.999, 0.9, 0.7, 0.45, 0.2, 0.08])
+MIX = np.array([0.45, 0.2, 0.12, 0.1, 0.08, 0.05])
 
 
 @dataclass(frozen=True)
 class Promise:
-    """That a confirmed cut keeps `retain` of base's quality."""
+    """That a confirmed setting keeps `retain` of base's quality."""
 
     retain: float
     confidence: float
-    chances: int = 1
-    """How many chances the promise has of being broken: looks at a growing study, times methods."""
 
     @property
-    def error(self) -> float:
-        """Of each chance."""
-        return (1 - self.confidence) / self.chances
+    def goal(self) -> float:
+        """The logarithm of the wealth that confirms."""
+        return -math.log(1 - self.confidence)
 
-    def shared_among(self, count: int) -> Self:
-        return replace(self, chances=self.chances * count)
+
+class Stake(NamedTuple):
+    """A share of the error rate. One that was placed after seeing `start` images is bet only on the later ones."""
+
+    share: float
+    start: int = 0
 
 
 @dataclass(frozen=True)
 class Totals:
-    """Scores from 0 to 1, weighted, and summed over each image's samples."""
+    """One setting's scores and base's, from 0 to 1, weighted, and summed over each image's samples."""
 
-    kept: Floats  # [images, cuts], shallowest cut first; for any method, its cheapest setting first
-    base: Floats  # [images]
-    heaviest: float  # the most that one image could add to `base`
+    kept: Floats
+    base: Floats
+    heaviest: float
+    """The most that one image could add to either."""
     samples: int
+    weight: float
+    """Of all the samples."""
 
-    def of(self, columns: Sequence[int]) -> Self:
-        return replace(self, kept=self.kept[:, columns])
+    @property
+    def images(self) -> int:
+        return len(self.base)
 
+    @property
+    def retained(self) -> float:
+        return float(self.kept.sum() / self.base.sum()) if self.base.any() else math.nan
 
-@dataclass(frozen=True)
-class Retention:
-    """Arrays have an entry per cut. An index one past their end stands for no cut."""
+    def returns(self, retain: float) -> Floats:
+        """What each image pays for a bet of 1. None takes more than that."""
+        return (self.kept / retain - self.base) / self.heaviest
 
-    retained: Floats
-    low: Floats
-    confirmed_from: int
-    estimated_from: int
-
-
-def shares_kept(totals: Totals, promise: Promise, seed: int) -> tuple[Floats, Floats]:
-    """Each column's share of base's quality, and a lower bound on it."""
-    retained = totals.kept.sum(0) / totals.base.sum()
-    # On the worst image base scores in full and the cut scores nothing.
-    bound = lower_bound(totals.kept, totals.base[:, None], totals.heaviest, 0, promise.error, seed)
-    return retained, np.minimum(bound, retained)
+    def swapped(self) -> Self:
+        return replace(self, kept=self.base, base=self.kept)
 
 
-def most_kept(totals: Totals, promise: Promise, seed: int) -> Floats:
-    """An upper bound on each column's share. On the best image the setting scores in full and base nothing."""
-    with np.errstate(divide="ignore"):
-        return 1 / lower_bound(totals.base[:, None], totals.kept, totals.heaviest, 0, promise.error, seed)
+def _wealths(totals: Totals, stakes: Sequence[Stake], retain: float) -> Floats:
+    """The logarithm of each bet's."""
+    growth = np.log1p(np.outer(totals.returns(retain), BETS))
+    grown = [math.log(stake.share) + growth[stake.start :].sum(0) for stake in stakes]
+    return np.logaddexp.reduce([np.full(len(BETS), -np.inf), *grown]) + np.log(MIX)
 
 
-def walk(retained: Floats, low: Floats, retain: float) -> Retention:
-    """From the deepest cut to the first failure.
-
-    A false promise needs the deepest bad cut to pass. That is one test, so many cuts need no correction.
-    """
-    return Retention(retained, low, _holds_from(low >= retain), _holds_from(retained >= retain - 1e-9))
+def is_confirmed(totals: Totals, stakes: Sequence[Stake], promise: Promise) -> bool:
+    return bool(np.logaddexp.reduce(_wealths(totals, stakes, promise.retain)) >= promise.goal)
 
 
-def _holds_from(holds: NDArray[np.bool_]) -> int:
-    return int(np.flatnonzero(~holds).max(initial=-1)) + 1
+def least_kept(totals: Totals, stakes: Sequence[Stake], promise: Promise) -> float:
+    """The largest `retain` that would be confirmed: a lower bound on the share that the setting keeps."""
+    low, high = 0.0, 0.0 if math.isnan(totals.retained) else totals.retained
+    if is_confirmed(totals, stakes, promise):
+        low, high = promise.retain, max(high, promise.retain)
+    else:
+        high = min(high, promise.retain)
+    while high - low > 1e-4 * max(high, 1):
+        middle = (low + high) / 2
+        low, high = (middle, high) if is_confirmed(totals, stakes, replace(promise, retain=middle)) else (low, middle)
+    return low
 
 
-FEWEST_IMAGES = 50
-# The chance of confirming that is aimed for: over four in five, as some cuts only looked good enough.
-POWER = 0.85
-STUDIES = 500
-ROUND_SIZES = [step * 10**power for power in range(3) for step in (12, 15, 20, 25, 30, 40, 50, 60, 80, 100)]
+def most_kept(totals: Totals, share: float, promise: Promise) -> float:
+    """An upper bound, from the same test with base and the setting in each other's place."""
+    swapped = totals.swapped()
+    if not totals.kept.any():  # Base's share of nothing has no estimate to search under.
+        swapped = replace(swapped, base=totals.base * 1e-6)
+    least = least_kept(swapped, [Stake(share)], promise)
+    return 1 / least if least else math.inf
 
 
-def fewest_images(promise: Promise) -> int | None:
-    """That confirm a cut which always matches base."""
-    return math.ceil(math.log(promise.error) / math.log(promise.retain)) if promise.retain < 1 else None
-
-
-def samples_needed(totals: Totals, first: int, promise: Promise, seed: int) -> int | None:
-    """About how many samples would confirm the cuts from index `first` on; None if 10,000 are not likely to.
-
-    Each simulated study draws its images from a population of its own, resampled from these and the worst image.
-    So the answer allows for these images having been lucky.
-    """
-    images = len(totals.base)
-    if images < FEWEST_IMAGES:
+@cache
+def fewest_images(promise: Promise, share: float = 1) -> int | None:
+    """That confirm a setting which matches base every time, where base scores in full."""
+    if promise.retain == 1:
         return None
-    each = totals.kept[:, first:] - promise.retain * totals.base[:, None]
-    # Match scores take few values, and images that are alike can be drawn as one.
-    surplus, alike = np.unique(each, axis=0, return_counts=True)
-    surplus = np.vstack([surplus, np.full(surplus.shape[1], -promise.retain * totals.heaviest)])
-    rng = np.random.default_rng(seed)
-    populations = rng.dirichlet([*alike, 1], STUDIES)
-
-    def suffices(samples: int) -> bool:
-        counts = rng.multinomial(round(samples * images / totals.samples), populations)
-        counts[:, -1] += 1  # That study's own worst image.
-        return bool((_bound_on_surplus(counts.astype(float), surplus, promise.error) >= 0).all(1).mean() >= POWER)
-
-    sizes = [size for size in ROUND_SIZES if size >= 1.2 * totals.samples]
-    found = bisect_left(sizes, True, key=suffices)
-    return sizes[found] if found < len(sizes) else None
+    growth = np.log1p(BETS * (1 / promise.retain - 1))
+    return bisect_left(range(10**9), promise.goal, key=lambda images: logsumexp(images * growth, b=share * MIX))
 
 
-def outlook_for(needed: int | None, images: int, promise: Promise) -> str:
-    """What `samples_needed` found, as a clause."""
-    if needed:
-        return f"about {needed:,} samples would confirm it"
-    if (fewest := fewest_images(promise)) and images < fewest:
-        return f"even with no reply changed, it needs {fewest:,} images or more"
-    if images < FEWEST_IMAGES:
-        return f"it takes {FEWEST_IMAGES} images to tell how many would confirm it"
-    return "it is too near the bar to tell how many samples would confirm it"
+def most_confirmable(images: int, promise: Promise, share: float = 1) -> float:
+    """The `retain` that so many images could confirm at best."""
+    return least_kept(Totals(np.ones(images), np.ones(images), 1, images, images), [Stake(share)], promise)
 
 
-def _bound_on_surplus(counts: Floats, surplus: Floats, error: float) -> Floats:
-    """[studies, cuts], and not negative where `shares_kept` would pass the cut.
+FUTURES = 400
+# Imagined images, for what a few real ones may have missed: base's score is lost or stays, or an error is mended.
+LOST, UNCHANGED, MENDED = 0.3, 2.0, 0.3
+BINS_PER_UNIT = 20
 
-    Its bootstrap gives each image an exponential weight. Cornish and Fisher's expansion finds the quantile of such
-    a sum from three cumulants, at a cost that does not grow with the study.
+
+class Forecast:
+    """How a setting may fare on more images. It only guides and advises: no promise rests on it.
+
+    Each future gives random weights to the images so far, and draws its own from them. So it allows for their luck.
     """
-    mean, variance, third = (counts @ surplus**power for power in (1, 2, 3))
-    z = NormalDist().inv_cdf(error)
-    return mean + z * np.sqrt(variance) + (z**2 - 1) * third / (3 * variance)
+
+    def __init__(self, totals: Totals, promise: Promise, seed: int) -> None:
+        self._totals, self._promise, self._seed = totals, promise, seed
+        returns, scored = totals.returns(promise.retain), totals.base[totals.base > 0]
+        _, bins, counts = np.unique(np.round(returns * BINS_PER_UNIT), return_inverse=True, return_counts=True)
+        usual = scored.mean() / totals.heaviest if len(scored) else 1.0
+        imagined = {-usual: LOST, usual * (1 / promise.retain - 1): UNCHANGED}
+        if totals.base.sum() < totals.weight * (1 - 1e-9):
+            imagined[usual / promise.retain] = MENDED
+        self._returns = np.concatenate([np.bincount(bins, returns, len(counts)) / counts, list(imagined)])
+        self._futures = np.random.default_rng(seed).dirichlet([*counts, *imagined.values()], FUTURES)
+
+    @cached_property
+    def is_good(self) -> float:
+        """The chance that it keeps enough."""
+        return float((self._futures @ self._returns > 0).mean())
+
+    def chance(self, stakes: Sequence[Stake], more: int) -> float:
+        """That `more` images confirm it."""
+        counts = np.random.default_rng(self._seed).multinomial(more, self._futures)
+        now = _wealths(self._totals, stakes, self._promise.retain)
+        grown = now + counts @ np.log1p(np.outer(self._returns, BETS))
+        return float((np.logaddexp.reduce(grown, 1) >= self._promise.goal).mean())
+
+    def images_needed(self, stakes: Sequence[Stake], chance: float, most: int) -> int | None:
+        """How many more give that chance of confirming it. None if `most` do not."""
+        if self.chance(stakes, most) < chance:
+            return None
+        return bisect_left(range(most), True, key=lambda more: self.chance(stakes, more) >= chance)
+
+
+FEWEST_TO_FORECAST, MOST_SAMPLES = 50, 10_000
+PROBABLY = 0.75
+
+
+def samples_needed(totals: Totals, stakes: Sequence[Stake], promise: Promise, seed: int) -> int | None:
+    """About how many in all would probably confirm it, rounded up. None if that cannot be told."""
+    if totals.images < FEWEST_TO_FORECAST:
+        return None
+    per_image = totals.samples / totals.images
+    more = Forecast(totals, promise, seed).images_needed(stakes, PROBABLY, round(MOST_SAMPLES / per_image))
+    if more is None:
+        return None
+    samples = totals.samples + more * per_image
+    step = 10 ** max(1, math.floor(math.log10(samples)) - 1)
+    return step * math.ceil(samples / step)

@@ -80,18 +80,26 @@ class ReplyStore:
             provenance
         )
 
+    def files_read_for(self, keys: Collection[str]) -> dict[str, str]:
+        """What a user's method had read when it gave these replies, each with its hash."""
+        read = {reply.reads for reply in self.read(keys).values() if reply.reads}
+        return {name: digest for each in read for name, digest in json.loads(each).items()}
+
     def _matches(self, keys: Collection[str], columns: set[str]) -> Iterator[tuple[Identity, pa.Table]]:
         """A damaged file counts as absent, so its replies are computed again."""
-        among, seen = pc.field("key").isin(pa.array(list(keys), pa.string())), set[Path]()
+        wanted, seen = frozenset(keys), set[Path]()
         # A merge writes its file before it deletes the pieces, so listing again finds whatever vanished meanwhile.
         while paths := sorted(set(self.folder.glob("[!.]*.parquet")) - seen):
             seen.update(paths)
             for path in paths:
                 with suppress(InputError, OSError):
-                    footer = _verified(path, stamp(path))
+                    if not (found := wanted & _keys_in(path, as_it_is := stamp(path))):
+                        continue
+                    footer = _verified(path, as_it_is)
                     if self.holds(footer.provenance) and (identity := self._if_same_arithmetic(footer.provenance)):
                         stored = [name for name in footer.schema.names if name in columns]
-                        rows = _still_true(pq.read_table(path, columns=stored, filters=among, use_threads=False))
+                        rows = pq.ParquetFile(path).read(stored, use_threads=False)
+                        rows = _still_true(rows.filter(pc.is_in(rows["key"], pa.array(list(found)))))
                         yield from [(identity, rows)] if len(rows) else ()
 
     def _if_same_arithmetic(self, provenance: Mapping[str, Any]) -> Identity | None:
@@ -99,6 +107,14 @@ class ReplyStore:
         (identity,), asked_for = provenance["models"].values(), provenance["settings"]["loading"]
         parts = zip(Arithmetic.of(self.identity), Arithmetic.of(asked_for), Arithmetic.of(identity), strict=True)
         return identity if all(wanted in served for wanted, *served in parts) else None
+
+
+@lru_cache(maxsize=10_000)
+def _keys_in(path: Path, _stamp: str) -> frozenset[str]:
+    """So that a lookup opens only the files that can serve it."""
+    with suppress(pa.ArrowException, ValueError, KeyError), pq.ParquetFile(path) as file:
+        return frozenset(file.read(["key"], use_threads=False)["key"].to_pylist())
+    return frozenset()
 
 
 @lru_cache(maxsize=10_000)

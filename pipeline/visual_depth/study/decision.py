@@ -8,12 +8,14 @@ import pyarrow.parquet as pq
 
 from visual_depth.config import sections
 from visual_depth.core.ask import Setting
-from visual_depth.core.decide import UNTIMED, promise_of
+from visual_depth.core.decide import promise_of
 from visual_depth.core.doubts import doubts
+from visual_depth.core.latency import USUAL_ROUNDS
 from visual_depth.core.price import price
-from visual_depth.core.score import Quality, quality_of
+from visual_depth.core.score import Quality, default_metric, quality_of
+from visual_depth.core.verdict import UNTIMED
 from visual_depth.files import fingerprint
-from visual_depth.scoring.metric import metric_files, metric_for
+from visual_depth.scoring.metric import metric_files, named_metric
 from visual_depth.stats.promise import Promise
 from visual_depth.store.parquet import Row
 from visual_depth.study.job import Job
@@ -35,6 +37,7 @@ class Price(Reusable, sections.Cost):
         """Base's row and the settings', and what their footer must say."""
         draw = self.draw
         vlm = self.load(draw[0])
+        vlm.on_progress = self.counter(USUAL_ROUNDS, "timings")
         rows = price(vlm, draw, self.asking, self._replies(), settings, self.timed_samples, untimed_cuts)
         provenance = self.made_by(vlm.identity)
         if rows[0]["latency_ms"] is None:
@@ -79,8 +82,8 @@ class Decide(Job, sections.Recommendation):
     def judged(self, scores: pl.LazyFrame, model: str, dataset: str, task: str) -> tuple[Quality, list[str]]:
         """The quality of one model's scores on a dataset, and the doubts about it."""
         scores, origin = scores.filter(model=model, dataset=dataset), self.provenance()["datasets"].get(dataset, {})
-        has_truth = scores.select(pl.col("answer_match_truth").count()).collect().item()
-        quality = quality_of(scores, metric_for(self.metric, task, has_truth, origin.get("format")), dataset)
+        metric = named_metric(self.metric, task) or default_metric(scores, task, origin.get("format"))
+        quality = quality_of(scores, metric, dataset)
         own = (footer for path, footer in self.footers.items() if (path.parent.name, path.stem) == (model, dataset))
         warned = [each for footer in own for each in footer.provenance.get("warnings", ())]
         return quality, doubts(quality, self.retain, list(dict.fromkeys(warned)))

@@ -3,9 +3,8 @@
 They are separate jobs, so a new metric runs no model.
 """
 
-import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -148,11 +147,12 @@ class Experiment(Shard):
         store = ReplyStore(self.reply_folder, identity, provenance, self.why_void)
         new = len(keys - store.held(keys)[1]) if backend else 0
         self.say(f"{len(keys) - new:,} replies stored, {new:,} new")
-        answered = ask(backend, self.asked(draw, outline), store, self.counter(new, "replies"))
+        if backend:
+            backend.on_progress = self.counter(new, "replies")
+        answered = ask(backend, self.asked(draw, outline), store)
         if self.runs_own_code:  # The footer comes first, and must name every file that its replies depend on.
             answered = iter(list(answered))
-            read = {reply.reads for reply in store.read(keys).values() if reply.reads}
-            provenance["reads"] = {name: digest for each in read for name, digest in json.loads(each).items()}
+            provenance["reads"] = store.files_read_for(keys)
         rows = ([self.columns | row for row in of_sample] for of_sample in answered)
         parquet.write(self.output(), "generations", rows, provenance)
 
@@ -173,7 +173,7 @@ def stored_adapter(loss_curve: Path) -> tuple[str, Adapter]:
 
 class Score(Job, sections.Scoring):
     rule = "score"
-    version = 3
+    version = 4
     fingerprinted = "the embedder"
     cores = "a share"
     minutes = 240
@@ -201,15 +201,17 @@ class Score(Job, sections.Scoring):
             self.say(news)
         templated = any(self.footers[shard].provenance["settings"].get("template") for shard in shards)
         batches = (rows for shard in self.counted(shards, "shards") for rows in _batches(shard))
-        scores = score(batches, bases, self.embedder, self._benchmark(shards), templated)
+        every_reply = (row for shard in shards for rows in _batches(shard) for row in rows)
+        scores = score(batches, bases, self.embedder, benchmark_scores(self, every_reply), templated)
         self.write(self.output(), "scores", scores, warnings=warnings, lengths=lengths)
 
-    def _benchmark(self, shards: list[Path]) -> BenchmarkScores | None:
-        """Only a benchmark's job is given the samples."""
-        for path in self.paths("samples"):
-            entry = Dataset(**self.footers[path].provenance["settings"]["entry"])
-            return BenchmarkScores(entry.benchmark_name, path, shards)
-        return None
+
+def benchmark_scores(job: Job, replies: Iterable[Row]) -> BenchmarkScores | None:
+    """If the job has a benchmark's samples among its inputs."""
+    for path in job.paths("samples"):
+        if (entry := Dataset(**job.footers[path].provenance["settings"]["entry"])).format == "lmms-eval":
+            return BenchmarkScores(entry.benchmark_name, path, replies)
+    return None
 
 
 def _batches(shard: Path) -> Iterator[list[Row]]:

@@ -28,8 +28,7 @@ Cores = Literal["one", "a share", "all"]
 Paths = Mapping[str, Sequence[str]]
 RECORDED_PACKAGES = ["visual-depth", "torch", "transformers", "peft", "sentence-transformers"]
 RECORDED_PACKAGES += ["torchvision", "tokenizers", "pillow", "numpy", "pyarrow", "polars"]
-SECONDS_BETWEEN_COUNTS = 5
-COUNT = "done {n}/{total} {unit}, {elapsed} gone, {remaining} left"
+COUNT = "done {n:.1f}/{total} {unit}, {elapsed} gone, {remaining} left"
 
 
 class Job(BaseModel):
@@ -159,19 +158,20 @@ class Job(BaseModel):
     def say(self, news: str, level: int = logging.INFO) -> None:
         logging.getLogger(__name__).log(level, "  %s: %s", self.output().relative_to(self.root).with_suffix(""), news)
 
-    def counter(self, total: int, unit: str) -> Callable[[int], None]:
-        """Takes the amounts of work done. Their sum goes to the job's log alone, where the run's one bar reads it."""
-        start = shown = time.monotonic()
-        done = 0
+    def counter(self, total: int, unit: str) -> Callable[[float], None]:
+        """Takes the amounts of work done."""
+        start, done = time.monotonic(), 0.0
 
-        def advance(count: int) -> None:
-            nonlocal done, shown
-            done, now = done + count, time.monotonic()
-            if now - shown >= SECONDS_BETWEEN_COUNTS:
-                shown = now
-                self.say(tqdm.format_meter(done, total, now - start, unit=unit, bar_format=COUNT), logging.DEBUG)
+        def advance(amount: float) -> None:
+            nonlocal done
+            done += amount
+            self.tell_progress(min(done, total), total, unit, time.monotonic() - start)
 
         return advance
+
+    def tell_progress(self, done: float, total: int, unit: str, seconds: float) -> None:
+        """To the job's log alone, where the run's one bar reads it."""
+        self.say(tqdm.format_meter(done, total, seconds, unit=unit, bar_format=COUNT), logging.DEBUG)
 
     def counted(self, items: Sequence[Item], unit: str) -> Iterator[Item]:
         advance = self.counter(len(items), unit)

@@ -20,6 +20,9 @@ ADAPTER = {
 SCORES = {"scores": "scores/{stage}/{model}/{dataset}.parquet"}
 CUT_COSTS = {"costs": "costs/{model}/{dataset}.parquet"}
 METHOD_COSTS = {"costs": "costs/methods/{model}/{dataset}.parquet"}
+SEARCH = {"shard": "generations/search/{model}/{dataset}/0.parquet"} | {
+    name: f"searches/{{model}}/{{dataset}}/{name}.parquet" for name in ("rounds", "costs", "answers")
+}
 REPORT = {"page": "report.html", "receipt": "cache/receipts/report.parquet"}
 
 

@@ -1,8 +1,7 @@
 """The stage `methods`: every setting of every method beside base and its controls, their costs, and the best one."""
 
-import json
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -10,25 +9,25 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from visual_depth.core.ask import Asked, Case, settings_and_controls
-from visual_depth.core.decide import decide
+from visual_depth.core.verdict import decide_on_grid
 from visual_depth.errors import InputError
+from visual_depth.figures import race
 from visual_depth.figures.curves import say_no_values
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, GREY, INK, METRIC_LABELS, ORANGE, PURPLE, RED, SKY, Look
 from visual_depth.figures.sheet import Row, Sheet, block, groups, of_pair
-from visual_depth.methods.registry import as_entry, use_of
 from visual_depth.names import BASE
 from visual_depth.stats import comparisons
 from visual_depth.stats.comparisons import CURVE, deciding_metric, on_frontier
 from visual_depth.stats.summaries import PAIR
 from visual_depth.study import layout
 from visual_depth.study.decision import Decide, Price
-from visual_depth.study.experiment import Experiment
 from visual_depth.study.job import Rule
+from visual_depth.study.layout import Outputs
+from visual_depth.study.search import OnSettings, Search
 from visual_depth.study.settings import StoredSetting, layer_order
-from visual_depth.study.stage import Batches, Figure, Stage, Tables
+from visual_depth.study.stage import Batches, Figure, Gather, Stage, Tables, all_rows
 from visual_depth.study.study import Pair, Study
-from visual_depth.study.training import Calibration, adapter_files
+from visual_depth.study.training import Calibration
 
 CAPTION = (
     "Quality against cost for every setting of every method, with 95% intervals: up and to the left is better. A ring "
@@ -61,28 +60,14 @@ COSTS = {
 HEIGHT = 2.1
 
 
-class Methods(Experiment):
-    rule = stage = "methods"
+class Methods(OnSettings):
+    rule = "methods"
     minutes = 120
 
-    methods: list[StoredSetting]
-
-    @property
-    def runs_own_code(self) -> bool:
-        return any(each.runs_own_code for each in self.methods)
-
     @classmethod
-    def settings_for(cls, study: Study, pair: Pair) -> dict[str, Any]:
-        return {"methods": study.methods(pair).settings}
-
-    @classmethod
-    def inputs_for(cls, study: Study, pair: Pair) -> dict[str, list[str]]:
-        settings = study.methods(pair).settings
-        adapters = adapter_files(pair, (each.adapter for each in settings if each.adapter))
-        return adapters | Calibration.needed_by(study, pair, settings)
-
-    def requests(self, case: Case) -> Iterator[Asked]:
-        return settings_and_controls(case, (each.rebuilt(case.model.layer_order) for each in self.methods))
+    def files(cls, study: Study, pair: Pair, outputs: Outputs | None = None) -> list[str]:
+        """With a search, its replies take the grid's place."""
+        return Search.files(study, pair) if study.config.search else super().files(study, pair, outputs)
 
 
 class MethodCosts(Price):
@@ -111,12 +96,19 @@ class MethodCosts(Price):
         settings = [each.rebuilt(order) for each in self.methods]
         rows, provenance = self.priced(settings)
         for row, setting, stored in zip(rows[1:], settings, self.methods, strict=True):
-            row["entry"], row["sources"] = json.dumps(as_entry(setting.method, use_of)), json.dumps(stored.sources)
-            row["adapter"] = stored.adapter and f"adapters/{self.model}/{self.dataset}/{stored.adapter}"
+            row |= stored.cost_columns(setting, self.model, self.dataset)
         self.write(self.output(), "method_costs", [rows], **provenance)
 
 
+def _searched(name: str, study: Study) -> list[str]:
+    if not study.config.search:
+        raise InputError("the config has no search; add `search: {}`")
+    return [layout.SEARCH[name].format(**pair._asdict()) for pair in STAGE.pairs(study)]
+
+
 def _costs(study: Study) -> list[str]:
+    if study.config.search:
+        return _searched("costs", study)
     return [layout.path(layout.METHOD_COSTS, **pair._asdict()) for pair in STAGE.pairs(study)]
 
 
@@ -130,7 +122,7 @@ class MethodsTables(Tables):
         return super().plan(study, stage) | {"inputs": {"results": stage.scores(study), "costs": _costs(study)}}
 
     def variants(self) -> pl.DataFrame:
-        return comparisons.priced(self.summary, self.read("costs", "method_costs"))
+        return comparisons.priced(self.summary, self.read("costs", "method_costs"), pl.concat(self.by_pair))
 
     def tables(self) -> list[Batches]:
         costs = self.read("costs", "method_costs")
@@ -146,18 +138,24 @@ class BestSetting(Decide):
     """Two rows for each model and dataset: the best setting for any engine, and for our runtime."""
 
     rule = "best_setting"
-    version = 2
+    version = 3
 
     @classmethod
     def plan(cls, study: Study) -> dict[str, Any]:
         STAGE.check_runs(study)
+        if study.config.search:  # It decides as it goes.
+            return cls.on(study, results=_searched("answers", study))
         return cls.on(study, scores=STAGE.scores(study), costs=_costs(study))
 
     def run(self) -> None:
+        if self.paths("results"):
+            self.write(self.output(), "best_setting", all_rows(self))
+            return
         scores, costs, rows = self.weighted("scores", "methods"), self.read("costs", "method_costs"), []
         for model, dataset, task in costs.select(PAIR).unique().sort(pl.all()).iter_rows():
             pair, (quality, doubts) = {"model": model, "dataset": dataset}, self.judged(scores, model, dataset, task)
-            verdict = decide(quality, costs.filter(**pair).to_dicts(), doubts, self.promise, self.minimise, self.seed)
+            prices = costs.filter(**pair).to_dicts()
+            verdict = decide_on_grid(quality, prices, doubts, self.promise, self.minimise, self.seed)
             rows += [pair | row | {"task": task} for row in verdict.answers]
         self.write(self.output(), "best_setting", [rows])
 
@@ -249,5 +247,11 @@ STAGE = Stage(
     Figure("methods", sheet, ("methods", "method_costs", "controls/methods", "best_setting"), CAPTION),
     MethodsTables,
     _has_no_settings,
-    (Rule.of(MethodCosts, layout.METHOD_COSTS), Rule.of(BestSetting, layout.tables("best_setting"))),
+    (
+        Rule.of(MethodCosts, layout.METHOD_COSTS),
+        Rule.of(BestSetting, layout.tables("best_setting")),
+        Rule.of(Search, layout.SEARCH),
+        Rule("table_of_search", Gather, layout.tables("search"), (partial(_searched, "rounds"),), local=True),
+    ),
+    (Figure("search", race.sheet, ("search",), race.CAPTION, is_wanted=lambda study: bool(study.config.search)),),
 )

@@ -159,7 +159,7 @@ class OnModel(OnPair):
         origin = {key: weights.get(key) for key in ("revision", "base_revision")} | {"source": self.source}
         vlm = _held_model(weights, **origin, memory_gb=self.budget_mb / 1024, **self.loading.model_dump())
         vlm.identity = {**weights, **vlm.loaded_as, **vlm.fingerprints}
-        shared = _SharedByJobs(self, vlm)
+        shared, vlm.on_progress = _SharedByJobs(self, vlm), lambda done: None
         vlm.encoder.vision_cache = shared.vision_features
         shared.self_check(first)
         return vlm

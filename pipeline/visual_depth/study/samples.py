@@ -78,6 +78,7 @@ class StoredSamples(Sequence[Sample]):
     def __getitem__(self, index: Any) -> Any:
         (row,) = self._file.read_row_group(range(len(self))[index], use_threads=False).to_pylist()
         given = {name: row.get(name) for name in ("question", "choices", "truth", "subset", "system", "max_new_tokens")}
+        given |= {name: row.get(name) for name in ("group", "doc")}
         return Sample(row["sample"], row["images"], **given, messages=json.loads(row.get("messages") or "[]"))
 
 

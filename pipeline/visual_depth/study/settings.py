@@ -45,6 +45,14 @@ class StoredSetting(Section):
     def runs_own_code(self) -> bool:
         return bool(self.sources.keys() - {kind.__name__ for kind in VERSIONS})
 
+    def cost_columns(self, rebuilt: Setting, model: str, dataset: str) -> dict[str, Any]:
+        """What a table of costs says of it."""
+        return {
+            "entry": json.dumps(as_entry(rebuilt.method, use_of)),
+            "sources": json.dumps(self.sources),
+            "adapter": self.adapter and f"adapters/{model}/{dataset}/{self.adapter}",
+        }
+
     def rebuilt(self, layer_order: Sequence[int]) -> Setting:
         method = _loaded(json.dumps(self.entry), json.dumps(self.sources, sort_keys=True))
         return Setting(method.with_layer_order(layer_order) if self.calibrated else method, bool(self.adapter))

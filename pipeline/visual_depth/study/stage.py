@@ -34,7 +34,7 @@ class Tables(Job):
     """Gathers every model's and dataset's scores for one stage. A subclass may sum them up in more ways."""
 
     rule = "tables"
-    version = 3
+    version = 4
     megabytes = 8000
 
     stage: str
@@ -111,6 +111,7 @@ class Figure:
     """How to read it."""
     optional: Mapping[str, "Stage"] = field(default_factory=dict)
     """The tables that it is drawn without where their stage does not run."""
+    is_wanted: Callable[[Study], bool] = lambda study: True
 
 
 class Draw(Job):
@@ -149,18 +150,23 @@ class Stage:
     unsuited: Callable[[Study, Pair], str | None] = suits_all
     """Why a model and a dataset cannot take part, if they cannot."""
     more_rules: tuple[Rule, ...] = ()
+    more_figures: tuple[Figure, ...] = ()
 
     @property
     def name(self) -> str:
         return self.job.stage
 
     @property
+    def figures(self) -> list[Figure]:
+        return [self.figure, *self.more_figures]
+
+    @property
     def rules(self) -> list[Rule]:
-        name, figure = self.name, self.figure
+        name = self.name
         asks = [Rule.of(self.job, layout.generations(name))] if issubclass(self.job, Experiment) else []
         tables = Rule(f"tables_{name}", self.tables, layout.tables(*self.tables.names(name)), (self,))
-        drawn = Rule(f"fig_{figure.name}", Draw, layout.figure(figure.name), (figure,), local=True)
-        return [*asks, *self.more_rules, tables, drawn]
+        drawn = [Rule(f"fig_{each.name}", Draw, layout.figure(each.name), (each,), local=True) for each in self.figures]
+        return [*asks, *self.more_rules, tables, *drawn]
 
     def takes_part(self, study: Study, pair: Pair) -> bool:
         return study.is_chosen(pair, self.name) and not self.unsuited(study, pair)

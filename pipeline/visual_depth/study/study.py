@@ -33,6 +33,7 @@ LLAMA_DEFAULTS = {"num_hidden_layers": 32, "hidden_size": 4096}
 # A guess on the safe side, for the layers, the two embeddings and the tower.
 WEIGHTS_PER_SQUARED_WIDTH, WEIGHTS_PER_WIDTH, TOWER_BILLIONS = 19, 300_000, 0.5
 NO_TRAINING = "{} needs training samples, and the dataset has none; set `train_limit`"
+COSTLY_RANKING = "ranking the layers takes longer than most searches; name it in `methods` to race it"
 LARGE_BYTES = 10_000_000
 
 
@@ -151,13 +152,14 @@ class Tried(NamedTuple):
     left_out: list[LeftOut]
 
 
-def settings_to_try(entries: Sequence[Mapping[str, Any]], model: StudyModel, dataset: StudyDataset) -> Tried:
+def settings_to_try(config: Config, model: StudyModel, dataset: StudyDataset) -> Tried:
     chosen: dict[tuple[Method, bool], StoredSetting] = {}
     left_out = []
-    for index, entry in enumerate(entries):
+    for index, entry in enumerate(config.methods or ()):
         try:
             for method, adapted in _asked_for(entry, model.layers):
-                if reason := _why_not(method, adapted, model, dataset):
+                is_unasked = config.search and entry["use"] == AUTO and method.needs_layer_order
+                if reason := COSTLY_RANKING if is_unasked else _why_not(method, adapted, model, dataset):
                     left_out.append(LeftOut(index, type(method).__name__ + "+adapter" * adapted, reason))
                 else:
                     chosen.setdefault((method, adapted), StoredSetting.of(Setting(method, adapted)))
@@ -211,6 +213,10 @@ class Study:
 
     def is_chosen(self, pair: Pair, stage: str) -> bool:
         chosen = (self.models[pair.model].entry.stages, self.datasets[pair.dataset].entry.stages)
+        if stage == "methods" and (search := self.config.search):
+            racing = (search.models, search.datasets)
+            if any(names and name not in names for name, names in zip(pair, racing, strict=True)):
+                return False
         return all(stages is None or stage in stages for stages in chosen)
 
     @property
@@ -219,8 +225,7 @@ class Study:
 
     def methods(self, pair: Pair) -> Tried:
         if pair not in self._methods:
-            entries = self.config.methods or ()
-            self._methods[pair] = settings_to_try(entries, self.models[pair.model], self.datasets[pair.dataset])
+            self._methods[pair] = settings_to_try(self.config, self.models[pair.model], self.datasets[pair.dataset])
         return self._methods[pair]
 
     def check_methods(self) -> None:

@@ -1,14 +1,15 @@
 """A study's expected time on this machine, in words."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from visual_depth.families.checkpoint import has_weights_here
 from visual_depth.memory import available_memory
+from visual_depth.study.search import Search
 from visual_depth.study.study import StudyModel
 from visual_depth.workflow.progress import duration
-from visual_depth.workflow.resources import Site, weights_gb
+from visual_depth.workflow.resources import Site, cpu_gigabytes, weights_gb
 from visual_depth.workflow.work import WorkLeft
 
 # A model up to this size is downloaded in order to be timed.
@@ -18,12 +19,14 @@ SMALL_BILLIONS = 1
 def expected_time(left: WorkLeft) -> Iterator[str]:
     site, by_model = Site(local=True), defaultdict(list)
     for job, work in left.of_model_jobs:
-        if work.new if work.generations else not left.freshness.is_settled(job):
+        if work.new if work.generations and not isinstance(job, Search) else not left.freshness.is_settled(job):
             by_model[job.model].append((job, work))
     if not by_model:
         yield "\nNo model has anything left to do."
     for name, own in by_model.items():
         model = left.study.models[name]
+        if not site.gpus or model.entry.device == "cpu":
+            yield f"On this machine's CPU, a job of '{name}' takes up to {cpu_gigabytes(model):.1f} GB of RAM."
         if reason := _why_not(model, site):
             yield f"Model '{name}' is not timed: {reason}."
             continue
@@ -31,16 +34,16 @@ def expected_time(left: WorkLeft) -> Iterator[str]:
         began = time.perf_counter()
         from visual_depth.workflow.timing import seconds_of  # It brings torch, as a run's workers must.
 
-        timings = seconds_of(own, left, site.threads(model))
-        start_up, seconds = time.perf_counter() - began, list(timings)
-        by_stage: dict[str, float] = defaultdict(float)
-        for (job, _), taken in zip(own, seconds, strict=True):
-            by_stage[job.stage] += taken
-        stages = ", ".join(f"{stage} {taken / sum(seconds):.0%}" for stage, taken in by_stage.items())
+        is_search = any(isinstance(job, Search) for job, _ in own)
+        start_up, timings = time.perf_counter() - began, seconds_of(own, left, site.threads(model, alone=is_search))
+        parts = sum((Counter(each.parts) for each in timings), Counter[str]())
         # A job that runs alone is lent the other jobs' cores.
-        whole = start_up + sum(seconds) / site.jobs_at_once(model)
-        yield f"Expected time for '{name}' on this machine: about {duration(whole)}."
-        yield f"  Its shares: {stages}. This is rough, and scoring and figures come on top."
+        at_once = 1 if is_search else site.jobs_at_once(model)
+        whole, more = start_up + parts.total() / at_once, sum(each.more_at_most for each in timings)
+        at_most = f" if its search confirms a setting early, and {duration(whole + more)} at most" * (more > 1)
+        yield f"Expected time for '{name}' on this machine: about {duration(whole)}{at_most}."
+        shares = ", ".join(f"{part} {taken / parts.total():.0%}" for part, taken in parts.items())
+        yield f"  Its shares: {shares}. This is rough, and scoring and figures come on top."
 
 
 def _why_not(model: StudyModel, site: Site) -> str | None:

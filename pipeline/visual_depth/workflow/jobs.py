@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from visual_depth.errors import InputError
 from visual_depth.paper import recommendation
 from visual_depth.paper.claims import table as claims
-from visual_depth.paper.stages import SCORED, STAGES, stages_of
+from visual_depth.paper.stages import SCORED, STAGES, figures_of, stages_of
 from visual_depth.report import page
 from visual_depth.study import layout, training
 from visual_depth.study.experiment import Score
@@ -84,10 +84,10 @@ class Jobs:
     @property
     def targets(self) -> list[str]:
         """What `all` asks for."""
-        stages = stages_of(self.study)
+        stages, figures = stages_of(self.study), figures_of(self.study)
         tables = [name for stage in stages for name in stage.tables.names(stage.name)]
-        tables += [name for stage in stages for name in stage.figure.tables if name not in stage.figure.optional]
-        drawn = [*(layout.figure(stage.figure.name) for stage in stages), layout.REPORT]
+        tables += [name for figure in figures for name in figure.tables if name not in figure.optional]
+        drawn = [*(layout.figure(figure.name) for figure in figures), layout.REPORT]
         return [*map(table_path, dict.fromkeys(tables)), *(path for outputs in drawn for path in outputs.values())]
 
     @cached_property

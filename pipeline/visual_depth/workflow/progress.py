@@ -6,15 +6,19 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
 from tqdm import tqdm
 
+from visual_depth.core.verdict import leading
+from visual_depth.errors import InputError
 from visual_depth.report import advice
 from visual_depth.study import layout
 from visual_depth.study.layout import table_path
+from visual_depth.study.search import Search
 from visual_depth.workflow.work import MODEL_JOB
 from visual_depth.workflow.workers import WIPE
 
@@ -22,7 +26,8 @@ SECONDS_BETWEEN_BARS, SECONDS_BETWEEN_LINES = 2, 30
 # Before this much is done, some of it by a model, the pace is that of the small jobs with which a run starts.
 LEAST_SHARE, LEAST_WORK = 0.05, 20
 # What a job's `counter` writes into its log.
-COUNTED = re.compile(rb" done (\d+)/([1-9]\d*) ")
+COUNTED = re.compile(rb" done ([\d.]+)/([1-9]\d*) ")
+LOG_TAIL = 20_000
 
 
 class OverallProgress:
@@ -85,10 +90,10 @@ def wipe() -> None:
 def share_done(log: Path) -> float:
     """By the last count in a running job's log."""
     try:
-        counts = COUNTED.findall(log.read_bytes())
+        counts = COUNTED.findall(log.read_bytes()[-LOG_TAIL:])
     except OSError:  # It has not started.
         return 0
-    return int(counts[-1][0]) / int(counts[-1][1]) if counts else 0
+    return float(counts[-1][0]) / int(counts[-1][1]) if counts else 0
 
 
 def duration(seconds: float) -> str:
@@ -102,9 +107,7 @@ def closing_lines(root: Path, current: Collection[str]) -> list[str]:
     lines, steps = [], []
     if (table := table_path("best_setting")) in current:
         answers = advice.answers(pl.read_parquet(root / table, glob=False))
-        for answer in answers:
-            lines += [f"{answer.lead['model']} on {answer.lead['dataset']}: {answer.headline}"]
-            lines += [f"  {sentence}" for sentence in answer.sentences]
+        lines = [line for answer in answers for line in _in_lines(answer)]
         steps = list(_after_best_setting(root, answers))
     elif (table := table_path("recommendation")) in current:
         recommendation = pl.read_parquet(root / table, glob=False)
@@ -117,6 +120,23 @@ def closing_lines(root: Path, current: Collection[str]) -> list[str]:
         ]
     lines += [f"{name}: {root / path}" for name, path in _shown(current)]
     return lines + [f"Next: {step}" for step in steps]
+
+
+def _in_lines(answer: advice.Answer) -> list[str]:
+    head = f"{answer.lead['model']} on {answer.lead['dataset']}: {answer.headline}"
+    return [head, *(f"  {each}" for each in answer.sentences), *(f"  - {each}" for each in answer.others)]
+
+
+def answers_so_far(searches: Iterable[Search]) -> Iterator[str]:
+    """Of the searches in a run that was stopped."""
+    for job in searches:
+        with suppress(InputError):  # A damaged ledger is told of by its job.
+            if so_far := job.ledger:
+                rows = [job.columns | row for row in so_far.answers]
+                yield f"The answer so far, after {len(so_far.order):,} images:"
+                yield from _in_lines(advice.Answer(lead := leading(rows), rows))
+                if lead["recommended"]:
+                    yield "To settle for it, give the config `search: {minutes: 0}` and run again."
 
 
 def _shown(current: Collection[str]) -> Iterator[tuple[str, str]]:
@@ -135,10 +155,7 @@ def _after_best_setting(root: Path, answers: list[advice.Answer]) -> Iterator[st
             options = [f"--{key}={row[key]}" for key in several]
             yield shlex.join(["visual-depth", "export", str(root), folder, "--best", *options])
         elif row["n_needed"]:
-            yield (
-                f"give {row['dataset']} a `limit` of {row['n_needed']}, count that size in `recommendation.looks`, "
-                "and run again"
-            )
+            yield f"give {row['dataset']} {row['n_needed']:,} samples and a `limit` that allows them, and run again"
     if not any(row["recommended"] or row["n_needed"] for row in leads):
         command = shlex.join(["visual-depth", "table", str(root), "methods", "--long"])
         yield f"{command}   # what each setting keeps and saves"

@@ -30,6 +30,11 @@ def weights_gb(model: StudyModel, on_gpu: bool) -> float:
     return unquantised * whole_bytes + (model.billions - unquantised) * NF4_BYTES
 
 
+def cpu_gigabytes(model: StudyModel) -> float:
+    """The weights are held twice, once packed for the CPU's kernels."""
+    return 5 + 2 * weights_gb(model, on_gpu=False)
+
+
 @dataclass(frozen=True)
 class Site:
     """Where jobs run. Here, a model job takes the GPUs that its model needs, and a share of the `cores`."""
@@ -81,8 +86,7 @@ class Site:
         if needs_model:
             gpus = self._gpus_for(model)
             weights = weights_gb(model, on_gpu=gpus > 0)
-            # On a CPU the weights are held twice, once packed for its kernels.
-            megabytes = int(own.get("mem_mb", 1000 * (16 + weights / 4 if gpus else 5 + 2 * weights)))
+            megabytes = int(own.get("mem_mb", 1000 * (16 + weights / 4 if gpus else cpu_gigabytes(model))))
             minutes *= math.ceil(model.billions / 16)
         else:
             own = {name: value for name, value in own.items() if name == "slurm_account"}

@@ -1,10 +1,16 @@
 """How long a study's model jobs will take here, from running their own requests on the first few samples."""
 
+import json
+import math
+import os
+import platform
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,22 +20,31 @@ from visual_depth.backends.engine.generate import replies_to
 from visual_depth.backends.engine.instruments import timed
 from visual_depth.backends.engine.loading import load_model
 from visual_depth.backends.engine.vlm import VLM
+from visual_depth.core.ask import CONTROLS
+from visual_depth.core.decide import promise_of
+from visual_depth.core.latency import USUAL_ROUNDS
+from visual_depth.core.race import fewest_to_win, pilot_images
+from visual_depth.core.search import PRICED_IMAGES
 from visual_depth.data.sample import Sample
 from visual_depth.data.sources import read_samples
+from visual_depth.files import atomic, cache_folder, digest_of, stamp
 from visual_depth.methods.method import Method
+from visual_depth.names import BASE
 from visual_depth.paper.cost import CutCosts
 from visual_depth.requests import Greedy, Request
 from visual_depth.study.experiment import Experiment, Shard
+from visual_depth.study.job import package_versions
 from visual_depth.study.methods import MethodCosts
 from visual_depth.study.model import OnModel
+from visual_depth.study.search import OnSettings, Search
 from visual_depth.study.training import Distil
 from visual_depth.workflow.work import Work, WorkLeft
 
 # Each batch is tried only if the one before took under QUICK seconds. So a GPU is timed on a batch that fills it.
 BATCHES, QUICK = (1, 4, 16), 1.5
 MOST_REQUESTS = 36
-# In prefills: a training example's two passes, and the usual number of rounds in a timing.
-TRAINING, MEASURING = 3, 8
+# A training example's two passes, in prefills.
+TRAINING = 3
 
 
 @dataclass(frozen=True)
@@ -39,27 +54,79 @@ class Seconds:
     tower: float
     decoder: float
 
+    @property
+    def whole(self) -> float:
+        return self.tower + self.decoder
 
-def seconds_of(planned: Sequence[tuple[OnModel, Work]], left: WorkLeft, threads: int) -> Iterator[float]:
+
+class Expected(NamedTuple):
+    parts: dict[str, float]
+    """Seconds, by the stage, or by what a comparison of settings spends them on."""
+    more_at_most: float = 0
+    """What a search would take beyond them if it used all its samples."""
+
+
+def seconds_of(planned: Sequence[tuple[OnModel, Work]], left: WorkLeft, threads: int) -> list[Expected]:
     """For each of one model's jobs, run on `threads` with the model loaded."""
     torch.set_num_threads(threads)
     first = planned[0][0]
     entry = left.study.models[first.model].entry
     loading = {"revision": entry.revision, "memory_gb": entry.memory_gb, **first.loading.model_dump()}
-    timer = _Timer(load_model(entry.source, **loading), left)
-    return (timer.seconds(job, work) for job, work in planned)
+    timer = _Timer(partial(load_model, entry.source, **loading), left)
+    return [timer.expected(job, work) for job, work in planned]
 
 
 class _Timer:
-    def __init__(self, vlm: VLM, left: WorkLeft) -> None:
-        self._vlm, self._left = vlm, left
+    def __init__(self, load: Callable[[], VLM], left: WorkLeft) -> None:
+        self._load, self._left = load, left
         self._features: dict[str, tuple[Tensor, float]] = {}
         self._seen: set[str] = set()
         self._unassigned = 0.0
         self._samples: dict[str, list[Sample]] = {}
-        self._rates: dict[tuple[str, str], Seconds] = {}
         self._paid: dict[object, float] = defaultdict(float)
+        self._rates: dict[str, Seconds] = {}
+
+    @cached_property
+    def _vlm(self) -> VLM:
+        vlm = self._load()
         vlm.encoder.vision_cache = self._vision_features
+        return vlm
+
+    def expected(self, job: OnModel, work: Work) -> Expected:
+        if isinstance(job, Search):
+            return self._of_search(job)
+        whole = self.seconds(job, work)
+        if not isinstance(job, OnSettings):
+            return Expected({"timing" if isinstance(job, MethodCosts) else job.stage: whole})
+        base, controls = self._part(job, BASE), self._part(job, *CONTROLS).decoder
+        each = self._rate(job, job.rule, self._requests).whole
+        shares = {BASE: base.whole, "controls": controls, "settings": max(0, each - base.whole - controls)}
+        return Expected({part: whole * share / sum(shares.values()) for part, share in shares.items()})
+
+    def _of_search(self, job: Search) -> Expected:
+        """If its first favourite is confirmed. Those that race are taken to cost as much together as base does."""
+        promise, seen = promise_of(job.bar), len(job.ledger.order) if job.ledger else 0
+        base, most, pilot = self._part(job, BASE).whole, max(0, job.samples[1] - seen), pilot_images(promise)
+        images, is_new = min(most, fewest_to_win(promise) or most), not seen
+        pricing = max(0, self._rate(job, job.rule, self._requests).whole - base) * PRICED_IMAGES
+        parts = {
+            BASE: images * base,
+            "controls": is_new * min(images, 2 * pilot) * self._part(job, "no_image").whole,
+            "settings": is_new * (pricing + min(images, pilot) * base) + images * base / 2,
+            "timing": USUAL_ROUNDS * base * 1.5,
+        }
+        limit = math.inf if job.limit_minutes is None else 60 * job.limit_minutes
+        share = min(1, limit / sum(parts.values()))
+        more = min((most - images) * base * 2, limit - share * sum(parts.values()))
+        return Expected({part: seconds * share for part, seconds in parts.items()}, more)
+
+    def _part(self, job: OnSettings, *controls: str) -> Seconds:
+        def requests(job: OnSettings, sample: Sample) -> list[Request]:
+            return [
+                each.request for each in self._left.asked_by(job, [sample]) if each.columns.get("control") in controls
+            ]
+
+        return self._rate(job, " ".join(controls), requests)
 
     def seconds(self, job: OnModel, work: Work) -> float:
         if isinstance(job, Shard):
@@ -77,36 +144,49 @@ class _Timer:
             return TRAINING * job.epochs * examples * rate.decoder
         assert isinstance(job, CutCosts | MethodCosts)
         variants = 1 + len(job.cuts if isinstance(job, CutCosts) else job.methods)
-        return MEASURING * (rate.tower + variants * rate.decoder)
+        return USUAL_ROUNDS * (rate.tower + variants * rate.decoder)
 
     def _rate(self, job: OnModel, kind: str, ask: Callable[[Any, Sample], list[Request]]) -> Seconds:
-        """Of one sample."""
+        """Of one sample. It is kept for the next plan of the same work on this machine."""
+        study = self._left.study
+        asked = job.model_dump(mode="json", exclude={"samples", "bar", "limit_minutes"}) if kind == job.rule else {}
+        data, model = study.datasets[job.dataset], study.models[job.model]
+        machine = [platform.node(), torch.get_num_threads(), os.environ.get("CUDA_VISIBLE_DEVICES"), package_versions()]
+        source = [data.entry.model_dump(exclude={"limit"}), data.survey.files[:1] and stamp(data.survey.files[0])]
+        key = digest_of([kind, asked, model.entry.model_dump(), model.fingerprint, source, machine])
+        if key not in self._rates:
+            if (memo := cache_folder() / f"seconds-{key}.json").exists():
+                self._rates[key] = Seconds(**json.loads(memo.read_bytes()))
+            else:
+                self._rates[key] = self._measured(job, ask)
+                with suppress(OSError), atomic(memo) as draft:  # A read-only home only costs time.
+                    draft.write_text(json.dumps(vars(self._rates[key])))
+        return self._rates[key]
+
+    def _measured(self, job: OnModel, ask: Callable[[Any, Sample], list[Request]]) -> Seconds:
         name, study = job.dataset, self._left.study
         if name not in self._samples:
             samples = read_samples(study.datasets[name].entry, study.config.seed, "evaluation")
             self._samples[name] = list(islice(samples, max(BATCHES)))
-        if (name, kind) not in self._rates:
-            for size in BATCHES:
-                asked = [ask(job, sample) for sample in self._samples[name][:size]]
-                tried = [request for requests in asked for request in _spread(requests)]
-                tower, decoder = self._run(tried)
-                whole = decoder * sum(map(len, asked)) / len(tried)
-                self._rates[name, kind] = Seconds(tower / len(asked), whole / len(asked))
-                if tower + decoder > QUICK or len(asked) == len(self._samples[name]):
-                    break
-        return self._rates[name, kind]
+        for size in BATCHES:
+            asked = [ask(job, sample) for sample in self._samples[name][:size]]
+            tried = [request for requests in asked for request in _spread(requests)]
+            tower, decoder = self._run(tried)
+            if tower + decoder > QUICK or len(asked) == len(self._samples[name]):
+                break
+        return Seconds(tower / len(asked), decoder * sum(map(len, asked)) / len(tried) / len(asked))
 
     def _run(self, requests: Sequence[Request]) -> tuple[float, float]:
         """The seconds that the tower takes for their images, whether or not it had to run, and the rest."""
         self._seen.clear()
-        known = set(self._features)
-        seconds = timed(lambda: replies_to(self._vlm, requests))[1] / 1000
+        known, vlm = set(self._features), self._vlm
+        seconds = timed(lambda: replies_to(vlm, requests))[1] / 1000
         tower, ran = (sum(self._features[key][1] for key in keys) for keys in (self._seen, self._seen - known))
         return tower, seconds - ran
 
     def _requests(self, job: Experiment, sample: Sample) -> list[Request]:
         """Adapters may not be trained yet, so a replica stands in: it is computed apart, too."""
-        requests = self._left.requests_for(job, [sample])
+        requests = [each.request for each in self._left.asked_by(job, [sample])]
         return [replace(each, adapter=None, replica=2) if each.adapter else each for each in requests]
 
     def _prefills(self, job: OnModel, sample: Sample) -> list[Request]:

@@ -9,13 +9,17 @@ from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
-from visual_depth.core.ask import Case, Outline
+from visual_depth.core.ask import Asked, Case, Outline
+from visual_depth.core.decide import promise_of
+from visual_depth.core.latency import FEWEST_ROUNDS
+from visual_depth.core.race import fewest_to_win
+from visual_depth.core.search import PRICED_IMAGES
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.files import stamp
 from visual_depth.paper.geometry import Activations
 from visual_depth.paper.stages import STAGES
-from visual_depth.requests import Adapter, Request
+from visual_depth.requests import Adapter
 from visual_depth.store import parquet
 from visual_depth.store.identity import Identity
 from visual_depth.study.experiment import Experiment, Shard, stored_adapter
@@ -23,6 +27,7 @@ from visual_depth.study.job import Job
 from visual_depth.study.model import OnModel
 from visual_depth.study.reuse import Reusable
 from visual_depth.study.samples import StoredSamples
+from visual_depth.study.search import Search
 from visual_depth.study.settings import layer_order
 from visual_depth.study.study import Study, StudyModel
 from visual_depth.study.training import Distil
@@ -39,8 +44,10 @@ BYTES_PER_GENERATION = 4 * 150
 ADAPTER_BYTES = 4 * 20
 # Distillation, which recovery and decoding share, is a stage of its own here.
 LINES = (*(stage.name for stage in STAGES), Distil.stage, "vision cache")
-# For a progress bar, work is counted in samples seen by a model. A job that loads none counts as one.
-MODEL_JOB, REQUESTS_PER_SAMPLE = 2, 15
+# For a progress bar, work is counted in samples seen by a model.
+SMALL_JOB, MODEL_JOB, REQUESTS_PER_SAMPLE = 0.5, 2, 15
+# For each image, usually: base, the favourite, and a rival or a control.
+REPLIES_IN_A_RACE = 3
 
 
 @dataclass(frozen=True)
@@ -91,19 +98,27 @@ class WorkLeft:
 
     def size_of(self, job: Job) -> float:
         """For a progress bar."""
+        if not isinstance(job, OnModel):
+            return SMALL_JOB
+        tokens = {name: model.entry.image_tokens or USUAL_IMAGE_TOKENS for name, model in self.study.models.items()}
+        return self._samples_worth(job) * tokens[job.model] / min(tokens.values())
+
+    def _samples_worth(self, job: OnModel) -> float:
+        if isinstance(job, Search):
+            return MODEL_JOB + 2 * (_images_to_win(job) + FEWEST_ROUNDS)
         if isinstance(job, Distil):
             return MODEL_JOB + job.epochs * self.study.datasets[job.dataset].survey.training
         if isinstance(job, Shard):
             requests = self._requests_per_sample(job) if isinstance(job, Experiment) else 0
             return MODEL_JOB + len(range(*job.samples)) * (1 + requests / REQUESTS_PER_SAMPLE)
-        return 7 * MODEL_JOB if isinstance(job, OnModel) else 0.5
+        return 7 * MODEL_JOB
 
     def keys(self, job: Experiment) -> list[str]:
         return job.keys(self._draw(job.inputs["samples"][0]), self._outline(job))
 
-    def requests_for(self, job: Experiment, draw: Sequence[Sample]) -> list[Request]:
-        """Those that it would make of the first of these samples."""
-        return [each.request for each in job.requests(Case(draw, 0, job.asking, self._outline(job)))]
+    def asked_by(self, job: Experiment, draw: Sequence[Sample]) -> list[Asked]:
+        """What it would ask about the first of these samples."""
+        return list(job.requests(Case(draw, 0, job.asking, self._outline(job))))
 
     def weights(self, job: OnModel) -> Identity:
         (card,) = job.inputs["models"]
@@ -113,6 +128,9 @@ class WorkLeft:
 
     def _generations(self, job: Experiment) -> tuple[int, int]:
         """How many the job asks for, and how many of those are stored."""
+        if isinstance(job, Search) and not self.freshness.is_settled(job):
+            so_far = len(self.keys(job)) if job.ledger else 0
+            return max(so_far, PRICED_IMAGES * len(job.methods) + REPLIES_IN_A_RACE * _images_to_win(job)), so_far
         if not job.reply_folder.is_dir():
             return self._requests_per_sample(job) * len(range(*job.samples)), 0
         keys = self.keys(job)
@@ -124,7 +142,7 @@ class WorkLeft:
     def _requests_per_sample(self, job: Experiment) -> int:
         """Told without the real samples, which may have to be downloaded."""
         choices = ("one", "another") if job.task == "choice" else ()
-        return len(self.requests_for(job, [Sample(str(index), (bytes([index]),), "", choices) for index in range(2)]))
+        return len(self.asked_by(job, [Sample(str(index), (bytes([index]),), "", choices) for index in range(2)]))
 
     def _outline(self, job: Experiment) -> Outline:
         layers, ranking = self.study.models[job.model].layers, tuple(job.inputs.get("calibration", ()))
@@ -162,6 +180,10 @@ class WorkLeft:
     def _are_stored(self, paths: Iterable[str]) -> bool:
         jobs = map(self.jobs.making, paths)
         return all((keys := set(self.keys(job))) == job.store(self.weights(job)).held(keys)[1] for job in jobs)
+
+
+def _images_to_win(job: Search) -> int:
+    return min(job.samples[1], fewest_to_win(promise_of(job.bar)) or job.samples[1])
 
 
 _needs_model: dict[tuple[object, ...], bool] = {}

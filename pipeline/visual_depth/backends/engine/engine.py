@@ -1,7 +1,7 @@
 """A loaded model, taken apart into the pieces that a request passes through."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +26,8 @@ class Engine:
         self.processor = processor
         self.family = family
         self.budget = budget
+        self.on_progress: Callable[[float], object] = lambda done: None
+        """Is told of each reply, or part of one, and of each round of timing."""
         self.decoder = Decoder(model, family)
         self.chat = Chat(processor, image_options, family, self.decoder.module.config.max_position_embeddings)
         self.encoder = Encoder(model, family, self.decoder)

@@ -1,8 +1,8 @@
 """Answering requests, a wave at a time. Everything that generates text comes through here."""
 
 import random
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from string import ascii_uppercase
@@ -25,6 +25,8 @@ from visual_depth.requests import Adapter, Greedy, Letter, Reply, Request, Turn
 Replies = dict[Request, Reply]
 # Rows of the vocabulary that are held in float64 at a time.
 ROWS_AT_ONCE = 32
+# A wave's replies end together. So that progress shows before that, this much of one is done once its image is seen.
+TOWERS_SHARE = 0.6
 
 
 def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = False) -> Iterator[Replies]:
@@ -41,7 +43,7 @@ def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = Fa
         passes[request.adapter, request.replica].append(request)
 
     packer = Packer(engine)
-    runner = _WaveRunner(engine, packer, set(references), keep_logits)
+    runner = _WaveRunner(engine, packer, set(references), wanted, keep_logits)
     for (adapter, _), own in passes.items():
         with stored_adapter(engine, adapter.folder, {each.method for each in own}) if adapter else nullcontext():
             for wave in one_ahead(packer.waves(own)):
@@ -55,7 +57,10 @@ def replies_to(engine: Engine, requests: Sequence[Request], keep_logits: bool = 
 
 
 class _WaveRunner:
-    def __init__(self, engine: Engine, packer: Packer, references: set[Request], keep_logits: bool) -> None:
+    def __init__(
+        self, engine: Engine, packer: Packer, references: set[Request], wanted: Container[Request], keep_logits: bool
+    ) -> None:
+        self._wanted = wanted
         self._engine, self._packer, self._references, self._keep_logits = engine, packer, references, keep_logits
         self._base_logits: dict[Turn, Tensor] = {}
 
@@ -87,6 +92,7 @@ class _WaveRunner:
         asked = [(path, request.strategy) for request, path in path_of.items()]
         written = search(engine.decoder, engine.writers, prefilled, logits, asked)
 
+        engine.on_progress((1 - TOWERS_SHARE) * sum(request in self._wanted for request in path_of))
         kept = logits.cpu() if self._keep_logits else None
         replies = {}
         for (request, path), parts in zip(path_of.items(), written, strict=True):
@@ -102,7 +108,10 @@ class _WaveRunner:
             reads[processed].update(*(step.reads for step in steps_of(request.method, engine.layers)))
         # In no fixed order, so that jobs side by side fill the vision cache for each other instead of in step.
         shuffled = random.Random().sample(list(reads), len(reads))
-        prompts = {each: engine.encoder(each.inputs, each.view) for each in shuffled}
+        prompts, wanted = {}, Counter(processed for request, processed in wave if request in self._wanted)
+        for each in shuffled:
+            prompts[each] = engine.encoder(each.inputs, each.view)
+            engine.on_progress(TOWERS_SHARE * wanted[each])
         donors = {
             each: (engine.encoder(each.donor, each.view.plain), states)
             for each, states in reads.items()

@@ -115,4 +115,6 @@ class VLM(Engine):
         return type(method) is Resolution and self.chat.shrinks_by_fixed_lines(method.scale)
 
     def time(self, turn: Turn, methods: Iterable[Method]) -> dict[Method, Timing]:
-        return measure(self, turn, methods)
+        timings = measure(self, turn, methods)
+        self.on_progress(1)
+        return timings

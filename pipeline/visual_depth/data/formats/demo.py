@@ -101,15 +101,33 @@ class Chart:
         return _encoded(image)
 
 
+@dataclass(frozen=True)
+class Label:
+    """A lot number on a strip. It is so wide that a model which cuts images into tiles needs only one row of them."""
+
+    number: int
+
+    @classmethod
+    def random(cls, random: Random) -> Self:
+        return cls(random.randint(1000, 9999))
+
+    def png(self) -> bytes:
+        image = Image.new("RGB", (1200, 300), "ivory")
+        ImageDraw.Draw(image).text((60, 100), f"LOT {self.number}", "black", font_size=72)
+        return _encoded(image)
+
+
 def _encoded(image: Image.Image) -> bytes:
     file = BytesIO()
     image.save(file, "PNG")
     return file.getvalue()
 
 
-Drawing = TypeVar("Drawing", Scene, Chart)
+Drawing = TypeVar("Drawing", Scene, Chart, Label)
 
 DEFAULT_SIZE = 8
+# The subset that is drawn only when it alone is asked for.
+LABELS = "labels"
 NUMBERS = ("one", "two", "three", "four")
 # The captions are model-labelled.
 PHOTOS: dict[Split, dict[str, str]] = {
@@ -136,6 +154,8 @@ PHOTOS: dict[Split, dict[str, str]] = {
 def records(dataset: Dataset, task: Task, seed: int, split: Split) -> list[Record]:
     size = (dataset.limit or DEFAULT_SIZE) if split == "evaluation" else (dataset.train_limit or 0)
     stream = {"caption": _captions, "short": _chart_questions, "open": _descriptions, "choice": _shape_questions}[task]
+    if dataset.subsets == [LABELS] and task == "short":
+        stream = _label_questions
     return list(islice(stream(seed, split), size))
 
 
@@ -188,6 +208,11 @@ def _chart_questions(seed: int, split: Split) -> Iterator[Record]:
             ("highest", "What is the highest value in the chart?", highest),
         )[index % 3]
         yield Record(name, name, (chart.png,), question, answers=(str(answer),), subset=subset)
+
+
+def _label_questions(seed: int, split: Split) -> Iterator[Record]:
+    for name, label in islice(_drawings(Label.random, seed, split), 4000):
+        yield Record(name, name, (label.png,), "What number is shown?", answers=(str(label.number),), subset=LABELS)
 
 
 def _shape_questions(seed: int, split: Split) -> Iterator[Record]:

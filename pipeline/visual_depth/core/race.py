@@ -1,0 +1,151 @@
+"""Which settings answer how many images next, and which of them the error rate is staked on.
+
+The images come in one order, and each setting has answered the first `n`. A little of the error rate is divided among
+all the settings at the start. The rest is a purse. Choosing a favourite takes a look at the replies, so what it gets
+from the purse is bet only on images that nobody has seen. A confirmed setting gives its stakes back: if it is good they
+were never at risk, and if it is not, the promise is broken already.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import BaseModel, PrivateAttr
+
+from visual_depth.core.latency import LEAST_LATENCY_SAVED
+from visual_depth.stats.promise import Forecast, Promise, Stake, Totals, fewest_images, is_confirmed
+
+State = Literal["racing", "confirmed", "dropped", "no effect"]
+OPENING_SHARE = 0.2
+# Of the purse, for a new favourite.
+FAVOURITES_SHARE = 0.75
+FIRST_STAKE = (1 - OPENING_SHARE) * FAVOURITES_SHARE
+# Every setting answers this share of the fewest images that could confirm one, before there is a favourite.
+PILOT_SHARE, FEWEST_IN_A_ROUND = 0.18, 4
+ROUND_GROWTH = 0.2
+# With fewer images, nothing is said against all the settings.
+FEWEST_TO_REJECT = 10
+# The chance of being good under which a setting is dropped.
+HOPELESS = 0.01
+# A setting's worth is what it would save beyond the best so far, times its chance. These compare worths.
+TO_OUST_THE_FAVOURITE, TO_KEEP_UP, MOST_RIVALS = 1.5, 0.25, 4
+# As a share of the cost that the best so far has left.
+LEAST_WORTH = 0.01
+# Where the images will not do for any, this lets the likeliest go on, so that the end can say what share holds.
+BEYOND_THE_DATA = 0.02
+
+
+class Runner(BaseModel):
+    """A setting in the race."""
+
+    saving: float
+    """The share of base's cost that it is expected to save."""
+    n: int = 0
+    stakes: list[Stake] = []
+    state: State = "racing"
+
+
+class Race(BaseModel):
+    """Ask it for the `next_round`, run that, and `tell` it the scores. As JSON it is all that a later run needs."""
+
+    promise: Promise
+    seed: int
+    runners: dict[str, Runner] = {}
+    favourite: str | None = None
+    _forecasts: dict[str, Forecast] = PrivateAttr(default_factory=dict)
+
+    def enter(self, savings: Mapping[str, float], n: int = 0) -> None:
+        """Those that enter first share the opening stake. Later ones were chosen by replies, and start with none."""
+        stakes = [] if self.runners else [Stake(OPENING_SHARE / max(len(savings), 1))]
+        self.runners |= {label: Runner(saving=saving, n=n, stakes=stakes) for label, saving in savings.items()}
+
+    def among(self, *states: State) -> dict[str, Runner]:
+        return {label: runner for label, runner in self.runners.items() if runner.state in states}
+
+    @property
+    def seen(self) -> int:
+        """How many images have had a part in its choices."""
+        return max((runner.n for runner in self.runners.values()), default=0)
+
+    @property
+    def best_saving(self) -> float:
+        return max((runner.saving for runner in self.among("confirmed").values()), default=0)
+
+    @property
+    def purse(self) -> float:
+        at_risk = self.among("racing", "dropped", "no effect").values()
+        return 1 - sum(stake.share for runner in at_risk for stake in runner.stakes)
+
+    @property
+    def least_saving(self) -> float:
+        """That is worth a change from the best so far."""
+        return (best := self.best_saving) and best + LEAST_LATENCY_SAVED * (1 - best)
+
+    def tell(self, totals: Mapping[str, Totals]) -> None:
+        """Of each setting on its `n` images. Those that have not changed may be left out."""
+        self._forecasts |= {label: Forecast(each, self.promise, self.seed) for label, each in totals.items()}
+        contenders = self.among("racing", "confirmed", "dropped")
+        for label in contenders.keys() & totals.keys():
+            stakes = contenders[label].stakes
+            contenders[label].state = "confirmed" if is_confirmed(totals[label], stakes, self.promise) else "racing"
+        hopes = {label: self.hope(label) for label in contenders}
+        spared = max(hopes, key=hopes.__getitem__, default=None) if self.seen < FEWEST_TO_REJECT else None
+        least = self.least_saving
+        for label, runner in self.among("racing", "dropped").items():
+            is_hopeless = hopes[label] < HOPELESS and label != spared
+            runner.state = "dropped" if is_hopeless or runner.saving <= least else "racing"
+
+    def hope(self, label: str) -> float:
+        """The chance that it keeps enough."""
+        return self._forecasts[label].is_good if label in self._forecasts else 1
+
+    def next_round(self, images: int, most: int | None = None) -> dict[str, int]:
+        """The `n` that some settings are to reach, with at `most` so many new `images`. Empty at the end."""
+        racing, left, pilot = self.among("racing"), images - self.seen, min(pilot_images(self.promise), images)
+        if behind := [label for label, runner in racing.items() if runner.n < pilot]:
+            first = min(FEWEST_IN_A_ROUND, pilot)
+            return {label: first if racing[label].n < first else pilot for label in behind}
+        if not racing or left <= 0 or not (runners := self._choose(left)):
+            return {}
+        size = min(left, most or left, max(FEWEST_IN_A_ROUND, math.ceil(ROUND_GROWTH * self.seen)))
+        favourite, *rivals = runners
+        size = self._forecasts[favourite].images_needed(racing[favourite].stakes, 0.3, size) or size
+        # A rival that was left behind catches up by steps, since it may be dropped on the way.
+        reach = {label: min(self.seen + size, max(racing[label].n + size, 2 * racing[label].n)) for label in rivals}
+        return {favourite: self.seen + size} | reach
+
+    def _choose(self, left: int) -> list[str]:
+        """The favourite, which gets a stake if it is new, and its rivals."""
+        racing, best, fresh = self.among("racing"), self.best_saving, self.next_stake()
+        worths = {}
+        for label, runner in racing.items():
+            stakes = runner.stakes if label == self.favourite else [*runner.stakes, fresh]
+            chance = self._forecasts[label].chance(stakes, left) + BEYOND_THE_DATA * self.hope(label) * (not best)
+            worths[label] = (runner.saving - best) * chance
+        first, *others = sorted(
+            worths, key=lambda label: -worths[label] * (TO_OUST_THE_FAVOURITE if label == self.favourite else 1)
+        )
+        if best and worths[first] < LEAST_WORTH * (1 - best):
+            return []
+        if first != self.favourite:
+            self.favourite, racing[first].stakes = first, [*racing[first].stakes, fresh]
+        return [first, *(label for label in others[:MOST_RIVALS] if worths[label] >= TO_KEEP_UP * worths[first])]
+
+    def next_stake(self) -> Stake:
+        return Stake(max(self.purse * FAVOURITES_SHARE, 1e-12), self.seen)
+
+    def expected_end(self, images: int) -> int:
+        """How many images it will have seen when its favourite is confirmed."""
+        if self.favourite not in self.among("racing") or self.favourite not in self._forecasts:
+            return min(images, self.seen + (fewest_to_win(self.promise) or images))
+        forecast, left = self._forecasts[self.favourite], images - self.seen
+        return self.seen + (forecast.images_needed(self.runners[self.favourite].stakes, 0.4, left) or left)
+
+
+def pilot_images(promise: Promise) -> int:
+    return max(FEWEST_IN_A_ROUND, round(PILOT_SHARE * (fewest_images(promise) or 0)))
+
+
+def fewest_to_win(promise: Promise) -> int | None:
+    """The images that confirm a first favourite which matches base every time."""
+    return (fewest := fewest_images(promise, FIRST_STAKE)) and pilot_images(promise) + fewest

@@ -1,0 +1,322 @@
+"""The search: it prices the settings, races those that can save, and has an answer after every round."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+import polars as pl
+
+from visual_depth.backends.backend import Backend, Disturbed
+from visual_depth.config.sections import Recommendation
+from visual_depth.core.ask import Asked, Asking, Case, Outline, Setting, ask, settings_and_controls
+from visual_depth.core.decide import Candidate, candidates_of, promise_of
+from visual_depth.core.doubts import doubts, needless_image
+from visual_depth.core.latency import FEWEST_ROUNDS, LEAST_LATENCY_SAVED, latencies
+from visual_depth.core.ledger import Ledger, images_in_order
+from visual_depth.core.price import UNCHANGED, counted, expected_time_saved, turns_to_time
+from visual_depth.core.race import Race, Runner, pilot_images
+from visual_depth.core.score import Judge, Quality
+from visual_depth.core.verdict import UNTIMED, Verdict, decide, leading
+from visual_depth.data.sample import Sample
+from visual_depth.names import ANY_ENGINE, BASE
+from visual_depth.stats.promise import Stake, Totals, fewest_images, is_confirmed, most_kept
+from visual_depth.store.parquet import Row
+from visual_depth.store.replies import ReplyStore
+from visual_depth.store.schemas import TIME_SAVED
+
+# Every setting answers this many images, so that its FLOPs can be counted.
+PRICED_IMAGES = 2
+# If timing all the settings takes less, it is done first. Otherwise a setting is timed when it is to be named.
+QUICK_TIMING_MS = 60_000
+# A doubt that stands on this many images ends the search, since it would withhold any answer.
+DOUBTED_IMAGES = 40
+MOST_BETWEEN = 6
+# A setting under this chance of being good is a method's first bad one.
+BAD = 0.2
+
+
+class Course:
+    """The images in their order, and what a ledger asks about each. It needs no model."""
+
+    def __init__(
+        self, draw: Sequence[Sample], asking: Asking, model: Outline, settings: Sequence[Setting], ledger: Ledger
+    ) -> None:
+        self.draw, self.asking, self.model = draw, asking, model
+        self.places = images_in_order(draw, ledger.race.seed)
+        self.ledger = ledger.on(self.places)
+        self.order = list(dict.fromkeys([*self.ledger.order, *self.places]))
+        self.settings = {setting.label: setting for setting in settings}
+        for good, bad in self.ledger.between:
+            self.add_between(good, bad)
+
+    def add_between(self, good: str, bad: str) -> str | None:
+        """The new setting's label, if there is one. It cannot have an adapter, which would have to be trained."""
+        ends = self.settings[good], self.settings[bad]
+        method = None if ends[0].adapted else ends[0].method.halfway_to(ends[1].method)
+        if not method or method.label in self.settings:
+            return None
+        self.settings[method.label] = Setting(method)
+        return method.label
+
+    @property
+    def reached(self) -> dict[str, int]:
+        """The number of images of each setting and control."""
+        return {label: runner.n for label, runner in self.ledger.race.runners.items()} | self.ledger.controls
+
+    def asked(self, reach: Mapping[str, int], since: Mapping[str, int] = {}) -> Iterator[Iterator[Asked]]:
+        """For each sample that some setting or control has yet to answer. Base is always among them."""
+        for index, image in enumerate(self.order[: max(reach.values(), default=0)]):
+            if due := [name for name, n in reach.items() if since.get(name, 0) <= index < n]:
+                settings = [self.settings[name] for name in due if name in self.settings]
+                for place in self.places[image]:
+                    yield settings_and_controls(Case(self.draw, place, self.asking, self.model), settings, due)
+
+    def samples(self, images: int) -> Iterator[Sample]:
+        return (self.draw[place] for image in self.order[:images] for place in self.places[image])
+
+
+def new_ledger(bar: Recommendation, seed: int) -> Ledger:
+    return Ledger(race=Race(promise=promise_of(bar), seed=seed))
+
+
+@dataclass
+class Search:
+    backend: Backend
+    course: Course
+    judge: Judge
+    bar: Recommendation
+    timed_samples: int
+    store: ReplyStore | None = None
+    minutes: float | None = None
+    on_round: Callable[[int, int, int], object] = lambda first, last, replies: None
+    """Is told the images before and after the round that begins, and its number of replies."""
+
+    def __post_init__(self) -> None:
+        self.ledger, self.race = self.course.ledger, self.course.ledger.race
+        self.replies: dict[str, list[Row]] = defaultdict(list)
+        """By sample."""
+        self.is_untimed = False
+        """Whether the machine was too busy for a timing that the answer needs."""
+        self._scores: list[pl.DataFrame] = []
+        self._has = dict[str, int]()
+
+    def rounds(self) -> Iterator[Verdict]:
+        """The answer after each round, when the ledger is ready to be stored. The last one is final."""
+        began, reach = time.monotonic() - self.ledger.seconds, self.course.reached
+        if self.race.runners:
+            self._run(reach)
+        else:
+            self._price_first()
+        pace = 0.0
+        while True:
+            verdict = self._judge()
+            self.ledger.seconds = time.monotonic() - began
+            left = None if self.minutes is None else 60 * self.minutes - self.ledger.seconds
+            if self._is_futile() or (left is not None and left <= 0):
+                break
+            most = max(1, int(left / pace)) if left and pace else None
+            if not (reach := self.race.next_round(len(self.course.order), most)):
+                break
+            yield verdict
+            started, seen = time.monotonic(), self.race.seen
+            self._run(reach | self._controls(max(seen, *reach.values())))
+            pace = (time.monotonic() - started) / (self.race.seen - seen) if self.race.seen > seen else pace
+        yield self._judge(is_final=True)
+
+    def _run(self, reach: Mapping[str, int]) -> None:
+        """Asks and scores what it takes to bring each setting and control to its number of images."""
+        course, since = self.course, dict(self._has)
+        due = {name: range(since.get(name, 0), n) for name, n in reach.items()}
+        first, last = max(since.values(), default=0), max(*reach.values(), *since.values(), 0)
+        new = (len(course.places[course.order[index]]) for own in (*due.values(), range(first, last)) for index in own)
+        self.on_round(first, last, sum(new))
+        rows, is_new = [], []
+        for own in ask(self.backend, course.asked(reach, since), self.store):
+            kept = self.replies[own[0]["sample"]]
+            # Base's reply comes again with each later setting, which is scored against it.
+            is_new += [not kept, *[True] * (len(own) - 1)]
+            kept += own[bool(kept) :]
+            rows += own
+        self._scores.append(self.judge.scores(rows, self._bases).filter(is_new))
+        self._has |= reach
+        self.ledger.order = course.order[:last]
+        for name, n in reach.items():
+            if name in self.race.runners:
+                self.race.runners[name].n = n
+            elif name not in course.settings:
+                self.ledger.controls[name] = n
+
+    @property
+    def _bases(self) -> list[Row]:
+        return [rows[0] for rows in self.replies.values()]
+
+    @property
+    def scores(self) -> pl.DataFrame:
+        return pl.concat(self._scores)
+
+    def _controls(self, images: int) -> dict[str, int]:
+        """Each control goes on only while its question is open. Base with a wrong image answers none here."""
+        promise, quality, wanted = self.race.promise, self.quality, ["no_image"]
+        blind = quality.of_control("no_image")
+        if blind.images and (most_kept(blind, 1, promise) < promise.retain or is_confirmed(blind, [Stake(1)], promise)):
+            wanted.clear()
+        floor = quality.scores.filter(control="noise_floor")["value"]
+        if quality.against == BASE and (len(floor) < pilot_images(promise) or (floor < 1).any()):
+            wanted.append("noise_floor")
+        return dict.fromkeys(wanted, images)
+
+    def _price_first(self) -> None:
+        course = self.course
+        pictured = (
+            index + 1 for index, image in enumerate(course.order) if course.draw[course.places[image][0]].images
+        )
+        images = max((n for n, _ in zip(pictured, range(PRICED_IMAGES), strict=False)), default=1)
+        self._run(dict.fromkeys([*course.settings, "no_image"], images))
+        with suppress(Disturbed):
+            turn, *_ = turns_to_time(course.samples(images), course.asking, 1)
+            (self.ledger.split,) = self.backend.time(turn, [UNCHANGED.method]).values()
+        base, *rows = self._counted()
+        if split := self.ledger.split:
+            whole = split.vision_ms + split.first_token_ms + split.token_ms
+            if FEWEST_ROUNDS * len(rows) * whole < QUICK_TIMING_MS:
+                self._time([row["setting"] for row in rows if row["flops_saved"] > 0], base)
+        base, *rows = self.prices()
+        savings = {row["setting"]: self._saving(row, base) for row in rows}
+        idle = {row["setting"] for row in rows if self._time_saved(row, base) < LEAST_LATENCY_SAVED}
+        self.race.enter({label: saving for label, saving in savings.items() if label not in idle}, images)
+        self.race.runners |= {
+            label: Runner(saving=savings[label], n=images, state="no effect") for label in sorted(idle)
+        }
+
+    def _counted(self) -> list[Row]:
+        replies = (row for rows in self.replies.values() for row in rows)
+        tried = [setting for label, setting in self.course.settings.items() if self._has.get(label)]
+        return counted(self.backend, self.course.draw, self.course.asking, replies, tried)
+
+    def prices(self) -> list[Row]:
+        """Base's row, and then each setting's. Only those that were timed have times."""
+        return [row | self.ledger.times.get(row["setting"], {}) for row in self._counted()]
+
+    def _time_saved(self, row: Row, base: Row) -> float:
+        measured = row["latency_saved_low"]
+        return expected_time_saved(row, base, self.ledger.split) if measured is None else float(measured)
+
+    def _saving(self, row: Row, base: Row) -> float:
+        """Our runtime must earn its place, as in the last choice."""
+        if self.bar.minimise == "flops":
+            return float(row["flops_saved"])
+        saved = self._time_saved(row, base)
+        return saved if row["runs_in"] == ANY_ENGINE else max(1 - (1 - saved) / (1 - LEAST_LATENCY_SAVED), saved / 2)
+
+    def _time(self, labels: Sequence[str], base: Row) -> bool:
+        """Whether the machine let it."""
+        course, times = self.course, self.ledger.times
+        methods = {BASE: UNCHANGED.method} | {label: course.settings[label].method for label in labels}
+        turns = turns_to_time(course.samples(len(course.order)), course.asking, self.timed_samples)
+        self.on_round(self.race.seen, self.race.seen, 0)
+        found = latencies(self.backend, turns, list(dict.fromkeys(methods.values())), base["new_tokens"], base["n"])
+        if found:
+            # On the scale of base's first timing, so that all the times can be compared.
+            scale = (
+                times.setdefault(BASE, found[UNCHANGED.method])["latency_ms"] / found[UNCHANGED.method]["latency_ms"]
+            )
+            for label in labels:
+                times[label] = {
+                    key: value * scale if "_ms" in key else value for key, value in found[methods[label]].items()
+                }
+        return bool(found)
+
+    def _judge(self, is_final: bool = False) -> Verdict:
+        """Tells the race its scores, times what is to be named, and notes where each setting stands."""
+        race, ledger = self.race, self.ledger
+        self.quality: Quality = self.judge.quality(self.scores, ledger.metric)
+        if race.seen >= pilot_images(race.promise) and not self.judge.metric:
+            ledger.metric = self.quality.metric
+        totals = self._totals()
+        self._doubts = doubts(self.quality, self.bar.retain, list(self.judge.remarks(self._bases)))
+        race.tell(totals)
+        base, *rows = self.prices()
+        verdict = self._decide(totals, base, rows)
+        named = [] if self._doubts else list(race.among("confirmed"))
+        if is_final and not self._doubts:
+            named += filter(None, [leading(verdict.answers)["setting"]])
+        if untimed := [label for label in dict.fromkeys(named) if label not in ledger.times]:
+            # A busy machine is tried once more at the end, and not after every round.
+            self.is_untimed = (self.is_untimed and not is_final) or not self._time(untimed, base)
+            base, *rows = self.prices()
+        for row in rows:
+            if self._time_saved(row, base) < LEAST_LATENCY_SAVED and row["timings"]:
+                race.runners[row["setting"]].state = "no effect"
+        race.tell({})
+        verdict = self._decide(totals, base, rows)
+        self._note(verdict)
+        self._try_between(candidates_of(rows))
+        return verdict
+
+    def _totals(self) -> dict[str, Totals]:
+        """The bets are sized for the heaviest image of the whole draw, so that no later one can break the bank."""
+        found = self.quality.totals(order=self.ledger.order)
+        nothing = replace(self.quality.of_control(""), heaviest=self._heaviest)
+        return {
+            label: replace(own := found.get(label, nothing), heaviest=max(own.heaviest, self._heaviest))
+            for label, runner in self.race.runners.items()
+            if runner.n
+        }
+
+    @cached_property
+    def _heaviest(self) -> float:
+        weights = self.judge.weights.select(pl.max_horizontal("weight", "undrawn_weight")).to_series().to_numpy()
+        return float(max(weights[list(places)].sum() for places in self.course.places.values()))
+
+    def _decide(self, totals: Mapping[str, Totals], base: Row, rows: Sequence[Row]) -> Verdict:
+        race, candidates = self.race, []
+        for row, each in zip(rows, candidates_of(rows), strict=True):
+            if not row["timings"]:
+                expected: Row = dict.fromkeys(TIME_SAVED, self._time_saved(row, base))
+                each = replace(each, is_timed=False, **expected)
+            candidates.append(replace(each, runner=race.runners[each.label], is_favourite=each.label == race.favourite))
+        unsure = any(label not in self.ledger.times for label in race.among("confirmed"))
+        all_doubts = [*self._doubts, *[UNTIMED] * (unsure and not self._doubts)]
+        return decide(self.quality, candidates, totals, base, all_doubts, race.promise, self.bar.minimise, race.seed)
+
+    def _note(self, verdict: Verdict) -> None:
+        """A row for each setting that has moved."""
+        ledger, promise = self.ledger, self.race.promise
+        last = {row["setting"]: (row["n"], row["state"]) for row in ledger.rounds}
+        number, assessed = ledger.rounds[-1]["round"] + 1 if ledger.rounds else 1, verdict.by_label
+        for label, runner in self.race.runners.items():
+            if runner.n and last.get(label) != (runner.n, runner.state):
+                row = self.course.settings[label].columns | {"round": number, "n": runner.n, "state": runner.state}
+                row |= {"expected_saving": runner.saving, "staked": sum(stake.share for stake in runner.stakes)}
+                if (own := assessed.get(label)) and own.totals.base.any():
+                    high = most_kept(own.totals, 1, promise)
+                    row |= {"retained": own.retained, "low": own.low, "high": high if high < float("inf") else None}
+                ledger.rounds.append(row | {"retain": promise.retain})
+        ledger.answers = verdict.answers
+
+    def _try_between(self, candidates: Sequence[Candidate]) -> None:
+        """Halfway from a method's last confirmed setting to its first bad one, if that would be worth a change."""
+        race, series = self.race, defaultdict(list)
+        if len(self.course.order) - race.seen < (fewest_images(race.promise) or float("inf")):
+            return
+        for each in sorted(candidates, key=lambda each: each.flops_saved):
+            series[each.series].append(each.label)
+        for good, bad in (pair for labels in series.values() for pair in pairwise(labels)):
+            saving = (race.runners[good].saving + race.runners[bad].saving) / 2
+            is_gap = race.runners[good].state == "confirmed" and race.hope(bad) < BAD and saving > race.least_saving
+            if is_gap and len(self.ledger.between) < MOST_BETWEEN and (label := self.course.add_between(good, bad)):
+                self.ledger.between.append((good, bad))
+                race.enter({label: saving})
+
+    def _is_futile(self) -> bool:
+        """The image may only seem needless on few samples, so that doubt must be confirmed."""
+        promise, blind = self.race.promise, self.quality.of_control("no_image")
+        unsettled = (
+            [] if is_confirmed(blind, [Stake(1)], promise) else list(needless_image(self.quality, promise.retain))
+        )
+        is_doubted = set(self._doubts) - set(unsettled) or not self.quality.bases["value"].sum()
+        return bool(is_doubted) and self.race.seen >= DOUBTED_IMAGES

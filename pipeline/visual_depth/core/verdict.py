@@ -1,0 +1,233 @@
+"""Which of the confirmed settings is the one to use, and the answer in words."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from visual_depth.core.decide import Assessed, Candidate, Decision, Minimise, candidates_of, pick
+from visual_depth.core.latency import LEAST_LATENCY_SAVED
+from visual_depth.core.race import FEWEST_TO_REJECT, fewest_to_win
+from visual_depth.core.score import Quality
+from visual_depth.names import ANY_ENGINE, BASE, OUR_RUNTIME
+from visual_depth.stats.promise import FEWEST_TO_FORECAST, Promise, Totals, fewest_images
+from visual_depth.store.parquet import Row
+from visual_depth.store.schemas import TIME_SAVED
+
+UNTIMED = "other work kept the machine too busy to time anything; run again when it is idle"
+NO_CHANGE, NO_ANSWER, TOO_FEW = "Change nothing.", "No answer.", "Too little evidence to tell."
+FASTER = f"saves at least {LEAST_LATENCY_SAVED:.0%} of the time"
+NONE_TRIED = "was tried."
+NO_SETTING = {ANY_ENGINE: "No lower resolution", OUR_RUNTIME: "No setting for visual-depth's runtime"}
+UNCONFIRMED = {"confirmed": False, "recommended": False, "n_needed": None}
+
+
+class Verdict(NamedTuple):
+    answers: list[Row]
+    """The best setting for any engine, and for our runtime. At most one is `recommended`."""
+    assessed: list[Assessed]
+
+    @property
+    def by_label(self) -> dict[str, Assessed]:
+        return {each.candidate.label: each for each in self.assessed}
+
+
+def decide(
+    quality: Quality,
+    candidates: Sequence[Candidate],
+    totals: Mapping[str, Totals],
+    base: Row,
+    doubts: Sequence[str],
+    promise: Promise,
+    minimise: Minimise,
+    seed: int,
+) -> Verdict:
+    """For one model and dataset. `base` is its price."""
+    most, assessed = max(totals.values(), key=lambda each: each.images), []
+    if most.base.any():
+        decision = Decision(candidates, totals, promise, seed, doubts)
+        assessed = decision.assessed
+    if assessed and not doubts:
+        answers = best_settings(decision, minimise)
+    else:
+        note = withheld(doubts if assessed else [no_quality(quality), *doubts], most)
+        answers = [_no_setting(note) | {"runs_in": place, "retained": None, "low": None} for place in NO_SETTING]
+    remarks = measured_against(quality)
+    if not doubts and base["latency_ms"] and not any(row["recommended"] for row in answers):
+        remarks += _where_the_time_goes(base)
+    others = [] if doubts else list(_others(assessed, leading(answers)["setting"], promise))
+    shared = {"metric": quality.metric, "against": quality.against, "n": most.samples, "others": others}
+    shared["base_latency_ms"] = base["latency_ms"]
+    return Verdict([shared | row | {"note": row["note"] + remarks} for row in answers], assessed)
+
+
+def decide_on_grid(
+    quality: Quality, prices: Sequence[Row], doubts: Sequence[str], promise: Promise, minimise: Minimise, seed: int
+) -> Verdict:
+    """Where every setting has answered every sample. `prices` are the rows of `price`."""
+    (base,), totals = (row for row in prices if row["setting"] == BASE), quality.totals()
+    candidates = candidates_of([row for row in prices if row["setting"] in totals])
+    doubts = [*doubts, *[UNTIMED] * (base["latency_ms"] is None)]
+    return decide(quality, candidates, totals, base, doubts, promise, minimise, seed)
+
+
+def _others(assessed: Sequence[Assessed], named: str | None, promise: Promise) -> Iterator[str]:
+    """Why each of the other settings is not the answer. Those that save too little share a line."""
+    others = [each for each in assessed if each.candidate.label != named]
+    idle = [each for each in others if not _may_be_faster(each)]
+    for each in sorted(others, key=lambda each: -each.candidate.latency_saved):
+        if _may_be_faster(each):
+            own, kept = each.candidate, "nothing to compare" if math.isnan(each.retained) else f"{each.retained:.0%}"
+            outcome = "is confirmed too" if each.confirmed else "is not confirmed"
+            if not each.confirmed and own.runner and own.runner.state == "dropped":
+                outcome = "fell short" if each.retained < promise.retain else "saves too little to go on"
+            yield f"{own.label} {outcome}: it {saving(vars(own))}, and kept {kept} on {each.totals.images:,} images."
+    if idle:
+        labels = ", ".join(each.candidate.label for each in sorted(idle, key=lambda each: each.candidate.label))
+        yield f"Under {LEAST_LATENCY_SAVED:.0%} of the time is saved by {labels}."
+
+
+def _may_be_faster(assessed: Assessed) -> bool:
+    own = assessed.candidate
+    return own.latency_saved_high >= LEAST_LATENCY_SAVED and not (own.runner and own.runner.state == "no effect")
+
+
+def too_few(decision: Decision) -> str:
+    """Opens a note where the samples settle nothing."""
+    totals, fewest = decision.totals, _fewest(decision) or 0
+    least = f" Even with no reply changed, a confirmation takes {fewest:,} images." * (totals.images < fewest)
+    return f"{TOO_FEW} There are {totals.samples:,} samples.{least}"
+
+
+def outlook(decision: Decision, assessed: Assessed) -> tuple[int | None, str]:
+    """How many samples would confirm it, and that as a clause."""
+    totals, fewest = assessed.totals, _fewest(decision) or 0
+    if needed := decision.samples_needed(assessed):
+        return needed, f"about {needed - totals.samples:,} more samples, {needed:,} in all, would probably confirm it"
+    if totals.images < fewest:
+        return None, f"even with no reply changed, it needs {fewest:,} images or more"
+    if totals.images < FEWEST_TO_FORECAST:
+        return None, f"it takes {FEWEST_TO_FORECAST} images to tell how many would confirm it"
+    return None, "it is too near the bar to tell how many samples would confirm it"
+
+
+def _fewest(decision: Decision) -> int | None:
+    return fewest_to_win(decision.promise) if decision.is_race else fewest_images(decision.promise, decision.share)
+
+
+def _sure_share(decision: Decision, assessed: Assessed) -> str:
+    return f"This study can promise only that it keeps {math.floor(100 * decision.sure_share(assessed))}%."
+
+
+def withheld(doubts: Sequence[str], totals: Totals) -> str:
+    opening = NO_ANSWER if totals.images >= FEWEST_TO_REJECT else f"{TOO_FEW} There are {totals.samples} samples."
+    return " ".join([opening, *(f"{doubt[0].upper()}{doubt[1:]}." for doubt in doubts)])
+
+
+def no_quality(quality: Quality) -> str:
+    return f"base scores 0 on {quality.metric}, so there is no quality to keep; read its replies in the report"
+
+
+def measured_against(quality: Quality) -> str:
+    """A sentence for a note, where quality is not what a reader would take it for."""
+    return " There are no truths, so the promise is about agreement with base's own replies, right or wrong." * (
+        quality.against == BASE
+    )
+
+
+def leading(answers: Sequence[Row]) -> Row:
+    """The recommended row, or else the best estimate."""
+
+    def rank(row: Row) -> tuple[bool, ...]:
+        """The advice to change nothing leads only if it holds wherever something was tried."""
+        return row["recommended"], row["setting"] is not None, TOO_FEW in row["note"], NONE_TRIED not in row["note"]
+
+    return max(answers, key=rank)
+
+
+def best_settings(decision: Decision, minimise: Minimise) -> list[Row]:
+    """A row for each place to run."""
+    plain, ours = ({"runs_in": place} | _best_in(place, decision, minimise) for place in (ANY_ENGINE, OUR_RUNTIME))
+    if plain["confirmed"] and ours["confirmed"] and not _beats(ours, plain, minimise):
+        ours["note"] += f" It is no better than {plain['setting']}, which needs only transformers."
+        plain["recommended"] = True
+    elif confirmed := [row for row in (ours, plain) if row["confirmed"]]:
+        confirmed[0]["recommended"] = True
+    return [plain, ours]
+
+
+def _beats(ours: Row, plain: Row, minimise: Minimise) -> bool:
+    if minimise == "flops":
+        return bool(ours["flops_saved"] > plain["flops_saved"])
+    return bool(1 - ours["latency_saved_low"] <= (1 - plain["latency_saved"]) * (1 - LEAST_LATENCY_SAVED))
+
+
+def _best_in(place: str, decision: Decision, minimise: Minimise) -> Row:
+    tried = [each for each in decision.assessed if each.candidate.runs_in == place]
+    if not tried:
+        return _no_setting(f"{NO_SETTING[place]} {NONE_TRIED}")
+    faster = [each for each in filter(_may_be_faster, tried) if each.candidate.latency_saved_low >= LEAST_LATENCY_SAVED]
+    faster.sort(key=lambda each: (each.candidate.saved(minimise), each.retained), reverse=True)
+    best, estimate = pick(faster)
+    if not estimate:
+        return _no_setting(_shortfall(tried, faster, decision))
+    if best:
+        note = f"Confirmed on {best.totals.images:,} images to keep at least {100 * decision.promise.retain:g}%."
+        if estimate is not best:
+            note += f" {estimate.candidate.label} saves more and may do as well; {outlook(decision, estimate)[1]}."
+        return _row(best) | {"confirmed": True, "note": note}
+    needed, hope = outlook(decision, estimate)
+    note = (
+        f"{TOO_FEW} {NO_SETTING[place]} that {FASTER} is confirmed on {decision.totals.samples:,} samples. "
+        f"{estimate.candidate.label} is the best estimate; {hope}. {_sure_share(decision, estimate)}"
+    )
+    return _row(estimate) | {"n_needed": needed, "note": note}
+
+
+def _shortfall(tried: Sequence[Assessed], faster: Sequence[Assessed], decision: Decision) -> str:
+    """Where no setting is known to be faster and also looks good enough."""
+    none, retain = NO_SETTING[tried[0].candidate.runs_in], decision.promise.retain
+    if decision.totals.images < FEWEST_TO_REJECT:
+        return too_few(decision)
+    if not (possible := list(filter(_may_be_faster, tried))):
+        return f"{NO_CHANGE} {none} saves even {LEAST_LATENCY_SAVED:.0%} of base's time."
+    nearest = max(possible, key=lambda each: (each.low * decision.is_race, each.retained))
+    found = f"{nearest.candidate.label} {saving(vars(nearest.candidate))} and keeps {nearest.retained:.1%}"
+    if decision.rules_out(possible):
+        return (
+            f"{NO_CHANGE} {none} that {FASTER} keeps {100 * retain:g}% of base's quality. "
+            f"At best, {found}. {_sure_share(decision, nearest)}"
+        )
+    if nearest.promising and nearest not in faster:
+        return f"{TOO_FEW} {found} of base's quality, but the timing cannot show that it {FASTER}."
+    if nearest.retained >= retain - 1e-9 and not decision.is_race:
+        return f"{TOO_FEW} {found} of base's quality, which may be luck: a costlier setting of its method falls short."
+    return f"{too_few(decision)} At best, {found} of base's quality. {_sure_share(decision, nearest)}"
+
+
+def saving(row: Mapping[str, Any]) -> str:
+    saved, low, high = (row[key] for key in TIME_SAVED)
+    if not row.get("is_timed", True):
+        return f"would save about {saved:.0%} of the time"
+    return f"saves {saved:.0%} of the time ({low:.0%} to {high:.0%})"
+
+
+def _row(assessed: Assessed) -> Row:
+    own, totals = assessed.candidate, assessed.totals
+    row = {"method": own.method, "setting": own.label, "retained": assessed.retained, "low": assessed.low}
+    row |= {"base_quality": totals.base.sum() / totals.weight, "quality": totals.kept.sum() / totals.weight}
+    times = {key: getattr(own, key) if own.is_timed else None for key in (*TIME_SAVED, "latency_ms")}
+    return UNCONFIRMED | row | times | {"flops_saved": own.flops_saved, "n": totals.samples}
+
+
+def _no_setting(note: str) -> Row:
+    base = {"method": None, "setting": None, "retained": 1.0, "low": 1.0, "flops_saved": 0.0}
+    return base | dict.fromkeys(TIME_SAVED, 0.0) | UNCONFIRMED | {"note": note}
+
+
+def _where_the_time_goes(base: Row) -> str:
+    whole = base["latency_ms"]
+    vision, prefill = base["vision_ms"] / whole, base["first_token_ms"] / whole
+    return (
+        f" Of base's {whole:,.0f} ms a reply, the vision tower takes {vision:.0%}, the decoder's prefill "
+        f"{prefill:.0%} and decoding {max(0, 1 - vision - prefill):.0%}."
+    )
