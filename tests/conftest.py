@@ -22,6 +22,7 @@ SLOW = (
     ),
     *(
         "decisions/test_retention",
+        "decisions/test_races",
         "decisions/test_error_rates",
         "decisions/test_claims",
         "decisions/test_best_setting_shown",

@@ -63,9 +63,9 @@ def test_any_backend_gets_the_cheapest_confirmed_setting():
         ("Resolution(0.75)", 70, 1, True, 0.25, 0.25),
         ("Resolution(0.5)", 70, 1, True, 0.5, 0.5),
     ]
-    assert result.table["low"][2] == pytest.approx(0.05 ** (1 / 70), abs=0.005)
+    assert result.table["low"][2] == pytest.approx(0.95 ** (67 / 70), abs=0.001)
     few = compare(Scripted(), samples(10), settings)
-    assert few.best is None and not few.table["confirmed"].any() and "needs 59 images" in few.note
+    assert few.best is None and not few.table["confirmed"].any() and "needs 67 images" in few.note
 
 
 def test_a_function_is_the_metric():

@@ -232,3 +232,15 @@ def test_embedded_images_are_not_held_in_memory(name):
         return most
 
     assert peak(320) - peak(32) < 0.1 * 320 * 50_000
+
+
+@pytest.mark.parametrize("answer", [{"text": "tea", "total": 3}, [{"name": "tea"}, {"name": "bun"}]])
+@pytest.mark.parametrize("as_text", [False, True])
+def test_an_answer_in_json_stays_whole_and_its_question_gets_room_and_no_instruction(tmp_path, answer, as_text):
+    write(tmp_path / "a.png", png(0))
+    row = {"image": "a.png", "question": "List the items.", "answer": json.dumps(answer) if as_text else answer}
+    write(tmp_path / "t.jsonl", json.dumps(row))
+    dataset = entry("table", tmp_path / "t.jsonl")
+    (sample,), found = read_samples(dataset, 0, "evaluation"), survey(dataset, 0)
+    assert [json.loads(each) for each in sample.truth] == [answer]
+    assert (found.task, found.max_new_tokens, found.template) == ("short", 512, "{question}")

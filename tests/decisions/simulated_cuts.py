@@ -1,6 +1,6 @@
 """Studies whose true cut is known. Run this file for their rates in docs/statistics.md."""
 
-from types import SimpleNamespace
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -8,7 +8,7 @@ import polars as pl
 from visual_depth.core.decide import Candidate, Decision
 from visual_depth.core.score import SAID, quality_of
 from visual_depth.names import OUR_RUNTIME
-from visual_depth.stats.promise import Promise, Totals, samples_needed, shares_kept
+from visual_depth.stats.promise import Promise, Stake, Totals, is_confirmed
 from visual_depth.stats.summaries import Subsets
 
 PROMISE = Promise(retain=0.95, confidence=0.95)
@@ -17,41 +17,48 @@ TRUE_CUT = 4
 RISING = np.array([0.3, 0.6, 0.85, 0.949, 0.98, 0.99, 1, 1])
 # The hardest case for the promise: any confirmation breaks it.
 JUST_UNDER = np.full(8, 0.949)
-GROWING = (100, 200, 400, 800, 1600)
 
 
-def assess(totals, promise, seed):
-    """The decision among cuts, which are one series. Its `confirmed_from` is an index; one past the end is no cut."""
-    cuts = [Candidate(str(cut), "Cut", "Cut", OUR_RUNTIME, -cut, 0, 0, 0) for cut in range(totals.kept.shape[1])]
-    found = Decision(cuts, totals, promise, seed).assessed
-    unconfirmed, unpromising = (sum(not getattr(each, name) for each in found) for name in ("confirmed", "promising"))
-    return SimpleNamespace(low=[each.low for each in found], confirmed_from=unconfirmed, estimated_from=unpromising)
+def totals_of(kept, base, heaviest=1, samples=None):
+    """For each column."""
+    samples = samples or len(base)
+    return [Totals(column, base, heaviest, samples, samples) for column in kept.T]
+
+
+def decision_on(totals, promise=PROMISE):
+    cuts = [Candidate(str(cut), "Cut", "Cut", OUR_RUNTIME, -cut, 0, 0, 0) for cut in range(len(totals))]
+    return Decision(cuts, {str(cut): each for cut, each in enumerate(totals)}, promise, seed=0)
+
+
+def confirmed_from(totals):
+    """Among cuts, which are one series. An index one past the end is no cut."""
+    return sum(not each.confirmed for each in decision_on(totals).assessed)
 
 
 def agreement(rng, n, shares):
     """Matches with base. One that holds at a cut holds at deeper ones, so failures are often unseen."""
-    return Totals((rng.random((n, 1)) < shares).astype(float), np.ones(n), 1, n)
+    return totals_of((rng.random((n, 1)) < shares).astype(float), np.ones(n))
 
 
 def accuracy(rng, n, shares):
     """Base gets 70% right. A cut mends 1% of answers, and spoils enough others to keep its share."""
     base, luck = rng.random((n, 1)) < 0.7, rng.random((n, 1))
     kept = np.where(base, luck < shares - 0.01 / 0.7, luck < 0.01 / 0.3)
-    return Totals(kept.astype(float), base[:, 0].astype(float), 1, n)
+    return totals_of(kept.astype(float), base[:, 0].astype(float))
 
 
 def similarity(rng, n, shares):
     """Continuous scores around 0.6, with noise at each cut and rare collapses to 0."""
     base = rng.uniform(0.4, 0.8, n)
     kept = base[:, None] * rng.uniform(0.85, 1.15, (n, len(shares))) * (rng.random((n, 1)) < shares)
-    return Totals(kept, base, 1, n)
+    return totals_of(kept, base)
 
 
 def shared_images(rng, n, shares):
     """One to four questions an image, which fail together."""
     questions = rng.integers(1, 5, round(n / 2.5)).astype(float)
-    kept = agreement(rng, len(questions), shares).kept * questions[:, None]
-    return Totals(kept, questions, questions.max(), int(questions.sum()))
+    kept = (rng.random((len(questions), 1)) < shares) * questions[:, None]
+    return totals_of(kept, questions, questions.max(), int(questions.sum()))
 
 
 KINDS = (agreement, accuracy, similarity, shared_images)
@@ -61,16 +68,33 @@ def confirmed_cuts(kind, n, shares, trials):
     """An index per trial; len(shares) if nothing was confirmed."""
     rng = np.random.default_rng(n)
     studies = (kind(rng, n, shares) for _ in range(trials))
-    return np.array([assess(s, PROMISE, seed=0).confirmed_from for s in studies if s.base.any()])
+    return np.array([confirmed_from(each) for each in studies if each[0].base.any()])
 
 
-def confirmed_while_growing(looks, trials):
-    """How often a bad cut is confirmed at any of five sizes, each study extending the one before."""
-    rng, promise = np.random.default_rng(0), Promise(0.95, 0.95, looks)
-    kept = agreement(rng, GROWING[-1] * trials, JUST_UNDER[:1]).kept.reshape(-1, trials)
-    # A column is a study of its own, so only each column's bound is read.
-    lows = [shares_kept(Totals(kept[:n], np.ones(n), 1, n), promise, seed=n)[1] for n in GROWING]
-    return np.mean(np.max(lows, axis=0) >= promise.retain)
+def first(totals, images):
+    return replace(totals, kept=totals.kept[:images], base=totals.base[:images], samples=images, weight=images)
+
+
+def confirmed_while_growing(kind, trials):
+    """How often a bad cut is ever confirmed, with a look after every 10 images up to 2,000."""
+    rng = np.random.default_rng(0)
+    studies = (kind(rng, 2000, JUST_UNDER[:1])[0] for _ in range(trials))
+    looks = range(60, 2001, 10)
+    return np.mean([any(is_confirmed(first(each, n), [Stake(1)], PROMISE) for n in looks) for each in studies])
+
+
+def confirmed_while_questions_are_added(trials):
+    """The same where the draw is of questions, up to eight an image that fail together. So images grow too."""
+    rng, confirmed = np.random.default_rng(0), []
+    for _ in range(trials):
+        is_right, image = (
+            rng.random(600) < JUST_UNDER[0],
+            rng.permutation(np.repeat(range(600), rng.integers(1, 9, 600))),
+        )
+        drawn = (np.bincount(image[:n], minlength=600) * 1.0 for n in range(100, len(image), 20))
+        looks = (Totals(count * is_right, count, count.max(), 0, 0) for count in drawn)
+        confirmed.append(any(is_confirmed(each, [Stake(1)], PROMISE) for each in looks))
+    return np.mean(confirmed)
 
 
 def confirmed_on_subsets(sizes, shares, n, trials):
@@ -91,27 +115,21 @@ def confirmed_on_subsets(sizes, shares, n, trials):
         subsets = Subsets(
             {"d": dict(zip(names, map(str, subset), strict=True))}, {"d": {str(k): v for k, v in enumerate(sizes)}}
         )
-        _, totals = quality_of(subsets.weigh(scores), "exact_match", "d").totals()
-        confirmed.append(assess(totals, PROMISE, seed=0).confirmed_from == 0)
+        totals = quality_of(subsets.weigh(scores), "exact_match", "d").totals()
+        confirmed.append(confirmed_from(list(totals.values())) == 0)
     return np.mean(confirmed)
 
 
 def outcomes_of_advice(kind, n, shares, trials):
-    """For each study of `n` whose best estimate is unconfirmed: whether a fresh study confirms that cut.
-
-    The fresh study has the size that the first asks for; the outcome is None if it names none. `shares` draws the
-    cuts' true shares.
-    """
-    rng, advice = np.random.default_rng(n), []
+    """For each study of `n` that names a size for its best estimate: whether growing to that size confirms it."""
+    rng, outcomes = np.random.default_rng(n), []
     for _ in range(trials):
-        truth = shares(rng)
-        pilot = kind(rng, n, truth)
-        found = assess(pilot, PROMISE, seed=0)
-        if found.estimated_from < found.confirmed_from:
-            advice.append((samples_needed(pilot, found.estimated_from, PROMISE, seed=0), truth, found.estimated_from))
-    # Studies of one size share their resamples, so sorting saves time.
-    advice.sort(key=lambda each: each[0] or 0)
-    return [size and assess(kind(rng, size, truth), PROMISE, 0).confirmed_from <= cut for size, truth, cut in advice]
+        (whole,) = kind(rng, 10_000, shares(rng))
+        decision = decision_on([first(whole, n)])
+        (cut,) = decision.assessed
+        if cut.promising and not cut.confirmed and (size := decision.samples_needed(cut)):
+            outcomes.append(is_confirmed(first(whole, size), [Stake(1)], PROMISE))
+    return outcomes
 
 
 def anywhere(rng):
@@ -121,7 +139,7 @@ def anywhere(rng):
 if __name__ == "__main__":
     for kind in KINDS:
         for n in (100, 300, 1000):
-            under, rising = (confirmed_cuts(kind, n, shares, 1000) for shares in (JUST_UNDER, RISING))
+            under, rising = (confirmed_cuts(kind, n, shares, 300) for shares in (JUST_UNDER, RISING))
             rates = (
                 under < len(JUST_UNDER),
                 rising < TRUE_CUT,
@@ -129,12 +147,10 @@ if __name__ == "__main__":
                 (rising == TRUE_CUT) | (rising == TRUE_CUT + 1),
             )
             print(f"| {kind.__name__} | {n} |", *(f"{rate.mean():.1%} |" for rate in rates), flush=True)
-    for looks in (1, 5):
-        print(f"five sizes, looks {looks}: {confirmed_while_growing(looks, 2000):.1%}")
+        print(f"{kind.__name__}, growing: {confirmed_while_growing(kind, 500):.1%}")
+    print(f"questions added: {confirmed_while_questions_are_added(500):.1%}")
     for sizes, shares in (([9000, 1000], [0.9433, 1]), ([9100] + [100] * 9, [0.9] + [1] * 9)):
-        print(f"subsets {sizes}:", *(f"{confirmed_on_subsets(sizes, shares, n, 500):.1%}" for n in (100, 300, 1000)))
-    worlds = {"90 to 100%": anywhere, "97%": lambda _: np.array([0.97]), "rising": lambda _: RISING}
-    for name, shares in worlds.items():
-        outcomes = [each for kind in KINDS for n in (55, 150) for each in outcomes_of_advice(kind, n, shares, 100)]
-        given = [each for each in outcomes if each is not None]
-        print(f"n_needed, {name}: given in {len(given)} of {len(outcomes)}, and confirms in {np.mean(given):.1%}")
+        print(f"subsets {sizes}:", *(f"{confirmed_on_subsets(sizes, shares, n, 200):.1%}" for n in (100, 300, 1000)))
+    for name, shares in {"90 to 100%": anywhere, "97%": lambda _: np.array([0.97])}.items():
+        outcomes = [each for kind in KINDS[:3] for n in (55, 150) for each in outcomes_of_advice(kind, n, shares, 100)]
+        print(f"n_needed, {name}: given in {len(outcomes)} of 600, and confirms in {np.mean(outcomes):.1%}")

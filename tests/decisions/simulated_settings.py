@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from decisions.simulated_cuts import totals_of
 from visual_depth.core.decide import Candidate, Decision
 from visual_depth.names import ANY_ENGINE, OUR_RUNTIME
-from visual_depth.stats.promise import Promise, Totals
+from visual_depth.stats.promise import Promise
 
 PROMISE = Promise(retain=0.95, confidence=0.95)
 METHODS, SAVED = 10, (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
@@ -26,21 +27,27 @@ def _luck(rng, n):
 
 
 def agreement(rng, n, shares):
-    return Totals((_luck(rng, n) < shares).astype(float), np.ones(n), 1, n)
+    return totals_of((_luck(rng, n) < shares).astype(float), np.ones(n))
 
 
 def accuracy(rng, n, shares):
     """Base gets 70% right. A setting mends 1% of answers, and spoils enough others to keep its share."""
     base, luck = rng.random((n, 1)) < 0.7, _luck(rng, n)
     kept = np.where(base, luck < shares - 0.01 / 0.7, luck < 0.01 / 0.3)
-    return Totals(kept.astype(float), base[:, 0].astype(float), 1, n)
+    return totals_of(kept.astype(float), base[:, 0].astype(float))
+
+
+def labelled(settings, totals):
+    return {setting.label: each for setting, each in zip(settings, totals, strict=True)}
 
 
 def outcomes(study, world, n, trials):
     """How often any bad setting is confirmed, whether or not it is then picked, and how often a good one is."""
     rng, shares = np.random.default_rng(n), np.tile(WORLDS[world], METHODS)
     good = {setting for setting, share in zip(SETTINGS, shares, strict=True) if share >= PROMISE.retain}
-    studies = (Decision(SETTINGS, study(rng, n, shares), PROMISE, seed=0).assessed for _ in range(trials))
+    studies = (
+        Decision(SETTINGS, labelled(SETTINGS, study(rng, n, shares)), PROMISE, seed=0).assessed for _ in range(trials)
+    )
     confirmed = [{each.candidate for each in assessed if each.confirmed} for assessed in studies]
     return np.mean([bool(each - good) for each in confirmed]), np.mean([bool(each & good) for each in confirmed])
 
@@ -48,5 +55,5 @@ def outcomes(study, world, n, trials):
 if __name__ == "__main__":
     for study, sizes in ((agreement, (150, 300)), (accuracy, (300,))):
         for n in sizes:
-            (bad, _), (falling, found) = (outcomes(study, world, n, 1000) for world in WORLDS)
+            (bad, _), (falling, found) = (outcomes(study, world, n, 200) for world in WORLDS)
             print(f"| {study.__name__} | {n} | {bad:.1%} | {falling:.1%} | {found:.1%} |", flush=True)

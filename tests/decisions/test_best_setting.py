@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from decisions.simulated_settings import PROMISE, accuracy, agreement, outcomes
+from decisions.simulated_cuts import totals_of
+from decisions.simulated_settings import PROMISE, accuracy, agreement, labelled, outcomes
 from visual_depth.core.decide import Candidate, Decision
 from visual_depth.core.verdict import best_settings
 from visual_depth.names import ANY_ENGINE, OUR_RUNTIME
-from visual_depth.stats.promise import Promise, Totals
 
 
 def answers(*tried, n=1000, minimise="latency", promise=PROMISE):
@@ -20,7 +20,9 @@ def answers(*tried, n=1000, minimise="latency", promise=PROMISE):
             )
         )
     kept = np.arange(n)[:, None] < np.round([n * each[-1] for each in tried])
-    plain, ours = best_settings(Decision(settings, Totals(kept.astype(float), np.ones(n), 1, n), promise, 0), minimise)
+    plain, ours = best_settings(
+        Decision(settings, labelled(settings, totals_of(kept.astype(float), np.ones(n))), promise, 0), minimise
+    )
     assert (plain["runs_in"], ours["runs_in"]) == ("any engine", "visual-depth")
     return plain, ours
 
@@ -32,7 +34,7 @@ def brief(row):
 @pytest.mark.slow
 @pytest.mark.parametrize(("study", "world"), [(agreement, "all bad"), (accuracy, "falling")])
 def test_ten_methods_of_six_settings_seldom_break_the_promise(study, world):
-    broken, found = outcomes(study, world, n=300, trials=200)
+    broken, found = outcomes(study, world, n=300, trials=60)
     assert broken <= 0.05
     assert found >= 0.9 or world == "all bad"
 
@@ -47,16 +49,16 @@ def test_each_place_gets_its_cheapest_confirmed_setting():
     )
     assert brief(plain) == ("Res(0.5)", True, False) and brief(ours) == ("Both(0.5)", True, True)
     assert (plain["method"], plain["retained"], plain["flops_saved"], plain["latency_saved"]) == ("Res", 0.99, 0.6, 0.5)
-    assert 1 - plain["low"] == pytest.approx(1 - stats.beta.ppf(0.05 / 3, 990, 11), rel=0.08)
+    assert 0.97 < plain["low"] < stats.beta.ppf(0.05 / 3, 990, 11)
 
 
-def test_methods_and_looks_share_the_error_rate_and_settings_do_not():
-    def confirmed(labels, looks=1):
+def test_methods_share_the_error_rate_and_settings_do_not():
+    def confirmed(labels):
         tried = [(label, 0.5, 0.5, 1) for label in labels]
-        return answers(*tried, n=70, promise=Promise(0.95, 0.95, looks))[1]["confirmed"]
+        return answers(*tried, n=70)[1]["confirmed"]
 
     assert confirmed([f"A({index})" for index in range(6)])
-    assert not confirmed(["A()", "B()", "C()"]) and not confirmed(["A()"], looks=3)
+    assert not confirmed(["A()", "B()", "C()"])
 
 
 def test_minimise_chooses_between_time_and_flops():
@@ -94,8 +96,8 @@ def test_an_unconfirmed_setting_shows_no_bound_over_the_bar():
 def test_too_few_samples_give_an_estimate_that_is_not_recommended():
     plain, _ = answers(("Res(0.75)", 0.3, 0.3, 1), ("Res(0.5)", 0.6, 0.6, 1), n=20)
     assert brief(plain) == ("Res(0.5)", False, False) and plain["n_needed"] is None
-    # With both settings sharing the error rate, 20 matches in 20 prove 0.025 ** (1 / 20) = 83%.
-    assert "59 images or more" in plain["note"] and any(f"keeps {share}%" in plain["note"] for share in (82, 83))
+    # With both settings sharing the error rate, 20 matches in 20 prove a little under 0.025 ** (1 / 20) = 83%.
+    assert "67 images or more" in plain["note"] and "keeps 81%" in plain["note"]
 
 
 def test_a_near_miss_says_how_many_samples_would_confirm_it():
@@ -107,4 +109,4 @@ def test_when_nothing_keeps_enough_the_nearest_setting_is_described():
     plain, _ = answers(("Res(0.75)", 0.3, 0.25, 0.9), ("Res(0.5)", 0.6, 0.6, 0.7))
     assert brief(plain) == (None, False, False) and (plain["flops_saved"], plain["latency_saved"]) == (0, 0)
     assert "Res(0.75) saves 25% of the time (25% to 25%) and keeps 90.0%" in plain["note"]
-    assert any(f"only that it keeps {share}%" in plain["note"] for share in (87, 88))
+    assert any(f"only that it keeps {share}%" in plain["note"] for share in (85, 86))

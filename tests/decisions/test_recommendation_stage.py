@@ -57,13 +57,6 @@ def test_more_samples_give_a_count_that_suffices(tmp_path):
     assert truncated(Study(tmp_path, needed), "short", 7).recommend()["short", False]["confirmed"]
 
 
-def test_each_look_takes_its_share_of_the_error_rate(tmp_path):
-    study = truncated(Study(tmp_path, 70), "short", 7)
-    assert study.recommend()["short", False]["confirmed"]
-    row = study.recommend(looks=5)["short", False]
-    assert not row["confirmed"] and row["low"] == pytest.approx(0.01 ** (1 / 70), abs=0.01)
-
-
 def test_questions_on_few_images_are_little_evidence(tmp_path):
     study = truncated(Study(tmp_path), "short", 7, image=np.repeat(list("abcde"), 40))
     assert not study.recommend()["short", False]["confirmed"]

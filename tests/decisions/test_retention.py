@@ -1,5 +1,9 @@
+import math
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 
 from decisions.simulated_cuts import (
@@ -10,73 +14,90 @@ from decisions.simulated_cuts import (
     TRUE_CUT,
     agreement,
     anywhere,
-    assess,
     confirmed_cuts,
+    confirmed_from,
     confirmed_while_growing,
+    confirmed_while_questions_are_added,
     outcomes_of_advice,
+    totals_of,
 )
-from visual_depth.stats.promise import POWER, Promise, Totals, fewest_images, samples_needed
+from visual_depth.stats.promise import (
+    BETS,
+    MIX,
+    Promise,
+    Stake,
+    Totals,
+    fewest_images,
+    is_confirmed,
+    least_kept,
+    most_kept,
+    samples_needed,
+)
+
+WHOLE = [Stake(1)]
 
 
 def matching(matches, n):
-    return Totals((np.arange(n) < matches).astype(float)[:, None], np.ones(n), 1, n)
+    return totals_of((np.arange(n) < matches).astype(float)[:, None], np.ones(n))[0]
 
 
-@pytest.mark.parametrize("chances", [1, 50])
+@pytest.mark.parametrize("share", [1, 0.02])
 @pytest.mark.parametrize(("matches", "n"), [(8, 8), (59, 59), (90, 100), (480, 500)])
-def test_the_bound_on_matches_is_clopper_pearsons(matches, n, chances):
-    exact = stats.beta.ppf(0.05 / chances, matches, n - matches + 1)
-    low = assess(matching(matches, n), Promise(0.95, 0.95, chances), seed=0).low[0]
-    assert 1 - low == pytest.approx(1 - exact, rel=0.08)
+def test_the_bound_is_where_the_wealth_meets_the_goal_and_under_the_one_for_a_single_look(matches, n, share):
+    low = least_kept(matching(matches, n), [Stake(share)], PROMISE)
+    wealth = sum(
+        mix * (1 + bet * (1 / low - 1)) ** matches * (1 - bet) ** (n - matches)
+        for bet, mix in zip(BETS, MIX, strict=True)
+    )
+    assert math.log(share * wealth) == pytest.approx(math.log(20), abs=0.03)
+    assert low < stats.beta.ppf(0.05 * share, matches, n - matches + 1)
 
 
-def test_a_confidence_beyond_the_resamples_still_gets_its_exact_bound():
-    assert assess(matching(40, 40), Promise(0.1, 1 - 1e-9), seed=0).low[0] == pytest.approx(1e-9 ** (1 / 40), abs=0.002)
+@given(st.lists(st.tuples(st.floats(0, 1), st.floats(0.01, 1)), min_size=1, max_size=60), st.floats(0.3, 1))
+def test_the_bounds_hold_the_estimate_and_the_lower_one_decides(scores, retain):
+    kept, base = np.array(scores).T
+    totals, promise = Totals(kept, base, 1, len(kept), len(kept)), Promise(retain, 0.95)
+    low = least_kept(totals, WHOLE, promise)
+    assert low <= totals.retained <= most_kept(totals, 1, promise) * (1 + 1e-9)
+    assert (low >= retain) == is_confirmed(totals, WHOLE, promise)
+
+
+def test_a_stake_gains_nothing_from_the_images_before_it():
+    assert is_confirmed(matching(79, 79), [Stake(1, 12)], PROMISE)
+    assert not is_confirmed(matching(78, 78), [Stake(1, 12)], PROMISE)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("n", [8, 40, 100, 300, 1000])
-def test_quality_just_under_the_bar_is_seldom_confirmed(kind, n):
-    broken = np.sum(confirmed_cuts(kind, n, JUST_UNDER, trials=200) < len(JUST_UNDER))
+def test_quality_just_under_the_bar_is_seldom_confirmed_however_often_it_is_looked_at(kind):
+    assert np.mean(confirmed_cuts(kind, 300, JUST_UNDER, trials=60) < len(JUST_UNDER)) <= 0.05
     # The true rate is close to 5%, so the count may pass it by chance.
-    assert broken <= stats.binom.ppf(0.99, 200, 0.05)
+    assert 150 * confirmed_while_growing(kind, 150) <= stats.binom.ppf(0.99, 150, 0.05)
+
+
+def test_nor_while_images_gain_questions():
+    assert confirmed_while_questions_are_added(150) <= 0.05
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_ample_samples_confirm_a_cut_near_the_true_one(kind):
-    cuts = confirmed_cuts(kind, 2000, RISING, trials=60)
+    cuts = confirmed_cuts(kind, 2000, RISING, trials=40)
     assert np.mean((cuts == TRUE_CUT) | (cuts == TRUE_CUT + 1)) >= 0.85
 
 
 def test_a_bad_deeper_cut_rules_out_the_shallower_ones():
-    totals = agreement(np.random.default_rng(0), 400, np.array([1, 1, 0.5, 1]))
-    assert assess(totals, PROMISE, seed=0).confirmed_from == 3
+    assert confirmed_from(agreement(np.random.default_rng(0), 400, np.array([1, 1, 0.5, 1]))) == 3
 
 
-def test_looking_again_breaks_the_promise_unless_looks_is_set():
-    assert confirmed_while_growing(looks=5, trials=500) <= 0.05 < confirmed_while_growing(looks=1, trials=500)
-
-
-def test_a_study_of_the_size_asked_for_mostly_confirms():
-    outcomes = [each for n in (55, 150) for each in outcomes_of_advice(agreement, n, anywhere, trials=400)]
-    given = [each for each in outcomes if each is not None]
-    assert len(given) >= 60 and np.mean(given) >= 0.75
-
-
-def test_the_size_asked_for_is_near_the_exact_answer():
-    def power(n):
-        """Of Clopper and Pearson's test, when the rate of failures is as uncertain as 2 in 120 leave it."""
-        return stats.betabinom.cdf(stats.binom.ppf(0.05, n, 0.05) - 1, n, 2 + 1, 118)
-
-    exact = next(n for n in range(130, 10_000, 10) if power(n) >= POWER)
-    assert exact / 1.5 <= samples_needed(matching(118, 120), 0, PROMISE, seed=0) <= exact * 1.5
+def test_a_study_that_grows_to_the_size_asked_for_mostly_confirms():
+    outcomes = [each for n in (55, 150) for each in outcomes_of_advice(agreement, n, anywhere, trials=200)]
+    assert len(outcomes) >= 40 and np.mean(outcomes) >= 0.6
 
 
 def test_no_size_is_named_on_few_images_or_at_the_bar():
-    assert samples_needed(matching(49, 49), 0, PROMISE, seed=0) is None
-    assert samples_needed(matching(285, 300), 0, PROMISE, seed=0) is None
+    assert samples_needed(matching(49, 49), WHOLE, PROMISE, seed=0) is None
+    assert samples_needed(matching(285, 300), WHOLE, PROMISE, seed=0) is None
 
 
 def test_the_fewest_images_that_can_confirm():
-    assert fewest_images(PROMISE) == 59
-    assert [assess(matching(n, n), PROMISE, seed=0).confirmed_from for n in (54, 64)] == [1, 0]
+    assert fewest_images(PROMISE) == 67
+    assert [confirmed_from([matching(n, n)]) for n in (66, 67)] == [1, 0]

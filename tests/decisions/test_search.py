@@ -220,7 +220,8 @@ def test_json_is_scored_by_its_fields_without_being_asked_to():
 
     assert compare(Extracts(), samples(100, truth=False), SETTINGS, search=True).note.startswith("By json_fields")
     asked = [
-        Sample(each.id, each.images, each.question, truth=[f'{{"total": {each.id}, "paid": true}}']) for each in samples(100)
+        Sample(each.id, each.images, each.question, truth=[f'{{"total": {each.id}, "paid": true}}'])
+        for each in samples(100)
     ]
     assert compare(Extracts(), asked, SETTINGS, search=True).best == Resolution(0.5)
 

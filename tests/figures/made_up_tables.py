@@ -35,7 +35,7 @@ def made_up(models=None, datasets=DEMO, n=8, truth=True):
     for (model, layers), (dataset, task) in product((models or {"smolvlm-256m": 30}).items(), datasets.items()):
         pair = {"model": model, "dataset": dataset, "task": task, "n": n}
         against = ["base", "truth"] if truth else ["base"]
-        for make in (_geometry, _truncation, _substitution, _recovery, _frontier, _reasoning, _methods):
+        for make in (_geometry, _truncation, _substitution, _recovery, _frontier, _reasoning, _methods, _search):
             for table, mean, keys in make(layers, task, against):
                 spread = 0.25 * mean * abs(1 - mean) if mean <= 1 else 0.08 * mean
                 rows[table].append(pair | {"mean": mean, "low": mean - spread, "high": mean + spread} | keys)
@@ -157,6 +157,13 @@ def _methods(layers, task, against):
                     yield "controls/methods", CEILING[side] * level, scored | {"control": control}
             else:
                 yield "methods", CEILING[side] * (share**0.5 - lag), scored | keys
+
+
+def _search(layers, task, against):
+    for setting, kept, state in (("Resolution(0.5)", 0.98, "confirmed"), ("_Own(0.25)", 0.4, "dropped")):
+        keys = {"setting": setting, "retained": kept, "expected_saving": 1 - kept / 2, "staked": 0.1, "retain": 0.95}
+        yield "search", kept, keys | {"round": 1, "n": 2, "low": 0, "high": None, "state": "racing"}
+        yield "search", kept, keys | {"round": 2, "state": state}
 
 
 def drawing(name, root, tables=None):

@@ -189,7 +189,7 @@ def test_one_dataset_without_truth_leaves_no_hole():
 
 @pytest.mark.parametrize("name", FIGURES)
 def test_null_means_are_said_to_be_missing(name):
-    nulls = pl.col("^(mean|low|high|cv)$") * None
+    nulls = pl.col("^(mean|low|high|cv|retained)$") * None
     figure = draw(name, {key: table.with_columns(nulls) for key, table in made_up(datasets=SHAPES).items()})
     assert [text.get_text() for text in figure.axes[0].texts] == ["no values"]
 

@@ -1,10 +1,10 @@
 """Replies that are right, in spellings other than the truth's."""
 
 # ruff: noqa: RUF001
-
 import pytest
 
 from visual_depth.scoring.answers import parse_option
+from visual_depth.scoring.fields import fields_of, json_fields
 from visual_depth.scoring.replies import scored
 from visual_depth.store.schemas import SCHEMAS
 
@@ -126,3 +126,23 @@ def test_a_reply_that_ends_while_thinking_is_unparsed_and_agrees_with_no_other()
 )
 def test_a_sentence_is_right_if_it_gives_the_answer(text, truth, right):
     assert score(text, [truth]).items() >= {"answer_match_truth": right, "exact_match_truth": 0}.items()
+
+
+RECEIPT = '{"shop": "Café Nord", "total": 12.5, "paid": true, "items": [{"name": "tea"}]}'
+
+
+@pytest.mark.parametrize(
+    ("text", "score"),
+    [
+        ('{"items":[{"name":"tea"}],"paid":true,"total":12.50,"shop":"café  nord"}', 1),
+        (f"Here it is:\n```json\n{RECEIPT}\n```\nAnything else?", 1),
+        (RECEIPT.replace("12.5", "13"), 3 / 4),
+        (RECEIPT.replace("true", "1"), 3 / 4),
+        (RECEIPT.replace(', "paid": true', ""), 3 / 4),
+        (RECEIPT.replace("]", ', {"name": "bun"}]'), 4 / 5),
+        *((text, 0) for text in (RECEIPT[:-1], "", "12.5", "{}", "[" * 100_000, '{"total": 1e99999999999999999999}')),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_json_is_scored_field_by_field(text, score):
+    assert json_fields(text, fields_of(RECEIPT)) == score

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tiny_study import COMMAND
 from visual_depth import InputError
 from visual_depth.cli import main
-from visual_depth.config.files import DEMO, PAPER, Config, load_config, read_yaml
+from visual_depth.config.files import DEMO, PAPER, Config, load_config, parse_config, read_yaml
 from visual_depth.config.sections import resolve_cuts
 from visual_depth.paper.substitution import substitution_pairs
 from visual_depth.study.study import Study
@@ -116,3 +116,28 @@ def test_planning_drawing_and_auditing_import_no_torch():
         "".join(f"import visual_depth.{module}\n" for module in modules) + "import sys; print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("text", ["search: {}", "search:", "Search: true", "search: {minutes: 5}\nmethods:"])
+def test_a_search_races_every_method_unless_some_are_named(tmp_path, text):
+    (tmp_path / "my.yaml").write_text(text)
+    config = load_config(tmp_path / "my.yaml")
+    assert config.search and not config.search.models and config.methods == [{"use": "auto"}]
+    assert parse_config(config.model_dump(mode="json")) == config
+
+
+def test_a_users_file_takes_neither_the_demos_search_nor_its_lower_bar(tmp_path):
+    (tmp_path / "my.yaml").write_text("seed: 1")
+    config = load_config(tmp_path / "my.yaml")
+    assert (config.search, config.methods, config.recommendation.retain, len(config.models)) == (None, None, 0.95, 1)
+    assert parse_config(config.model_dump(mode="json")) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("recommendation: {looks: 3}", "looks: remove it"), ("search: {datasets: chart}", "the nearest is 'charts'")],
+)
+def test_a_wrong_key_of_a_search_is_named(tmp_path, text, message):
+    (tmp_path / "my.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "my.yaml")

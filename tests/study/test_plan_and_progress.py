@@ -1,6 +1,7 @@
 """What `plan` expects of a study, and what a run shows of it. Clocks are stand-ins, so nothing here is timed."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from tiny_models import picture
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Method, load_model
 from visual_depth.cli import main
-from visual_depth.paper.stages import too_few_samples
+from visual_depth.paper.stages import what_can_be_confirmed
 from visual_depth.requests import Greedy, Request, Turn
 from visual_depth.workflow import timing
 from visual_depth.workflow.progress import OverallProgress
@@ -23,6 +24,7 @@ TRUNCATION = "generations/truncation/tiny/questions/0.parquet"
 @pytest.fixture
 def config(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(timing, "cache_folder", lambda: tmp_path / "cache")
     dataset = QUESTIONS | {"stages": ["truncation"]}
     return TinyStudy(tmp_path, tiny_folder("llava"), datasets=[dataset], truncation={"cuts": [1, 2]}).config
 
@@ -39,8 +41,19 @@ def test_plan_times_every_stage_and_stores_nothing(config, capsys):
     said = plan(every, capsys)
     assert "Expected time for 'tiny' on this machine: about" in said
     shares = said.partition("Its shares:")[2]
-    assert all(stage in shares for stage in ("geometry", "substitution", "distillation", "decoding", "cost", "methods"))
+    assert all(stage in shares for stage in ("geometry", "substitution", "distillation", "decoding", "cost", "timing"))
+    assert all(part in shares for part in ("base", "controls", "settings")) and "GB of RAM" in said
     assert not list(Path("results").rglob("*.parquet"))
+
+
+def test_a_plan_of_a_search_says_what_it_can_confirm_and_keeps_its_timing(config, capsys, monkeypatch):
+    charts = {"name": "charts", "format": "demo", "task": "short", "limit": 200, "stages": ["methods"]}
+    racing = config | {"datasets": [charts], "search": None}
+    said = plan(racing, capsys)
+    assert "needs 90 images if no reply changes; 'charts' has 200, which can confirm 98% at most" in said
+    assert "ShortV is left out" in said and "if its search confirms a setting early" in said
+    monkeypatch.setattr(timing, "load_model", None)
+    assert plan(racing, capsys).partition("Its shares")[2] == said.partition("Its shares")[2] != ""
 
 
 def test_plan_loads_no_model_if_asked_not_to_or_if_the_work_is_done(config, capsys, monkeypatch):
@@ -58,7 +71,7 @@ def test_the_tower_is_paid_for_once_and_stored_replies_not_at_all(config, tmp_pa
 
     def seconds(config):
         left = WorkLeft(jobs_of(config), tmp_path / "scratch")
-        timer = timing._Timer(timing.load_model("tiny"), left)
+        timer = timing._Timer(partial(timing.load_model, "tiny"), left)
         return sum(timer.seconds(job, work) for job, work in left.of_model_jobs if work.generations)
 
     both = config | {"datasets": [QUESTIONS | {"stages": ["truncation", "substitution"]}]}
@@ -73,12 +86,12 @@ def test_a_samples_time_is_scaled_up_from_the_requests_that_were_tried(config, t
     left = WorkLeft(jobs_of(config), tmp_path)
     (planned,) = (each for each in left.of_model_jobs if each[1].generations)
     # Two cuts, base, the noise floor and no image; a lone sample has no wrong image.
-    assert timing._Timer(timing.load_model("tiny"), left).seconds(*planned) == 4 * (10 + 5)
+    assert timing._Timer(partial(timing.load_model, "tiny"), left).seconds(*planned) == 4 * (10 + 5)
 
 
 def test_an_images_tower_time_is_the_same_for_every_job_that_is_timed_on_it(tiny_folder, monkeypatch):
     monkeypatch.setattr(timing, "timed", lambda work: (work(), 1000))
-    timer = timing._Timer(load_model(tiny_folder("llava")), None)
+    timer = timing._Timer(partial(load_model, tiny_folder("llava")), None)
     requests = [Request(Turn((picture(0),), "What?"), Method(), Greedy(1))]
     # A second to count the tower's FLOPs, which runs it, and one to hand over its features.
     assert [timer._run(requests)[0] for _ in range(2)] == [2, 2]
@@ -86,31 +99,30 @@ def test_an_images_tower_time_is_the_same_for_every_job_that_is_timed_on_it(tiny
 
 @pytest.mark.parametrize(
     ("limit", "promise", "needed"),
-    [(58, {}, 59), (59, {}, None), (59, {"looks": 3}, 80), (13, {"retain": 0.8}, 14), (14, {"retain": 0.8}, None)],
+    [(66, {}, 67), (67, {}, None), (15, {"retain": 0.8}, 16), (16, {"retain": 0.8}, None)],
 )
 def test_too_few_samples_are_told_beforehand(config, limit, promise, needed):
     charts = {"name": "charts", "format": "demo", "task": "short", "limit": limit}
-    said = list(too_few_samples(jobs_of(config | {"datasets": [charts], "recommendation": promise}).study))
+    said = list(what_can_be_confirmed(jobs_of(config | {"datasets": [charts], "recommendation": promise}).study))
     assert len(said) == bool(needed)
-    assert all(f"'charts' has {limit}." in line and f"takes {needed} images" in line for line in said)
+    assert all(f"'charts' has {limit}," in line and f"takes {needed} images" in line for line in said)
 
 
 def test_more_methods_need_more_samples_and_more_settings_do_not(config):
     def said(*methods):
         charts = {"name": "charts", "format": "demo", "task": "short", "limit": 70, "stages": ["methods"]}
-        return " ".join(too_few_samples(jobs_of(config | {"datasets": [charts], "methods": list(methods)}).study))
+        return " ".join(what_can_be_confirmed(jobs_of(config | {"datasets": [charts], "methods": list(methods)}).study))
 
     assert not said("FastV")
-    assert "a setting: 'charts' has 70" in (three := said("FastV", "Cut", "Dart")) and "takes 80 images" in three
+    assert "a setting: 'charts' has 70" in (three := said("FastV", "Cut", "Dart")) and "takes 89 images" in three
 
 
-def test_the_bar_follows_work_within_jobs_and_counts_down(config, tmp_path, monkeypatch, caplog):
+def test_the_bar_follows_work_within_jobs_and_counts_down(config, tmp_path, caplog):
     small, large, now = tmp_path / "small.log", tmp_path / "large.log", [0]
     finished, running = [], [small]
     bar = OverallProgress({small: 1, large: 99}, lambda: (finished, running), lambda: now[0])
     assert bar.line().startswith("  0%") and "left" not in bar.line()
 
-    monkeypatch.setattr("visual_depth.study.job.SECONDS_BETWEEN_COUNTS", 0)
     with caplog.at_level(logging.DEBUG, "visual_depth"):
         jobs_of(config).making(TRUNCATION).counter(99, "replies")(24)
     large.write_text(caplog.text)

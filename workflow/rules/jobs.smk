@@ -1,5 +1,6 @@
 """A Snakemake rule for each of `visual_depth.workflow.jobs.RULES`. `snakemake --list-rules` names them."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ from threading import Lock
 from visual_depth.paper.geometry import Activations
 from visual_depth.study import layout
 from visual_depth.study.experiment import Score
+from visual_depth.study.job import DETAIL
 from visual_depth.study.model import OnModel
 from visual_depth.study.search import Search
 from visual_depth.workflow import gpus
@@ -104,7 +106,9 @@ def make(output, threads, resources, log):
         if resources.gpu or not site.gpus or needs_model(job):
             loads = {"model": job.model, "gpus": resources.gpu if site.local else 0}
     files = {"making": job.output(), "log": Path(log.text), "usage": Path(log.usage)}
-    workers().run(Task(job.make, threads, borrows=job.cores != "one", embeds=isinstance(job, Score | Search), **loads, **files))
+    kind = {"borrows": job.cores != "one", "embeds": isinstance(job, Score | Search)}
+    shown = DETAIL if workflow.output_settings.verbose else logging.INFO
+    workers().run(Task(job.make, threads, shown=shown, **kind, **loads, **files))
 
 
 for each in RULES:

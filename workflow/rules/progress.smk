@@ -16,6 +16,8 @@ def worth_saying(record):
         record.msg = "\n".join([message, *the_answer()])
     # A job that fails has said why, and Snakemake's traceback would only lead to the rule.
     unwanted = r"Select jobs to|Execute \d+ jobs|Using shell|Rules claiming|Provided resources|RuleException:\s*JobFailed"
+    if not (workflow.dryrun or workflow.output_settings.verbose):
+        unwanted += "|Assuming unrestricted|Building DAG|Provided cores|Job stats"
     return not re.match(unwanted, message)
 
 

@@ -1,13 +1,14 @@
 """The figure of a search: each setting's bounds, closing in on the bar."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from visual_depth.figures.curves import say_no_values
 from visual_depth.figures.looks import BLUE, GREEN, GREY, INK, ORANGE, Look
-from visual_depth.figures.sheet import TASKS, Block, Row, Sheet, groups
+from visual_depth.figures.sheet import Row, Sheet, block, groups
 
 CAPTION = (
     "The race, with a panel for each setting that could save time, the greatest saving first. The line is the share of "
@@ -40,14 +41,16 @@ class Bounds:
 
     def draw(self, axes: Axes) -> None:
         rows, look = self.rounds.drop_nulls("retained"), self.looks()[0]
+        axes.set(title=self.title, xlabel=self.xlabel, ylabel="Quality kept")
+        if rows.is_empty():
+            say_no_values(axes)
+            return
         n, kept, low, high = rows.select("n", "retained", "low", pl.col("high").fill_null(TOP)).to_numpy().T
         axes.fill_between(n, low, high.clip(max=TOP), color=look.colour, alpha=0.2, lw=0)
         axes.vlines(n[-1:], low[-1:], high[-1:], color=look.colour, lw=0.8)
         axes.plot(n, kept.clip(max=TOP), color=look.colour, lw=look.width, marker="o", ms=2.2, clip_on=False)
         axes.axhline(self.rounds["retain"][0], color=BAR.colour, ls=BAR.line, lw=BAR.width)
-        axes.set(
-            title=self.title, xlabel=self.xlabel, ylabel="Quality kept", xlim=(0, 1.03 * self.images), ylim=(0, TOP)
-        )
+        axes.set(xlim=(0, 1.03 * self.images), ylim=(0, TOP))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
 
@@ -60,7 +63,8 @@ def sheet(rounds: pl.DataFrame) -> Sheet:
         shown = sorted(raced, key=lambda own: (own["state"][-1] != "confirmed", -own["n"][-1]))[:MOST_PANELS]
         images = max(rows["n"])
         panels = [Bounds(own, images) for own in sorted(shown, key=lambda own: -own["expected_saving"][-1])]
-        note = f"{rows['model'][0]}, {len(panels)} of {len(settings)} settings"
+        note = f"{len(panels)} of {len(settings)} settings"
         lines = [Row(panels[start : start + ACROSS], HEIGHT) for start in range(0, len(panels), ACROSS)]
-        blocks.append(Block(f"{rows['dataset'][0]}: {TASKS[rows['task'][0]]}", note, lines))
+        headed = block(rows, lines)
+        blocks.append(replace(headed, note=f"{headed.note}, {note}"))
     return Sheet(blocks)

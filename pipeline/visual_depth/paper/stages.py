@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from visual_depth.core.decide import promise_of, series_of
-from visual_depth.core.race import FIRST_STAKE, pilot_images
+from visual_depth.core.race import FIRST_STAKE, OPENING_SHARE, pilot_images
 from visual_depth.paper import cost, decoding, geometry, reasoning, recovery, substitution, truncation
-from visual_depth.stats.promise import fewest_images, most_confirmable
+from visual_depth.stats.promise import Stake, fewest_images, most_confirmable
 from visual_depth.study import layout, methods
 from visual_depth.study.experiment import Experiment
 from visual_depth.study.stage import Figure, Stage, pairs_in
@@ -24,7 +24,12 @@ def stages_of(study: Study) -> list[Stage]:
 
 
 def figures_of(study: Study) -> list[Figure]:
-    return [figure for stage in stages_of(study) for figure in stage.figures if figure.is_wanted(study)]
+    return [
+        figure
+        for stage in stages_of(study)
+        for figure in stage.figures
+        if study.config.search or not figure.is_of_a_search
+    ]
 
 
 def left_out(study: Study) -> list[str]:
@@ -60,7 +65,8 @@ def what_can_be_confirmed(study: Study) -> Iterator[str]:
     promise = promise_of(study.config.recommendation)
     short: dict[tuple[str, int], dict[str, None]] = defaultdict(dict)
     for what, pair, samples, pilot, share in _verdicts(study):
-        fewest, most = fewest_images(promise, share), most_confirmable(max(0, samples - pilot), promise, share)
+        stakes = [Stake(share, pilot), *[Stake(OPENING_SHARE)] * bool(pilot)]
+        fewest, most = fewest_images(promise, share), most_confirmable(samples, stakes, promise)
         at_most = f"'{pair.dataset}' has {samples:,}, which can confirm {math.floor(100 * most)}% at most"
         if fewest and samples < pilot + fewest:
             short[what, pilot + fewest][at_most] = None

@@ -113,9 +113,9 @@ def fewest_images(promise: Promise, share: float = 1) -> int | None:
     return bisect_left(range(10**9), promise.goal, key=lambda images: logsumexp(images * growth, b=share * MIX))
 
 
-def most_confirmable(images: int, promise: Promise, share: float = 1) -> float:
+def most_confirmable(images: int, stakes: Sequence[Stake], promise: Promise) -> float:
     """The `retain` that so many images could confirm at best."""
-    return least_kept(Totals(np.ones(images), np.ones(images), 1, images, images), [Stake(share)], promise)
+    return least_kept(Totals(np.ones(images), np.ones(images), 1, images, images), stakes, promise)
 
 
 FUTURES = 400

@@ -146,7 +146,7 @@ class Experiment(Shard):
         provenance = self.provenance(**self.made_by(identity if keys else weights))
         store = ReplyStore(self.reply_folder, identity, provenance, self.why_void)
         new = len(keys - store.held(keys)[1]) if backend else 0
-        self.say(f"{len(keys) - new:,} replies stored, {new:,} new")
+        self.note(f"{len(keys) - new:,} replies stored, {new:,} new")
         if backend:
             backend.on_progress = self.counter(new, "replies")
         answered = ask(backend, self.asked(draw, outline), store)
@@ -197,8 +197,10 @@ class Score(Job, sections.Scoring):
             list(unreadable(bases, self.embedder)),
             lengths_of({each: self.footers[each] for each in shards}),
         )
-        for news in filter(None, [*(f"warning: {warning}" for warning in warnings), lengths]):
-            self.say(news)
+        for warning in warnings:
+            self.say(f"warning: {warning}")
+        if lengths:
+            self.note(lengths)
         templated = any(self.footers[shard].provenance["settings"].get("template") for shard in shards)
         batches = (rows for shard in self.counted(shards, "shards") for rows in _batches(shard))
         every_reply = (row for shard in shards for rows in _batches(shard) for row in rows)

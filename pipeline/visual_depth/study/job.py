@@ -28,6 +28,7 @@ Cores = Literal["one", "a share", "all"]
 Paths = Mapping[str, Sequence[str]]
 RECORDED_PACKAGES = ["visual-depth", "torch", "transformers", "peft", "sentence-transformers"]
 RECORDED_PACKAGES += ["torchvision", "tokenizers", "pillow", "numpy", "pyarrow", "polars"]
+DETAIL = logging.INFO - 5
 COUNT = "done {n:.1f}/{total} {unit}, {elapsed} gone, {remaining} left"
 
 
@@ -157,6 +158,10 @@ class Job(BaseModel):
 
     def say(self, news: str, level: int = logging.INFO) -> None:
         logging.getLogger(__name__).log(level, "  %s: %s", self.output().relative_to(self.root).with_suffix(""), news)
+
+    def note(self, news: str) -> None:
+        """For its log, and for a run with `--verbose`."""
+        self.say(news, DETAIL)
 
     def counter(self, total: int, unit: str) -> Callable[[float], None]:
         """Takes the amounts of work done."""

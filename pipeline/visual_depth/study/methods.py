@@ -253,5 +253,5 @@ STAGE = Stage(
         Rule.of(Search, layout.SEARCH),
         Rule("table_of_search", Gather, layout.tables("search"), (partial(_searched, "rounds"),), local=True),
     ),
-    (Figure("search", race.sheet, ("search",), race.CAPTION, is_wanted=lambda study: bool(study.config.search)),),
+    (Figure("search", race.sheet, ("search",), race.CAPTION, is_of_a_search=True),),
 )

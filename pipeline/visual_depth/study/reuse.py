@@ -31,7 +31,7 @@ class Reusable(OnModel):
     def make(self) -> None:
         if earlier := self._earlier_result():
             self._restore(earlier)
-            self.say("kept, since nothing that the model sees has changed")
+            self.note("kept, since nothing that the model sees has changed")
         else:
             super().make()
         shutil.rmtree(self._place, ignore_errors=True)

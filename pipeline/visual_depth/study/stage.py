@@ -111,7 +111,7 @@ class Figure:
     """How to read it."""
     optional: Mapping[str, "Stage"] = field(default_factory=dict)
     """The tables that it is drawn without where their stage does not run."""
-    is_wanted: Callable[[Study], bool] = lambda study: True
+    is_of_a_search: bool = False
 
 
 class Draw(Job):

@@ -172,7 +172,7 @@ class Distil(Reusable, sections.Training):
             distiller.restore(checkpoint)
         remaining, saved = batches[len(distiller.losses) :], time.monotonic()
         with _stopping_later() as signals:
-            self.say(f"training from step {len(distiller.losses) + 1} of {len(batches)}")
+            self.note(f"training from step {len(distiller.losses) + 1} of {len(batches)}")
             for _, examples in zip(
                 self.counted(remaining, "steps"), self._examples(vlm, targets, remaining), strict=True
             ):

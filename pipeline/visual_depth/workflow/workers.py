@@ -60,6 +60,8 @@ class Task:
     log: Path | None = None
     usage: Path | None = None
     """Takes its seconds, its CPU time and the worker's peak memory so far."""
+    shown: int = logging.INFO
+    """The least level of its messages that the terminal gets."""
 
 
 class Workers:
@@ -184,7 +186,6 @@ class _Service:
         self._connection, self._threads = connection, 1
         self._tasks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._terminal = logging.StreamHandler()
-        self._terminal.setLevel(logging.INFO)
         self._terminal.setFormatter(logging.Formatter(WIPE * sys.stderr.isatty() + "%(message)s"))
         self._logger = logging.getLogger("visual_depth")
         self._logger.setLevel(logging.DEBUG)
@@ -224,6 +225,7 @@ class _Service:
         logging.basicConfig(
             filename=task.log or os.devnull, encoding="utf-8", format="%(asctime)s %(message)s", force=True
         )
+        self._terminal.setLevel(task.shown)
         started, worked = time.perf_counter(), time.process_time()
         self._use_threads()
         try:
