@@ -23,12 +23,12 @@ def init(tiny_folder):
 
 
 @pytest.mark.parametrize("folder", ["questions", "Q&A: #1 {new} 'é'", "no", "2024", "---"])
-def test_ten_lines_ask_for_the_methods_alone(init, folder, tiny_folder, capsys):
+def test_nine_lines_ask_for_a_search_alone(init, folder, tiny_folder, capsys):
     write(f"{folder}/x.png", png(0))
     write(f"{folder}/t.csv", TABLE)
     assert init(f"./{folder}", f"./{shutil.copytree(tiny_folder('llava'), f'{folder} model')}") == 0
     assert "task short, 1 evaluation" in capsys.readouterr().out
-    assert len(Path("config.yaml").read_text("utf-8").splitlines()) == 10
+    assert len(Path("config.yaml").read_text("utf-8").splitlines()) == 9
     config = load_config(Path("config.yaml"))
     assert [stage.name for stage in stages_of(Study(config))] == ["methods"]
     assert Path(config.datasets[0].source) == Path(folder, "t.csv")
@@ -53,12 +53,12 @@ def test_the_format_is_recognised(files, data, format):
     assert recognised(data)["format"] == format
 
 
-def test_a_large_training_split_is_limited(init):
+def test_captions_get_room_to_end(init):
     for n in range(50):
         write(f"{n}.png", png(n))
     write("t.csv", "\n".join(["image,split", *(f"{n}.png,{'train' if n else 'test'}" for n in range(50))]))
     assert init("t.csv") == 0
-    assert load_config(Path("config.yaml")).datasets[0].train_limit == 40
+    assert load_config(Path("config.yaml")).datasets[0].max_new_tokens == 128
 
 
 def test_nothing_is_written_for_a_wrong_path_or_a_choice_of_tables(init, capsys):

@@ -9,6 +9,7 @@ import pytest
 
 from data.sample_files import by_id, entry, png, refusal, samples, write, write_parquet
 from visual_depth.data.sources import check_samples, read_samples, survey
+from visual_depth.scoring.fields import fields_of, json_fields
 
 PLAIN = "image,question,answer\na.png,Code?,007\nmy pics/é.png,Where?,NA\n"
 
@@ -242,5 +243,5 @@ def test_an_answer_in_json_stays_whole_and_its_question_gets_room_and_no_instruc
     write(tmp_path / "t.jsonl", json.dumps(row))
     dataset = entry("table", tmp_path / "t.jsonl")
     (sample,), found = read_samples(dataset, 0, "evaluation"), survey(dataset, 0)
-    assert [json.loads(each) for each in sample.truth] == [answer]
+    assert [json_fields(json.dumps(answer), fields_of(each)) for each in sample.truth] == [1]
     assert (found.task, found.max_new_tokens, found.template) == ("short", 512, "{question}")

@@ -50,7 +50,7 @@ def test_each_dataset_gets_a_command_that_a_shell_reads_whole(tmp_path):
 @pytest.mark.parametrize(
     ("rows", "headline", "step"),
     [
-        ((UNSURE, NOTHING), "Too little evidence to tell.", "`limit` of 800"),
+        ((UNSURE, NOTHING), "Too little evidence to tell.", "800 samples and a `limit`"),
         ((NOTHING,), "Change nothing.", "methods --long"),
     ],
 )

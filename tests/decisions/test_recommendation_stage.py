@@ -46,13 +46,13 @@ def test_a_confirmed_cut_comes_with_its_savings_and_the_predictors(tmp_path):
 def test_few_samples_give_an_estimate_but_no_count(tmp_path, n):
     row = truncated(Study(tmp_path, n), "short", 7).recommend()["short", False]
     assert (row["cut"], row["confirmed"], row["n_needed"]) == (7, False, None)
-    assert "needs 59 images or more" in row["note"]
+    assert "needs 67 images or more" in row["note"]
 
 
 def test_more_samples_give_a_count_that_suffices(tmp_path):
     rows = truncated(Study(tmp_path, 50), "short", 7).recommend()
     needed = rows["short", False]["n_needed"]
-    assert f"about {needed:,} samples" in rows["short", False]["note"]
+    assert f"more samples, {needed:,} in all" in rows["short", False]["note"]
     assert (rows["all tasks", False]["confirmed"], rows["all tasks", False]["n_needed"]) == (False, needed)
     assert truncated(Study(tmp_path, needed), "short", 7).recommend()["short", False]["confirmed"]
 

@@ -136,6 +136,8 @@ RECEIPT = '{"shop": "Café Nord", "total": 12.5, "paid": true, "items": [{"name"
     [
         ('{"items":[{"name":"tea"}],"paid":true,"total":12.50,"shop":"café  nord"}', 1),
         (f"Here it is:\n```json\n{RECEIPT}\n```\nAnything else?", 1),
+        (RECEIPT.replace("12.5", '"12.50"'), 1),
+        (RECEIPT.replace("12.5", '"012.5"'), 3 / 4),
         (RECEIPT.replace("12.5", "13"), 3 / 4),
         (RECEIPT.replace("true", "1"), 3 / 4),
         (RECEIPT.replace(', "paid": true', ""), 3 / 4),

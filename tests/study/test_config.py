@@ -25,9 +25,11 @@ def config(tmp_path):
     return load
 
 
-def test_the_demos_sections_are_the_defaults():
+def test_the_demos_other_sections_are_the_defaults():
     demo = read_yaml(DEMO)
-    assert load_config(None) == Config(models=demo["models"], datasets=demo["datasets"], methods=demo["methods"])
+    assert load_config(None) == Config(
+        **{key: demo[key] for key in ("models", "datasets", "methods", "search", "recommendation")}
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -52,7 +52,7 @@ def test_a_plan_of_a_search_says_what_it_can_confirm_and_keeps_its_timing(config
     said = plan(racing, capsys)
     assert "needs 90 images if no reply changes; 'charts' has 200, which can confirm 98% at most" in said
     assert "ShortV is left out" in said and "if its search confirms a setting early" in said
-    monkeypatch.setattr(timing, "load_model", None)
+    monkeypatch.setattr(timing, "load_model", lambda *_, **__: pytest.fail("the model was loaded"))
     assert plan(racing, capsys).partition("Its shares")[2] == said.partition("Its shares")[2] != ""
 
 
@@ -114,7 +114,7 @@ def test_more_methods_need_more_samples_and_more_settings_do_not(config):
         return " ".join(what_can_be_confirmed(jobs_of(config | {"datasets": [charts], "methods": list(methods)}).study))
 
     assert not said("FastV")
-    assert "a setting: 'charts' has 70" in (three := said("FastV", "Cut", "Dart")) and "takes 89 images" in three
+    assert "a setting: 'charts' has 70" in (three := said("FastV", "Cut", "Dart")) and "takes 90 images" in three
 
 
 def test_the_bar_follows_work_within_jobs_and_counts_down(config, tmp_path, caplog):

@@ -1,6 +1,6 @@
 """The figure of a search: each setting's bounds, closing in on the bar."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import polars as pl
 from matplotlib.axes import Axes
@@ -11,9 +11,9 @@ from visual_depth.figures.looks import BLUE, GREEN, GREY, INK, ORANGE, Look
 from visual_depth.figures.sheet import Row, Sheet, block, groups
 
 CAPTION = (
-    "The race, with a panel for each setting that could save time, the greatest saving first. The line is the share of "
-    "base's quality that it kept on so many images, and the band its bounds, which hold at every look. A setting "
-    "is confirmed when the band's lower edge passes the bar."
+    "The race, with a panel for each setting that could save time, or for the twelve that went furthest. The greatest "
+    "saving comes first. The line is the share of base's quality that a setting kept on so many images, and the band "
+    "its bounds, which hold at every look. It is confirmed when the band's lower edge passes the bar."
 )
 STATES = {
     "confirmed": Look("Confirmed", GREEN),
@@ -63,8 +63,6 @@ def sheet(rounds: pl.DataFrame) -> Sheet:
         shown = sorted(raced, key=lambda own: (own["state"][-1] != "confirmed", -own["n"][-1]))[:MOST_PANELS]
         images = max(rows["n"])
         panels = [Bounds(own, images) for own in sorted(shown, key=lambda own: -own["expected_saving"][-1])]
-        note = f"{len(panels)} of {len(settings)} settings"
         lines = [Row(panels[start : start + ACROSS], HEIGHT) for start in range(0, len(panels), ACROSS)]
-        headed = block(rows, lines)
-        blocks.append(replace(headed, note=f"{headed.note}, {note}"))
+        blocks.append(block(rows, lines))
     return Sheet(blocks)

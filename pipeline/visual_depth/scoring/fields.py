@@ -8,6 +8,8 @@ from typing import Any
 
 # Each plain value of a JSON object or array, by the keys and places that lead to it.
 Fields = dict[tuple[str | int, ...], object]
+# A number in quotes counts as the number. With a leading zero it is a code, and stays text.
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?")
 _FENCED = re.compile(r"```[A-Za-z]*\s*(.*?)(?:```|\Z)", re.DOTALL)
 
 
@@ -27,7 +29,7 @@ def _leaves(value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(each, (*path, key))
     elif isinstance(value, str):
-        yield path, " ".join(value.casefold().split())
+        yield path, Decimal(value) if _NUMBER.fullmatch(value) else " ".join(value.casefold().split())
     else:  # Python would take true for 1.
         yield path, value if isinstance(value, Decimal) else (json.dumps(value),)
 

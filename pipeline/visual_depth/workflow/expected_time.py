@@ -1,7 +1,7 @@
 """A study's expected time on this machine, in words."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from visual_depth.families.checkpoint import has_weights_here
@@ -36,13 +36,15 @@ def expected_time(left: WorkLeft) -> Iterator[str]:
 
         is_search = any(isinstance(job, Search) for job, _ in own)
         start_up, timings = time.perf_counter() - began, seconds_of(own, left, site.threads(model, alone=is_search))
-        parts = sum((Counter(each.parts) for each in timings), Counter[str]())
+        parts: dict[str, float] = defaultdict(float)
+        for part, seconds in (part for each in timings for part in each.parts.items()):
+            parts[part] += seconds
         # A job that runs alone is lent the other jobs' cores.
         at_once = 1 if is_search else site.jobs_at_once(model)
-        whole, more = start_up + parts.total() / at_once, sum(each.more_at_most for each in timings)
+        whole, more = start_up + sum(parts.values()) / at_once, sum(each.more_at_most for each in timings)
         at_most = f" if its search confirms a setting early, and {duration(whole + more)} at most" * (more > 1)
         yield f"Expected time for '{name}' on this machine: about {duration(whole)}{at_most}."
-        shares = ", ".join(f"{part} {taken / parts.total():.0%}" for part, taken in parts.items())
+        shares = ", ".join(f"{part} {taken / sum(parts.values()):.0%}" for part, taken in parts.items())
         yield f"  Its shares: {shares}. This is rough, and scoring and figures come on top."
 
 
