@@ -16,7 +16,7 @@ from visual_depth.config.files import checked
 from visual_depth.core.ask import Asking, Case, Outline, Setting, ask, settings_and_controls
 from visual_depth.core.decide import Minimise, promise_of
 from visual_depth.core.doubts import doubts
-from visual_depth.core.ledger import Ledger
+from visual_depth.core.ledger import LEDGERS, Ledger
 from visual_depth.core.price import price
 from visual_depth.core.score import Judge
 from visual_depth.core.search import Course, Search, new_ledger
@@ -97,7 +97,7 @@ def compare(
     model, timed_samples, rounds = Outline(backend.layers, {}), sections.Cost().timed_samples, []
 
     if search:
-        path = kept and kept.folder / "ledgers" / f"{_race_key(backend, asking, tried, bar, metric, seed)}.parquet"
+        path = kept and kept.folder / LEDGERS / f"{_race_key(backend, asking, tried, bar, metric, seed)}.parquet"
         course = Course(draw, asking, model, tried, (path and Ledger.read(path)) or new_ledger(bar, seed))
         racing = Search(backend, course, judge, bar, timed_samples, kept, minutes)
         for verdict in racing.rounds():  # noqa: B007 - the last one is the answer

@@ -15,7 +15,7 @@ from visual_depth.files import digest_of
 from visual_depth.store import parquet
 from visual_depth.store.parquet import Row
 
-FOLDER = "cache/ledgers"
+LEDGERS = "ledgers"
 
 
 class Ledger(BaseModel):

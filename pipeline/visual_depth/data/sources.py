@@ -164,8 +164,8 @@ def _listing(dataset: Dataset) -> Listing:
 def _select(dataset: Dataset, seed: int, *splits: Split) -> tuple[Task, list[Part], Listing]:
     """The task, and the drawn records of these splits as that task poses them."""
     if dataset.format == "demo":
-        chosen_subsets(dataset.subsets, ())
         task = dataset.task or "caption"
+        chosen_subsets(dataset.subsets, [demo.LABELS] * (task == "short"))
         tasks.settled_task(dataset, task)
         return task, [Part(demo.records(dataset, task, seed, split), []) for split in splits], Listing(Part([], []))
     listing = _listing(dataset)

@@ -11,10 +11,10 @@ import polars as pl
 from pydantic import Field
 
 from visual_depth.config import sections
-from visual_depth.core import ledger, search
+from visual_depth.core import search
 from visual_depth.core.ask import Asked, Case, Outline, settings_and_controls
 from visual_depth.core.latency import FEWEST_ROUNDS
-from visual_depth.core.ledger import Ledger
+from visual_depth.core.ledger import LEDGERS, Ledger
 from visual_depth.core.score import Judge
 from visual_depth.core.verdict import UNTIMED, leading
 from visual_depth.data.sample import Sample
@@ -91,7 +91,7 @@ class Search(OnSettings, sections.Cost, sections.Scoring):
     def ledger_path(self, weights: Identity) -> Path:
         own = {key: value for key, value in self.settings.items() if key not in NOT_OF_THE_RACE}
         key = digest_of([self.version, own, model_key({**weights, **self.loading.model_dump()})])
-        return self.root / ledger.FOLDER / self.model / self.dataset / f"{key}.parquet"
+        return self.root / LEDGERS / self.model / self.dataset / f"{key}.parquet"
 
     @property
     def ledger(self) -> Ledger | None:

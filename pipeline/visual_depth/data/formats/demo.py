@@ -126,7 +126,7 @@ def _encoded(image: Image.Image) -> bytes:
 Drawing = TypeVar("Drawing", Scene, Chart, Label)
 
 DEFAULT_SIZE = 8
-# The subset that is drawn only when it alone is asked for.
+# The subset that is drawn only when it is asked for, in place of the charts.
 LABELS = "labels"
 NUMBERS = ("one", "two", "three", "four")
 # The captions are model-labelled.
@@ -154,7 +154,7 @@ PHOTOS: dict[Split, dict[str, str]] = {
 def records(dataset: Dataset, task: Task, seed: int, split: Split) -> list[Record]:
     size = (dataset.limit or DEFAULT_SIZE) if split == "evaluation" else (dataset.train_limit or 0)
     stream = {"caption": _captions, "short": _chart_questions, "open": _descriptions, "choice": _shape_questions}[task]
-    if dataset.subsets == [LABELS] and task == "short":
+    if dataset.subsets:
         stream = _label_questions
     return list(islice(stream(seed, split), size))
 
