@@ -13,7 +13,7 @@ from visual_depth.backends.engine.vlm import VLM
 from visual_depth.cli import parser
 from visual_depth.config.entries import Dataset, Model
 from visual_depth.config.files import Config, json_schema
-from visual_depth.config.sections import Section
+from visual_depth.config.sections import Search, Section
 from visual_depth.core.compare import Comparison
 from visual_depth.export.exported import CutModel
 from visual_depth.methods.method import Method, Step
@@ -28,7 +28,7 @@ CONFIG = f"""# Config reference
 {GENERATED}
 
 A study is described by one YAML file. Your file needs only the keys that it changes, and its `models` and `datasets`
-replace those of the demo. Relative paths start at the folder that you run from. The stages are
+replace those of the demo. With the key `search`, the settings of `methods` [race](search.md). Relative paths start at the folder that you run from. The stages are
 {", ".join(f"`{stage.name}`" for stage in STAGES)}.
 
 With [the JSON schema](config.schema.json), an editor can complete and check the keys. Run
@@ -93,7 +93,9 @@ def _config_keys() -> Iterator[str]:
         "An entry of `datasets`": Dataset,
     }
     for name, field in Config.model_fields.items():
-        if isinstance(field.default, Section):
+        if name == "search":
+            sections["`search`"] = Search
+        elif isinstance(field.default, Section):
             sections[f"`{name}`"] = type(field.default)
     for title, section in sections.items():
         rows = []
