@@ -40,14 +40,14 @@ datasets:
     format: demo
     task: short
     subsets: [labels]
-    limit: 40             # the most that the search may use
+    limit: 24             # the most that the search may use
     stages: [methods]
 
 # Other ways to spend less on an image; `auto` is all of them. Your own file runs none unless it has this key.
 methods:
   - {use: KeepRandom, share: 0.5}
   - {use: FastV, share: 0.5}
-  - {use: Resolution, scale: [0.5, 0.25, 0.125]}
+  - {use: Resolution, scale: [0.25, 0.125]}
 # They race until one is confirmed. Without this key, every setting answers every sample.
 search: {models: [smolvlm-256m-whole], datasets: [labels]}
 # The share of the unchanged model's quality to keep. The default is 0.95, which takes four times the images.

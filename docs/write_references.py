@@ -28,7 +28,8 @@ CONFIG = f"""# Config reference
 {GENERATED}
 
 A study is described by one YAML file. Your file needs only the keys that it changes, and its `models` and `datasets`
-replace those of the demo. With the key `search`, the settings of `methods` [race](search.md). Relative paths start at the folder that you run from. The stages are
+replace those of the demo. With the key `search`, the settings of `methods` [race](search.md).
+Relative paths start at the folder that you run from. The stages are
 {", ".join(f"`{stage.name}`" for stage in STAGES)}.
 
 With [the JSON schema](config.schema.json), an editor can complete and check the keys. Run

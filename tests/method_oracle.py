@@ -8,8 +8,10 @@ import math
 import random
 from contextlib import ExitStack, contextmanager
 from fractions import Fraction
+from itertools import product
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -65,6 +67,12 @@ class MethodOracle:
                 self._mix(self._pooled(scale))
             case vd.VisionZip(share):
                 self._mix(self._zipped(share))
+            case vd.SparseVLM(share):
+                self._sparsify(share)
+            case vd.CDPruner(share):
+                self._keep(self._largest_volume(share), 0)
+            case vd.SCOPE(share):
+                self._keep(self._covering(share), 0)
             case vd.Then(first, second):
                 self._apply(first)
                 self._apply(second)
@@ -88,14 +96,14 @@ class MethodOracle:
             return torch.where(is_image[:, None], args[0], output)
         return None
 
-    def _attention(self, layer):
-        """The last token's weights in `layer`, as what it reads from one-hot values, and the keys' L1 norms."""
+    def _attention(self, layer, of=(-1,)):
+        """Some tokens' mean weights in `layer`, as what they read from one-hot values, and the keys' L1 norms."""
         with _spying_on_attention() as calls:
             self.oracle.logits(self.inputs)
         (query, key, _), options = calls[layer - 1 - self.layers]
         one_hot = torch.eye(self.length, device=key.device).expand(*key.shape[:2], -1, -1)
         weights = functional.scaled_dot_product_attention(query, key, one_hot, **options)
-        return weights[0, :, -1].mean(0).tolist(), key[0].abs().sum((0, 2)).tolist()
+        return weights[0, :, list(of)].mean((0, 1)).tolist(), key[0].abs().sum((0, 2)).tolist()
 
     def _diverse(self, share):
         cosine = _cosines(self.oracle.states(self.inputs)[0])
@@ -117,6 +125,69 @@ class MethodOracle:
             quota = math.ceil((self._count(share) - len(chosen)) / (len(pivots) - turn))
             chosen += sorted(set(self.present) - set(chosen), key=cosine[pivot].__getitem__)[:quota]
         return chosen
+
+    def _sparsify(self, share):
+        embedded, text, tokens = (
+            self.oracle.states(self.inputs)[0],
+            range(self.present[-1] + 1, self.length),
+            len(self.present),
+        )
+        likeness = sum((embedded[text.start :] @ embedded[row]).softmax(0) for row in self.present).tolist()
+        raters = [row for row, own in zip(text, likeness, strict=True) if own > tokens / len(text)]
+        for layer, of_576 in enumerate({1 / 3: (300, 200, 110), 2 / 9: (303, 110, 36)}[share], 1):
+            scores, states = self._attention(layer, raters)[0], self.oracle.states(self.inputs)[layer]
+            ranked, count = sorted(self.present, key=lambda row: -scores[row]), round(of_576 * tokens / 576)
+            clusters = _clusters({row: states[row] for row in ranked[count:][: len(ranked[count:]) * 3 // 10 + 1]})
+
+            def average(_, args, clusters=clusters):
+                if args[0].shape[1] == self.length:
+                    for centre, members in clusters.items():
+                        args[0][0, centre] = args[0][0, members].mean(0)
+
+            def average_late(_, args, kwargs, clusters=clusters, layer=layer):
+                rows = self.oracle.is_image(self.inputs).cumsum(0) - 1
+                if late := kwargs.get("deepstack_visual_embeds"):
+                    kwargs["deepstack_visual_embeds"] = late = [level.clone() for level in late]
+                    for level, (centre, members) in product(late[layer:], clusters.items()):
+                        level[rows[centre]] = level[rows[members]].mean(0)
+                return args, kwargs
+
+            self._hooks.enter_context(self.oracle.decoder.layers[layer].register_forward_pre_hook(average))
+            self._hooks.enter_context(self.oracle.decoder.register_forward_pre_hook(average_late, with_kwargs=True))
+            self._keep([*ranked[:count], *clusters], layer)
+
+    def _largest_volume(self, share):
+        """By determinants themselves."""
+        states = self.oracle.states(self.inputs)[0].double().cpu()
+        text = states[~self.oracle.is_image(self.inputs).cpu()].mean(0, keepdim=True)
+        relevance = functional.cosine_similarity(states, text)
+        relevance = (relevance - relevance[self.present].min()) / np.ptp(relevance[self.present].numpy())
+        kernel, chosen = relevance[:, None] * torch.tensor(_cosines(states)) * relevance, []
+        while len(chosen) < self._count(share):
+            volumes = {
+                row: kernel[[*chosen, row]][:, [*chosen, row]].det() for row in self.present if row not in chosen
+            }
+            chosen.append(max(volumes, key=volumes.__getitem__))
+        return chosen
+
+    def _covering(self, share):
+        salience, cosine = self.prompt.tower_attention.weights.tolist(), _cosines(self.prompt.tower_attention.states)
+        kept = [row for row in self.present if self.prompt.tokens.cell[row].isnan().any()]
+        for grid in self._tiles():
+            rows, chosen = [row for line in grid for row in line], []
+
+            def covered(by, rows=rows):
+                return sum(max([0, *(cosine[row][each] for each in by)]) for row in rows)
+
+            while len(chosen) < round(share * len(rows)):
+                gains = {
+                    row: salience[row] * (covered([*chosen, row]) - covered(chosen))
+                    for row in rows
+                    if row not in chosen
+                }
+                chosen.append(max(gains, key=gains.__getitem__))
+            kept += chosen
+        return kept
 
     def _tiles(self):
         """Each as its rows, and those rows as lists by row of the grid."""
@@ -173,6 +244,23 @@ class MethodOracle:
         self._hooks.enter_context(self.oracle.decoder.register_forward_pre_hook(mix, with_kwargs=True))
         separators = [row for row in self.present if self.prompt.tokens.cell[row].isnan().any()]
         self._keep([*sums, *separators], 0)
+
+
+def _clusters(states):
+    """By density peaks: each centre's members."""
+    count = len(states) // 10 + 1
+    apart = {
+        a: {b: math.dist(states[a].tolist(), states[b].tolist()) / len(states[a]) ** 0.5 for b in states}
+        for a in states
+    }
+    density = {a: math.exp(-sum(each**2 for each in sorted(apart[a].values())[:count]) / count) for a in states}
+    by_density = sorted(sorted(states), key=lambda row: -density[row])
+    farthest = max((max(each.values()) for each in apart.values()), default=0)
+    peak = {
+        a: density[a] * min((apart[a][b] for b in by_density[:at]), default=farthest) for at, a in enumerate(by_density)
+    }
+    centres = sorted(sorted(states), key=lambda row: -peak[row])[:count]
+    return {centre: [row for row in states if min(centres, key=apart[row].__getitem__) == centre] for centre in centres}
 
 
 def _cosines(rows):

@@ -28,6 +28,14 @@ def picture(seed, width=40, height=30):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
 
 
+def chart(seed, width=72, height=48):
+    """Noise in a corner, on a ground that is white above and slightly grainy below."""
+    rng, pixels = np.random.default_rng(seed), np.full((height, width, 3), 255, np.uint8)
+    pixels[2 * height // 3 :] -= rng.integers(0, 6, (height - 2 * height // 3, width, 3), dtype=np.uint8)
+    pixels[: height // 4, : width // 4] = picture(seed, width // 4, height // 4)
+    return Image.fromarray(pixels)
+
+
 def _tokenizer(**named_tokens):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))

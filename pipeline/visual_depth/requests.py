@@ -131,6 +131,8 @@ class Reply:
     trace: Trace | None = None
     first_token_kl: float | None = None
     letter_mass: float | None = None
+    log_probabilities: list[float] | None = field(default=None, compare=False)
+    """Of each token of a greedy reply, its end token too. A letter's is that of all its spellings."""
     reads: str | None = None
     """As JSON, the files that a user's method had read, each with its hash."""
     first_logits: Tensor | None = field(default=None, repr=False, compare=False)
@@ -138,6 +140,10 @@ class Reply:
     @property
     def text(self) -> str:
         return " ".join(self.texts)
+
+    @property
+    def log_probability(self) -> float | None:
+        return None if self.log_probabilities is None else sum(self.log_probabilities)
 
     @property
     def token_ids(self) -> list[int]:

@@ -141,11 +141,11 @@ def images_to_confirm(others, trials):
 
 if __name__ == "__main__":
     for kind in (agreement, accuracy, similarity, shared_images):
-        rates = [broken(kind, world, [150, 400, 1000], 300) for world in (just_under, falling, not_monotone)]
+        rates = [broken(kind, world, [150, 400, 1000], 100) for world in (just_under, falling, not_monotone)]
         print(f"| {kind.__name__} |", *(f"{rate:.1%} |" for rate in rates), flush=True)
     for kind in (agreement, accuracy, similarity):
-        found = [efficiency(kind, world, images, 100) for world in (falling, not_monotone) for images in (500, 2000)]
+        found = [efficiency(kind, world, images, 30) for world in (falling, not_monotone) for images in (500, 2000)]
         print(f"| {kind.__name__} |", *(f"{saving:.0%}, {work:.0%} |" for saving, work in found), flush=True)
     for others in (0.5, 0.7, 0.85):
-        needed = np.array(images_to_confirm(others, 200))
+        needed = np.array(images_to_confirm(others, 50))
         print(f"others keep {others}: {np.mean(needed <= 90):.0%} within 90 images, median {np.median(needed)}")

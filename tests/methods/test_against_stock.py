@@ -7,17 +7,23 @@ from method_oracle import MethodOracle
 from oracle import Oracle
 from tiny_models import LAYERS, picture
 from visual_depth import (
+    SCOPE,
+    Cascade,
+    CDPruner,
     Cut,
     Dart,
     DivPrune,
     FastV,
     InputError,
     KeepRandom,
+    PixelPrune,
     Pool,
     PyramidDrop,
     Resolution,
     ShortV,
+    SparseVLM,
     Then,
+    ToMe,
     VisionZip,
 )
 from visual_depth.backends.engine.generate import generate
@@ -40,6 +46,9 @@ SETTINGS = [
     PyramidDrop(0.6),
     ShortV(2, (3, 1, 4, 2)),
     VisionZip(0.6),
+    SparseVLM(1 / 3),
+    CDPruner(0.5),
+    SCOPE(0.5),
     Then(Resolution(0.5), FastV(0.5, layer=1)),
     Then(Pool(0.7), Then(ShortV(2, (2, 3)), PyramidDrop(0.7))),
 ]
@@ -47,7 +56,10 @@ LOSSLESS = [
     Cut(LAYERS),
     ShortV(0),
     *(method(1) for method in (KeepRandom, FastV, Resolution, Pool, DivPrune, Dart, PyramidDrop, VisionZip)),
+    *(method(1) for method in (SparseVLM, CDPruner, SCOPE, ToMe)),
+    PixelPrune(),
     Then(Pool(1), FastV(1)),
+    Cascade(Cut(0), 1),
 ]
 # What half of each side of IMAGE comes to, worked from each tiny processor's limits: the image's size, and options.
 HALVED = {
@@ -64,7 +76,8 @@ def suited(settings, vlm):
 
 
 def test_the_lists_leave_no_method_out():
-    assert {type(each) for each in SETTINGS} == {type(each) for each in LOSSLESS} == set(BUILT_IN.values())
+    with_oracles_of_their_own = {PixelPrune, ToMe, Cascade}
+    assert set(map(type, SETTINGS)) | with_oracles_of_their_own == set(map(type, LOSSLESS)) == set(BUILT_IN.values())
 
 
 def test_replies_equal_stock_generate_under_masks_and_edits(family, tiny_vlm, tiny_folder):
@@ -105,7 +118,7 @@ def test_replies_to_one_image_and_to_two_equal_stock_generate_in_one_wave(family
 
 def test_lossless_settings_give_base_and_no_setting_needs_an_image(family, tiny_vlm):
     vlm = tiny_vlm(family)
-    for images, settings in ((SEVERAL, LOSSLESS), ([], SETTINGS)):
+    for images, settings in ((SEVERAL, LOSSLESS), ([], [*SETTINGS, ToMe(0.5), PixelPrune()])):
         base, *replies = vlm.sweep(images, TEXT, [Cut(LAYERS), *suited(settings, vlm)], 5)
         for reply in replies:
             assert reply.token_ids == base.token_ids
@@ -115,7 +128,7 @@ def test_lossless_settings_give_base_and_no_setting_needs_an_image(family, tiny_
 def test_recorded_flops_equal_the_counters_for_a_setting_alone(family, tiny_vlm, monkeypatch):
     vlm = tiny_vlm(family)
     monkeypatch.setattr(vlm, "end_tokens", [])
-    settings = suited(SETTINGS, vlm)
+    settings = suited([*SETTINGS, ToMe(0.5), Then(ToMe(0.5), VisionZip(0.5))], vlm)
     for setting, reply in zip(settings, vlm.sweep([IMAGE], TEXT, settings, 2), strict=True):
         counted = count_flops(lambda setting=setting: vlm.sweep([IMAGE], TEXT, [setting], 2))
         assert vlm.decoder.shape.reply_flops(reply.trace, 2).total == pytest.approx(counted, rel=0.002), setting

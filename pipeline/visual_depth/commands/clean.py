@@ -88,7 +88,7 @@ def _replies(left: WorkLeft, asking: list[Experiment], of_others: Pairs) -> Iter
     stores = {job.reply_folder: job.store(left.weights(job)) for job in asking}
     wanted: dict[Path, set[str]] = defaultdict(set)
     for job in asking:
-        wanted[job.reply_folder].update(left.keys(job))
+        wanted[job.reply_folder].update(replies.plain(left.keys(job)))
     for path, provenance in _ours(left.jobs.root, replies.FOLDER):
         if path.parts[-3:-1] in of_others:
             continue

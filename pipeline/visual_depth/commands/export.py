@@ -1,4 +1,4 @@
-"""Writes a folder that `load_cut` runs, and that plain transformers runs if the setting is a lower resolution."""
+"""Writes a folder that `load_cut` runs, and that plain transformers runs if the setting acts before the decoder."""
 
 import shutil
 from pathlib import Path
@@ -35,7 +35,7 @@ def export(
         if choice.setting.adapter:
             for file in (results / study.adapter_of(choice.setting)).glob("adapter_*"):
                 shutil.copy(file, draft)
-        elif choice.setting.entry["use"] == "Resolution":
+        elif not record.get("cut"):
             from visual_depth.export.any_engine import write_processor  # Only this needs transformers.
 
             engine = write_processor(draft, record)
@@ -45,5 +45,5 @@ def export(
     print(f"Wrote {folder}: '{study.model}' with {choice.label}, which is {standing}.")
     print(
         f"{folder / 'README.md'} has what was measured, the prompt, and the lines that run it "
-        f"with load_cut{' or plain transformers' if engine else ''}."
+        f"with load_cut{' or transformers' if engine else ''}."
     )

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from visual_depth.backends.backend import Backend
+from visual_depth.backends.cascade import passes_of, reply_to
 from visual_depth.config.reads import files_read
 from visual_depth.data.prompts import Wording, forms_of, likeliest, written_form
 from visual_depth.data.sample import Sample
@@ -20,7 +21,7 @@ from visual_depth.requests import Adapter, Chain, Greedy, Reply, Request, Turn, 
 from visual_depth.scoring.answers import before_any_tag, section_of
 from visual_depth.store import replies
 from visual_depth.store.parquet import Row
-from visual_depth.store.replies import ReplyStore
+from visual_depth.store.replies import WEIGHED, ReplyStore
 
 # Their images are held at once. It is more than any wave takes, and bounds the memory of a very large shard.
 SAMPLES_IN_MEMORY = 256
@@ -171,18 +172,33 @@ def settings_and_controls(
 def ask(
     backend: Backend | None,
     samples: Iterable[Iterable[Asked]],
+    layers: int,
     store: ReplyStore | None = None,
 ) -> Iterator[list[Row]]:
     """Each sample's rows. The backend answers what the store lacks; there need be none if it lacks nothing."""
     pending = map(list, samples)
     while part := list(islice(pending, SAMPLES_IN_MEMORY)):
-        answers = _answers(backend, [each.request for asked in part for each in asked], store)
+        requests = [each.request for asked in part for each in asked]
+        passes = _answers(backend, requests, layers, store)
+        answers = {request: reply for request in requests if (reply := reply_to(request, passes, layers))}
         yield from (list(_rows(asked, answers)) for asked in part)
 
 
-def _answers(backend: Backend | None, requests: list[Request], store: ReplyStore | None) -> dict[Request, Reply]:
+def keyed_passes(request: Request, layers: int) -> dict[Request, str]:
+    """What a backend answers for it, with the keys in a store. Both passes of a cascade, so any threshold is free."""
+    first, *second = passes_of(request, layers)
+    return {each: key_of(each) for each in second} | {first: key_of(first) + WEIGHED * bool(second)}
+
+
+def _answers(
+    backend: Backend | None, asked: list[Request], layers: int, store: ReplyStore | None
+) -> dict[Request, Reply]:
     """Each wave is stored as it finishes, so a killed job loses at most one."""
-    keys = {request: key_of(request) for request in requests if store and has_known_code(request.method)}
+    requests, keys = [each for request in asked for each in passes_of(request, layers)], dict[Request, str]()
+    for request in asked if store else ():
+        for each, key in keyed_passes(request, layers).items():
+            if has_known_code(each.method):
+                keys[each] = max(key, keys.get(each, key))
     stored = store.read(set(keys.values())) if store else {}
     answers = {request: stored[key] for request, key in keys.items() if key in stored}
     if missing := [request for request in requests if request not in answers]:
@@ -223,6 +239,7 @@ def _rows(asked: Sequence[Asked], answers: Mapping[Request, Reply]) -> Iterator[
             "logged_limit": isinstance(strategy, Greedy) and strategy.max_new_tokens == sample.max_new_tokens,
             "first_token_kl": reply.first_token_kl,
             "letter_mass": reply.letter_mass,
+            "log_probability": reply.log_probability,
             "trace": reply.trace.to_json() if reply.trace and is_priced else None,
         }
 

@@ -107,7 +107,7 @@ def compare(
         tried = list(course.settings.values())
     else:
         asked = (settings_and_controls(Case(draw, index, asking, model), tried) for index in range(len(draw)))
-        rows = [row for rows in ask(backend, asked, kept) for row in rows]
+        rows = [row for rows in ask(backend, asked, backend.layers, kept) for row in rows]
         bases = [row for row in rows if row.get("control") == BASE]
         quality = judge.quality(replies := judge.scores(rows, bases))
         prices = price(backend, draw, asking, rows, tried, timed_samples)

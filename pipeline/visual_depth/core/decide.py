@@ -87,7 +87,15 @@ def _is_grid(pairs: Sequence[tuple[str, str]]) -> bool:
 
 
 def _methods_in(entry: Mapping[str, Any]) -> list[str]:
-    return [*_methods_in(entry["first"]), *_methods_in(entry["second"])] if entry["use"] == "Then" else [entry["use"]]
+    if entry["use"] == "Then":
+        return [*_methods_in(entry["first"]), *_methods_in(entry["second"])]
+    # A cascade's FLOPs follow from its replies, so only the order of its thresholds is fixed beforehand.
+    if entry["use"] == "Cascade":
+        return [str({**entry, "threshold": None})]
+    is_other_kind = (entry["use"] == "ToMe" and entry["share"] is None) or (
+        entry["use"] == "PixelPrune" and entry["merge"]
+    )
+    return [entry["use"] + "*" * is_other_kind]
 
 
 @dataclass(frozen=True)

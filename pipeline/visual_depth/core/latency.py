@@ -4,9 +4,12 @@ In each round, base and the settings answer one sample in a new order. A setting
 same round, so a machine that drifts slows both. It stays in the rounds until its interval is useful.
 """
 
+import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,18 +31,33 @@ DISTURBED_ROUNDS_IN_A_ROW = 3
 TAIL = 0.0125
 
 
+class AskedAgain(NamedTuple):
+    share: float
+    images: int
+    """That it was counted on."""
+
+
 def latencies(
-    backend: Backend, turns: Sequence[Turn], methods: Sequence[Method], new_tokens: float, samples: int
+    backend: Backend,
+    turns: Sequence[Turn],
+    methods: Sequence[Method],
+    new_tokens: float,
+    samples: int,
+    asked_again: Mapping[Method, AskedAgain] = {},
 ) -> dict[Method, Row]:
     """The COLUMNS of each of `methods`, of which base is the first. Empty if the machine stayed too busy.
 
     A study of few `samples` can confirm nothing, so it gets no more rounds than it has samples.
+    A cascade takes the time of its first pass, and that of its second as often as it `asked_again`.
     """
     (base, *wanted), shuffler, disturbed = methods, random.Random(0), 0
     most, rounds = min(max(samples, FEWEST_ROUNDS), MOST_ROUNDS), list[dict[Method, Timing]]()
     for turn in cycle(turns):
         try:
-            rounds.append(backend.time(turn, shuffler.sample([base, *wanted], 1 + len(wanted))))
+            mixes = {each: _mix(each, base, asked_again) for each in (base, *wanted)}
+            run = list(dict.fromkeys(part for mix in mixes.values() for part, _ in mix))
+            timings = backend.time(turn, shuffler.sample(run, len(run)))
+            rounds.append({each: _mixed(mix, timings) for each, mix in mixes.items()})
             disturbed = 0
         except Disturbed:
             disturbed += 1
@@ -49,7 +67,31 @@ def latencies(
             break
     if len(rounds) < FEWEST_ROUNDS:
         return {}
-    return {method: _compared(rounds, method, base, new_tokens) for method in methods}
+    found = {method: _compared(rounds, method, base, new_tokens) for method in methods}
+    return {method: _widened(row, asked_again[method]) if method.passes else row for method, row in found.items()}
+
+
+def _mix(method: Method, base: Method, asked_again: Mapping[Method, AskedAgain]) -> list[tuple[Method, float]]:
+    if not (passes := method.passes):
+        return [(method, 1)]
+    return [(passes.first, 1), (passes.second or base, asked_again[method].share)]
+
+
+def _mixed(mix: Sequence[tuple[Method, float]], timings: Mapping[Method, Timing]) -> Timing:
+    return Timing(*sum((share * np.array(astuple(timings[part])) for part, share in mix), np.zeros(3)).tolist())
+
+
+def _widened(row: Row, again: AskedAgain) -> Row:
+    """How often a cascade asks again is uncertain too. Its second pass is taken to cost as much as base."""
+    from scipy.stats import binomtest  # It is slow to import.
+
+    saved, least, most = (row[key] for key in TIME_SAVED)
+    fewest, oftenest = binomtest(round(again.share * again.images), again.images).proportion_ci(1 - 2 * TAIL)
+    ends = (
+        saved - math.hypot(saved - least, oftenest - again.share),
+        saved + math.hypot(most - saved, again.share - fewest),
+    )
+    return row | dict(zip(TIME_SAVED, (saved, *ends), strict=True))
 
 
 def _compared(rounds: Sequence[dict[Method, Timing]], method: Method, base: Method, new_tokens: float) -> Row:

@@ -3,15 +3,17 @@
 import json
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from statistics import fmean
 
 import numpy as np
 
 from visual_depth.backends.backend import Backend, Timing
+from visual_depth.backends.cascade import answered
 from visual_depth.core.ask import Asking, Setting
-from visual_depth.core.latency import COLUMNS, latencies
+from visual_depth.core.latency import COLUMNS, AskedAgain, latencies
+from visual_depth.data.prompts import forms_of, likeliest
 from visual_depth.data.sample import Sample
 from visual_depth.families.flops import Trace
 from visual_depth.methods.cuts import Cut
@@ -43,8 +45,7 @@ def price(
     rows = dict(zip([UNCHANGED, *settings], counted(backend, draw, asking, replies, settings), strict=True))
     timed = [setting for setting, row in rows.items() if row["cut"] not in untimed_cuts]
     turns = turns_to_time(islice(draw, rows[UNCHANGED]["n"]), asking, timed_samples)
-    methods = list(dict.fromkeys(each.method for each in timed))
-    times = latencies(backend, turns, methods, rows[UNCHANGED]["new_tokens"], rows[UNCHANGED]["n"])
+    times = timed_beside(backend, turns, rows[UNCHANGED], {each.method: rows[each] for each in timed})
     curve = dict(sorted({cut: each.method for each in timed if (cut := rows[each]["cut"]) is not None}.items()))
     for setting, row in rows.items():
         row |= times.get(setting.method, {})
@@ -52,6 +53,14 @@ def price(
             for key in ("vision_ms", "latency_ms", *TIME_SAVED):
                 row[key] = float(np.interp(row["cut"], list(curve), [times[each][key] for each in curve.values()]))
     return list(rows.values())
+
+
+def timed_beside(backend: Backend, turns: Sequence[Turn], base: Row, rows: Mapping[Method, Row]) -> dict[Method, Row]:
+    """The `latencies` of base and of some settings, from the rows that `counted` gave."""
+    again = {each: AskedAgain(row["asked_again"], row["images"]) for each, row in rows.items() if each.passes}
+    return latencies(
+        backend, turns, list(dict.fromkeys([UNCHANGED.method, *rows])), base["new_tokens"], base["n"], again
+    )
 
 
 def turns_to_time(samples: Iterable[Sample], asking: Asking, most: int) -> list[Turn]:
@@ -74,11 +83,12 @@ def counted(
         row = _counted(backend, runs.of(setting))
         if row["n"] < base["n"]:  # As if on all of base's samples, so that the costs of settings can be compared.
             beside = _counted(backend, runs.of_base_beside(setting))
-            for key in (key for key in row if key != "n"):
+            for key in (key for key in row if key not in ("n", "asked_again")):
                 like = key if beside[key] else "gflops"
                 row[key] *= base[like] / beside[like]
         entry = json.dumps(as_entry(setting.method), default=repr)
-        rows.append(setting.columns | row | {"cut": _layer(setting), "entry": entry})
+        row |= {"cut": _layer(setting), "entry": entry, "images": len(runs.images[setting.label])}
+        rows.append(setting.columns | row)
     for setting, row in zip([UNCHANGED, *settings], rows, strict=True):
         row["runs_in"] = ANY_ENGINE if not setting.adapted and backend.is_portable(setting.method) else OUR_RUNTIME
         row |= dict.fromkeys(COLUMNS)
@@ -115,11 +125,14 @@ class _Runs:
         self._backend, self._draw, self._asking = backend, draw, asking
         self._lengths: dict[str, int] = {}
         self._traces: dict[str, dict[str, str | None]] = defaultdict(dict)
+        self.images: dict[str, set[str]] = defaultdict(set)
+        """That each setting has answered."""
         for row in (row for row in replies if row["form"] != "index_answer"):
             if is_base := row.get("control") == BASE:
                 self._lengths[row["sample"]] = row["new_tokens"]
             if label := BASE if is_base else row.get("setting"):
                 self._traces[label][row["sample"]] = row.get("trace") and sys.intern(row["trace"])
+                self.images[label].add(row["image"] or row["sample"])
         self._of_base = self._counts(BASE, Method())
 
     def of(self, setting: Setting) -> list[tuple[Trace, int, int]]:
@@ -138,8 +151,10 @@ class _Runs:
         # A stored reply need not have one. A first token does.
         if lacking := {sample for sample, trace in traces.items() if not trace}:
             for sample in (sample for sample in self._draw if sample.id in lacking):
-                request = Request(self._asking.turn(sample), method, Greedy(1))
-                (reply,) = (reply for wave in self._backend.answer([request]) for reply in wave.values())
+                # A cascade's does not, since the whole reply decides whether it asks again.
+                whole = likeliest(sample, forms_of(sample, self._asking.task)[0], self._asking.max_new_tokens)
+                request = Request(self._asking.turn(sample), method, whole if method.passes else Greedy(1))
+                (reply,) = answered(self._backend.answer, [request], self._backend.layers)
                 assert reply.trace
                 traces[sample.id] = reply.trace.to_json()
         counts = Counter((traces[sample], self._lengths[sample]) for sample in samples or traces)
@@ -151,6 +166,8 @@ def _counted(backend: Backend, runs: Sequence[tuple[Trace, int, int]]) -> Row:
     for trace, new_tokens, _ in runs:
         flops = backend.flops(trace, new_tokens)
         row = {f"{part}_gflops": count / 1e9 for part, count in vars(flops).items()} | {"gflops": flops.total / 1e9}
-        row |= {"mean_image_tokens": fmean(trace.images), "cache_bytes": backend.cache_bytes(trace)}
+        passes = [trace, *filter(None, [trace.earlier])]
+        row |= {"mean_image_tokens": sum(fmean(own.images) for own in passes), "asked_again": len(passes) - 1}
+        row |= {"cache_bytes": max(map(backend.cache_bytes, passes))}
         each.append(row | {"new_tokens": new_tokens})
     return {key: fmean([row[key] for row in each], counts) for key in each[0]} | {"n": sum(counts)}

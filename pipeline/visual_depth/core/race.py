@@ -20,8 +20,10 @@ OPENING_SHARE = 0.2
 # Of the purse, for a new favourite.
 FAVOURITES_SHARE = 0.75
 FIRST_STAKE = (1 - OPENING_SHARE) * FAVOURITES_SHARE
-# Every setting answers this share of the fewest images that could confirm one, before there is a favourite.
+# A setting answers this share of the fewest images that could confirm one, before it can be the favourite.
 PILOT_SHARE, FEWEST_IN_A_ROUND = 0.18, 4
+# Of the largest saving that has yet to answer it.
+PILOTED_TOGETHER = 0.75
 ROUND_GROWTH = 0.2
 # With fewer images, nothing is said against all the settings.
 FEWEST_TO_REJECT = 10
@@ -102,10 +104,11 @@ class Race(BaseModel):
     def next_round(self, images: int, most: int | None = None) -> dict[str, int]:
         """The `n` that some settings are to reach, with at `most` so many new `images`. Empty at the end."""
         racing, left, pilot = self.among("racing"), images - self.seen, min(pilot_images(self.promise), images)
-        if behind := [label for label, runner in racing.items() if runner.n < pilot]:
+        worths = self._worths(left, pilot)
+        if behind := self._to_pilot(left, pilot, max(worths.values(), default=0)):
             first = min(FEWEST_IN_A_ROUND, pilot)
             return {label: first if racing[label].n < first else pilot for label in behind}
-        if not racing or left <= 0 or not (runners := self._choose(left)):
+        if not worths or left <= 0 or not (runners := self._choose(worths)):
             return {}
         size = min(left, most or left, max(FEWEST_IN_A_ROUND, math.ceil(ROUND_GROWTH * self.seen)))
         favourite, *rivals = runners
@@ -114,14 +117,27 @@ class Race(BaseModel):
         reach = {label: min(self.seen + size, max(racing[label].n + size, 2 * racing[label].n)) for label in rivals}
         return {favourite: self.seen + size} | reach
 
-    def _choose(self, left: int) -> list[str]:
+    def _worths(self, left: int, pilot: int) -> dict[str, float]:
+        """Of those that have answered the pilot."""
+        best, fresh, worths = self.best_saving, self.next_stake(), {}
+        for label, runner in self.among("racing").items():
+            if runner.n >= pilot:
+                stakes = runner.stakes if label == self.favourite else [*runner.stakes, fresh]
+                chance = self._forecasts[label].chance(stakes, left) if left > 0 else 0
+                worths[label] = (runner.saving - best) * (chance + BEYOND_THE_DATA * self.hope(label) * (not best))
+        return worths
+
+    def _to_pilot(self, left: int, pilot: int, to_beat: float) -> list[str]:
+        """The cheapest go first. The others cost the most to try, and wait while even a perfect pilot would lose."""
+        best, has_images = self.best_saving, left >= (fewest_images(self.promise) or math.inf)
+        chance = has_images + BEYOND_THE_DATA * (not best)
+        savings = {label: runner.saving for label, runner in self.among("racing").items() if runner.n < pilot}
+        savings = {label: saving for label, saving in savings.items() if (saving - best) * chance >= to_beat}
+        return [label for label, saving in savings.items() if saving >= PILOTED_TOGETHER * max(0, *savings.values())]
+
+    def _choose(self, worths: Mapping[str, float]) -> list[str]:
         """The favourite, which gets a stake if it is new, and its rivals."""
         racing, best, fresh = self.among("racing"), self.best_saving, self.next_stake()
-        worths = {}
-        for label, runner in racing.items():
-            stakes = runner.stakes if label == self.favourite else [*runner.stakes, fresh]
-            chance = self._forecasts[label].chance(stakes, left) + BEYOND_THE_DATA * self.hope(label) * (not best)
-            worths[label] = (runner.saving - best) * chance
         first, *others = sorted(
             worths, key=lambda label: -worths[label] * (TO_OUST_THE_FAVOURITE if label == self.favourite else 1)
         )

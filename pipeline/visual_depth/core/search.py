@@ -15,9 +15,9 @@ from visual_depth.config.sections import Recommendation
 from visual_depth.core.ask import Asked, Asking, Case, Outline, Setting, ask, settings_and_controls
 from visual_depth.core.decide import Candidate, candidates_of, promise_of
 from visual_depth.core.doubts import doubts, needless_image
-from visual_depth.core.latency import FEWEST_ROUNDS, LEAST_LATENCY_SAVED, latencies
+from visual_depth.core.latency import FEWEST_ROUNDS, LEAST_LATENCY_SAVED
 from visual_depth.core.ledger import Ledger, images_in_order
-from visual_depth.core.price import UNCHANGED, counted, expected_time_saved, turns_to_time
+from visual_depth.core.price import UNCHANGED, counted, expected_time_saved, timed_beside, turns_to_time
 from visual_depth.core.race import Race, Runner, pilot_images
 from visual_depth.core.score import Judge, Quality
 from visual_depth.core.verdict import UNTIMED, Verdict, decide, leading
@@ -135,7 +135,7 @@ class Search:
         new = (len(course.places[course.order[index]]) for own in (*due.values(), range(first, last)) for index in own)
         self.on_round(first, last, sum(new))
         rows, is_new = [], []
-        for own in ask(self.backend, course.asked(reach, since), self.store):
+        for own in ask(self.backend, course.asked(reach, since), course.model.layers, self.store):
             kept = self.replies[own[0]["sample"]]
             # Base's reply comes again with each later setting, which is scored against it.
             is_new += [not kept, *[True] * (len(own) - 1)]
@@ -183,7 +183,7 @@ class Search:
         if split := self.ledger.split:
             whole = split.vision_ms + split.first_token_ms + split.token_ms
             if FEWEST_ROUNDS * len(rows) * whole < QUICK_TIMING_MS:
-                self._time([row["setting"] for row in rows if row["flops_saved"] > 0], base)
+                self._time([row["setting"] for row in rows if row["flops_saved"] > 0 and not self._may_ask_again(row)])
         base, *rows = self.prices()
         savings = {row["setting"]: self._saving(row, base) for row in rows}
         idle = {row["setting"] for row in rows if self._time_saved(row, base) < LEAST_LATENCY_SAVED}
@@ -202,23 +202,32 @@ class Search:
         return [row | self.ledger.times.get(row["setting"], {}) for row in self._counted()]
 
     def _time_saved(self, row: Row, base: Row) -> float:
-        measured = row["latency_saved_low"]
-        return expected_time_saved(row, base, self.ledger.split) if measured is None else float(measured)
+        if (measured := row["latency_saved_low"]) is not None:
+            return float(measured)
+        return expected_time_saved(row, base, self.ledger.split) + self._benefit_of_the_doubt(row)
+
+    def _may_ask_again(self, row: Row) -> bool:
+        return bool(self.course.settings[row["setting"]].method.passes)
+
+    def _benefit_of_the_doubt(self, row: Row) -> float:
+        """Before the pilot's end, a cascade is priced as if its first reply always stood."""
+        return row["asked_again"] if row["images"] < min(pilot_images(self.race.promise), len(self.course.order)) else 0
 
     def _saving(self, row: Row, base: Row) -> float:
         """Our runtime must earn its place, as in the last choice."""
         if self.bar.minimise == "flops":
-            return float(row["flops_saved"])
+            return float(row["flops_saved"] + self._benefit_of_the_doubt(row))
         saved = self._time_saved(row, base)
         return saved if row["runs_in"] == ANY_ENGINE else max(1 - (1 - saved) / (1 - LEAST_LATENCY_SAVED), saved / 2)
 
-    def _time(self, labels: Sequence[str], base: Row) -> bool:
+    def _time(self, labels: Sequence[str]) -> bool:
         """Whether the machine let it."""
         course, times = self.course, self.ledger.times
-        methods = {BASE: UNCHANGED.method} | {label: course.settings[label].method for label in labels}
+        methods, (base, *rows) = {label: course.settings[label].method for label in labels}, self._counted()
         turns = turns_to_time(course.samples(len(course.order)), course.asking, self.timed_samples)
         self.on_round(self.race.seen, self.race.seen, 0)
-        found = latencies(self.backend, turns, list(dict.fromkeys(methods.values())), base["new_tokens"], base["n"])
+        priced = {methods[row["setting"]]: row for row in rows if row["setting"] in methods}
+        found = timed_beside(self.backend, turns, base, priced)
         if found:
             # On the scale of base's first timing, so that all the times can be compared.
             scale = (
@@ -238,18 +247,20 @@ class Search:
             ledger.metric = self.quality.metric
         totals = self._totals()
         self._doubts = doubts(self.quality, self.bar.retain, list(self.judge.remarks(self._bases)))
-        race.tell(totals)
         base, *rows = self.prices()
+        for row in (row for row in rows if not row["timings"]):  # What some settings cost depends on the images.
+            race.runners[row["setting"]].saving = self._saving(row, base)
+        race.tell(totals)
         verdict = self._decide(totals, base, rows)
         named = [] if self._doubts else list(race.among("confirmed"))
         if is_final and not self._doubts:
             named += filter(None, [leading(verdict.answers)["setting"]])
         if untimed := [label for label in dict.fromkeys(named) if label not in ledger.times]:
             # A busy machine is tried once more at the end, and not after every round.
-            self.is_untimed = (self.is_untimed and not is_final) or not self._time(untimed, base)
+            self.is_untimed = (self.is_untimed and not is_final) or not self._time(untimed)
             base, *rows = self.prices()
         for row in rows:
-            if self._time_saved(row, base) < LEAST_LATENCY_SAVED and row["timings"]:
+            if self._time_saved(row, base) < LEAST_LATENCY_SAVED and (row["timings"] or self._may_ask_again(row)):
                 race.runners[row["setting"]].state = "no effect"
         race.tell({})
         verdict = self._decide(totals, base, rows)

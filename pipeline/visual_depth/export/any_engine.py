@@ -1,17 +1,26 @@
-"""A lower resolution as a processor's options, which need nothing of ours to run."""
+"""How a stock model runs a setting: by a processor's options for a lower resolution, or else through `apply`."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from transformers import AutoConfig
 
 from visual_depth.backends.engine.chat import Chat, load_processor
-from visual_depth.families.checkpoint import locate, read_config
+from visual_depth.errors import InputError
+from visual_depth.export.applying import why_not_applicable
+from visual_depth.families.checkpoint import locate
 from visual_depth.families.family import Pictures
+from visual_depth.families.flops import DecoderShape
 from visual_depth.families.registry import family_of
+from visual_depth.methods.baselines import Resolution
+from visual_depth.methods.cuts import Cut
+from visual_depth.methods.method import steps_of
+from visual_depth.methods.registry import from_entry
 from visual_depth.requests import Turn
 
 
@@ -29,16 +38,33 @@ class AnyEngine:
     ends_in_space: bool
     """Of a chat, before the reply."""
     is_peft: bool
+    applied: str | None
+    """The setting as Python, if it is put on with `apply`."""
+    hides_tokens: bool
+    """Whether the tokens that it drops are then only hidden from the decoder."""
+
+    @property
+    def imports(self) -> str:
+        return ", ".join([*sorted(set(re.findall(r"(\w+)\(", self.applied or ""))), "apply"])
 
 
 def write_processor(folder: Path, record: Mapping[str, Any]) -> AnyEngine | None:
-    """None, and nothing is written, if no fixed lines give the study's pixels."""
-    checkpoint = locate(record["source"], record.get("revision"), record.get("base_revision"))
-    family = family_of(read_config(str(checkpoint.weights), None), record["source"])
-    processor, options = load_processor(checkpoint.processor, record["processor"])
-    scale, function, call = record["method"]["scale"], None, None
-    if not Chat(processor, options, family, 0).shrinks_by_fixed_lines(scale):
+    """None, and nothing is written, if the setting needs our runtime."""
+    try:
+        setting = Cut(record["cut"]) if "cut" in record else from_entry(record["method"])
+    except InputError:  # It is the user's own, and an export runs none of their code.
         return None
+    checkpoint = locate(record["source"], record.get("revision"), record.get("base_revision"))
+    config = AutoConfig.from_pretrained(checkpoint.weights)
+    family, shape = family_of(config.to_dict(), record["source"]), DecoderShape.of(config.get_text_config())
+    if why_not_applicable(setting, shape.layers):
+        return None
+    processor, options = load_processor(checkpoint.processor, record["processor"])
+    scale, function, call, applied = 1.0, None, None, None
+    if type(setting) is Resolution and Chat(processor, options, family, 0).shrinks_by_fixed_lines(setting.scale):
+        scale = setting.scale
+    else:
+        applied = repr(setting)
     pictures = Pictures([Image.new("RGB", (64, 64))], options)
     if scale != 1 and (shrinker := family.shrinker(pictures, processor, scale)):
         function = inspect.getsource(shrinker.func)
@@ -60,4 +86,6 @@ def write_processor(folder: Path, record: Mapping[str, Any]) -> AnyEngine | None
         special_tokens=not (start and chat.startswith(start)),
         ends_in_space=chat[-1].isspace(),
         is_peft=checkpoint.adapter is not None,
+        applied=applied,
+        hides_tokens=any(shape.windows) and bool(steps_of(setting, shape.layers)),
     )

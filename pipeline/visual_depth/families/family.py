@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from math import isqrt
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from visual_depth.families.towers import Tower
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -51,9 +54,10 @@ class Family:
     vision_inputs: tuple[str, ...] = ("pixel_values",)
     # Whether an image token also sees the later tokens of its own image.
     images_attend_both_ways = False
-    # A family that defines `shrunk`, `shrinker` or `tower_attention` sets the reason for its absence to None.
+    # A family that defines `shrunk`, `shrinker`, `tower_attention` or `tower` sets the reason for its absence to None.
     why_fixed_resolution: str | None = "its processor scales every image to one size"
     why_no_tower_attention: str | None = "its family does not say where to read the vision tower's attention"
+    why_no_tower_steps: str | None = "its family does not say how to take the vision tower apart"
 
     def decoder(self, model: Any) -> Any:
         return getattr(model.model, self.decoder_attribute)
@@ -85,6 +89,14 @@ class Family:
         """The attention module of the last layer of the tower whose output is used."""
         raise NotImplementedError(self.why_no_tower_attention)
 
+    def tower(self, model: Any) -> Tower:
+        raise NotImplementedError(self.why_no_tower_steps)
+
+    def by_prompt(self, model: Any, pixels: Mapping[str, Tensor], tokens: Sequence[int]) -> list[dict[str, Tensor]]:
+        """A batch's `vision_inputs` as each prompt would have them alone, given its number of image tokens."""
+        tiles = pixels["pixel_values"]
+        return [{"pixel_values": own} for own in tiles.split([each * len(tiles) // sum(tokens) for each in tokens])]
+
     def has_class_token(self, model: Any) -> bool:
         return model.config.vision_config.model_type in ("clip_vision_model", "internvl_vision")
 
@@ -110,10 +122,20 @@ def one_matrix(features: Sequence[Tensor]) -> Tensor:
     return torch.cat([part.flatten(end_dim=-2) for part in ([features] if torch.is_tensor(features) else features)])
 
 
-def feature_layer(model: Any, layers: Sequence[Any]) -> Any:
-    """The last of the tower's `layers` that the config's `vision_feature_layer` names. State 0 precedes them all."""
+def feature_states(model: Any, layers: Sequence[Any]) -> list[int]:
+    """The states of a tower that the config's `vision_feature_layer` names. State 0 precedes its `layers`."""
     named = model.config.vision_feature_layer
-    return layers[max(state % (len(layers) + 1) for state in ([named] if isinstance(named, int) else named)) - 1]
+    return [state % (len(layers) + 1) for state in ([named] if isinstance(named, int) else named)]
+
+
+def feature_layer(model: Any, layers: Sequence[Any]) -> Any:
+    return layers[max(feature_states(model, layers)) - 1]
+
+
+def images_by_prompt(of_images: Sequence[int], of_prompts: Sequence[int]) -> list[int]:
+    """How many images each prompt of a batch has, from their numbers of tokens."""
+    ends = [0, *accumulate(of_images)]
+    return [ends.index(last) - ends.index(first) for first, last in pairwise([0, *accumulate(of_prompts)])]
 
 
 def grid(rows: int, columns: int, separated: bool = False) -> Tensor:

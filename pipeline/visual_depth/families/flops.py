@@ -2,7 +2,8 @@
 
 import json
 from bisect import bisect_left
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
+from operator import add
 from typing import Any, Self
 
 from visual_depth.errors import InputError
@@ -22,6 +23,8 @@ class Trace:
     """Of the tower and the projector, whether or not their output was at hand."""
     scoring_flops: int = 0
     """Of the method's own products."""
+    earlier: "Trace | None" = None
+    """A cascade's first pass, if this is its second."""
 
     def cut_at(self, layer: int) -> Self:
         """Base's trace as it would be if the image tokens left after `layer` layers."""
@@ -30,11 +33,13 @@ class Trace:
         return replace(self, keys=keys, queries=keys, images=images)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(
+            asdict(self, dict_factory=lambda items: {key: each for key, each in items if each is not None})
+        )
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        return cls(**json.loads(text))
+        return json.loads(text, object_hook=lambda fields: cls(**fields))
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,9 @@ class DecoderShape:
             head + sum(self.step_flops(keys + step, layer) for layer, keys in enumerate(trace.keys))
             for step in range(1, new_tokens)
         )
-        return ReplyFlops(prefill, decode, trace.vision_flops, trace.scoring_flops)
+        own = prefill, decode, trace.vision_flops, trace.scoring_flops
+        earlier = astuple(self.reply_flops(trace.earlier, new_tokens)) if trace.earlier else (0, 0, 0, 0)
+        return ReplyFlops(*map(add, own, earlier))
 
     def cached_values(self, before: int, after: int, depth: int) -> int:
         """How many numbers the prompt's keys and values hold."""

@@ -6,7 +6,18 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from visual_depth.families.family import Family, Pictures, Shrunk, feature_layer, grid, one_matrix, square
+from visual_depth.families.family import (
+    Family,
+    Pictures,
+    Shrunk,
+    feature_layer,
+    feature_states,
+    grid,
+    images_by_prompt,
+    one_matrix,
+    square,
+)
+from visual_depth.families.towers import Tower
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -15,10 +26,15 @@ if TYPE_CHECKING:
 
 class Llava(Family):
     model_types: tuple[str, ...] = ("llava",)
-    why_no_tower_attention = None
+    why_no_tower_attention = why_no_tower_steps = None
 
     def tower_attention(self, model: Any) -> Any:
         return feature_layer(model, model.model.vision_tower.encoder.layers).self_attn
+
+    def tower(self, model: Any) -> Tower:
+        module = model.model.vision_tower
+        layers = module.encoder.layers if hasattr(module, "encoder") else module.transformer.layers
+        return Tower(module, layers, 1, feature_states(model, layers))
 
 
 class LlavaNext(Llava):
@@ -57,6 +73,17 @@ class LlavaNext(Llava):
             model.model.pack_image_features(patches, sizes, image_newline=separator, **self._packing(config))[0]
         )
 
+    def by_prompt(self, model: Any, pixels: Mapping[str, Tensor], tokens: Sequence[int]) -> list[dict[str, Tensor]]:
+        counts, prompts = self._images_by_prompt(model, pixels, tokens), []
+        for tiles, sizes in zip(pixels["pixel_values"].split(counts), pixels["image_sizes"].split(counts), strict=True):
+            own = {"pixel_values": tiles[:, : max(self._tile_counts(model.config, sizes), default=0)]}
+            prompts.append(own | {"image_sizes": sizes, "batch_num_images": sizes.new_tensor([len(sizes)])})
+        return prompts
+
+    def _images_by_prompt(self, model: Any, pixels: Mapping[str, Tensor], tokens: Sequence[int]) -> list[int]:
+        of_images = [sum(map(len, self.cells(model, {"image_sizes": size}))) for size in pixels["image_sizes"].split(1)]
+        return images_by_prompt(of_images, tokens)
+
     def _tile_counts(self, config: Any, sizes: Tensor) -> list[int]:
         """For each image, with its thumbnail."""
         from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
@@ -94,6 +121,10 @@ class LlavaOnevision(LlavaNext):
             return super().cells(model, inputs)
         tokens = int((inputs["input_ids"] == model.config.image_token_id).sum())
         return [square(tokens // images - 1, after=1)] * images
+
+    def _images_by_prompt(self, model: Any, pixels: Mapping[str, Tensor], tokens: Sequence[int]) -> list[int]:
+        counts = iter(count for count in pixels["batch_num_images"].tolist() if count)
+        return [each and next(counts) for each in tokens]
 
     def _tile_counts(self, config: Any, sizes: Tensor) -> list[int]:
         return super()._tile_counts(config, sizes) if len(sizes) == 1 else [1] * len(sizes)

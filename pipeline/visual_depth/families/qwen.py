@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from visual_depth.families.family import Family, Features, Pictures, Shrunk, grid, one_matrix
+from visual_depth.families.family import Family, Features, Pictures, Shrunk, grid, images_by_prompt, one_matrix
+from visual_depth.families.towers import PackedTower, Tower
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -17,7 +18,7 @@ class QwenVL(Family):
     model_types: tuple[str, ...] = ("qwen2_vl", "qwen2_5_vl")
     decoders: tuple[str, ...] = ("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text")
     vision_inputs = ("pixel_values", "image_grid_thw")
-    why_fixed_resolution = why_no_tower_attention = None
+    why_fixed_resolution = why_no_tower_attention = why_no_tower_steps = None
 
     def cells(self, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         merged = inputs["image_grid_thw"][:, 1:] // model.config.vision_config.spatial_merge_size
@@ -30,6 +31,17 @@ class QwenVL(Family):
 
     def tower_attention(self, model: Any) -> Any:
         return model.model.visual.blocks[-1].attn
+
+    def tower(self, model: Any) -> Tower:
+        module = model.model.visual
+        tapped = [layer + 1 for layer in getattr(module, "deepstack_visual_indexes", ())]
+        return PackedTower(module, module.blocks, module.spatial_merge_size, tapped)
+
+    def by_prompt(self, model: Any, pixels: Mapping[str, Tensor], tokens: Sequence[int]) -> list[dict[str, Tensor]]:
+        grids, patches = pixels["image_grid_thw"], model.config.vision_config.spatial_merge_size**2
+        values = pixels["pixel_values"].split([each * patches for each in tokens])
+        own_grids = grids.split(images_by_prompt((grids.prod(1) // patches).tolist(), tokens))
+        return [dict(zip(self.vision_inputs, own, strict=True)) for own in zip(values, own_grids, strict=True)]
 
     def per_token(self, model: Any, pixels: Mapping[str, Tensor], tiles: Sequence[Tensor], tokens: int) -> Tensor:
         """A token's patches follow each other. Qwen2.5-VL's tower holds the tokens window by window."""

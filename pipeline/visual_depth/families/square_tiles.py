@@ -7,7 +7,8 @@ from functools import partial
 from math import isqrt
 from typing import TYPE_CHECKING, Any
 
-from visual_depth.families.family import Family, Features, Pictures, Shrunk, feature_layer, one_matrix
+from visual_depth.families.family import Family, Features, Pictures, Shrunk, feature_layer, feature_states, one_matrix
+from visual_depth.families.towers import ScaledTower, Tower
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -20,10 +21,14 @@ class Gemma3(Family):
     model_types = ("gemma3",)
     decoders = ("gemma3_text",)
     images_attend_both_ways = True
-    why_no_tower_attention = None
+    why_no_tower_attention = why_no_tower_steps = None
 
     def tower_attention(self, model: Any) -> Any:
         return model.model.vision_tower.encoder.layers[-1].self_attn
+
+    def tower(self, model: Any) -> Tower:
+        module = model.model.vision_tower
+        return Tower(module, module.encoder.layers, model.model.multi_modal_projector.kernel_size)
 
     def rotary(self, decoder: Any, layer: int, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         return decoder.rotary_emb(hidden, positions[..., 0], decoder.config.layer_types[layer])
@@ -33,7 +38,7 @@ class InternVL(Family):
     """The transformers-native checkpoints, whose names end in -hf."""
 
     model_types = ("internvl",)
-    why_fixed_resolution = why_no_tower_attention = None
+    why_fixed_resolution = why_no_tower_attention = why_no_tower_steps = None
 
     def shrinker(self, pictures: Pictures, processor: Any, scale: float) -> partial[Shrunk]:
         size, least, most = (pictures.option(name, processor) for name in ("size", "min_patches", "max_patches"))
@@ -41,6 +46,10 @@ class InternVL(Family):
 
     def tower_attention(self, model: Any) -> Any:
         return feature_layer(model, model.model.vision_tower.encoder.layer).attention
+
+    def tower(self, model: Any) -> Tower:
+        module, block = model.model.vision_tower, round(1 / model.config.downsample_ratio)
+        return ScaledTower(module, module.encoder.layer, block, feature_states(model, module.encoder.layer))
 
 
 def fewer_tiles(images: Sequence[Image], scale: float, tile: tuple[int, int], least: int, most: int) -> Shrunk:
@@ -58,7 +67,7 @@ class SmolVLM(Family):
     model_types = ("idefics3", "smolvlm")
     decoder_attribute = "text_model"
     vision_inputs = ("pixel_values", "pixel_attention_mask")
-    why_fixed_resolution = why_no_tower_attention = None
+    why_fixed_resolution = why_no_tower_attention = why_no_tower_steps = None
 
     def see(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
         if model.device.type != "cpu":
@@ -85,3 +94,14 @@ class SmolVLM(Family):
 
     def tower_attention(self, model: Any) -> Any:
         return model.model.vision_model.encoder.layers[-1].self_attn
+
+    def tower(self, model: Any) -> Tower:
+        module = model.model.vision_model
+        return Tower(module, module.encoder.layers, model.config.scale_factor)
+
+    def by_prompt(self, model: Any, pixels: Mapping[str, Tensor], tokens: Sequence[int]) -> list[dict[str, Tensor]]:
+        """A prompt with fewer tiles is padded with tiles of zeros."""
+        tiles = pixels["pixel_values"].flatten(2).any(2)
+        rows = iter(tiles.any(1).nonzero()[:, 0].tolist())
+        own = (next(rows) if each else None for each in tokens)
+        return [{name: part[row, tiles[row]][None] for name, part in pixels.items() if row is not None} for row in own]

@@ -14,6 +14,7 @@ from visual_depth.data.benchmarks import UNSET_LENGTH
 from visual_depth.data.prompts import without_placeholders
 from visual_depth.errors import InputError
 from visual_depth.export.exported import load_cut
+from visual_depth.methods.method import Method
 from visual_depth.requests import Beams, Greedy, Sampling, Turn
 from visual_depth.scoring.answers import stopped
 
@@ -51,7 +52,8 @@ class Exported(lmms):
     def _fitted(self, turn: Turn, strategy: Greedy) -> Greedy:
         """A task's length is only a ceiling, which may be more than a small model's context has room for."""
         model = self._model
-        chat, steps = model._vlm.chat, tuple(model.method.image_steps())
+        dearest = passes.second or Method() if (passes := model.method.passes) else model.method
+        chat, steps = model._vlm.chat, tuple(dearest.image_steps())
         tokens = chat(replace(turn, system=model._wording.system), steps)["input_ids"].shape[1]
         return replace(strategy, max_new_tokens=min(strategy.max_new_tokens, chat.context - tokens + 1))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from visual_depth.families.family import Family
 from visual_depth.methods.method import ShareMethod, ShareStep, Step, check_count
-from visual_depth.methods.steps import KeepTop, cosines
+from visual_depth.methods.steps import KeepTop, cosines, highest
 from visual_depth.methods.tokens import Seen, Tokens
 
 if TYPE_CHECKING:
@@ -92,3 +92,69 @@ class Zip(ShareStep):
         stays = into == torch.arange(len(tokens))
         weights = torch.where(stays, 1, 1 / (into.bincount()[into] - 1))
         return tokens.merge(into, weights).keep(kept[stays])
+
+
+# SparseVLM (arXiv 2410.04417).
+#
+# Its authors tabulate three budgets for 576 tokens and 32 layers. We scale the counts and the depths, and interpolate
+# between the budgets. A cluster takes its centre's place, where theirs follow the tokens that stay.
+@dataclass(frozen=True)
+class SparseVLM(ShareMethod):
+    """In three stages, the image tokens that the telling words attend to most stay, and some others are recycled.
+
+    The authors' budgets of 192, 128 and 64 tokens are the shares 1/3, 2/9 and 1/9.
+    """
+
+    def steps(self, layers: int) -> list[Step]:
+        import numpy as np
+
+        return [
+            Sparsify(
+                min(max(stage, round(layers * layer / 32)), layers),
+                float(np.interp(576 * self.share, BUDGETS, kept)) / 576,
+            )
+            for stage, (layer, kept) in enumerate(KEPT_AFTER.items(), 1)
+        ]
+
+
+BUDGETS = (0, 64, 128, 192, 576)
+KEPT_AFTER = {3: (0, 66, 303, 300, 576), 7: (0, 30, 110, 200, 576), 16: (0, 17, 36, 110, 576)}
+
+
+@dataclass(frozen=True)
+class Sparsify(Step):
+    of_all: float
+    """The share of the prompt's first image tokens that stays."""
+
+    def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
+        import torch
+
+        count = round(self.of_all * seen.image_tokens)
+        if count >= tokens.is_image.sum():
+            return tokens
+        scores = seen.attention(_raters(seen.embeddings())).cpu()
+        kept, into = highest(tokens, scores, count), torch.arange(len(tokens))
+        recycled = (highest(tokens, scores, count + 3 * int((~kept).sum()) // 10 + 1) & ~kept).nonzero()[:, 0]
+        into[recycled] = recycled[_density_peaks(tokens.states[recycled], len(recycled) // 10 + 1)]
+        kept[recycled] = True
+        return tokens.merge(into).keep(kept[into == torch.arange(len(tokens))])
+
+
+def _raters(prompt: Tokens) -> Tensor:
+    """The `order` of the text after the images that they resemble more than its average."""
+    text = prompt.order > prompt.order[prompt.is_image][-1]
+    likeness = (prompt.states[prompt.is_image].float() @ prompt.states[text].float().T).softmax(1).mean(0).cpu()
+    return prompt.order[text][likeness > likeness.mean() if likeness.max() > likeness.mean() else ...]
+
+
+def _density_peaks(states: Tensor, clusters: int) -> Tensor:
+    """The centre that each state joins. Centres are dense, and far from anything denser."""
+    import torch
+
+    distances = torch.cdist(states.detach().float(), states.detach().float()).cpu().double() / states.shape[1] ** 0.5
+    # As a logarithm, since the density of a real model's states rounds to 0.
+    density = -distances.fill_diagonal_(0).topk(clusters, largest=False).values.square().mean(1)
+    rank = density.argsort(descending=True, stable=True).argsort()
+    to_denser = distances.where(rank < rank[:, None], distances.max()).amin(1)
+    centres = (density + to_denser.log()).argsort(descending=True, stable=True)[:clusters]
+    return centres[distances[:, centres].argmin(1)].index_put_((centres,), centres)

@@ -1,6 +1,7 @@
 """Methods that keep the image tokens which duplicate each other least."""
 
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from typing import Any
 
 from visual_depth.methods.method import ShareMethod, ShareStep, Step, check_count
@@ -83,3 +84,84 @@ class KeepUnlikePivots(ShareStep):
             unclaimed_first = likeness.masked_fill(kept[images], torch.inf).argsort(stable=True)
             kept[images[unclaimed_first[: each + (turn < spare)]]] = True
         return tokens.keep(kept)
+
+
+# CDPruner (arXiv 2506.10967).
+#
+# Its authors take relevance from CLIP's text tower, which no checkpoint here includes. As they do for models without
+# one, we compare each token with the mean embedding of the prompt's text.
+@dataclass(frozen=True)
+class CDPruner(ShareMethod):
+    """A `share` of the image tokens enters the decoder, chosen to be unlike each other and like the text."""
+
+    def steps(self, layers: int) -> list[Step]:
+        return [KeepLargestVolume(0, self.share)]
+
+
+# A token that adds less than this lies in the span of those chosen, up to rounding.
+LEAST_GAIN = 1e-6
+
+
+@dataclass(frozen=True)
+class KeepLargestVolume(ShareStep):
+    """The greedy mode of a determinantal point process, by an incremental Cholesky factor."""
+
+    def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
+        kept, rows = ~tokens.is_image, tokens.is_image.nonzero()[:, 0]
+        if (count := round(self.share * len(rows))) in (0, len(rows)):
+            return tokens if count else tokens.keep(kept)
+        states = tokens.states[rows]
+        relevance = cosines(states, tokens.states[kept].float().mean(0, keepdim=True))
+        relevance = (relevance - relevance.min() + LEAST_GAIN) / (relevance.max() - relevance.min() + LEAST_GAIN)
+        kernel = relevance * cosines(states, states) * relevance.T
+        gains, factor = kernel.diagonal().clone(), kernel.new_zeros(count, len(rows))
+        for step in range(count):
+            if gains[best := int(gains.argmax())] < LEAST_GAIN:  # The rest are taken by their relevance.
+                unchosen = relevance[:, 0].masked_fill(kept[rows], -1).argsort(descending=True, stable=True)
+                kept[rows[unchosen[: count - step]]] = True
+                break
+            factor[step] = (kernel[best] - factor[None, :step, best] @ factor[:step]) / gains[best].sqrt()
+            gains -= factor[step].square()
+            kept[rows[best]], gains[best] = True, -1
+        return tokens.keep(kept)
+
+
+# SCOPE (arXiv 2510.24214). As in VisionZip, we choose after the projector, and the tokens keep their positions.
+@dataclass(frozen=True)
+class SCOPE(ShareMethod):
+    """A `share` of each tile enters the decoder: the tokens that are salient and cover the most of what is left out."""
+
+    def steps(self, layers: int) -> list[Step]:
+        return [KeepCovering(0, self.share)]
+
+
+@dataclass(frozen=True)
+class KeepCovering(ShareStep):
+    reads_tower = True
+
+    def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
+        import torch
+
+        salience, features = seen.tower_attention().cpu(), seen.tower_features()
+        kept = torch.ones(len(tokens), dtype=torch.bool)
+        for rows in tokens.rows_by_tile().values():
+            likeness, kept[rows] = cosines(features[rows], features[rows]).numpy(), False
+            kept[rows[_covering(likeness, salience[rows].numpy(), round(self.share * len(rows)))]] = True
+        return tokens.keep(kept)
+
+
+def _covering(likeness: Any, salience: Any, count: int) -> list[int]:
+    """A token's gain only falls as others are chosen, so just the leader's is worked out anew."""
+    import numpy as np
+
+    covered, chosen = np.zeros_like(salience), list[int]()
+    waiting = [(-np.inf, row) for row in range(len(salience))]
+    while len(chosen) < count:
+        _, row = heappop(waiting)
+        entry = -float(salience[row] * np.maximum(likeness[row] - covered, 0).sum()), row
+        if waiting and entry > waiting[0]:
+            heappush(waiting, entry)
+        else:
+            chosen.append(row)
+            covered = np.maximum(covered, likeness[row])
+    return chosen

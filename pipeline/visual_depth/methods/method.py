@@ -1,15 +1,16 @@
-"""What a method is: steps over a prompt's tokens, and over its images before the vision tower."""
+"""What a method is: steps over a prompt's images, over their patches in the vision tower, and over its tokens."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from numbers import Integral, Real
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, cast
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family, Pictures
+from visual_depth.methods.patches import Patches, SeenInTower
 from visual_depth.methods.tokens import Seen, Tokens
 
 # What a method's own range keeps of the image tokens.
@@ -57,6 +58,39 @@ class ShareStep(Step):
         return self.share
 
 
+@dataclass(frozen=True)
+class TowerStep:
+    """One edit of a tile. Subclass it as a frozen dataclass whose `__call__(patches, seen)` returns new `Patches`.
+
+    With `after=0` it acts before the tower's first layer. Otherwise it acts in that layer, between the attention and
+    the MLP. If the class sets `repeats = True`, it acts in every later layer too.
+    """
+
+    after: int
+
+    repeats: ClassVar[bool] = False
+    # As for a step. Only what trusted steps lead to is cached, since other code may be edited under the same name.
+    trusted: ClassVar[bool] = False
+    # Whether it may drop patches, so that image tokens leave too.
+    drops: ClassVar[bool] = True
+
+    def __call__(self, patches: Patches, seen: SeenInTower) -> Patches:
+        raise NotImplementedError("a tower step defines __call__(self, patches, seen)")
+
+    def acts_at(self, after: int) -> bool:
+        return after == self.after or (self.repeats and after > self.after)
+
+
+@dataclass(frozen=True)
+class DropUnseen(Step):
+    """The image tokens whose patches were all dropped in the tower."""
+
+    trusted = True
+
+    def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
+        return tokens.keep(~seen.unseen())
+
+
 class ImageStep(Protocol):
     """An edit before the vision tower. Like a step, it is a frozen dataclass."""
 
@@ -73,6 +107,7 @@ class View:
     image_steps: tuple[ImageStep, ...] = ()
     watched: bool = False
     """Whether the tower's attention is noted while it runs. That takes time, and leaves the features as they are."""
+    tower_steps: tuple[TowerStep, ...] = ()
 
     @property
     def plain(self) -> View:
@@ -80,7 +115,11 @@ class View:
 
     def key(self, pixels: str) -> str:
         """Of all that the tower gives and costs for a digest of pixels, in which the image steps show already."""
-        return pixels + "-attention" * self.watched
+        return pixels + "".join(map(repr, self.tower_steps)) + "-watched" * self.watched
+
+    @property
+    def drops(self) -> bool:
+        return any(step.drops for step in self.tower_steps)
 
     def among(self, views: Collection[View]) -> View:
         """The view to compute for this one when all of `views` are wanted. A watched one serves its plain twin too."""
@@ -89,6 +128,14 @@ class View:
 
 
 STOCK_VIEW = View()
+
+
+class Passes(NamedTuple):
+    first: Method
+    second: Method | None
+    """None for base."""
+    is_sure: Callable[[Sequence[float]], bool]
+    """Whether a first reply stands, from its tokens' log-probabilities."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +149,15 @@ class Method:
     def image_steps(self) -> Sequence[ImageStep]:
         """What it does to the images."""
         return ()
+
+    def tower_steps(self) -> Sequence[TowerStep]:
+        """Returns the steps that it takes in the vision tower."""
+        return ()
+
+    @property
+    def passes(self) -> Passes | None:
+        """Of a setting that may answer twice. It then has no steps of its own."""
+        return None
 
     @classmethod
     def settings(cls, layers: int) -> Sequence[Method]:
@@ -164,11 +220,21 @@ def steps_of(method: Method, layers: int) -> tuple[Step, ...]:
     """Its steps in the order in which they act, checked."""
     if not isinstance(method, Method):
         raise InputError(f"{method!r} is not a method such as Cut(12)")
+    if method.passes:
+        for each in filter(None, method.passes[:2]):
+            steps_of(each, layers)
+        return ()
     try:
-        steps, image_steps = tuple(method.steps(layers)), tuple(method.image_steps())
+        steps, image_steps, in_tower = tuple(method.steps(layers)), method.image_steps(), tuple(method.tower_steps())
     except Exception as error:
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"{method} could not list its steps: {cause}") from error
+    for each in in_tower:
+        if not isinstance(each, TowerStep):
+            raise InputError(f"{method}: {each!r} is not a TowerStep")
+        check_count(method, "after", each.after, 0)
+    if any(each.drops for each in in_tower):
+        steps = DropUnseen(0), *(step for step in steps if step != DropUnseen(0))
     for step in steps:
         if not isinstance(step, Step):
             raise InputError(f"{method}: {step!r} is not a step such as KeepTop")
@@ -176,7 +242,7 @@ def steps_of(method: Method, layers: int) -> tuple[Step, ...]:
             raise InputError(f"{method}: a step comes after a whole number of layers, not {step.after!r}")
         if not 0 <= step.after <= layers:
             raise InputError(f"{method} is outside this model's depth of 0..{layers} layers")
-    for part in (method, *steps, *image_steps):
+    for part in (method, *steps, *image_steps, *in_tower):
         _check_comparable(method, part)
     return tuple(sorted(steps, key=lambda step: step.after))
 
@@ -187,7 +253,7 @@ def _check_comparable(method: Method, part: object) -> None:
         hash(part)
     except TypeError as error:
         raise InputError(f"{method}: methods and steps are frozen dataclasses without lists ({error})") from None
-    if isinstance(part, Method | Step):
+    if isinstance(part, Method | Step | TowerStep):
         own = [name for name in vars(part) if not isinstance(getattr(type(part), name, None), cached_property)]
         if strays := set(own) - {field.name for field in fields(part)}:
             raise InputError(
@@ -198,11 +264,17 @@ def _check_comparable(method: Method, part: object) -> None:
 
 def view_of(method: Method, layers: int) -> View:
     watched = any(step.reads_tower for step in steps_of(method, layers))
-    return View(tuple(method.image_steps()), watched)
+    return View(tuple(method.image_steps()), watched, tuple(sorted(method.tower_steps(), key=lambda step: step.after)))
 
 
 def why_unsuited(method: Method, family: Family, layers: int) -> str | None:
-    return method.unsuited(family) or (family.why_no_tower_attention if view_of(method, layers).watched else None)
+    if method.passes:
+        return next(filter(None, (why_unsuited(each, family, layers) for each in method.passes[:2] if each)), None)
+    if reason := method.unsuited(family):
+        return reason
+    if (view := view_of(method, layers)).tower_steps and family.why_no_tower_steps:
+        return family.why_no_tower_steps
+    return family.why_no_tower_attention if view.watched else None
 
 
 def check_suits(method: Method, family: Family, layers: int) -> None:
@@ -210,9 +282,9 @@ def check_suits(method: Method, family: Family, layers: int) -> None:
         raise InputError(f"{method.label} does not suit this model: {reason}")
 
 
-def check_share(owner: object, share: float) -> None:
-    if not _is_number(share) or not 0 <= share <= 1:
-        raise InputError(f"{owner}: the share runs from 0 to 1")
+def check_share(owner: object, share: object, name: str = "share") -> None:
+    if not _is_number(share) or not 0 <= cast(float, share) <= 1:
+        raise InputError(f"{owner}: the {name} runs from 0 to 1")
 
 
 def check_scale(owner: object, scale: float) -> None:

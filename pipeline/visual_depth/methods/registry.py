@@ -10,16 +10,31 @@ from typing import Any, NamedTuple, TypeGuard
 from visual_depth.config import plugins
 from visual_depth.errors import InputError, nearest
 from visual_depth.methods.baselines import KeepRandom, Pool, Resolution
-from visual_depth.methods.by_attention import FastV, PyramidDrop, VisionZip
-from visual_depth.methods.by_diversity import Dart, DivPrune
+from visual_depth.methods.by_attention import FastV, PyramidDrop, SparseVLM, VisionZip
+from visual_depth.methods.by_diversity import SCOPE, CDPruner, Dart, DivPrune
+from visual_depth.methods.cascade import Cascade
 from visual_depth.methods.cuts import Cut
+from visual_depth.methods.in_tower import PixelPrune, ToMe
 from visual_depth.methods.method import Method, steps_of
 from visual_depth.methods.shortv import ShortV
 from visual_depth.methods.then import Then
 
+_IN_THE_DECODER = (
+    Cut,
+    KeepRandom,
+    FastV,
+    Pool,
+    DivPrune,
+    Dart,
+    PyramidDrop,
+    ShortV,
+    VisionZip,
+    SparseVLM,
+    CDPruner,
+    SCOPE,
+)
 BUILT_IN: dict[str, type[Method]] = {
-    method.__name__: method
-    for method in (Cut, KeepRandom, FastV, Resolution, Pool, DivPrune, Dart, PyramidDrop, ShortV, VisionZip, Then)
+    method.__name__: method for method in (*_IN_THE_DECODER, Resolution, PixelPrune, ToMe, Then, Cascade)
 }
 # A built-in whose replies change gets a new one, so that stored replies do not serve it.
 VERSIONS: dict[type[Method], str] = {KeepRandom: "2"}

@@ -1,13 +1,13 @@
 """Two methods as one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.methods.baselines import Resolution
 from visual_depth.methods.by_attention import FastV
-from visual_depth.methods.method import ImageStep, Method, Step, steps_of
+from visual_depth.methods.method import ImageStep, Method, Passes, Step, TowerStep, steps_of
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Then(Method):
     def __post_init__(self) -> None:
         if not (isinstance(self.first, Method) and isinstance(self.second, Method)):
             raise InputError(f"{self}: takes two methods, such as Resolution(0.5) and FastV(0.5)")
+        if self.first.passes and self.second.passes:
+            raise InputError(f"{self.label}: only one of the two may be a cascade")
 
     @classmethod
     def settings(cls, layers: int) -> list[Method]:
@@ -39,6 +41,18 @@ class Then(Method):
 
     def with_layer_order(self, order: Sequence[int]) -> Method:
         return Then(self.first.with_layer_order(order), self.second.with_layer_order(order))
+
+    @property
+    def passes(self) -> Passes | None:
+        """What is combined with a cascade acts in both its passes."""
+        for name, other in (("first", self.second), ("second", self.first)):
+            if own := getattr(self, name).passes:
+                first, second = (replace(self, **{name: each}) if each else other for each in own[:2])
+                return Passes(first, second, own.is_sure)
+        return None
+
+    def tower_steps(self) -> list[TowerStep]:
+        return [*self.first.tower_steps(), *self.second.tower_steps()]
 
     def image_steps(self) -> list[ImageStep]:
         return [*self.first.image_steps(), *self.second.image_steps()]

@@ -121,8 +121,11 @@ class Seen(Protocol):
     def pixels(self) -> str:
         """A hash of the prompt's pixels. Seed a random choice with it, so that each image gets a draw of its own."""
 
-    def attention(self) -> Tensor:
-        """The weight that the prompt's last token gave each token in the layer just run, averaged over heads."""
+    def attention(self, of: Tensor | None = None) -> Tensor:
+        """The weight that the prompt's last token gave each token in the layer just run, averaged over heads.
+
+        With `of`, which holds the `order` of some text tokens, it is the mean over those.
+        """
 
     def next_attention(self) -> Tensor:
         """The last token's attention in the layer to come. It costs that layer's keys and values once more."""
@@ -141,6 +144,15 @@ class Seen(Protocol):
 
     def tower_keys(self) -> Tensor:
         """The keys of each image token's patches in the vision tower, averaged over heads: [tokens, head width]."""
+
+    def tower_features(self) -> Tensor:
+        """The mean state of each image token's patches after the same layer of the tower: [tokens, its width]."""
+
+    def unseen(self) -> Tensor:
+        """Whether all of a token's patches were dropped in the tower."""
+
+    def embeddings(self) -> Tokens:
+        """All the tokens that reached the decoder, as they were before any step."""
 
     def state(self, after: int) -> Tensor:
         """An earlier state, which the step must list in `reads`."""

@@ -1,6 +1,7 @@
 """Settings of different methods side by side: their frontier, their differences at equal cost, and at equal budgets."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 
 import polars as pl
 
@@ -15,6 +16,8 @@ MEASURE = (*PAIR, "against", "metric")
 CURVE = pl.col("method") + pl.when("adapted").then(pl.lit("+adapter")).otherwise(pl.lit(""))
 # Closer than this, two settings' FLOPs differ only by rounding.
 SAME_COST = 1e-9
+RANDOM_MIX = "random mix"
+MIX = {"setting": pl.String, "part": pl.String, "share": pl.Float64}
 SPENT = {
     "decoder": pl.col("gflops") - pl.col("vision_gflops"),
     "flops": pl.col("gflops"),
@@ -89,6 +92,8 @@ def at_equal_cost(scores: pl.LazyFrame, costs: pl.DataFrame, seed: int) -> Itera
     costs = costs.with_columns(curve=CURVE)
     curves = costs.filter(pl.col("setting") != BASE)["curve"].unique(maintain_order=True)
     rivals = {rival: mixes for rival in curves if not (mixes := _mixes(costs, rival)).is_empty()}
+    if not (mixes := _random_mixes(costs)).is_empty():
+        rivals[RANDOM_MIX] = mixes
     for rival, mixes in rivals.items():
         tail = TAIL / sum(each["setting"].n_unique() for each in rivals.values())
         theirs = (
@@ -118,17 +123,30 @@ def _mixes(costs: pl.DataFrame, rival: str) -> pl.DataFrame:
     """For each setting of the other methods, the `share` of each `part`, which is a setting of the rival's or base."""
     is_theirs = pl.col("curve").is_in([rival, BASE])
     points = dict(costs.filter(is_theirs).select("setting", "gflops").iter_rows())
-    rows = []
-    for setting, cost in costs.filter(~is_theirs).select("setting", "gflops").iter_rows():
-        below = max((each for each in points.values() if each <= cost * (1 + SAME_COST)), default=None)
-        above = min((each for each in points.values() if each >= cost * (1 - SAME_COST)), default=None)
-        if below is None or above is None:
-            continue
-        upper = (cost - below) / (above - below) if above > below else 1.0
-        for end, share in {below: 1 - upper, above: upper}.items():
-            alike = [part for part, each in points.items() if each == end]  # Such as those of several seeds.
-            rows += [(setting, part, share / len(alike)) for part in alike if share]
-    return pl.DataFrame(rows, {"setting": pl.String, "part": pl.String, "share": pl.Float64}, orient="row")
+    others = costs.filter(~is_theirs).select("setting", "gflops").iter_rows()
+    return pl.DataFrame([row for setting, cost in others for row in _mix(setting, cost, points)], MIX, orient="row")
+
+
+def _random_mixes(costs: pl.DataFrame) -> pl.DataFrame:
+    """For each cascade, its two settings, as if chance and not confidence chose the samples of each."""
+    plain = costs.filter(~pl.col("adapted")).to_dicts()
+    by_entry, rows = {row["entry"]: row for row in plain}, []
+    for row in (row for row in plain if row["method"] == "Cascade"):
+        entry = json.loads(row["entry"])
+        parts = (by_entry.get(entry[key] and json.dumps(entry[key])) for key in ("first", "then"))
+        rows += _mix(row["setting"], row["gflops"], {part["setting"]: part["gflops"] for part in parts if part})
+    return pl.DataFrame(rows, MIX, orient="row")
+
+
+def _mix(setting: str, cost: float, points: Mapping[str, float]) -> Iterator[tuple[str, str, float]]:
+    below = max((each for each in points.values() if each <= cost * (1 + SAME_COST)), default=None)
+    above = min((each for each in points.values() if each >= cost * (1 - SAME_COST)), default=None)
+    if below is None or above is None:
+        return
+    upper = (cost - below) / (above - below) if above > below else 1.0
+    for end, share in {below: 1 - upper, above: upper}.items():
+        alike = [part for part, each in points.items() if each == end]  # Such as those of several seeds.
+        yield from ((setting, part, share / len(alike)) for part in alike if share)
 
 
 def at_equal_budgets(

@@ -28,6 +28,8 @@ from visual_depth.store.identity import Arithmetic, Identity, model_key
 from visual_depth.store.schemas import SCHEMAS
 
 FOLDER = "cache/replies"
+# Ends a key that only a reply with log-probabilities serves. Those of format 1 have none.
+WEIGHED = "+weighed"
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class ReplyStore:
         """The identity of the runs that left the most of `keys`, and those keys."""
         identities: dict[Arithmetic, Identity] = {}
         found: dict[Arithmetic, set[str]] = defaultdict(set)
-        for identity, rows in self._matches(keys, {"key", "reads"}):
+        for identity, rows in self._matches(keys, {"key", "reads", "log_probabilities"}):
             identities.setdefault(Arithmetic.of(identity), identity)
             found[Arithmetic.of(identity)].update(rows["key"].to_pylist())
         best = max(found, key=lambda arithmetic: len(found[arithmetic]), default=None)
@@ -67,6 +69,7 @@ class ReplyStore:
         asked_for = made_by.get("settings", {}).get("loading") or Arithmetic.of(self.identity)._asdict()
         provenance = {key: made_by[key] for key in ("seed", "models", "datasets", "packages")}
         provenance |= parquet.of_cache("replies", model=model_key(self.identity), loading=asked_for)
+        replies = {key.removesuffix(WEIGHED): each for key, each in replies.items()}
         rows = [
             vars(each) | {"key": key, "trace": each.trace and each.trace.to_json()} for key, each in replies.items()
         ]
@@ -87,7 +90,7 @@ class ReplyStore:
 
     def _matches(self, keys: Collection[str], columns: set[str]) -> Iterator[tuple[Identity, pa.Table]]:
         """A damaged file counts as absent, so its replies are computed again."""
-        wanted, seen = frozenset(keys), set[Path]()
+        exact, wanted, seen = frozenset(keys), plain(keys), set[Path]()
         # A merge writes its file before it deletes the pieces, so listing again finds whatever vanished meanwhile.
         while paths := sorted(set(self.folder.glob("[!.]*.parquet")) - seen):
             seen.update(paths)
@@ -100,6 +103,7 @@ class ReplyStore:
                         stored = [name for name in footer.schema.names if name in columns]
                         rows = pq.ParquetFile(path).read(stored, use_threads=False)
                         rows = _still_true(rows.filter(pc.is_in(rows["key"], pa.array(list(found)))))
+                        rows = rows if exact == wanted else _also_as_weighed(rows, exact)
                         yield from [(identity, rows)] if len(rows) else ()
 
     def _if_same_arithmetic(self, provenance: Mapping[str, Any]) -> Identity | None:
@@ -120,6 +124,19 @@ def _keys_in(path: Path, _stamp: str) -> frozenset[str]:
 @lru_cache(maxsize=10_000)
 def _verified(path: Path, _stamp: str) -> parquet.Footer:
     return parquet.verified(path)
+
+
+def plain(keys: Collection[str]) -> frozenset[str]:
+    """As files hold them."""
+    return frozenset(key.removesuffix(WEIGHED) for key in keys)
+
+
+def _also_as_weighed(rows: pa.Table, keys: Collection[str]) -> pa.Table:
+    if "log_probabilities" in rows.column_names:
+        weighed = rows.filter(pc.field("log_probabilities").is_valid())
+        renamed = pa.array([key + WEIGHED for key in weighed["key"].to_pylist()], pa.string())
+        rows = pa.concat_tables([rows, weighed.set_column(rows.column_names.index("key"), "key", renamed)])
+    return rows.filter(pa.array([key in keys for key in rows["key"].to_pylist()], pa.bool_()))
 
 
 def _still_true(rows: pa.Table) -> pa.Table:

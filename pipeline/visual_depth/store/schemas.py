@@ -41,6 +41,7 @@ OUTPUT = {
     "logged_limit": BOOL,
     "first_token_kl": FLOAT,
     "letter_mass": FLOAT,
+    "log_probability": FLOAT,
 }
 # A score under its plain name is against base.
 SCORES = {
@@ -77,6 +78,7 @@ _COLUMNS = {
         **_each(INT, "image_tokens", "text_tokens"),
         "trace": TEXT,
         **_each(FLOAT, "first_token_kl", "letter_mass"),
+        "log_probabilities": pa.list_(FLOAT),
         "reads": TEXT,
     },
     "ledger": {"json": TEXT},
@@ -107,6 +109,7 @@ _COLUMNS = {
         **{f"{part}_gflops": FLOAT for part in ("vision", "scoring", "prefill", "decode")},
         **dict.fromkeys(("cache_bytes", "vision_ms", "first_token_ms", "token_ms"), FLOAT),
         "timings": INT,
+        "asked_again": FLOAT,
         **dict.fromkeys(("runs_in", "entry", "sources", "adapter"), TEXT),
     },
     **{f"{stage}_samples": {**SAMPLE, **keys, **OUTPUT, **SCORES} for stage, keys in VARIANT_KEYS.items()},

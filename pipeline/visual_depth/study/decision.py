@@ -23,7 +23,7 @@ from visual_depth.study.reuse import Reusable
 from visual_depth.study.samples import subsets_of
 from visual_depth.study.study import Study
 
-PRICED_COLUMNS = {"sample", "form", "control", "setting", "trace", "new_tokens"}
+PRICED_COLUMNS = {"sample", "image", "form", "control", "setting", "trace", "new_tokens"}
 
 
 class Price(Reusable, sections.Cost):

@@ -15,19 +15,19 @@ import pyarrow.parquet as pq
 
 from visual_depth.config import sections
 from visual_depth.config.entries import Dataset
-from visual_depth.core.ask import Asked, Asking, Case, Outline, ask
+from visual_depth.core.ask import Asked, Asking, Case, Outline, ask, keyed_passes
 from visual_depth.core.score import score, unreadable
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import read_config
 from visual_depth.files import digest_of
 from visual_depth.names import BASE
-from visual_depth.requests import Adapter, key_of
+from visual_depth.requests import Adapter
 from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.store import parquet, replies
 from visual_depth.store.identity import Identity, weights_fingerprint
 from visual_depth.store.parquet import Footer, Row
-from visual_depth.store.replies import ReplyStore
+from visual_depth.store.replies import ReplyStore, plain
 from visual_depth.study import layout
 from visual_depth.study.job import Job
 from visual_depth.study.layout import Outputs
@@ -114,7 +114,8 @@ class Experiment(Shard):
 
     def keys(self, draw: Sequence[Sample], model: Outline) -> list[str]:
         """One for each generation, so equal requests repeat theirs."""
-        return [key_of(each.request) for asked in self.asked(draw, model) for each in asked]
+        keyed = (keyed_passes(each.request, model.layers) for asked in self.asked(draw, model) for each in asked)
+        return [key for passes in keyed for key in passes.values()]
 
     @property
     def reply_folder(self) -> Path:
@@ -145,11 +146,11 @@ class Experiment(Shard):
         identity = {**(identity or self.loading.model_dump()), **weights}
         provenance = self.provenance(**self.made_by(identity if keys else weights))
         store = ReplyStore(self.reply_folder, identity, provenance, self.why_void)
-        new = len(keys - store.held(keys)[1]) if backend else 0
-        self.note(f"{len(keys) - new:,} replies stored, {new:,} new")
+        new = len(plain(keys - store.held(keys)[1])) if backend else 0
+        self.note(f"{len(plain(keys)) - new:,} replies stored, {new:,} new")
         if backend:
             backend.on_progress = self.counter(new, "replies")
-        answered = ask(backend, self.asked(draw, outline), store)
+        answered = ask(backend, self.asked(draw, outline), outline.layers, store)
         if self.runs_own_code:  # The footer comes first, and must name every file that its replies depend on.
             answered = iter(list(answered))
             provenance["reads"] = store.files_read_for(keys)

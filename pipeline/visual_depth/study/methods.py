@@ -45,6 +45,12 @@ KNOWN = {
     "PyramidDrop": Look("PyramidDrop", "#a96b59", minor=True),
     "ShortV": Look("ShortV", "#b9ac70", minor=True),
     "VisionZip": Look("VisionZip", "#832db6", minor=True),
+    "SparseVLM": Look("SparseVLM", "#92dadd", minor=True),
+    "CDPruner": Look("CDPruner", "#f4a6a6", minor=True),
+    "SCOPE": Look("SCOPE", "#6b8e23", minor=True),
+    "PixelPrune": Look("PixelPrune", "#00876c"),
+    "ToMe": Look("ToMe", "#c78500"),
+    "Cascade": Look("Cascade", "#5b3fd1"),
     "Then": Look("Then", "#00456b", minor=True),
 }
 # For the user's own methods.

@@ -174,12 +174,16 @@ def _asked_for(entry: Mapping[str, Any], layers: int) -> Iterator[tuple[Method, 
     own = {key: value for key, value in entry.items() if key != DISTIL}
     for each in [{"use": name} for name in BUILT_IN] if own["use"] == AUTO else [own]:
         for method in settings_of(each, layers):
+            # A cascade's own settings answer in any case, and it is judged against their mix.
+            yield from ((part, False) for part in (method.passes or ())[:2] if isinstance(part, Method))
             yield from ((method, adapted) for adapted in {False, entry.get(DISTIL, False)})
 
 
 def _why_not(method: Method, adapted: bool, model: StudyModel, dataset: StudyDataset) -> str | None:
     if reason := why_unsuited(method.with_layer_order(range(1, model.layers + 1)), model.family, model.layers):
         return reason
+    if adapted and method.passes:
+        return "a cascade cannot be distilled, since two settings answer"
     if (adapted or method.needs_layer_order) and not dataset.survey.training:
         return NO_TRAINING.format("an adapter" if adapted else "ranking the layers")
     return None

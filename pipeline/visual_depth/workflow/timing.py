@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from visual_depth.backends.cascade import passes_of
 from visual_depth.backends.engine.encoder import FLOPS_KEY
 from visual_depth.backends.engine.generate import replies_to
 from visual_depth.backends.engine.instruments import timed
@@ -186,7 +187,8 @@ class _Timer:
 
     def _requests(self, job: Experiment, sample: Sample) -> list[Request]:
         """Adapters may not be trained yet, so a replica stands in: it is computed apart, too."""
-        requests = [each.request for each in self._left.asked_by(job, [sample])]
+        layers, asked = self._left.study.models[job.model].layers, self._left.asked_by(job, [sample])
+        requests = dict.fromkeys(own for each in asked for own in passes_of(each.request, layers))
         return [replace(each, adapter=None, replica=2) if each.adapter else each for each in requests]
 
     def _prefills(self, job: OnModel, sample: Sample) -> list[Request]:
@@ -207,6 +209,10 @@ class _Timer:
 def _spread(requests: Sequence[Request]) -> list[Request]:
     """Evenly spaced ones, and one for each way in which the tower sees the image."""
     spaced = requests[:: -(-len(requests) // MOST_REQUESTS)]
-    views = {tuple(each.method.image_steps()) for each in spaced}
-    others = {tuple(each.method.image_steps()): each for each in requests}
+    views = {_steps_to_the_decoder(each.method) for each in spaced}
+    others = {_steps_to_the_decoder(each.method): each for each in requests}
     return [*spaced, *(each for view, each in others.items() if view not in views)]
+
+
+def _steps_to_the_decoder(method: Method) -> tuple[object, ...]:
+    return *method.image_steps(), *method.tower_steps()

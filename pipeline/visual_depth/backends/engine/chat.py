@@ -144,7 +144,7 @@ def load_processor(folder: Path, options: Mapping[str, Any]) -> tuple[Any, dict[
     # Qwen's writes the checkpoint's pixel limits into the `size` that it is given, so it gets a copy.
     processor = AutoProcessor.from_pretrained(folder, **deepcopy(dict(options)))
     image_processor = processor.image_processor
-    per_call = {name: value for name, value in options.items() if name in _image_options(processor)}
+    per_call = {name: value for name, value in options.items() if name in image_options(processor)}
     for name in sorted(options.keys() - per_call.keys() - BACKENDS):
         if name not in vars(processor):
             raise _not_an_option(processor, name, also=[key for key in vars(processor) if key[0] != "_"])
@@ -165,7 +165,7 @@ def load_processor(folder: Path, options: Mapping[str, Any]) -> tuple[Any, dict[
 
 def process(processor: Any, text: str, images: Sequence[Image], options: Mapping[str, Any]) -> dict[str, Tensor]:
     """What the stock model would be called with. `text` has been through the chat template."""
-    for name in sorted(options.keys() - _image_options(processor)):
+    for name in sorted(options.keys() - image_options(processor)):
         raise _not_an_option(processor, name)
     stated = _with_pixel_limits(processor, options) if _counts_pixels(processor) else options
     start = processor.tokenizer.bos_token
@@ -183,7 +183,7 @@ def process(processor: Any, text: str, images: Sequence[Image], options: Mapping
     return dict(inputs)
 
 
-def _image_options(processor: Any) -> set[str]:
+def image_options(processor: Any) -> set[str]:
     """Those that its image processor acts on. It accepts more, which end in a `**kwargs` that nothing reads."""
     image_processor = processor.image_processor
     steps = ("process_image", "_preprocess_image_like_inputs", "_preprocess")
@@ -195,7 +195,7 @@ def _not_an_option(processor: Any, name: str, also: Sequence[str] = ()) -> Input
     kind = type(processor.image_processor)
     if name in kind.valid_kwargs.__annotations__:
         return InputError(f"processor: '{name}' has no effect on this model, whose {kind.__name__} ignores it")
-    closest = nearest(name, [*_image_options(processor), *also])
+    closest = nearest(name, [*image_options(processor), *also])
     return InputError(f"processor: unknown key '{name}'; the nearest valid key is '{closest}'")
 
 
@@ -208,7 +208,7 @@ def _check_switches(processor: Any, options: Mapping[str, Any]) -> None:
 
 
 def _counts_pixels(processor: Any) -> bool:
-    return "max_pixels" in _image_options(processor)
+    return "max_pixels" in image_options(processor)
 
 
 def _edges(options: Mapping[str, Any]) -> dict[str, int]:

@@ -1,27 +1,22 @@
 """From a turn to the tokens that the decoder reads, with its images' pass through the vision tower."""
 
 import hashlib
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from visual_depth.backends.engine.attention import without_cudnn
 from visual_depth.backends.engine.decoder import Decoder
-from visual_depth.backends.engine.instruments import check_finite, count_flops
+from visual_depth.backends.engine.tower import Loop, Trunk
+from visual_depth.backends.engine.vision import TowerPass
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.methods.method import STOCK_VIEW, View
 from visual_depth.methods.tokens import Tokens
 
-# A tower's attention is weighed for this many queries at a time, since a large image has tens of thousands.
-QUERIES_AT_ONCE = 512
 # (key, compute) -> a tensor of three dimensions, such as features of [main and late, image tokens, width]
 VisionCache = Callable[[str, Callable[[], Tensor]], Tensor]
 FLOPS_KEY = "-operations"  # Ends the key of a count, which is cached as the features are.
@@ -32,73 +27,8 @@ class TowerAttention(NamedTuple):
 
     weights: Tensor
     keys: Tensor
+    states: Tensor
     flops: int
-
-
-class TowerPass:
-    """Runs the tower when something is first asked of it, and at most once."""
-
-    def __init__(self, model: Any, family: Family, pixels: Callable[[], Mapping[str, Tensor]], view: View) -> None:
-        """`attention` can be asked only of a pass whose view is watched."""
-        self._model, self._family, self._pixels = model, family, pixels
-        self._watcher = _Watcher() if view.watched else None
-
-    @cached_property
-    def features(self) -> Tensor:
-        """[main and late, image tokens, width]"""
-        watching = self._watcher.on(self._family.tower_attention(self._model)) if self._watcher else nullcontext()
-        with without_cudnn(), watching:
-            main, late = self._family.see(self._model, self._pixels())
-        features = torch.stack([main, *(level.to(main.device) for level in late)])
-        check_finite(features, "the image features")
-        return features
-
-    @cached_property
-    def attention(self) -> Tensor:
-        """[1, image tokens, 1 + head width]: the attention that each token's patches got, and then their key."""
-        assert self._watcher
-        tokens, class_token = self.features.shape[1], self._family.has_class_token(self._model)
-        tiles = [
-            torch.cat([_received(query[:, :1] if class_token else query, key, scale), key.float().mean(0)], 1)
-            for query, key, scale in self._watcher.tiles
-        ]
-        return self._family.per_token(self._model, self._pixels(), tiles, tokens)[None]
-
-    def features_flops(self) -> int:
-        return count_flops(lambda: self.features)
-
-    def attention_flops(self) -> int:
-        _ = self.features  # Not to be counted here.
-        return count_flops(lambda: self.attention)
-
-
-def _received(query: Tensor, key: Tensor, scale: float) -> Tensor:
-    """[patches, 1]: the mean over heads and queries. Both are [heads, patches, head width]."""
-    parts, keys = (scale * query.float()).split(QUERIES_AT_ONCE, 1), key.float().mT
-    sums = torch.stack([(part @ keys).softmax(-1).mean(0).sum(0) for part in parts])
-    return sums.sum(0)[:, None] / query.shape[1]
-
-
-class _Watcher(TorchFunctionMode):
-    """Notes the queries and keys that a module hands to the attention kernel, which gives no weights back."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.tiles: list[tuple[Tensor, Tensor, float]] = []
-
-    def on(self, module: Any) -> Any:
-        forward = module.forward
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return forward(*args, **kwargs)
-
-        return patch.object(module, "forward", watched)
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention:
-            self.tiles += [(query, key, kwargs["scale"]) for query, key in zip(*args[:2], strict=True)]
-        return function(*args, **kwargs or {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +43,8 @@ class Prompt:
     tower_attention: TowerAttention | None = None
     pixels: str = ""
     """Their digest."""
+    unseen: Tensor | None = None
+    """Whether all of a token's patches were dropped in the tower."""
 
     @cached_property
     def image_tokens(self) -> int:
@@ -141,16 +73,23 @@ class Prompt:
 
 
 class Encoder:
-    def __init__(self, model: Any, family: Family, decoder: Decoder) -> None:
-        self.vision_cache: VisionCache = lambda key, compute: compute()
+    def __init__(self, model: Any, processor: Any, family: Family, decoder: Decoder) -> None:
+        self.vision_cache: VisionCache = _uncached
         self._model = model
+        self._processor = processor
         self._family = family
         self._decoder = decoder
         self._known_flops: dict[str, int] = {}
 
     @torch.inference_mode()
-    def __call__(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW, ran: TowerPass | None = None) -> Prompt:
-        """`inputs` have had the view's image steps. `ran` is what `see` gave for them, and spares another pass."""
+    def __call__(
+        self,
+        inputs: Mapping[str, Tensor],
+        view: View = STOCK_VIEW,
+        ran: TowerPass | None = None,
+        trunk: Trunk | None = None,
+    ) -> Prompt:
+        """`inputs` have had the view's image steps. `ran` is what `see` gave for them; its FLOPs are not counted."""
         token_ids = inputs["input_ids"][0]
         is_image = token_ids == self._model.config.image_token_id
         # In some vocabularies the placeholder has no embedding.
@@ -159,9 +98,18 @@ class Encoder:
         opening = tuple(token_ids[is_image.cumsum(0) == 0][: len(token_ids) - 1].tolist())
         if not is_image.any():
             return Prompt(_text(states, positions, 0), opening)
-        tower, pixels = self._tower(inputs, view), self._digest(inputs)
-        vision_flops = self._flops(view.plain, inputs, tower.features_flops)
-        features = self.vision_cache(view.plain.key(pixels), lambda: (ran or tower).features).to(states)
+        tower, pixels = ran or self._tower(inputs, view, trunk), self._digest(inputs)
+        cached = self.vision_cache if all(step.trusted for step in view.tower_steps) and not ran else _uncached
+
+        def counted(view: View, count: Callable[[], int]) -> int:
+            if ran:
+                return 0
+            if view.tower_steps:  # What it takes depends on the image.
+                return _count(cached, view.key(pixels), count)
+            return self._by_layout(view, inputs, count)
+
+        vision_flops = counted(view.plain, tower.features_flops)
+        features = cached(view.plain.key(pixels), lambda: tower.features).to(states)
         if features.shape[1] != is_image.sum():
             raise InputError(
                 f"the processor made room for {int(is_image.sum()):,} image tokens, and the vision tower gave "
@@ -172,14 +120,27 @@ class Encoder:
         tiles = self._family.cells(self._model, inputs)
         tokens.image[is_image] = torch.repeat_interleave(torch.tensor([len(tile) for tile in tiles]))
         tokens.cell[is_image] = torch.cat(tiles)
-        if not view.watched:
-            return Prompt(tokens, opening, vision_flops=vision_flops, pixels=pixels)
-        flops = self._flops(view, inputs, tower.attention_flops)
-        (attention,) = self.vision_cache(view.key(pixels), lambda: (ran or tower).attention).to(states.device)
-        rows = attention.new_zeros(len(tokens), attention.shape[1])
-        rows[is_image] = attention
-        noted = TowerAttention(rows[:, 0], rows[:, 1:], flops)
-        return Prompt(tokens, opening, vision_flops=vision_flops, pixels=pixels, tower_attention=noted)
+
+        def by_token(key: str, compute: Callable[[], Tensor]) -> Tensor:
+            (own,) = cached(key, compute).to(states.device)
+            return own.new_zeros(len(tokens), own.shape[1]).index_put_((is_image.to(own.device),), own)
+
+        noted = unseen = None
+        if view.watched:
+            flops, attention = counted(view, tower.attention_flops), by_token(view.key(pixels), lambda: tower.attention)
+            in_tower = by_token(view.key(pixels) + "-states", lambda: tower.states)
+            noted = TowerAttention(attention[:, 0], attention[:, 1:], in_tower, flops)
+        if view.drops:
+            unseen = by_token(view.plain.key(pixels) + "-dropped", lambda: tower.dropped)[:, 0].cpu() > 1 - 1e-4
+        return Prompt(tokens, opening, vision_flops=vision_flops, pixels=pixels, tower_attention=noted, unseen=unseen)
+
+    def together(self, inputs: Mapping[str, Tensor], views: Collection[View]) -> Iterator[tuple[View, Prompt]]:
+        """Views of the same inputs share the tower's layers up to the first in which their steps differ."""
+        steps, trunk = {view.tower_steps for view in views}, None
+        if len(steps) > 1:
+            trunk = Trunk(steps, len(self._family.tower(self._model).layers))
+        for view in sorted(views, key=lambda view: not view.watched):  # A watched pass skips no layer.
+            yield view, self(inputs, view, trunk=trunk if trunk and trunk.forks(view.tower_steps) else None)
 
     def see(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW) -> TowerPass:
         """Runs the vision tower, past any cache."""
@@ -187,15 +148,18 @@ class Encoder:
         _ = tower.attention if view.watched else tower.features
         return tower
 
-    def _tower(self, inputs: Mapping[str, Tensor], view: View) -> TowerPass:
-        return TowerPass(self._model, self._family, cache(lambda: self.on_device(self._pixels(inputs))), view)
+    def _tower(self, inputs: Mapping[str, Tensor], view: View, trunk: Trunk | None = None) -> TowerPass:
+        model, family, loop = self._model, self._family, None
+        if view.tower_steps or trunk:
+            loop = Loop(family.tower(model), view.tower_steps, self._processor.image_processor, trunk)
+        return TowerPass(model, family, cache(lambda: self.on_device(self._pixels(inputs))), view.watched, loop)
 
-    def _flops(self, view: View, inputs: Mapping[str, Tensor], count: Callable[[], int]) -> int:
-        """Counting slows the tower, so it is done once for each layout of images, and cached like the features."""
+    def _by_layout(self, view: View, inputs: Mapping[str, Tensor], count: Callable[[], int]) -> int:
+        """Counting slows the tower, so the stock one is counted once for each layout of images."""
         layout = [part.shape if "pixel" in name else part.tolist() for name, part in self._pixels(inputs).items()]
-        key = view.key(hashlib.sha256(str(layout).encode()).hexdigest()[:24]) + FLOPS_KEY
+        key = view.key(hashlib.sha256(str(layout).encode()).hexdigest()[:24])
         if key not in self._known_flops:
-            self._known_flops[key] = int(self.vision_cache(key, lambda: torch.full((1, 1, 1), float(count()))))
+            self._known_flops[key] = _count(self.vision_cache, key, count)
         return self._known_flops[key]
 
     def on_device(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -212,8 +176,16 @@ class Encoder:
         digest = hashlib.sha256()
         for tensor in self._pixels(inputs).values():
             digest.update(str(tensor.shape).encode())
-            digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:24]
+
+
+def _uncached(key: str, compute: Callable[[], Tensor]) -> Tensor:
+    return compute()
+
+
+def _count(cached: VisionCache, key: str, count: Callable[[], int]) -> int:
+    return int(cached(key + FLOPS_KEY, lambda: torch.full((1, 1, 1), float(count()))))
 
 
 def _text(states: Tensor, positions: Tensor, late_levels: int) -> Tokens:

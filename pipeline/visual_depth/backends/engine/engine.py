@@ -30,7 +30,7 @@ class Engine:
         """Is told of each reply, or part of one, and of each round of timing."""
         self.decoder = Decoder(model, family)
         self.chat = Chat(processor, image_options, family, self.decoder.module.config.max_position_embeddings)
-        self.encoder = Encoder(model, family, self.decoder)
+        self.encoder = Encoder(model, processor, family, self.decoder)
         self.layers = len(self.decoder.layers)
         self.signature = _signature(model)
         ends = model.generation_config.eos_token_id

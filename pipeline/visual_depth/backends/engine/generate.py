@@ -1,16 +1,20 @@
 """Answering requests, a wave at a time. Everything that generates text comes through here."""
 
+import math
 import random
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from visual_depth.backends.cascade import answered
 from visual_depth.backends.engine.adapters import stored_adapter
 from visual_depth.backends.engine.encoder import Prompt
 from visual_depth.backends.engine.engine import Engine
@@ -19,7 +23,7 @@ from visual_depth.backends.engine.search import search
 from visual_depth.backends.engine.states import base_states
 from visual_depth.backends.engine.waves import Entry, Packer, Processed, one_ahead
 from visual_depth.methods.cuts import Cut
-from visual_depth.methods.method import check_suits, steps_of
+from visual_depth.methods.method import View, check_suits, steps_of
 from visual_depth.requests import Adapter, Greedy, Letter, Reply, Request, Turn
 
 Replies = dict[Request, Reply]
@@ -33,6 +37,7 @@ def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = Fa
     """Each distinct request's reply, in the wave that finished it."""
     requests = list(requests)
     for request in requests:
+        assert not request.method.passes, "a cascade is answered through its passes"
         steps_of(request.method, engine.layers)
         check_suits(request.method, engine.family, engine.layers)
     wanted = dict.fromkeys(requests)
@@ -52,8 +57,10 @@ def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = Fa
 
 
 def replies_to(engine: Engine, requests: Sequence[Request], keep_logits: bool = False) -> list[Reply]:
-    replies = {request: reply for wave in generate(engine, requests, keep_logits) for request, reply in wave.items()}
-    return [replies[request] for request in requests]
+    for method in {request.method for request in requests}:  # A cascade's second setting, too.
+        steps_of(method, engine.layers)
+        check_suits(method, engine.family, engine.layers)
+    return answered(partial(generate, engine, keep_logits=keep_logits), requests, engine.layers)
 
 
 class _WaveRunner:
@@ -95,11 +102,12 @@ class _WaveRunner:
         engine.on_progress((1 - TOWERS_SHARE) * sum(request in self._wanted for request in path_of))
         kept = logits.cpu() if self._keep_logits else None
         replies = {}
-        for (request, path), parts in zip(path_of.items(), written, strict=True):
+        for (request, path), (parts, log_probabilities) in zip(path_of.items(), written, strict=True):
             prompt = prefilled.paths[path].prompt
             counts = prompt.image_tokens, prompt.text_tokens, prefilled.trace(path)
             texts = [engine.text_of(part) for part in parts]
-            replies[request] = Reply(parts, texts, *counts, first_logits=None if kept is None else kept[path])
+            first = None if kept is None else kept[path]
+            replies[request] = Reply(parts, texts, *counts, log_probabilities=log_probabilities, first_logits=first)
         return self._with_first_token(replies, {request: logits[path] for request, path in path_of.items()})
 
     def _prompts(self, wave: Sequence[Entry]) -> dict[Processed, Prompt]:
@@ -107,11 +115,14 @@ class _WaveRunner:
         for request, processed in wave:
             reads[processed].update(*(step.reads for step in steps_of(request.method, engine.layers)))
         # In no fixed order, so that jobs side by side fill the vision cache for each other instead of in step.
-        shuffled = random.Random().sample(list(reads), len(reads))
+        alike: dict[int, dict[View, Processed]] = defaultdict(dict)
+        for each in random.Random().sample(list(reads), len(reads)):
+            alike[id(each.inputs)][each.view] = each
         prompts, wanted = {}, Counter(processed for request, processed in wave if request in self._wanted)
-        for each in shuffled:
-            prompts[each] = engine.encoder(each.inputs, each.view)
-            engine.on_progress(TOWERS_SHARE * wanted[each])
+        for views in alike.values():
+            for view, prompt in engine.encoder.together(next(iter(views.values())).inputs, views):
+                prompts[views[view]] = prompt
+                engine.on_progress(TOWERS_SHARE * wanted[views[view]])
         donors = {
             each: (engine.encoder(each.donor, each.view.plain), states)
             for each, states in reads.items()
@@ -129,8 +140,11 @@ class _WaveRunner:
             replies[request] = replace(replies[request], first_token_kl=divergence)
         choices = {each: (logits[each], each.strategy.letters) for each in replies if isinstance(each.strategy, Letter)}
         letters = likeliest_letters(self._engine.processor.tokenizer, list(choices.values()))
-        for request, (letter, token, mass) in zip(choices, letters, strict=True):
-            replies[request] = replace(replies[request], parts=[[token]], texts=[letter], letter_mass=mass)
+        for request, (letter, token, mass, own) in zip(choices, letters, strict=True):
+            sureness = [math.log(max(own, sys.float_info.min))]
+            replies[request] = replace(
+                replies[request], parts=[[token]], texts=[letter], letter_mass=mass, log_probabilities=sureness
+            )
         return replies
 
 
@@ -138,6 +152,7 @@ class LikeliestLetter(NamedTuple):
     letter: str
     token: int
     mass: float  # Of all the letters on offer together.
+    probability: float
 
 
 def divergences(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[float]:
@@ -174,5 +189,6 @@ def likeliest_letters(tokenizer: Any, asked: Sequence[tuple[Tensor, str]]) -> li
             by_letter.get(letter, {})[token] = probability
         masses = {letter: sum(each.values()) for letter, each in by_letter.items()}
         best = max(masses, key=masses.__getitem__)
-        found.append(LikeliestLetter(best, max(by_letter[best], key=by_letter[best].__getitem__), sum(masses.values())))
+        token = max(by_letter[best], key=by_letter[best].__getitem__)
+        found.append(LikeliestLetter(best, token, sum(masses.values()), masses[best]))
     return found

@@ -12,7 +12,8 @@ from torch import Tensor
 from visual_depth.backends.engine.instruments import flop_counter
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family, Pictures
-from visual_depth.methods.method import ImageStep, Method, Step
+from visual_depth.methods.method import ImageStep, Method, Step, TowerStep
+from visual_depth.methods.patches import Patches, SeenInTower
 from visual_depth.methods.tokens import Seen, Tokens
 
 
@@ -25,6 +26,22 @@ def guarded(step: Step, tokens: Tokens, seen: Seen, method: Method, counted: boo
     if not step.trusted and (fault := _fault(tokens, given, result)):
         raise InputError(f"{culprit} {fault}")
     return tokens if result is given else result, counter.get_total_flops() if counter else 0
+
+
+def guarded_patches(step: TowerStep, patches: Patches, seen: SeenInTower) -> Patches:
+    """The step may edit its copy in place."""
+    if step.trusted:
+        return step(patches, seen)
+    with _blaming(f"{step}"):
+        result = step(Patches(**{name: field.clone() for name, field in vars(patches).items()}), seen)
+    if not isinstance(result, Patches):
+        raise InputError(f"{step} returned {type(result).__name__}, not Patches")
+    states, wanted = result.states, (patches.states.dtype, [len(result), patches.states.shape[1]])
+    if (states.dtype, list(states.shape)) != wanted or not states.isfinite().all():
+        raise InputError("{} returned `states` that are not finite {} of shape {}".format(step, *wanted))
+    if result.owner.min() < 0 or result.owner.max() >= len(result):
+        raise InputError(f"{step} lost some patches; use patches.keep or patches.merge")
+    return result
 
 
 def guarded_pictures(step: ImageStep, pictures: Pictures, family: Family, processor: Any) -> Pictures:

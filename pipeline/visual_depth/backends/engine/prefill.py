@@ -169,8 +169,9 @@ def _run_layer(
                 tokens = tokens.replace(states=states + tokens.late[:, 0].to(states.device), late=tokens.late[:, 1:])
             if node.steps_due(layer + 1):
                 asked = len(tokens) - node.prompt.taught
-                last_query = output.queries[row, :, asked - int(tokens.frozen.sum()) - 1] * output.scale
-                attended = Attended(tokens.order[:asked], output.block.keys[row, :, :asked], last_query)
+                order, keys = tokens.order[:asked], output.block.keys[row, :, :asked]
+                asking = order[~tokens.frozen[:asked]]
+                attended = Attended(order, keys, asking, output.queries[row, :, : len(asking)], output.scale)
             yield Node(node.prompt, tokens, node.waiting, node.opening, node.earlier, attended)
 
 

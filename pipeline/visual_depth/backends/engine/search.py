@@ -10,7 +10,7 @@ from visual_depth.backends.engine.decode import DecodingBatch, Logits, Move
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.prefill import Prefilled
 from visual_depth.backends.engine.writers import Writers, candidates, rows_of
-from visual_depth.requests import Parts, Strategy
+from visual_depth.requests import Greedy, Parts, Strategy
 
 
 def search(
@@ -19,10 +19,11 @@ def search(
     prefilled: Prefilled,
     first_logits: Tensor,
     asked: Sequence[tuple[int, Strategy]],
-) -> list[Parts]:
-    """The reply for each (number of a path, strategy)."""
+) -> list[tuple[Parts, list[float] | None]]:
+    """The reply for each (number of a path, strategy), and if it is greedy, its tokens' log-probabilities."""
     live = {number: writers.start(strategy) for number, (_, strategy) in enumerate(asked)}
     replies: list[Parts] = [[] for _ in asked]
+    scores: list[list[float]] = [[] for _ in asked]
     logits = Logits(first_logits, np.array([path for path, strategy in asked for _ in range(rows_of(strategy))]))
     first_row: dict[int, int] = {}
     path_of_row: list[int] = []
@@ -31,8 +32,11 @@ def search(
         offered, moves = iter(candidates(logits, strategies, step, len(writers.end_tokens))), list[Move]()
         for number, writer in list(live.items()):
             path, strategy = asked[number]
+            own = list(islice(offered, rows_of(strategy)))
+            if type(strategy) is Greedy:
+                scores[number].append(own[0][0][1])
             try:
-                going_on = writer.send(list(islice(offered, rows_of(strategy))))
+                going_on = writer.send(own)
             except StopIteration as finished:
                 replies[number] = finished.value
                 del live[number]
@@ -48,4 +52,4 @@ def search(
             steps = max(map(writers.longest, {asked[number][1] for number in live})) - 1
             batch = DecodingBatch(decoder, prefilled, path_of_row, steps)
         logits = batch.advance(moves)
-    return replies
+    return [(parts, own or None) for parts, own in zip(replies, scores, strict=True)]

@@ -19,7 +19,9 @@ class Attended(NamedTuple):
 
     order: Tensor
     keys: Tensor  # [key heads, tokens, head width]
-    last_query: Tensor  # [heads, head width], scaled
+    asking: Tensor  # The order of the tokens that have a query.
+    queries: Tensor  # [heads, those tokens, head width]
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,10 @@ class SeenInPrefill(Seen):
     def pixels(self) -> str:
         return self._prompt.pixels
 
-    def attention(self) -> Tensor:
-        return self._weights(self._last_layer, self.after - 1)
+    def attention(self, of: Tensor | None = None) -> Tensor:
+        if of is not None and not (len(of) and torch.isin(of, self._tokens.order[~self._tokens.is_image]).all()):
+            raise ValueError("`of` holds the `order` of one or more text tokens")
+        return self._weights(self._last_layer, self.after - 1, of)
 
     def next_attention(self) -> Tensor:
         if self.after == self.shape.layers:
@@ -56,7 +60,8 @@ class SeenInPrefill(Seen):
         states, positions = self._tokens.states, self._tokens.positions
         keys = self._decoder.project(self.after, states, positions, queries=False).key[0]
         last = self._decoder.project(self.after, states[-1:], positions[-1:], queries=True)
-        return self._weights(Attended(self._tokens.order, keys, last.query[0, :, 0] * last.scale), self.after)
+        order = self._tokens.order
+        return self._weights(Attended(order, keys, order[-1:], last.query[0], last.scale), self.after)
 
     def keys(self) -> Tensor:
         return self._present(self._last_layer.keys.transpose(0, 1), self._last_layer.order)
@@ -75,6 +80,17 @@ class SeenInPrefill(Seen):
 
     def tower_keys(self) -> Tensor:
         return self._present(self._tower.keys, self._prompt.tokens.order)
+
+    def tower_features(self) -> Tensor:
+        return self._present(self._tower.states, self._prompt.tokens.order)
+
+    def unseen(self) -> Tensor:
+        unseen = self._prompt.unseen
+        return torch.zeros_like(self._tokens.frozen) if unseen is None else unseen[self._tokens.order]
+
+    def embeddings(self) -> Tokens:
+        whole, unseen = self._prompt.split(self._prompt.tokens)[0].map(Tensor.clone), self._prompt.unseen
+        return whole if unseen is None else whole.keep(~unseen)
 
     def state(self, after: int) -> Tensor:
         self._check_read(after)
@@ -103,17 +119,21 @@ class SeenInPrefill(Seen):
             raise ValueError("a step that reads the tower's attention sets `reads_tower = True`")
         if not self._prompt.image_tokens:
             nothing = torch.zeros(len(self._prompt.tokens), 1)
-            return TowerAttention(nothing[:, 0], nothing, 0)
+            return TowerAttention(nothing[:, 0], nothing, nothing, 0)
         if self._prompt.tower_attention is None:
             raise ValueError("the prompt was encoded without the tower's attention")
         return self._prompt.tower_attention
 
-    def _weights(self, attended: Attended, layer: int) -> Tensor:
-        order, keys, query = attended
-        scores = query.unflatten(0, (len(keys), -1)).float() @ keys.float().mT
-        if (window := self._decoder.windows[layer]) is not None:
-            scores = scores.masked_fill((order[-1] - order >= window).to(scores.device), -torch.inf)
-        return self._present(scores.softmax(-1).mean((0, 1)), order)
+    def _weights(self, attended: Attended, layer: int, of: Tensor | None = None) -> Tensor:
+        order, keys, asking, queries, scale = attended
+        of = asking[-1:] if of is None else of
+        queries = queries[:, torch.searchsorted(asking, of)].float() * scale
+        scores = queries.unflatten(0, (len(keys), -1)) @ keys.float().mT[:, None]
+        distances = of[:, None] - order
+        hidden = (distances < 0) | (distances >= (self._decoder.windows[layer] or torch.inf))
+        return self._present(
+            scores.masked_fill(hidden.to(scores.device), -torch.inf).softmax(-1).mean((0, 1, 2)), order
+        )
 
     def _present(self, rows: Tensor, order: Tensor) -> Tensor:
         """A copy, so that a step cannot change what other methods read."""

@@ -18,7 +18,7 @@ from visual_depth.backends.engine.engine import Engine
 from visual_depth.config.sections import Training
 from visual_depth.errors import InputError
 from visual_depth.files import atomic
-from visual_depth.methods.method import Method, view_of
+from visual_depth.methods.method import STOCK_VIEW, Method, view_of
 from visual_depth.requests import Turn
 
 MAX_GRADIENT_NORM = 1.0
@@ -42,13 +42,14 @@ class Example:
 
 def example_inputs(engine: Engine, method: Method, turn: Turn) -> ExampleInputs:
     """The processor's part of `Example.of`, which may run in another thread."""
-    steps = view_of(method, engine.layers).image_steps
-    return engine.chat(turn, steps), engine.chat(turn) if steps else None
+    view = view_of(method, engine.layers)
+    return engine.chat(turn, view.image_steps), None if view.plain == STOCK_VIEW else engine.chat(turn)
 
 
 def target_logits(decoder: Decoder, examples: Sequence[Example], method: Method, recompute: bool = False) -> Tensor:
     """The logits that predict each target token, example after example: [target tokens, vocabulary]."""
-    assert not method.image_steps() or all(each.base_prompt for each in examples), "make examples with Example.of"
+    is_stock = not (method.image_steps() or method.tower_steps())
+    assert is_stock or all(each.base_prompt for each in examples), "make examples with Example.of"
     fed = [decoder.embed(torch.tensor(example.target[:-1], dtype=torch.long)) for example in examples]
     paths = [
         prefill.Path(example.prompt.followed_by(reply), method) for example, reply in zip(examples, fed, strict=True)

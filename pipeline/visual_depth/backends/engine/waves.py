@@ -105,12 +105,19 @@ class Packer:
         for views in turns.values():
             wanted = set(views.values())
             longest = max(map(self._engine.writers.longest, {request.strategy for request in views}))
+            shared: dict[object, tuple[Inputs, Inputs | None]] = {}
             for request, own in views.items():
-                key = request.turn, own.among(wanted), longest
-                self._in_use[key] = processed = self._in_use.get(key) or self._process(request, *key[1:])
+                key = request.turn, (view := own.among(wanted)), longest
+                if not (processed := self._in_use.get(key)):
+                    if view.image_steps not in shared:
+                        shared[view.image_steps] = self._inputs(request, view, longest)
+                    inputs, donor = shared[view.image_steps]
+                    is_image = inputs["input_ids"] == self._engine.model.config.image_token_id
+                    self._in_use[key] = processed = Processed(view, inputs, donor, int(is_image.sum()))
                 yield Entry(request, processed)
 
-    def _process(self, request: Request, view: View, new_tokens: int) -> Processed:
+    def _inputs(self, request: Request, view: View, new_tokens: int) -> tuple[Inputs, Inputs | None]:
+        """Its own, and its donor's."""
         chat, turn = self._engine.chat, request.turn
         try:
             inputs = chat(turn, view.image_steps, new_tokens)
@@ -118,9 +125,7 @@ class Packer:
             if not view.image_steps:
                 raise
             raise InputError(f"{request.method}: {error}") from error
-        donor = chat.with_donor(turn, inputs, view.image_steps) if turn.donor else None
-        is_image = inputs["input_ids"] == self._engine.model.config.image_token_id
-        return Processed(view, inputs, donor, int(is_image.sum()))
+        return inputs, chat.with_donor(turn, inputs, view.image_steps) if turn.donor else None
 
     def _needs(self, entry: Entry) -> dict[object, int]:
         """The bytes that it takes, keyed so that what requests share is counted once."""

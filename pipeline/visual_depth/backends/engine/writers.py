@@ -19,7 +19,8 @@ from visual_depth.backends.engine.decode import Logits
 from visual_depth.backends.engine.instruments import check_finite
 from visual_depth.requests import Beams, Chain, Greedy, Parts, Sampling, Strategy
 
-# Tokens with their log-probabilities, the best first. Only a beam has more than one, or reads the numbers.
+ROWS_IN_CACHE = 64
+# Tokens with their log-probabilities, the best first. Only a beam has more than one.
 Candidates = list[tuple[int, float]]
 # Yields, for each of its rows, the row that it continues and the token that it adds.
 Writer = Generator[list[tuple[int, int]], list[Candidates], Parts]
@@ -29,7 +30,9 @@ def candidates(logits: Logits, strategies: Sequence[Strategy], step: int, end_to
     """For each row, under its own strategy."""
     highest, likeliest = logits.distinct.max(-1)
     check_finite(highest, "the logits")
-    found: list[Candidates] = [[(token, 0.0)] for token in likeliest.cpu().numpy()[logits.of_row].tolist()]
+    scores = torch.cat([rows.float().log_softmax(-1).amax(-1) for rows in logits.distinct.split(ROWS_IN_CACHE)])
+    columns = (each.cpu().numpy()[logits.of_row].tolist() for each in (likeliest, scores))
+    found: list[Candidates] = [[each] for each in zip(*columns, strict=True)]
 
     alike: dict[Sampling | Beams, list[int]] = defaultdict(list)
     draws = {}
@@ -47,8 +50,8 @@ def candidates(logits: Logits, strategies: Sequence[Strategy], step: int, end_to
         else:
             # Enough that `width` of them go on, however many are end tokens.
             best = own.log_softmax(-1).topk(strategy.width * (1 + end_tokens))
-            for row, tokens, scores in zip(rows, best.indices.tolist(), best.values.tolist(), strict=True):
-                found[row] = list(zip(tokens, scores, strict=True))
+            for row, tokens, values in zip(rows, best.indices.tolist(), best.values.tolist(), strict=True):
+                found[row] = list(zip(tokens, values, strict=True))
     return found
 
 

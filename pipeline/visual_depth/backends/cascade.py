@@ -1,0 +1,44 @@
+"""A cascade is answered above any backend, from the replies of its two settings."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from visual_depth.errors import InputError
+from visual_depth.methods.cuts import Cut
+from visual_depth.requests import Reply, Request
+
+Replies = Mapping[Request, Reply]
+
+
+def passes_of(request: Request, layers: int) -> list[Request]:
+    """All that a backend may be asked for it."""
+    if not (passes := request.method.passes):
+        return [request]
+    return [replace(request, method=method) for method in (passes.first, passes.second or Cut(layers))]
+
+
+def reply_to(request: Request, replies: Replies, layers: int) -> Reply | None:
+    """From the `replies` of its passes. None if the second is needed and is not among them."""
+    first, *second = passes_of(request, layers)
+    reply = replies[first]
+    if not (passes := request.method.passes):
+        return reply
+    if not reply.log_probabilities:
+        raise InputError(f"{request.method.label} needs a greedy reply with its log-probabilities")
+    if passes.is_sure(reply.log_probabilities):
+        return reply
+    again = replies.get(second[0])
+    return again and replace(again, trace=again.trace and replace(again.trace, earlier=reply.trace))
+
+
+def answered(
+    answer: Callable[[list[Request]], Iterable[Replies]], requests: Sequence[Request], layers: int
+) -> list[Reply]:
+    """A second pass is asked for only where the first was unsure."""
+    replies: dict[Request, Reply] = {}
+    for wave in answer([passes_of(request, layers)[0] for request in requests]):
+        replies |= wave
+    if unsure := [passes_of(each, layers)[1] for each in requests if not reply_to(each, replies, layers)]:
+        for wave in answer(unsure):
+            replies |= wave
+    return [reply for request in requests if (reply := reply_to(request, replies, layers))]

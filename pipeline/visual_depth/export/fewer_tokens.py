@@ -1,0 +1,182 @@
+"""Handing a stock decoder only the tokens that a setting lets in.
+
+Each prompt of a batch is encoded as in a study. The model is then called without its pixels, on the columns that stay,
+and its decoder is given their states in place of the placeholders'.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from visual_depth.backends.engine.decoder import Decoder
+from visual_depth.backends.engine.encoder import Encoder
+from visual_depth.backends.engine.guard import guarded
+from visual_depth.backends.engine.seen import SeenInPrefill
+from visual_depth.errors import InputError
+from visual_depth.families.family import Family
+from visual_depth.methods.method import Method, steps_of, view_of
+from visual_depth.methods.tokens import Tokens
+
+BY_TOKEN = ("input_ids", "token_type_ids", "mm_token_type_ids")
+SHORTENED = "_visual_depth_shortened"
+
+
+@dataclass(frozen=True)
+class _Entering:
+    """A batch's prompts as the decoder gets them, padded on the left. Each tensor is [rows, tokens, ...]."""
+
+    tokens: Tokens
+    columns: Tensor
+    """Where each token stood in the batch."""
+    visible: Tensor
+    next_positions: Tensor
+    given_length: int
+
+    def rows_for(self, batch: int) -> Tensor:
+        """Beams and repeated samples multiply each row."""
+        return torch.arange(len(self.columns)).repeat_interleave(batch // len(self.columns))
+
+
+class FewerTokens:
+    def __init__(self, model: Any, processor: Any, family: Family, setting: Method) -> None:
+        self._model, self._family, self._setting = model, family, setting
+        self._decoder = Decoder(model, family)
+        self._encoder = Encoder(model, processor, family, self._decoder)
+        self._view, self._steps = (each(setting, len(self._decoder.layers)) for each in (view_of, steps_of))
+        self._entering: ContextVar[_Entering | None] = ContextVar("entering", default=None)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        model = self._model
+        with (
+            patch.object(model, "generate", self._seeing(model.generate)),
+            patch.object(model, "forward", self._seeing(model.forward)),
+            model.model.register_forward_pre_hook(self._shorten, with_kwargs=True),
+            self._decoder.module.register_forward_pre_hook(self._fill, with_kwargs=True),
+        ):
+            yield
+
+    def _seeing(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(stock)
+        def call(*args: Any, **given: Any) -> Any:
+            if not self._entering.get() and getattr(_cache_in(given), SHORTENED, False):
+                raise self._refusal("cannot go on from the cache of an earlier call, which lacks the tokens that left")
+            if given.get("pixel_values") is None:
+                return stock(*args, **given)
+            if given.get("pixel_values_videos") is not None:
+                raise self._refusal("takes no videos beside images")
+            if (token_ids := args[0] if args else given.get("input_ids", given.get("inputs"))) is None:
+                raise self._refusal("needs `input_ids`")
+            token = self._entering.set(self._encoded(token_ids, given))
+            try:
+                return stock(*args, **{name: value for name, value in given.items() if not name.startswith("pixel_")})
+            finally:
+                self._entering.reset(token)
+
+        return call
+
+    def _refusal(self, reason: str) -> InputError:
+        return InputError(f"a model with {self._setting.label} applied {reason}")
+
+    def _encoded(self, token_ids: Tensor, given: Mapping[str, Any]) -> _Entering:
+        model, names, token_ids = self._model, self._family.vision_inputs, token_ids.cpu()
+        real = torch.ones_like(token_ids) if (mask := given.get("attention_mask")) is None else mask.cpu()
+        counts = (token_ids == model.config.image_token_id).sum(1).tolist()
+        pixels = {name: given[name] if "pixel" in name else given[name].cpu() for name in names if name in given}
+        rows, columns, visible, next_positions = [], [], [], []
+        for ids, is_real, own in zip(token_ids, real > 0, self._family.by_prompt(model, pixels, counts), strict=True):
+            has_images = model.config.image_token_id in ids
+            inputs = {"input_ids": ids[is_real][None]} | (own if has_images else {})
+            with torch.no_grad():
+                prompt = self._encoder(
+                    inputs, self._view, self._encoder.see(inputs, self._view) if has_images else None
+                )
+            tokens = prompt.tokens
+            for step in self._steps:
+                seen = SeenInPrefill(step, self._decoder, prompt, tokens, None, {0: prompt.tokens})
+                tokens, _ = guarded(step, tokens, seen, self._setting, counted=False)
+            if tokens.frozen.any():
+                raise self._refusal("cannot freeze tokens")
+            shown = torch.ones(len(tokens), dtype=torch.bool)
+            if any(self._decoder.windows):  # A window counts the tokens that left, so they are only hidden.
+                shown = torch.isin(prompt.tokens.order, tokens.order)
+                tokens = _with_gaps(tokens, prompt.tokens.order)
+            rows.append(tokens)
+            visible.append(shown)
+            columns.append(is_real.nonzero()[tokens.order, 0])
+            next_positions.append(prompt.next_position)
+        levels = max(each.late.shape[1] for each in rows)
+        rows = [
+            each.replace(late=torch.nn.functional.pad(each.late, (0, 0, 0, levels - each.late.shape[1])))
+            for each in rows
+        ]
+        tokens = Tokens(
+            **{name: _padded([vars(each)[name] for each in rows], -(name == "image")) for name in vars(rows[0])}
+        )
+        return _Entering(tokens, _padded(columns), _padded(visible), torch.tensor(next_positions), token_ids.shape[1])
+
+    def _shorten(
+        self, _: Any, args: Sequence[Any], given: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]] | None:
+        if not (entering := self._entering.get()):
+            return None
+        if args:
+            args, given = args[1:], given | {"input_ids": args[0]}
+        token_ids, mask, cache = given["input_ids"], given.get("attention_mask"), _cache_in(given)
+        rows, cached = entering.rows_for(len(token_ids)), cache.get_seq_length() if cache is not None else 0
+        # Of the tokens after the prompt, those that the cache holds, and all of them.
+        done = cached and cached - entering.columns.shape[1]
+        written = done + token_ids.shape[1] - (0 if cached else entering.given_length)
+        is_plain = mask is None or (
+            torch.is_tensor(mask) and mask.shape == (len(rows), entering.given_length + written)
+        )
+        if min(done, written) < 0 or not is_plain:
+            raise self._refusal("needs each prompt whole, and the default cache")
+        positions = (entering.next_positions[rows, None] + torch.arange(done, written))[..., None]
+        positions = positions.expand(-1, -1, entering.tokens.positions.shape[2])
+        if not cached:
+            positions = torch.cat([entering.tokens.positions[rows], positions], 1)
+            later = torch.arange(entering.given_length, token_ids.shape[1]).expand(len(rows), -1)
+            columns = torch.cat([entering.columns[rows], later], 1).to(token_ids.device)
+            given |= {name: given[name].gather(1, columns) for name in BY_TOKEN if given.get(name) is not None}
+        if cache is not None:
+            setattr(cache, SHORTENED, True)
+        given["attention_mask"] = torch.nn.functional.pad(entering.visible[rows], (0, written), value=1).to(token_ids)
+        given["position_ids"] = positions.permute(2, 0, 1).squeeze(0).to(token_ids.device)
+        return args, given
+
+    def _fill(self, _: Any, args: Sequence[Any], given: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]] | None:
+        cache = _cache_in(given)
+        if not (entering := self._entering.get()) or (cache is not None and cache.get_seq_length()):
+            return None
+        embedded = given["inputs_embeds"]
+        tokens = entering.tokens.map(lambda field: field[entering.rows_for(len(embedded))])
+        given["inputs_embeds"] = torch.cat([tokens.states.to(embedded), embedded[:, tokens.order.shape[1] :]], 1)
+        if tokens.late.shape[2]:
+            given["visual_pos_masks"] = torch.nn.functional.pad(
+                tokens.is_image, (0, embedded.shape[1] - tokens.order.shape[1])
+            )
+            given["deepstack_visual_embeds"] = list(tokens.late[tokens.is_image].unbind(1))
+        return args, given
+
+
+def _cache_in(given: Mapping[str, Any]) -> Any:
+    """Transformers has had two names for it."""
+    return given.get("cache", given.get("past_key_values"))
+
+
+def _with_gaps(tokens: Tokens, order: Tensor) -> Tokens:
+    """A row for each of `order`. Where a token has left, the next one stands in."""
+    return tokens.map(lambda field: field[torch.searchsorted(tokens.order, order)]).replace(order=order)
+
+
+def _padded(rows: list[Tensor], value: int = 0) -> Tensor:
+    return pad_sequence(rows, batch_first=True, padding_value=value, padding_side="left")

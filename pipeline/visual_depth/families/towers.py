@@ -1,0 +1,118 @@
+"""A stock vision tower, taken apart so that patches can leave between the two halves of its layers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Tile(NamedTuple):
+    """An image or a part of one, whose patches attend only to each other. Each field has a row for each patch."""
+
+    cell: Tensor
+    """Its row and column, or -1 for a class token."""
+    window: Tensor
+    pixels: Tensor
+    """[patches, channels, values], as the processor normalised them. A class token has no row."""
+
+
+@dataclass(frozen=True)
+class Tower:
+    """CLIP's and SigLIP's: a batch of equal tiles, which get their positions before the first layer."""
+
+    module: Any
+    layers: Sequence[Any]
+    block: int
+    """How many patches make one side of an image token."""
+    tapped: Sequence[int] = ()
+    """The states that the model reads besides the last. State 0 precedes the layers."""
+
+    # Of a layer's attention, and of the norms before and after it.
+    names = ("self_attn", "layer_norm1", "layer_norm2")
+
+    @property
+    def is_known(self) -> bool:
+        return all(hasattr(self.layers[0], name) for name in (*self.names, "mlp"))
+
+    def attention(self, layer: int) -> Any:
+        return getattr(self.layers[layer], self.names[0])
+
+    def norm(self, layer: int, half: int, states: Tensor) -> Tensor:
+        return getattr(self.layers[layer], self.names[1 + half])(states)
+
+    def tiles(self, given: Mapping[str, Any], patches: int) -> list[Tile]:
+        """From the arguments of the tower's call, and the number of patches that reach its first layer."""
+        import torch
+
+        if not torch.as_tensor(True if (mask := given.get("patch_attention_mask")) is None else mask).all():
+            raise ValueError("the processor padded a tile")
+        side = self.module.config.patch_size
+        height, width = (side, side) if isinstance(side, int) else side
+        pixels = given["pixel_values"].unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
+        cells = torch.cartesian_prod(torch.arange(pixels.shape[1]), torch.arange(pixels.shape[2]))
+        cells = torch.nn.functional.pad(cells, (0, 0, patches // len(pixels) - len(cells), 0), value=-1)
+        return [Tile(cells, torch.zeros_like(cells[:, 0]), each.flatten(0, 1).flatten(2)) for each in pixels]
+
+    def has_windows(self, layer: int) -> bool:
+        return False
+
+    def attend(self, layer: int, states: Tensor, rotary: Sequence[Tensor]) -> Tensor:
+        """What the layer's attention adds to [patches, width]."""
+        return self.attention(layer)(self.norm(layer, 0, states)[None])[0][0]
+
+    def feed(self, layer: int, states: Tensor) -> Tensor:
+        """What its MLP adds."""
+        return self.layers[layer].mlp(self.norm(layer, 1, states))
+
+    def unrotated(self, keys: Tensor, rotary: Sequence[Tensor]) -> Tensor:
+        return keys
+
+
+class ScaledTower(Tower):
+    """InternViT, which scales what each half of a layer adds."""
+
+    names = ("attention", "layernorm_before", "layernorm_after")
+
+    def attend(self, layer: int, states: Tensor, rotary: Sequence[Tensor]) -> Tensor:
+        return self.layers[layer].lambda_1 * super().attend(layer, states, rotary)
+
+    def feed(self, layer: int, states: Tensor) -> Tensor:
+        return self.layers[layer].lambda_2 * super().feed(layer, states)
+
+
+class PackedTower(Tower):
+    """Qwen's: images of any size end to end, with rotary positions. Qwen2.5-VL's holds them window by window."""
+
+    names = ("attn", "norm1", "norm2")
+
+    def tiles(self, given: Mapping[str, Any], patches: int) -> list[Tile]:
+        import torch
+        from transformers.vision_utils import get_vision_position_ids, get_vision_window_index
+
+        tower, grids = self.module, given["grid_thw"].cpu()
+        cells, windows = get_vision_position_ids(grids, self.block), torch.zeros(patches, dtype=torch.long)
+        pixels = given["hidden_states"].unflatten(1, (tower.config.in_channels, -1))
+        if hasattr(tower, "window_size"):
+            tokens, ends = get_vision_window_index(grids, self.block, tower.window_size, tower.patch_size)
+            order = torch.arange(patches).view(len(tokens), -1)[tokens].flatten()
+            cells, pixels, windows = cells[order], pixels[order], torch.repeat_interleave(ends.diff().long())
+        sizes = grids[:, 1:].prod(1).repeat_interleave(grids[:, 0]).tolist()
+        return list(map(Tile, *(field.split(sizes) for field in (cells, windows, pixels))))
+
+    def has_windows(self, layer: int) -> bool:
+        return layer not in getattr(self.module, "fullatt_block_indexes", [layer])
+
+    def attend(self, layer: int, states: Tensor, rotary: Sequence[Tensor]) -> Tensor:
+        import torch
+
+        return self.attention(layer)(self.norm(layer, 0, states), torch.tensor([0, len(states)]), tuple(rotary))
+
+    def unrotated(self, keys: Tensor, rotary: Sequence[Tensor]) -> Tensor:
+        import torch
+
+        (cosine, sine), (first, second) = rotary, keys.chunk(2, -1)
+        return keys * cosine - torch.cat([-second, first], -1) * sine
