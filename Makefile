@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 WITH_EXTRA := .venv/.lmms-eval
 
-.PHONY: run test test-quick lint bench install
+.PHONY: run test test-quick test-gpu lint bench install
 
 run: install
 	$(BIN)/snakemake all
@@ -13,6 +13,11 @@ test: lint $(WITH_EXTRA)
 
 test-quick: install
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m "not slow"
+
+test-gpu: install
+	$(BIN)/python -c 'import torch; torch.cuda.init()'
+	$(BIN)/pytest tests/engine tests/methods tests/models tests/export tests/test_compare.py
+	$(BIN)/python -m benchmarks --device cuda --model llava-7b
 
 lint: install
 	$(BIN)/ruff check

@@ -12,14 +12,14 @@ import transformers
 from benchmarks import serving, stage
 from benchmarks.distillation import step_times
 from benchmarks.instruments import matmul_rate, peak_memory, phase_times
-from benchmarks.models import MODELS, ONE_TILE, SMOLVLM, pictures, smolvlm_with
+from benchmarks.models import MODELS, ONE_TILE, SMOLVLM, a_chart, pictures, smolvlm_with
 from benchmarks.workloads import WORKLOADS, Work
 from oracle import Oracle
 from visual_depth.backends.engine.instruments import count_flops, timed
 from visual_depth.config.sections import Scoring
 from visual_depth.families.checkpoint import fetch
 
-WORK = ("stage", "distil", "serve", *WORKLOADS)
+WORK = ("stage", "distil", "serve", "apply", *WORKLOADS)
 COLUMNS = (
     "work | variants | engine s | vision, prefill, decode s | of matmul rate | peak GB | one `generate` s "
     "| faster than `generate` each | faster than with vision kept | equal"
@@ -102,7 +102,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=1, help="of the engine, on each photo")
     parser.add_argument("--sample", type=int, default=6, help="variants per photo that the baselines run; 0 for all")
     parser.add_argument("--batch", type=int, default=4, help="of `distil` and `serve`")
-    parser.add_argument("--rounds", type=int, default=3, help="of `serve`")
+    parser.add_argument("--rounds", type=int, default=3, help="of `serve` and `apply`")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -133,13 +133,13 @@ def main() -> int:
         figures = [compare(work, oracle, options, seed) for seed, work in enumerate(works)]
         print(table_row(name, len(works[0].stock), figures, flops / figures[0]["engine"] * 1000 / rate), flush=True)
         unequal += sum(photo["compared"] - photo["equal"] for photo in figures)
+    if options.model == "smolvlm" and {"serve", "apply"} & {*options.work}:
+        del vlm, oracle
+        vlm, oracle = smolvlm_with({}, options.device)  # At its own resolution, as users serve it.
     if "serve" in options.work:
-        if options.model == "smolvlm":
-            del vlm, oracle
-            vlm, oracle = smolvlm_with({}, options.device)  # At its own resolution, as users serve it.
-        print()
-        for line in serving.table(vlm, oracle, batch, options.rounds):
-            print(line, flush=True)
+        print("", *serving.table(vlm, oracle, batch, options.rounds), sep="\n", flush=True)
+    if "apply" in options.work:
+        print("", *serving.applied_table(oracle, a_chart(), options.rounds), sep="\n", flush=True)
     # In bfloat16 another batch shape is enough to change a token.
     return int(dtype == torch.float32 and unequal > 0)
 

@@ -35,6 +35,11 @@ def pictures(model: str, count: int) -> list[Image.Image]:
     return [open_image(sample.images[0]) for sample in read_samples(photos, 0, "evaluation")]
 
 
+def a_chart() -> Image.Image:
+    (sample,) = read_samples(Dataset(name="charts", format="demo", task="short", limit=1), 0, "evaluation")
+    return open_image(sample.images[0])
+
+
 def smolvlm(device: str, tiled: bool) -> tuple[VLM, Oracle]:
     return smolvlm_with(FIVE_TILES if tiled else ONE_TILE, device)
 

@@ -1,4 +1,4 @@
-"""Exported settings, alone and on a batch of requests, beside the stock model on the same requests."""
+"""Settings that are exported or applied, beside the stock model on the same requests."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,8 +9,8 @@ from PIL.Image import Image
 
 from benchmarks.workloads import CAPTION
 from oracle import Oracle
-from visual_depth import FastV, Method, Resolution
-from visual_depth.backends.engine.instruments import timed
+from visual_depth import FastV, Method, PixelPrune, Resolution, ToMe, apply
+from visual_depth.backends.engine.instruments import count_flops, timed
 from visual_depth.backends.engine.vlm import VLM
 from visual_depth.export.exported import CutModel
 from visual_depth.families.registry import family_of
@@ -43,3 +43,27 @@ def table(vlm: VLM, oracle: Oracle, images: list[Image], repeats: int) -> Iterat
                 ratios = [times[STOCK] / times[name] for times in rounds]
                 spread = f" ({min(ratios):.1f} to {max(ratios):.1f})" * (repeats > 1 and name != STOCK)
                 yield f"| {len(batch)} | {name} | {seconds:.2f} | {median(ratios):.1f}{spread} |"
+
+
+IN_THE_TOWER = (PixelPrune(), PixelPrune(merge=True), ToMe(0.25))
+ANSWER_TOKENS = 4
+
+
+def applied_table(oracle: Oracle, chart: Image, repeats: int) -> Iterator[str]:
+    """Stock `generate` with and without `apply`. The processor's time counts, and counting the FLOPs warms each up."""
+
+    def answer(setting: Method) -> None:
+        undo = apply(oracle.model, oracle.processor, setting)
+        inputs = oracle.inputs([chart], "Which bar is the highest?")
+        oracle.model.generate(**inputs, do_sample=False, min_new_tokens=ANSWER_TOKENS, max_new_tokens=ANSWER_TOKENS)
+        undo()
+
+    stock, *_ = settings = [Method(), *IN_THE_TOWER]
+    flops = {each: count_flops(partial(answer, each)) for each in settings}
+    rounds = [{each: timed(partial(answer, each))[1] for each in settings} for _ in range(repeats)]
+    yield "| applied | s a reply | FLOPs saved | time saved | of the FLOPs saved |\n|---|---|---|---|---|"
+    yield f"| nothing | {median(times[stock] for times in rounds) / 1000:.2f} | | | |"
+    for each in IN_THE_TOWER:
+        fewer, faster = 1 - flops[each] / flops[stock], median(1 - times[each] / times[stock] for times in rounds)
+        seconds = median(times[each] for times in rounds) / 1000
+        yield f"| `{each.label}` | {seconds:.2f} | {fewer:.0%} | {faster:.0%} | {faster / fewer:.2f} |"

@@ -16,7 +16,8 @@ from visual_depth.config.files import Config, json_schema
 from visual_depth.config.sections import Search, Section
 from visual_depth.core.compare import Comparison
 from visual_depth.export.exported import CutModel
-from visual_depth.methods.method import Method, Step
+from visual_depth.methods.method import Method, Step, TowerStep
+from visual_depth.methods.patches import Patches, SeenInTower
 from visual_depth.methods.tokens import Seen, Tokens
 from visual_depth.paper.stages import STAGES
 
@@ -56,16 +57,19 @@ MEMBERS: dict[type, tuple[str, tuple[str, ...]]] = {
     VLM: ("vlm", ("sweep", "states", "layer_order")),
     Comparison: ("result", ("table", "best", "note", "replies", "rounds")),
     CutModel: ("model", ("answer", "answer_batch", "generate", "generate_batch", "reply_to")),
-    Method: ("method", ("steps", "settings", "halfway_to", "unsuited", "label")),
+    Method: ("method", ("steps", "tower_steps", "settings", "halfway_to", "unsuited", "label")),
     Step: ("step", ("reads",)),
     Tokens: ("tokens", ("is_image", "keep", "merge", "replace")),
     Seen: (
         "seen",
         (
             *("attention", "next_attention", "keys", "tower_attention", "tower_keys"),
-            *("state", "grid", "image_tokens", "pixels", "final_norm"),
+            *("tower_features", "embeddings", "state", "grid", "image_tokens", "pixels", "final_norm"),
         ),
     ),
+    TowerStep: ("step", ("acts_at",)),
+    Patches: ("patches", ("is_class", "keep", "merge", "replace")),
+    SeenInTower: ("seen", ("after", "layers", "block", "pixels", "keys")),
 }
 
 

@@ -1,4 +1,4 @@
-"""The lines in the card of a lower resolution, run as they are written."""
+"""The lines in the card of a setting that acts before the decoder, run as they are written."""
 
 import ast
 import re
@@ -58,6 +58,53 @@ def test_plain_transformers_gets_the_studys_inputs_and_replies(images, config_fo
         assert (alone["input_ids"] == ours["input_ids"]).all()
 
 
-def test_no_lines_are_given_where_they_could_not_follow_the_study(images, config_for):
-    assert len(exported(config_for, "smolvlm", 0.5, processor={"do_resize": False})) == 1
-    assert not list(Path("out").glob("*processor*"))
+def test_a_resolution_that_fixed_lines_could_not_follow_is_applied(images, config_for):
+    *_, lines = exported(config_for, "smolvlm", 0.5, processor={"do_resize": False})
+    assert "undo = apply(model, processor, Resolution(scale=0.5))" in lines
+
+
+@pytest.mark.parametrize(
+    ("family", "entry", "label"),
+    [
+        ("smolvlm", {"use": "ToMe", "share": 0.5}, "ToMe(0.5)"),
+        (
+            "qwen3_vl",
+            {
+                "use": "Then",
+                "first": {"use": "PixelPrune", "tolerance": 0.5},
+                "second": {"use": "CDPruner", "share": 0.5},
+            },
+            "PixelPrune(0.5)+CDPruner(0.5)",
+        ),
+    ],
+)
+def test_the_lines_with_apply_give_the_studys_replies(images, config_for, family, entry, label):
+    make(config_for([entry], family, template="{question}", limit=3, system=SYSTEM), "tables/methods.parquet")
+    assert main(["export", "results", "out", "--setting", label]) == 0
+    _, *blocks = re.findall(r"^```python\n(.*?)^```$", Path("out/README.md").read_text(), re.DOTALL | re.MULTILINE)
+    exec("".join(blocks), lines := {})
+    rows = pl.read_parquet("results/tables/methods_samples.parquet")
+    for sample, text in rows["sample", "text"].iter_rows():
+        assert lines["reply"]([images[int(sample)]], f"What is {sample}?") == text
+    assert len(blocks) == 2 and (rows["text"] != rows["base_text"]).any()
+
+
+def test_a_cascade_is_judged_against_a_random_mix_and_exported(images, config_for):
+    entry = {"use": "Cascade", "first": {"use": "Resolution", "scale": 0.25}, "threshold": [0.03, 0.04, 0.05, 0.06]}
+    make(config_for([entry], template="{question}"), "tables/methods.parquet")
+    costs = pl.read_parquet("results/tables/method_costs.parquet")
+    base, cheap = (costs.filter(setting=each)["gflops"].item() for each in ("base", "Resolution(0.25)"))
+    mixed = costs.filter(pl.col("asked_again").is_between(0.1, 0.6)).row(0, named=True)
+    rival = pl.read_parquet("results/tables/method_differences.parquet").filter(
+        rival="random mix", setting=mixed["setting"]
+    )
+    shares = dict(zip(*rival["rival_settings", "rival_shares"].row(0), strict=True))
+    assert shares["base"] * base + shares["Resolution(0.25)"] * cheap == pytest.approx(mixed["gflops"])
+
+    assert main(["export", "results", "out", "--setting", mixed["setting"]]) == 0
+    model, rows = (
+        load_cut("out"),
+        pl.read_parquet("results/tables/methods_samples.parquet").filter(setting=mixed["setting"]),
+    )
+    assert [model.answer([images[int(each)]], f"What is {each}?") for each in rows["sample"]] == rows["text"].to_list()
+    assert "so it needs `load_cut`" in Path("out/README.md").read_text()

@@ -50,7 +50,8 @@ class FewerTokens:
         self._model, self._family, self._setting = model, family, setting
         self._decoder = Decoder(model, family)
         self._encoder = Encoder(model, processor, family, self._decoder)
-        self._view, self._steps = (each(setting, len(self._decoder.layers)) for each in (view_of, steps_of))
+        layers = len(self._decoder.layers)
+        self._view, self._steps = view_of(setting, layers), steps_of(setting, layers)
         self._entering: ContextVar[_Entering | None] = ContextVar("entering", default=None)
 
     @contextmanager

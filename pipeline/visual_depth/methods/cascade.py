@@ -1,7 +1,7 @@
 """A cheap setting first, and a dearer one only where its reply is unsure."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
@@ -10,7 +10,7 @@ from visual_depth.errors import InputError
 from visual_depth.methods.baselines import Resolution
 from visual_depth.methods.method import Method, Passes, check_share
 
-CONFIDENCES = {"mean": fmean, "least": min}
+CONFIDENCES: dict[str, Callable[[Sequence[float]], float]] = {"mean": fmean, "least": min}
 
 
 @dataclass(frozen=True)

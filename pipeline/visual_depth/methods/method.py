@@ -78,6 +78,7 @@ class TowerStep:
         raise NotImplementedError("a tower step defines __call__(self, patches, seen)")
 
     def acts_at(self, after: int) -> bool:
+        """Whether it acts once so many layers have attended."""
         return after == self.after or (self.repeats and after > self.after)
 
 
@@ -229,11 +230,11 @@ def steps_of(method: Method, layers: int) -> tuple[Step, ...]:
     except Exception as error:
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"{method} could not list its steps: {cause}") from error
-    for each in in_tower:
-        if not isinstance(each, TowerStep):
-            raise InputError(f"{method}: {each!r} is not a TowerStep")
-        check_count(method, "after", each.after, 0)
-    if any(each.drops for each in in_tower):
+    for edit in in_tower:
+        if not isinstance(edit, TowerStep):
+            raise InputError(f"{method}: {edit!r} is not a TowerStep")
+        check_count(method, "after", edit.after, 0)
+    if any(edit.drops for edit in in_tower):
         steps = DropUnseen(0), *(step for step in steps if step != DropUnseen(0))
     for step in steps:
         if not isinstance(step, Step):

@@ -130,7 +130,7 @@ def _mixes(costs: pl.DataFrame, rival: str) -> pl.DataFrame:
 def _random_mixes(costs: pl.DataFrame) -> pl.DataFrame:
     """For each cascade, its two settings, as if chance and not confidence chose the samples of each."""
     plain = costs.filter(~pl.col("adapted")).to_dicts()
-    by_entry, rows = {row["entry"]: row for row in plain}, []
+    by_entry, rows = {row["entry"]: row for row in plain}, list[tuple[str, str, float]]()
     for row in (row for row in plain if row["method"] == "Cascade"):
         entry = json.loads(row["entry"])
         parts = (by_entry.get(entry[key] and json.dumps(entry[key])) for key in ("first", "then"))

@@ -1,5 +1,6 @@
 """What is known of a study before any job runs: its models, its datasets, and their cuts and settings."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -182,11 +183,19 @@ def _asked_for(entry: Mapping[str, Any], layers: int) -> Iterator[tuple[Method, 
 def _why_not(method: Method, adapted: bool, model: StudyModel, dataset: StudyDataset) -> str | None:
     if reason := why_unsuited(method.with_layer_order(range(1, model.layers + 1)), model.family, model.layers):
         return reason
+    _check_tower_depth(method, model)
     if adapted and method.passes:
         return "a cascade cannot be distilled, since two settings answer"
     if (adapted or method.needs_layer_order) and not dataset.survey.training:
         return NO_TRAINING.format("an adapter" if adapted else "ranking the layers")
     return None
+
+
+def _check_tower_depth(method: Method, model: StudyModel) -> None:
+    tower = model.config.get("vision_config", {})
+    layers = tower.get("depth") or tower.get("num_hidden_layers") or math.inf
+    if any(step.after > layers for step in method.tower_steps()):
+        raise InputError(f"{method.label} is outside this model's tower, which has {layers} layers")
 
 
 def _check_labels(settings: Sequence[StoredSetting]) -> None:

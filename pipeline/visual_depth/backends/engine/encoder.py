@@ -172,9 +172,10 @@ class Encoder:
         return {name: inputs[name] for name in self._family.vision_inputs if name in inputs}
 
     def _digest(self, inputs: Mapping[str, Tensor]) -> str:
-        """Views that come to the same pixels share their features."""
+        """Views that come to the same pixels share their features. They count as the tower gets them."""
         digest = hashlib.sha256()
-        for tensor in self._pixels(inputs).values():
+        for given in self._pixels(inputs).values():
+            tensor = given.to(self._model.dtype) if given.is_floating_point() else given
             digest.update(str(tensor.shape).encode())
             digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:24]

@@ -36,9 +36,15 @@ Point = tuple[int, Steps]
 Watch = Callable[[Any, Callable[[], Iterable[tuple[Tensor, Tensor, float]]]], object]
 
 _call: ContextVar["_Call"] = ContextVar("call")
-AttentionInterface.register(
-    IMPLEMENTATION, lambda *args, **kwargs: (_call.get().attend(*args[:4], kwargs["scaling"]), None)
-)
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, scaling: float, **__: Any
+) -> tuple[Tensor, None]:
+    return _call.get().attend(module, query, key, value, scaling), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
 class _Saved(NamedTuple):
@@ -208,7 +214,7 @@ class _Call:
         sizes = torch.cat([each.size for each in self.patches]).split(lengths)
         parts = zip(*(each.split(lengths, 2) for each in (query, key, value)), sizes, strict=True)
         with without_cudnn():
-            attended = [scaled_dot_product_attention(*own, _bias(size, key), scale=scale) for *own, size in parts]
+            attended = [scaled_dot_product_attention(q, k, v, _bias(size, key), scale=scale) for q, k, v, size in parts]
         return torch.cat([each.transpose(1, 2) for each in attended], 1)
 
 

@@ -63,8 +63,8 @@ class VLM(Engine):
     ) -> list[Reply]:
         """Returns the greedy reply to one user turn under each setting in `variants`, in order.
 
-        A reply has `text`, which is stripped, and `token_ids`, without the end token. `donor` is the other images that
-        the control `wrong_donor` needs.
+        A reply has `text`, which is stripped, `token_ids`, without the end token, and its `log_probability`. `donor` is
+        the other images that the control `wrong_donor` needs.
         """
         turn, greedy = Turn(tuple(images), prompt, donor=tuple(donor)), Greedy(max_new_tokens)
         return replies_to(self, [Request(turn, method, greedy) for method in variants], keep_logits=True)
