@@ -164,3 +164,9 @@ def test_merging_keeps_the_sum_of_the_grid_and_dropping_borrows_the_nearest_stat
     assert merged.states[merged.owner, 0].tolist() == [1.5] * 4 + [4, 5] and merged.size.tolist() == [4, 1, 1]
     kept = whole.keep((order == 0) | (order == 5))
     assert kept.states[kept.owner, 0].tolist() == [0, 0, 0, 5, 5, 5] and kept.dropped.sum() == 4
+
+
+def test_a_large_group_has_its_mean_in_bfloat16_too():
+    order, states = torch.arange(1000), torch.ones(1000, 1, dtype=torch.bfloat16).index_fill(0, torch.tensor(0), 9)
+    whole = Patches(states, torch.ones(1000), order.repeat(2, 1).T, order * 0, order, order, order < 0)
+    assert whole.merge(order * 0).states.item() == pytest.approx(1.008, abs=0.004)

@@ -32,7 +32,7 @@ def test_finding_a_saving_leads_from_drawn_labels_to_an_answer(tiny_folder, tmp_
     shown_preview, shown_warning, *_ = (" ".join(block.split()) for block in blocks(page, "text"))
     assert shown_preview in said and shown_warning in said
 
-    config = yaml.safe_load("".join(Path("my.yaml").read_text().splitlines(True)[:-2]) + blocks(page, "yaml")[0])
+    config = yaml.safe_load("".join(Path("my.yaml").read_text().splitlines(True)[:-1]) + blocks(page, "yaml")[0])
     config["datasets"][0]["limit"] = 2
     make(config, "tables/best_setting.parquet")
     assert pl.read_parquet("results/tables/best_setting.parquet")["runs_in"].to_list() == ["any engine", "visual-depth"]

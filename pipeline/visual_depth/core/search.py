@@ -211,7 +211,8 @@ class Search:
 
     def _benefit_of_the_doubt(self, row: Row) -> float:
         """Before the pilot's end, a cascade is priced as if its first reply always stood."""
-        return row["asked_again"] if row["images"] < min(pilot_images(self.race.promise), len(self.course.order)) else 0
+        is_early = row["images"] < min(pilot_images(self.race.promise), len(self.course.order))
+        return is_early * min(row["asked_again"], max(0, 1 - LEAST_LATENCY_SAVED - row["flops_saved"]))
 
     def _saving(self, row: Row, base: Row) -> float:
         """Our runtime must earn its place, as in the last choice."""

@@ -86,8 +86,11 @@ class Patches:
         kept, group = self.rows(stays.nonzero()[:, 0], into), (stays.cumsum(0) - 1)[into[~stays]]
         size = kept.size.index_add(0, group, self.size[~stays])
         # Each leaving row pulls its group's mean towards itself, so the other rows need not be touched.
-        pull = (self.states[~stays] - kept.states[group]) * (self.size[~stays] / size[group]).to(self.states)[:, None]
-        kept.states.index_put_((group.to(pull.device),), pull, accumulate=True)
+        weights, device = (self.size[~stays] / size[group])[:, None], self.states.device
+        pulls = (self.states[~stays].float() - kept.states[group].float()) * weights.to(device)
+        moved, among = group.unique(return_inverse=True)
+        means = kept.states[moved].float().index_put_((among.to(device),), pulls, accumulate=True)
+        kept.states[moved] = means.to(self.states.dtype)
         return kept.replace(size=size)
 
     def rows(self, rows: Tensor, into: Tensor | None = None) -> Patches:

@@ -113,7 +113,7 @@ class Experiment(Shard):
         return (self.requests(Case(draw, index, asking, model)) for index in self.indices_in(draw))
 
     def keys(self, draw: Sequence[Sample], model: Outline) -> list[str]:
-        """One for each generation, so equal requests repeat theirs."""
+        """One for each generation and each of its passes, so equal requests repeat theirs."""
         keyed = (keyed_passes(each.request, model.layers) for asked in self.asked(draw, model) for each in asked)
         return [key for passes in keyed for key in passes.values()]
 

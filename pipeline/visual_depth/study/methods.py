@@ -1,5 +1,6 @@
 """The stage `methods`: every setting of every method beside base and its controls, their costs, and the best one."""
 
+import json
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
@@ -9,6 +10,7 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from visual_depth.core.decide import series_of
 from visual_depth.core.verdict import decide_on_grid
 from visual_depth.errors import InputError
 from visual_depth.figures import race
@@ -175,7 +177,7 @@ def _has_no_settings(study: Study, pair: Pair) -> str | None:
 @dataclass(frozen=True)
 class Tradeoff:
     points: pl.DataFrame
-    """Columns curve, x, mean, low and high, with a row for base."""
+    """Columns curve, series, x, mean, low and high, with a row for base."""
     curves: dict[str, Look]
     no_image: float | None
     title: str
@@ -192,11 +194,12 @@ class Tradeoff:
             say_no_values(axes)
             return
         for name, look in (self.curves | {BASE: UNCHANGED}).items():
-            x, mean, low, high = self.points.filter(curve=name).sort("x")["x", "mean", "low", "high"].to_numpy().T
-            axes.vlines(x, low, high, color=look.colour, lw=0.6, alpha=0.25)
-            (line,) = axes.plot(x, mean, color=look.colour, ls=look.line, lw=look.width, label=look.label)
-            dot = {"marker": "o", "ms": 2.2 if len(x) > 1 else 4}  # A lone setting has no line to be seen by.
-            line.set(**({"marker": look.marker, "mfc": "white", "ms": 8} if look.marker else dot))
+            for series in self.points.filter(curve=name).sort("x").partition_by("series"):
+                x, mean, low, high = series["x", "mean", "low", "high"].to_numpy().T
+                axes.vlines(x, low, high, color=look.colour, lw=0.6, alpha=0.25)
+                (line,) = axes.plot(x, mean, color=look.colour, ls=look.line, lw=look.width, label=look.label)
+                dot = {"marker": "o", "ms": 2.2 if len(x) > 1 else 4}  # A lone setting has no line to be seen by.
+                line.set(**({"marker": look.marker, "mfc": "white", "ms": 8} if look.marker else dot))
         best = self.points.filter(on_frontier("x"), pl.col("curve") != BASE)
         axes.plot(best["x"], best["mean"], "o", color=INK, mfc="none", mew=0.7, ms=5.5, label=FRONTIER.label)
         if self.no_image is not None:
@@ -216,7 +219,11 @@ def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, be
         scores = pl.concat(
             each.select("setting", "against", "mean", "low", "high") for each in (rows.filter(metric=metric), base)
         )
-        priced = scores.join(of_pair(costs, rows), on="setting").with_columns(curve=CURVE)
+        priced = scores.join(of_pair(costs, rows), on="setting")
+        tried = [
+            (json.loads(entry or '{"use": ""}'), bool(adapted)) for entry, adapted in priced["entry", "adapted"].rows()
+        ]
+        priced = priced.with_columns(curve=CURVE, series=pl.Series(series_of(tried), dtype=pl.String))
         lines = []
         for against, title in AGAINST.items():
             if not (points := priced.filter(against=against)).is_empty():
