@@ -65,7 +65,8 @@ def test_each_kind_of_setting_replies_as_it_did_alone_and_in_a_batch(images, con
         assert model.answer(*questions(images)[1]) == studied(label)[1]
         assert model.cut == (1 if label == "Cut(1)" else None)
         card = Path(f"{number}/README.md").read_text()
-        assert "Nothing is promised" in card and "needs `load_cut`" in card and "`exact_match`" in card
+        assert "Nothing is promised" in card and "`exact_match`" in card
+        assert ("undo = apply(" if "Pool" in label else "needs `load_cut`") in card
         assert json.loads(Path(f"{number}/visual_depth.json").read_text())["format_version"] == 2
 
     assert main(["export", "results", "out", "--setting", "FastV(0.5)"]) == 1

@@ -35,7 +35,7 @@ def test_a_rival_is_mixed_to_the_same_cost_and_never_extrapolated():
         for index, score in enumerate(scores)
     ]
     scores = pl.LazyFrame(pa.Table.from_pylist(rows, SCHEMAS["scores"]))
-    costs = pl.DataFrame([named[name] | {"gflops": float(cost)} for name, (cost, _) in settings.items()])
+    costs = pl.DataFrame([named[name] | {"gflops": float(cost), "entry": name} for name, (cost, _) in settings.items()])
     table = pl.concat(at_equal_cost(scores, costs, seed=0))
     against_a = {row["setting"]: row for row in table.filter(rival="A").to_dicts()}
     means = {name: row["mean"] for name, row in against_a.items()}

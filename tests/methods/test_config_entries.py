@@ -42,7 +42,7 @@ def test_auto_leaves_out_with_a_notice_what_a_list_is_refused_for(checked):
     untrained = [QUESTIONS | {"source": "tests.csv"}]
     study = checked("Auto", datasets=untrained)
     said = [notice for notice in notices(study) if "is left out for model 'tiny'" in notice]
-    assert [notice.split()[0] for notice in said] == ["Resolution", "ShortV", "Then"]
+    assert [notice.split()[0] for notice in said] == ["ShortV", "Resolution", "Then", "Cascade"]
     assert not {"Resolution", "ShortV", "Then"} & {setting.entry["use"] for setting in settings(study)}
     with pytest.raises(InputError, match=r"methods\[1\]: Resolution suits no model .* one size"):
         checked(["FastV", "Resolution"])

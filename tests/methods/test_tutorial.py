@@ -23,7 +23,7 @@ def blocks(language):
 def test_it_leads_from_an_empty_file_to_a_curve_beside_fastvs(tiny_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    method, trial, _, config = (
+    method, trial, _, _, config = (
         block.replace("HuggingFaceTB/SmolVLM-256M-Instruct", str(tiny_folder("smolvlm")))
         for block in (*blocks("python"), *blocks("yaml"))
     )
@@ -47,3 +47,11 @@ def test_its_step_keeps_the_middle_of_a_tile(llava):
     exec(blocks("python")[2], names)
     (reply,) = llava.sweep([picture(1)], "What?", [names["Middle"]()], 1)
     assert set(reply.trace.images) == {5}  # Of three by three, all but the corners.
+
+
+def test_its_tower_step_drops_blank_patches(llava):
+    names, image = {"__name__": __name__}, picture(1, 24, 24)
+    exec(blocks("python")[3], names)
+    image.paste("white", (0, 0, 24, 8))
+    base, reply = llava.sweep([image], "What?", [names["Method"](), names["Flat"]()], 1)
+    assert set(reply.trace.images) == {7} and reply.trace.vision_flops < base.trace.vision_flops

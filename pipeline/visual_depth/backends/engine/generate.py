@@ -36,10 +36,8 @@ TOWERS_SHARE = 0.6
 def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = False) -> Iterator[Replies]:
     """Each distinct request's reply, in the wave that finished it."""
     requests = list(requests)
-    for request in requests:
-        assert not request.method.passes, "a cascade is answered through its passes"
-        steps_of(request.method, engine.layers)
-        check_suits(request.method, engine.family, engine.layers)
+    _check(engine, requests)
+    assert not any(request.method.passes for request in requests), "a cascade is answered through its passes"
     wanted = dict.fromkeys(requests)
     # Base's first logits come first, and are kept for the divergences of later waves.
     references = [Request(each.reference, Cut(engine.layers), Greedy(1)) for each in wanted if each.reference]
@@ -57,10 +55,14 @@ def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = Fa
 
 
 def replies_to(engine: Engine, requests: Sequence[Request], keep_logits: bool = False) -> list[Reply]:
-    for method in {request.method for request in requests}:  # A cascade's second setting, too.
-        steps_of(method, engine.layers)
-        check_suits(method, engine.family, engine.layers)
+    _check(engine, requests)  # A cascade's second setting, too.
     return answered(partial(generate, engine, keep_logits=keep_logits), requests, engine.layers)
+
+
+def _check(engine: Engine, requests: Sequence[Request]) -> None:
+    for request in requests:
+        steps_of(request.method, engine.layers)
+        check_suits(request.method, engine.family, engine.layers)
 
 
 class _WaveRunner:
