@@ -38,7 +38,7 @@ def export(
         elif not record.get("cut"):
             from visual_depth.export.any_engine import write_processor  # Only this needs transformers.
 
-            engine = write_processor(draft, record)
+            engine = write_processor(draft, record, study.layers)
         write_record(draft, **record)
         (draft / "README.md").write_text(card(study, choice, record, folder, engine), "utf-8")
     standing = "confirmed" if verdict(study, choice) else "not the study's confirmed answer"

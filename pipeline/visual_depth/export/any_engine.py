@@ -48,17 +48,22 @@ class AnyEngine:
         return ", ".join([*sorted(set(re.findall(r"(\w+)\(", self.applied or ""))), "apply"])
 
 
-def write_processor(folder: Path, record: Mapping[str, Any]) -> AnyEngine | None:
+def write_processor(folder: Path, record: Mapping[str, Any], layers: int) -> AnyEngine | None:
     """None, and nothing is written, if the setting needs our runtime."""
     try:
         setting = Cut(record["cut"]) if "cut" in record else from_entry(record["method"])
     except InputError:  # It is the user's own, and an export runs none of their code.
         return None
-    checkpoint = locate(record["source"], record.get("revision"), record.get("base_revision"))
+    if why_not_applicable(setting, layers):
+        return None
+    try:
+        checkpoint = locate(record["source"], record.get("revision"), record.get("base_revision"))
+    except InputError:  # The results may have travelled without their model. Only a resolution's lines are promised.
+        if type(setting) is Resolution:
+            raise
+        return None
     config = AutoConfig.from_pretrained(checkpoint.weights)
     family, shape = family_of(config.to_dict(), record["source"]), DecoderShape.of(config.get_text_config())
-    if why_not_applicable(setting, shape.layers):
-        return None
     processor, options = load_processor(checkpoint.processor, record["processor"])
     scale, function, call, applied = 1.0, None, None, None
     if type(setting) is Resolution and Chat(processor, options, family, 0).shrinks_by_fixed_lines(setting.scale):

@@ -38,6 +38,10 @@ class Results:
             self.datasets = [_chosen("dataset", dataset, set(self.datasets))]
         self.dataset = self.datasets[0] if len(self.datasets) == 1 else None
 
+    @property
+    def layers(self) -> int:
+        return self.rows(layout.path(layout.MODEL, model=self.model))["layers"].item()
+
     def one_dataset(self) -> str:
         return _chosen("dataset", None, set(self.datasets))
 
@@ -158,9 +162,8 @@ def a_cut(results: Results, cut: int | None, with_adapter: bool) -> Choice:
     with_adapter &= results.dataset is not None
     if cut is None:
         cut, with_adapter = _recommended_cut(results, with_adapter)
-    layers = results.rows(layout.path(layout.MODEL, model=results.model))["layers"].item()
-    if not 0 <= cut <= layers:
-        raise InputError(f"cut {cut} is outside the 0..{layers} layers of '{results.model}'")
+    if not 0 <= cut <= results.layers:
+        raise InputError(f"cut {cut} is outside the 0..{results.layers} layers of '{results.model}'")
     adapted = StoredSetting.of(Setting(Cut(cut), adapted=True))
     if with_adapter and (results.root / results.adapter_of(adapted)).is_dir():
         return Choice(adapted, "recovery", {"cut": cut, "adapted": True})

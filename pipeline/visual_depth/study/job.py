@@ -112,9 +112,13 @@ class Job(BaseModel):
         return list(dict.fromkeys(path for paths in self.inputs.values() for path in paths))
 
     def scan(self, name: str, kind: str) -> pl.LazyFrame:
-        """Those inputs as one frame, which is empty if there are none."""
-        paths = self.paths(name)
-        return pl.scan_parquet(paths, glob=False) if paths else pl.LazyFrame(SCHEMAS[kind].empty_table())
+        """Those inputs as one frame, which is empty if there are none. A column that an older file lacks is null."""
+        empty, paths = pl.LazyFrame(SCHEMAS[kind].empty_table()), self.paths(name)
+        return (
+            pl.scan_parquet(paths, glob=False, schema=empty.collect_schema(), missing_columns="insert")
+            if paths
+            else empty
+        )
 
     def read(self, name: str, kind: str) -> pl.DataFrame:
         return self.scan(name, kind).collect()
