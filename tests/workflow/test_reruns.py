@@ -13,7 +13,8 @@ from visual_depth.cli import main
 from visual_depth.study.model import OnModel
 from visual_depth.workflow.jobs import RULES
 
-MODEL_RULES = {rule.name for rule in RULES if issubclass(rule.job, OnModel)}
+# A search takes the place of the grid of methods.
+MODEL_RULES = {rule.name for rule in RULES if issubclass(rule.job, OnModel)} - {"search"}
 
 
 def model_jobs(study, **changes):

@@ -74,5 +74,6 @@ search.Search._judge = stopping
     process = study.start(env=os.environ | {"STOP": "yes"}, **large)
     said = process.communicate(timeout=600)[0]
     assert process.returncode and "The answer so far, after" in said and "Resolution(0.5) is the best estimate" in said
+    assert "Traceback" not in said
     assert "Use Resolution(0.5)" in study.run(**large)
     assert study.table("search").filter(setting="Resolution(0.5)")["n"].is_sorted()
