@@ -11,11 +11,12 @@ import torch
 
 from decisions.test_search import Scripted, samples
 from oracle import Oracle
-from tiny_models import LAYERS, picture
+from tiny_models import LAYERS, chart, picture
 from visual_depth import Cascade, Cut, FastV, InputError, Resolution, Sample, Then, compare
 from visual_depth.backends.engine import generate
 from visual_depth.core.latency import AskedAgain, latencies
 from visual_depth.methods.method import Method
+from visual_depth.methods.registry import BUILT_IN, settings_of
 from visual_depth.store import parquet
 
 TEXT = "What is this?"
@@ -119,3 +120,14 @@ def test_a_stored_reply_without_log_probabilities_is_asked_again_only_by_a_casca
     for _ in range(2):
         compare(llava, draw, [Cut(1), Cut(2), Cascade(Cut(1), 0.5)], store=tmp_path, max_new_tokens=2)
         assert len(set(asked)) == 2 and {each.method for each in asked} == {Cut(1)} and len(asked) <= 4
+
+
+@pytest.mark.slow
+def test_every_built_in_method_can_race_on_a_real_engine(tiny_vlm):
+    vlm = tiny_vlm("smolvlm")
+    settings = [each for name in BUILT_IN.keys() - {"ShortV"} for each in settings_of({"use": name}, LAYERS)]
+    draw = [Sample(n, [chart(n)], TEXT) for n in range(5)]
+    result = compare(vlm, draw, settings, search=True, max_new_tokens=2, minimise="flops")
+    assert set(result.rounds["method"]) == BUILT_IN.keys() - {"ShortV"}
+    saved = dict(result.table["setting", "flops_saved"].rows())
+    assert 0 < saved["ToMe(0.5)"] < saved["ToMe(0.25)"] and saved["Cascade(Resolution(0.5), 0.9)"] < 0

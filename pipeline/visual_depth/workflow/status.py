@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import pyarrow.parquet as pq
 
+from visual_depth.core.ledger import LEDGERS
 from visual_depth.errors import InputError
 from visual_depth.paper.geometry import Activations, Geometry
 from visual_depth.store import parquet
@@ -24,6 +25,7 @@ from visual_depth.workflow.migrate import made_by
 State = Literal["sound", "stale", "damaged", "missing input"]
 # Results that wait to be taken up again are checked when they are.
 NOT_AUDITED = ("cache/earlier/",)
+MADE_BY_NO_RULE = ("cache/", f"{LEDGERS}/")
 DRAWN = ("figures/*.png", "figures/*.pdf", "report.html")
 # These caches have their version in their files' names. An older file is never read, so nothing need remake it.
 NAMED_BY_VERSION = ("vision", "self_check")
@@ -129,7 +131,7 @@ class Audit:
 
 def _is_our_place(name: str) -> bool:
     """Elsewhere, a file that does not say that it is ours is the user's."""
-    return name.startswith("cache/") or rule_of(name) is not None
+    return name.startswith(MADE_BY_NO_RULE) or rule_of(name) is not None
 
 
 class Freshness:
@@ -157,7 +159,7 @@ class Freshness:
         if finding.path in self._jobs.by_output:
             reason = self.why_outdated(finding.path)
         else:
-            reason = None if finding.path.startswith("cache/") else NOT_IN_STUDY
+            reason = None if finding.path.startswith(MADE_BY_NO_RULE) else NOT_IN_STUDY
         return replace(finding, state="stale", reason=reason) if reason and finding.state == "sound" else finding
 
     def _faults(self, job: Job) -> Iterator[str]:
