@@ -59,7 +59,12 @@ def timed_beside(backend: Backend, turns: Sequence[Turn], base: Row, rows: Mappi
     """The `latencies` of base and of some settings, from the rows that `counted` gave."""
     again = {each: AskedAgain(row["asked_again"], row["images"]) for each, row in rows.items() if each.passes}
     return latencies(
-        backend, turns, list(dict.fromkeys([UNCHANGED.method, *rows])), base["new_tokens"], base["n"], again
+        backend,
+        turns,
+        list(dict.fromkeys([UNCHANGED.method, *rows])),
+        base["new_tokens"],
+        min(base["n"], len(turns)),
+        again,
     )
 
 
