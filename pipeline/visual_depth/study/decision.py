@@ -10,7 +10,7 @@ from visual_depth.config import sections
 from visual_depth.core.ask import Setting
 from visual_depth.core.decide import promise_of
 from visual_depth.core.doubts import doubts
-from visual_depth.core.latency import USUAL_ROUNDS
+from visual_depth.core.latency import FEWEST_ROUNDS, USUAL_ROUNDS
 from visual_depth.core.price import price
 from visual_depth.core.score import Quality, default_metric, quality_of
 from visual_depth.core.verdict import UNTIMED
@@ -37,7 +37,7 @@ class Price(Reusable, sections.Cost):
         """Base's row and the settings', and what their footer must say."""
         draw = self.draw
         vlm = self.load(draw[0])
-        vlm.on_progress = self.counter(USUAL_ROUNDS, "timings")
+        vlm.on_progress = self.counter(min(USUAL_ROUNDS, max(FEWEST_ROUNDS, self.timed_samples)), "timings")
         rows = price(vlm, draw, self.asking, self._replies(), settings, self.timed_samples, untimed_cuts)
         provenance = self.made_by(vlm.identity)
         if rows[0]["latency_ms"] is None:
