@@ -239,3 +239,11 @@ def test_any_stretch_of_the_order_is_a_fair_sample():
 
 def test_only_samples_with_a_truth_take_part_if_some_have_one():
     assert list(images_in_order([*samples(3, truth=False), samples(4)[3]], 0).values()) == [[3]]
+
+
+def test_a_setting_that_was_only_outrun_is_not_said_to_fall_short(tmp_path):
+    backend = Scripted(sharp=0.25)
+    backend.is_portable = lambda method: method == Resolution(0.25)
+    compare(backend, samples(100), [Resolution(0.25), Resolution(0.75)], search=True, store=tmp_path)
+    plain, ours = Ledger.read(next(tmp_path.glob("ledgers/*.parquet"))).answers
+    assert plain["recommended"] and "does not settle" in ours["note"] and "Change nothing" not in ours["note"]

@@ -190,6 +190,10 @@ def _shortfall(tried: Sequence[Assessed], faster: Sequence[Assessed], decision: 
         return too_few(decision)
     if not (possible := list(filter(_may_be_faster, tried))):
         return f"{NO_CHANGE} {none} saves even {LEAST_LATENCY_SAVED:.0%} of base's time."
+    if decision.is_race and any(
+        each.confirmed and each.candidate.runs_in != tried[0].candidate.runs_in for each in decision.assessed
+    ):
+        return f"{none} is confirmed. The search does not settle those that save less than its answer."
     nearest = max(possible, key=lambda each: (each.low * decision.is_race, each.retained))
     found = f"{nearest.candidate.label} {saving(vars(nearest.candidate))} and keeps {nearest.retained:.1%}"
     if decision.rules_out(possible):
