@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from visual_depth.core.decide import Assessed, Candidate, Decision, Minimise, candidates_of, pick
 from visual_depth.core.latency import LEAST_LATENCY_SAVED
-from visual_depth.core.race import FEWEST_TO_REJECT, fewest_to_win
+from visual_depth.core.race import FEWEST_IN_A_ROUND, FEWEST_TO_REJECT, fewest_to_win
 from visual_depth.core.score import Quality
 from visual_depth.names import ANY_ENGINE, BASE, OUR_RUNTIME
 from visual_depth.stats.promise import FEWEST_TO_FORECAST, Promise, Totals, fewest_images
@@ -71,16 +71,26 @@ def decide_on_grid(
 
 
 def _others(assessed: Sequence[Assessed], named: str | None, promise: Promise) -> Iterator[str]:
-    """Why each of the other settings is not the answer. Those that save too little share a line."""
+    """Why each of the other settings is not the answer. Those that wait share a line, as do the idle."""
     others = [each for each in assessed if each.candidate.label != named]
     idle = [each for each in others if not _may_be_faster(each)]
+    waiting = []
     for each in sorted(others, key=lambda each: -each.candidate.latency_saved):
-        if _may_be_faster(each):
+        if (
+            _may_be_faster(each)
+            and (runner := each.candidate.runner)
+            and runner.state == "racing"
+            and runner.n < FEWEST_IN_A_ROUND
+        ):
+            waiting.append(each.candidate.label)
+        elif _may_be_faster(each):
             own, kept = each.candidate, "nothing to compare" if math.isnan(each.retained) else f"{each.retained:.0%}"
             outcome = "is confirmed too" if each.confirmed else "is not confirmed"
             if not each.confirmed and own.runner and own.runner.state == "dropped":
                 outcome = "fell short" if each.retained < promise.retain else "saves too little to go on"
             yield f"{own.label} {outcome}: it {saving(vars(own))}, and kept {kept} on {each.totals.images:,} images."
+    if waiting:
+        yield f"These were only priced, and wait their turn: {', '.join(waiting)}."
     if idle:
         labels = ", ".join(each.candidate.label for each in sorted(idle, key=lambda each: each.candidate.label))
         yield f"Under {LEAST_LATENCY_SAVED:.0%} of the time is saved by {labels}."
