@@ -78,7 +78,8 @@ def _mix(method: Method, base: Method, asked_again: Mapping[Method, AskedAgain])
 
 
 def _mixed(mix: Sequence[tuple[Method, float]], timings: Mapping[Method, Timing]) -> Timing:
-    return Timing(*sum((share * np.array(astuple(timings[part])) for part, share in mix), np.zeros(3)).tolist())
+    parts, shares = zip(*mix, strict=True)
+    return Timing(*np.dot(shares, [astuple(timings[part]) for part in parts]).tolist())
 
 
 def _widened(row: Row, again: AskedAgain) -> Row:

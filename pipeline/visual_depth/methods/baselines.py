@@ -40,7 +40,7 @@ class RandomRank:
 
 # Lower resolution, the baseline of VTC-Bench (github.com/Chenfei-Liao/VTC-Bench).
 #
-# It alone lowers the work of the vision tower. That study shrinks the file, which a processor may enlarge again.
+# That study shrinks the file, which a processor may enlarge again.
 # We shrink the size at which the processor would have shown the image, in whole tiles or patches.
 @dataclass(frozen=True)
 class Resolution(Method):
