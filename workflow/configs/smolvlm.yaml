@@ -1,9 +1,7 @@
-# Every stage on SmolVLM-256M, and geometry and truncation on SmolVLM-500M, at a size for two CPU cores.
+# The paper's seven experiments on two sizes of SmolVLM, small enough for two CPU cores. docs/study.md has the results.
 #   visual-depth run --config workflow/configs/smolvlm.yaml
-# docs/study.md has the results.
 
 results: results/smolvlm
-shard_size: 32
 
 models:
   - name: smolvlm-256m
@@ -12,40 +10,39 @@ models:
   - name: smolvlm-500m
     source: HuggingFaceTB/SmolVLM-500M-Instruct
     processor: *one_tile
-    stages: [geometry, truncation]
 
 datasets:
   - name: flickr8k
     format: flickr8k
-    source: jxie/flickr8k
     limit: 34
-    train_limit: 122
-    max_new_tokens: 24
-    stage_limits: {geometry: 16, truncation: 16, substitution: 10, decoding: 10}
+    train_limit: 64
+    max_new_tokens: 20
+    stage_limits: {geometry: 12, substitution: 20, decoding: 24}
   - name: chartqa
     format: chartqa
-    source: HuggingFaceM4/ChartQA
-    limit: 24
-    train_limit: 60
+    limit: 32
+    train_limit: 48
     max_new_tokens: 8
     stages: [geometry, truncation, recovery, decoding, cost]
-    stage_limits: {geometry: 16, truncation: 16, decoding: 10}
+    stage_limits: {geometry: 12, decoding: 12}
   - name: blink
     format: blink
-    source: BLINK-Benchmark/BLINK
     subsets: [Jigsaw, Relative_Depth, Spatial_Relation]
-    limit: 12
+    limit: 18
     max_new_tokens: 8
-    stages: &questions [geometry, substitution, truncation, cost, reasoning]
-    stage_limits: {substitution: 6}
+    stages: [geometry, substitution, truncation]
+    stage_limits: {geometry: 12, substitution: 6}
   - name: m3cot
     format: m3cot
-    source: LightChen2333/M3CoT
-    limit: 12
+    limit: 24
     max_new_tokens: 8
-    stages: *questions
-    stage_limits: {substitution: 6}
+    stages: [geometry, substitution, truncation, reasoning]
+    stage_limits: {geometry: 12, substitution: 6, reasoning: 20}
 
-substitution: {step: 6}
-recovery: {cuts: [15, 22]}
-reasoning: {cuts: [15, 22]}
+geometry: {keep_activations: false}
+truncation: {cuts: [0, "20%", "40%", "50%", "60%", "70%", "75%", "80%", "90%"]}
+substitution: {step: 8}
+recovery: {cuts: ["50%", "75%"]}
+decoding: {repeats: 1}
+cost: {timed_samples: 2}
+reasoning: {cuts: ["50%", "75%"], section_tokens: 24}
