@@ -20,7 +20,7 @@ from benchmarks.models import FIVE_TILES, ONE_TILE, SMOLVLM, pictures
 from benchmarks.workloads import CAPTION
 from visual_depth import Method, load_model
 from visual_depth.backends.engine.vlm import VLM
-from visual_depth.methods.registry import BUILT_IN, settings_of
+from visual_depth.methods.registry import FOR_KNOWN_FAMILIES, settings_of
 
 Result = TypeVar("Result")
 SETTINGS = 40
@@ -28,7 +28,7 @@ SETTINGS = 40
 
 def forty_settings(layers: int) -> list[Method]:
     """From each method's own range in turn. The cost of ShortV does not depend on its order, so any will do."""
-    in_turn = chain(*zip_longest(*(settings_of({"use": name}, layers) for name in BUILT_IN)))
+    in_turn = chain(*zip_longest(*(settings_of({"use": name}, layers) for name in FOR_KNOWN_FAMILIES)))
     return [each.with_layer_order(range(layers, 0, -1)) for each in islice(filter(None, in_turn), SETTINGS)]
 
 

@@ -156,7 +156,7 @@ def _entry(name: str, documented: Any) -> tuple[str, str]:
         raise ValueError(f"{name} is public, so it needs a docstring")
     if callable(documented) and documented is not visual_depth.InputError:
         given = inspect.signature(documented).parameters.values()
-        bare = [each.replace(annotation=each.empty) for each in given if each.name != "self"]
+        bare = [each.replace(annotation=each.empty) for each in given if each.name != "self" and each.name[0] != "_"]
         name += str(inspect.Signature(bare))
     return f"`{name}`", _one_line(documented.__doc__)
 

@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from visual_depth.backends.engine import loading
+from visual_depth.backends import loading
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.config.files import parse_config
 from visual_depth.study.model import drop_model

@@ -13,7 +13,7 @@ from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Cut, FastV, InputError, KeepTop, Method, Resolution, Sample, ShortV, compare, load_model
 from visual_depth.backends.backend import Timing
 from visual_depth.backends.engine.vlm import VLM
-from visual_depth.families.flops import ReplyFlops, Trace
+from visual_depth.families.flops import Trace
 from visual_depth.requests import Reply
 
 SETTINGS = [Resolution(0.5), FastV(1.0), Cut(1)]
@@ -41,11 +41,15 @@ class Scripted:
             text = "?" if not request.turn.images else "4" if scale >= 0.5 else "5"
             yield {request: Reply([[1]], [text], 8, 2, Trace([10, 10], [10, 10], [8, 8], round(1000 * scale)))}
 
-    def flops(self, trace, new_tokens):
-        return ReplyFlops(0, 0, trace.vision_flops, 0)
+    def prepare(self, methods):
+        pass
 
-    def cache_bytes(self, trace):
-        return 1
+    def costs(self, trace, new_tokens):
+        gflops = sum(each.vision_flops for each in (trace, trace.earlier) if each) / 1e9
+        return dict.fromkeys(("prefill_gflops", "decode_gflops", "scoring_gflops"), 0) | {
+            "vision_gflops": gflops,
+            "gflops": gflops,
+        }
 
     def is_portable(self, method):
         return True
@@ -58,7 +62,7 @@ def test_any_backend_gets_the_cheapest_confirmed_setting():
     settings = [Resolution(0.25), Resolution(0.75), Resolution(0.5)]
     result = compare(Scripted(), samples(70, truth=["4"]), settings)
     assert result.best is settings[2] and "By answer_match against the truth. Confirmed on 70 images" in result.note
-    assert result.table.drop("low", "latency_saved_low", "latency_saved_high", "runs_in").rows() == [
+    assert result.table.select("setting", "n", "retained", "confirmed", "flops_saved", "latency_saved").rows() == [
         ("Resolution(0.25)", 70, 0, False, 0.75, 0.75),
         ("Resolution(0.75)", 70, 1, True, 0.25, 0.25),
         ("Resolution(0.5)", 70, 1, True, 0.5, 0.5),

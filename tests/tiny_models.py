@@ -215,6 +215,82 @@ def internvl():
     )
 
 
+def _qwen3_5(config_class, model_type, **more):
+    tower = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64, "num_position_embeddings": 16}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
+    more |= {"head_dim": 32, "rope_parameters": rope, "layer_types": ["linear_attention", "full_attention"] * 2}
+    more |= {
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    }
+    processor, config = _qwen(hf.Qwen3VLProcessor, config_class, model_type, tower, hf.Qwen3VLVideoProcessor, **more)
+    processor.chat_template += "{% if enable_thinking is not defined or enable_thinking %}<think>{% endif %}"
+    return processor, config
+
+
+def qwen3_5():
+    return _qwen3_5(hf.Qwen3_5Config, "qwen3_5_text")
+
+
+def qwen3_5_moe():
+    experts = {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 16,
+    }
+    return _qwen3_5(hf.Qwen3_5MoeConfig, "qwen3_5_moe_text", **experts)
+
+
+def gemma4(**more):
+    tokenizer = _tokenizer(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>")
+    images, template = hf.Gemma4ImageProcessor(patch_size=2, max_soft_tokens=140), TEMPLATE.replace("IMAGE", "<soft>")
+    processor = hf.Gemma4Processor(
+        hf.Gemma4AudioFeatureExtractor(), images, tokenizer, hf.Gemma4VideoProcessor(), template
+    )
+    decoder = {"head_dim": 16, "global_head_dim": 32, "sliding_window": WINDOW, "final_logit_softcapping": 30.0}
+    decoder |= {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "vocab_size_per_layer_input": len(tokenizer),
+    }
+    decoder |= more or {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    return processor, hf.Gemma4Config(
+        text_config=_decoder(tokenizer, "gemma4_text", **decoder),
+        vision_config={
+            "patch_size": 2,
+            "head_dim": 16,
+            "num_key_value_heads": 2,
+            "position_embedding_size": 256,
+            **TOWER,
+        },
+        tie_word_embeddings=False,
+        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("boi", "eoi", "image")},
+    )
+
+
+def gemma4_moe():
+    experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+    return gemma4(**experts, hidden_size_per_layer_input=0, attention_k_eq_v=True, use_bidirectional_attention="vision")
+
+
+def pixtral():
+    """A LLaVA in all but its tower, under a `model_type` that the project never names."""
+    tokenizer = _tokenizer(image_token="[IMG]", image_break_token="[IMG_BREAK]", image_end_token="[IMG_END]")
+    images = hf.PixtralImageProcessor(size={"longest_edge": 64}, patch_size=4)
+    template = TEMPLATE.replace("IMAGE", "[IMG]")
+    processor = hf.PixtralProcessor(images, tokenizer, patch_size=4, spatial_merge_size=2, chat_template=template)
+    return processor, hf.Mistral3Config(
+        text_config=_decoder(tokenizer, "mistral", sliding_window=None),
+        vision_config={"model_type": "pixtral", "image_size": 64, "patch_size": 4, **TOWER},
+        image_token_index=tokenizer.image_token_id,
+        tie_word_embeddings=False,
+    )
+
+
+# Stock `generate` runs these.
+OUTSIDE_THE_ENGINE = {build.__name__: build for build in (qwen3_5, qwen3_5_moe, gemma4, gemma4_moe, pixtral)}
 BUILDERS = {
     build.__name__: build
     for build in (
@@ -233,7 +309,7 @@ BUILDERS = {
 
 
 def save_tiny_model(family, folder, seed=0):
-    processor, config = BUILDERS[family]()
+    processor, config = (BUILDERS | OUTSIDE_THE_ENGINE)[family]()
     torch.manual_seed(seed)
     model = hf.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():

@@ -23,7 +23,10 @@ class TowerOracle:
         self.is_qwen, self.kind = hasattr(self.tower, "blocks"), oracle.model.config.model_type
         encoder = getattr(self.tower, "encoder", None)
         self.layers = self.tower.blocks if self.is_qwen else getattr(encoder, "layers", None) or encoder.layer
-        self.block = 2 if self.is_qwen or self.kind in ("idefics3", "gemma3", "internvl") else 1
+        self.is_gemma4 = self.kind == "gemma4"
+        self.block = (
+            3 if self.is_gemma4 else 2 if self.is_qwen or self.kind in ("idefics3", "gemma3", "internvl") else 1
+        )
         self.has_class = self.kind in ("llava", "llava_next", "internvl")
         self.methods = []
 
@@ -55,6 +58,9 @@ class TowerOracle:
                         self.window[4 * place + part] = y // side, x // side
                 self.tiles.append(tile)
                 token += len(tokens)
+        elif self.is_gemma4:  # One image, without padding.
+            places = enumerate(kwargs["pixel_position_ids"][0].tolist())
+            self.tiles = [{(y, x): (place, pixels[0, place]) for place, (x, y) in places}]
         else:
             side = pixels.shape[-1] // 8
             for number, image in enumerate(pixels):
@@ -110,20 +116,23 @@ class TowerOracle:
     def _wrapped(self, index, layer, stock):
         def forward(states, *args, **kwargs):
             states, found = states if index else self._averaged(states), {}
-            if self.is_qwen:
-                leader = torch.arange(len(states))
+            if self.is_qwen or self.is_gemma4:
+                leader = torch.arange(states.shape[-2])
                 for group in (group for groups in self.groups for group in groups):
                     leader[group] = group[0]
-                kwargs["position_embeddings"] = tuple(part[leader] for part in kwargs["position_embeddings"])
+                kwargs["position_embeddings"] = tuple(part[..., leader, :] for part in kwargs["position_embeddings"])
             attention = next(
                 getattr(layer, name) for name in ("self_attn", "attn", "attention") if hasattr(layer, name)
             )
             norm = next(
-                getattr(layer, name) for name in ("layer_norm2", "norm2", "layernorm_after") if hasattr(layer, name)
+                getattr(layer, name)
+                for name in ("layer_norm2", "norm2", "layernorm_after", "pre_feedforward_layernorm")
+                if hasattr(layer, name)
             )
 
             def note_keys(_, __, keys):
                 keys = keys.chunk(3, -1)[1] if self.is_qwen else keys
+                keys = attention.k_norm(keys.unflatten(-1, (2, -1))).flatten(-2) if self.is_gemma4 else keys
                 found["keys"] = keys.flatten(0, -2).unflatten(1, (2, -1)).mean(1)
 
             def merge(_, args):

@@ -40,7 +40,9 @@ def parser() -> argparse.ArgumentParser:
         "init", "commands.init:init", "write a config: a short one for your model and data, or else the demo's"
     )
     init.add_argument("path", type=Path, nargs="?", default=Path("config.yaml"), help="by default, config.yaml")
-    init.add_argument("--model", help="a Hub id or a folder")
+    init.add_argument("--model", help="a Hub id or a folder, or the name that --endpoint serves")
+    init.add_argument("--endpoint", metavar="URL", help="an OpenAI-compatible server")
+    init.add_argument("--api-key-env", metavar="NAME", help="the environment variable that holds its key")
     init.add_argument("--data", help="a table of questions, a folder, or a name such as pope or chartqa")
     init.add_argument("--paper", action="store_true", help="write the config of the paper's whole study")
     command("schema", "cli:schema", "print the config's JSON schema, for an editor")
@@ -87,9 +89,7 @@ def parser() -> argparse.ArgumentParser:
         help="the cost that the budgets limit; by default, the FLOPs outside the vision tower",
     )
 
-    export = command(
-        "export", "commands.export:export", "write a folder that `load_cut` runs, with its prompt and a card"
-    )
+    export = command("export", "commands.export:export", "write a folder that runs one setting, with its card")
     export.add_argument("results", type=Path)
     export.add_argument("folder", type=Path)
     export.add_argument("--model", help="needed if the study has several")
@@ -99,6 +99,19 @@ def parser() -> argparse.ArgumentParser:
     which.add_argument("--setting", metavar="LABEL", help="any setting that was tried, such as 'FastV(0.5)'")
     which.add_argument("--cut", type=int, help="a cut; with none of these three, the recommended one")
     export.add_argument("--no-adapter", action="store_true", help="leave out the adapter even if there is one")
+
+    verify = command(
+        "verify", "commands.verify:verify", "time an export beside base; exit 1 if it is ignored or slower"
+    )
+    verify.add_argument("folder", type=Path, metavar="EXPORT")
+    verify.add_argument("--data", required=True, help="as for `init`, or a config, whose first dataset is used")
+    verify.add_argument("--limit", type=int, default=20, help="how many samples; by default, 20")
+    verify.add_argument(
+        "--endpoint", action="append", dest="moved", metavar="[OLD=]NEW", help="where a server has moved; may repeat"
+    )
+    verify.add_argument("--source", help="where a local model has moved")
+    verify.add_argument("--device", default="auto", help="as in a model's config entry")
+    verify.add_argument("--code", action="append", help="the file of your own method; may repeat")
 
     check = command(
         "check",

@@ -10,6 +10,7 @@ Split = Literal["evaluation", "training"]
 Form = Literal["caption", "short", "open", "letter", "index_answer", "chain", "benchmark"]
 # What a column of a user's table can hold.
 Role = Literal["image", "id", "hint", "question", "choices", "answer", "caption", "split", "subset"]
+Minimise = Literal["latency", "flops", "tokens", "money"]
 AnswerStyle = Literal["letters", "texts", "indexes_from_0", "indexes_from_1"]
 
 STRATEGIES = ("greedy", "beam", "nucleus", "top_k", "temperature")
@@ -17,7 +18,7 @@ SECTIONS = ("summary", "caption", "reasoning", "conclusion")
 MODALITIES = ("image", "text", "text_without_sink")
 # Stands for the dataset in the recommendation's rows that serve every dataset.
 ALL_TASKS = "all tasks"
-# Where a setting can run: in plain transformers, by the processor's options alone, or only with steps inside the model.
+# Where a setting can run: with nothing of ours, in plain transformers or on a server, or only with our code.
 ANY_ENGINE, OUR_RUNTIME = "any engine", "visual-depth"
 # The unchanged model, as a control and among settings.
 BASE = "base"

@@ -91,6 +91,12 @@ class Turn:
         images, donor = (tuple(map(_image_identity, each)) for each in (self.images, self.donor))
         return images, self.text, self.reply_start, self.system, donor, *self.messages
 
+    @property
+    def chat(self) -> Messages:
+        """With the system prompt."""
+        system: Messages = (("system", (self.system,)),) if self.system else ()
+        return system + (self.messages or (("user", (*(None for _ in self.images), self.text)),))
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Turn) and self.content == other.content
 
@@ -126,15 +132,21 @@ class Reply:
     parts: Parts
     texts: list[str]
     """Each part, decoded and stripped."""
-    image_tokens: int
-    text_tokens: int
+    image_tokens: int | None
+    """Both are None if the backend cannot tell an image's tokens from the text's."""
+    text_tokens: int | None
     trace: Trace | None = None
     first_token_kl: float | None = None
     letter_mass: float | None = None
     log_probabilities: list[float] | None = field(default=None, compare=False)
-    """Of each token of a greedy reply, its end token too. A letter's is that of all its spellings."""
+    """Of each token of a greedy reply, its end token too. A letter's is that of all its spellings.
+
+    It is empty if a server gave none.
+    """
     reads: str | None = None
     """As JSON, the files that a user's method had read, each with its hash."""
+    served_by: str | None = None
+    """The fingerprint of the server that gave it."""
     first_logits: Tensor | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -143,7 +155,7 @@ class Reply:
 
     @property
     def log_probability(self) -> float | None:
-        return None if self.log_probabilities is None else sum(self.log_probabilities)
+        return sum(self.log_probabilities) if self.log_probabilities else None
 
     @property
     def token_ids(self) -> list[int]:

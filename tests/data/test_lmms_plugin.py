@@ -111,7 +111,7 @@ def test_sampled_repeats_differ_and_follow_the_seed_alone(exported):
 def test_a_reply_gets_the_room_that_the_context_has_left(exported):
     model = exported(batch_size=2)
     expected = model.generate_until([asking(max_new_tokens=5), asking(max_new_tokens=2)])
-    chat = model._model._vlm.chat
+    chat = model._model._backend.chat
     chat.context = chat(Turn((picture(1),), "What is it?"))["input_ids"].shape[1] + 4
     assert model.generate_until([asking(max_new_tokens=4096), asking(max_new_tokens=2)]) == expected
     with pytest.raises(InputError, match="the model takes"):

@@ -72,7 +72,7 @@ def test_minimise_chooses_between_time_and_flops():
 def test_a_setting_that_is_no_faster_is_never_named(minimise, latency_saved):
     for row in answers(("A()", 0.9, latency_saved, 1), ("Res()", 0.9, latency_saved, 1), minimise=minimise):
         assert brief(row) == (None, False, False) and row["note"].endswith("saves even 5% of base's time.")
-        assert ("No lower resolution" in row["note"]) == (row["runs_in"] == "any engine")
+        assert ("No setting for any engine" in row["note"]) == (row["runs_in"] == "any engine")
 
 
 @pytest.mark.parametrize(("minimise", "flops_saved"), [("latency", 0.7), ("flops", 0.6)])

@@ -15,7 +15,7 @@ from visual_depth.backends.engine import meter
 from visual_depth.backends.engine.meter import is_disturbed, undisturbed
 from visual_depth.backends.engine.vlm import VLM
 from visual_depth.core.latency import FEWEST_ROUNDS, latencies
-from visual_depth.requests import Turn
+from visual_depth.requests import Greedy, Request, Turn
 
 BASE, SETTING = Method(), Cut(1)
 
@@ -90,7 +90,7 @@ def test_a_machine_with_some_cores_free_is_timed_on_those(tiny_folder, monkeypat
     monkeypatch.setattr(meter, "undisturbed", on_two_free_cores)
     torch.set_num_threads(8)
     try:
-        assert vlm.time(Turn((picture(0),), "What?"), [BASE, SETTING])[SETTING].vision_ms > 0
+        assert vlm.time(Request(Turn((picture(0),), "What?"), BASE, Greedy(1)), [BASE, SETTING])[SETTING].vision_ms > 0
         assert (used, torch.get_num_threads()) == ({2}, 8)
     finally:
         torch.set_num_threads(usual)

@@ -16,7 +16,7 @@ from visual_depth import Cut, FastV, InputError, Pool, Resolution, Sample, Short
 from visual_depth.backends.backend import Disturbed, Timing
 from visual_depth.core import search
 from visual_depth.core.ledger import Ledger, images_in_order
-from visual_depth.families.flops import ReplyFlops, Trace
+from visual_depth.families.flops import Trace
 from visual_depth.requests import Reply
 
 SETTINGS = [Resolution(0.75), Resolution(0.5), Resolution(0.125), FastV(0.5)]
@@ -59,11 +59,15 @@ class Scripted:
             replies[request] = Reply([[1]], [self.says(request, request.turn.text.split()[1])], 8, 2, trace)
         yield replies
 
-    def flops(self, trace, new_tokens):
-        return ReplyFlops(0, 0, trace.vision_flops, 0)
+    def prepare(self, methods):
+        pass
 
-    def cache_bytes(self, trace):
-        return 1
+    def costs(self, trace, new_tokens):
+        gflops = sum(each.vision_flops for each in (trace, trace.earlier) if each) / 1e9
+        return dict.fromkeys(("prefill_gflops", "decode_gflops", "scoring_gflops"), 0) | {
+            "vision_gflops": gflops,
+            "gflops": gflops,
+        }
 
     def is_portable(self, method):
         return isinstance(method, Resolution)

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from tiny_models import LAYERS
 from visual_depth import Cut, decoder_flops
@@ -24,9 +23,7 @@ def test_the_cache_really_shrinks_with_the_cut(vlm, images):
     prompt = vlm.encode(Turn(tuple(images), TEXT))
     prefills = [prefill(vlm.decoder, [Path(prompt, Cut(cut))], traced=True) for cut in range(LAYERS + 1)]
     held = [each.cache.nbytes for each in prefills]
-    assert held == [vlm.cache_bytes(each.trace(0)) for each in prefills]
-    tokens = len(prompt.tokens), prompt.text_tokens
-    assert held == [vlm.decoder.shape.cached_values(*tokens, cut) * torch.float32.itemsize for cut in range(LAYERS + 1)]
+    assert held == [vlm.costs(each.trace(0), 1)["cache_bytes"] for each in prefills]
     assert held == sorted(set(held))
 
 

@@ -19,12 +19,9 @@ def test_a_prompt_beyond_the_context_is_refused(vlm, images):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "qwen3_5"}, "'qwen3_5'.*recurrent"),
         ({"model_type": "gemma3_text"}, "no vision tower"),
-        ({"model_type": "mllama"}, "'mllama'.*cross-attention"),
-        ({"model_type": "paligemma"}, "'paligemma'.*both directions"),
-        ({"model_type": "bert"}, "'bert'.*supported types are gemma3, .*llava_onevision, .*qwen3_vl.*docs/families.md"),
-        ({"text_config": {"model_type": "gemma2"}}, "'gemma2' decoder"),
+        ({"model_type": "bert"}, "'bert'.*transformers has no such image-text-to-text model"),
+        ({"model_type": "internvl_chat"}, "remote code"),
     ],
 )
 def test_a_model_that_cannot_be_honoured_is_refused_by_name(tmp_path, change, cause):

@@ -35,7 +35,7 @@ def assert_ships_as_trained(source, folder, **loading):
     plain, studied = replies_to(vlm, requests, keep_logits=True)
     shipped = load_cut(folder, device="cpu")
     assert shipped.generate(TURN.images, TURN.text, 6) == studied.text
-    (reply,) = shipped._vlm.sweep(TURN.images, TURN.text, [CUT], 1)
+    (reply,) = shipped._backend.sweep(TURN.images, TURN.text, [CUT], 1)
     torch.testing.assert_close(reply.first_logits, studied.first_logits, atol=2e-4, rtol=0)
     assert not torch.allclose(plain.first_logits, studied.first_logits, atol=1e-2)
 

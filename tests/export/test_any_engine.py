@@ -45,14 +45,14 @@ def test_plain_transformers_gets_the_studys_inputs_and_replies(images, config_fo
     model, shrunk = load_cut("out"), []
     for given in [*([image] for image in images), images[:2]]:
         turn, theirs = Turn(tuple(given), "Why?", system=SYSTEM), lines["processed"](*lines["prepared"](given, "Why?"))
-        ours = model._vlm.chat(turn, model.method.image_steps())
+        ours = model._backend.chat(turn, model.method.image_steps())
         assert all(torch.equal(ours[name], theirs[name]) for name in ours)
-        shrunk.append(ours["input_ids"].numel() < model._vlm.chat(turn)["input_ids"].numel())
+        shrunk.append(ours["input_ids"].numel() < model._backend.chat(turn)["input_ids"].numel())
     assert any(shrunk)
 
     if family == "smolvlm":  # Its saved config alone is enough.
         alone = AutoProcessor.from_pretrained("out")(
-            text=[model._vlm.chat.text(turn)], images=[given], return_tensors="pt"
+            text=[model._backend.chat.text(turn)], images=[given], return_tensors="pt"
         )
         assert torch.equal(alone["pixel_values"], ours["pixel_values"])
         assert (alone["input_ids"] == ours["input_ids"]).all()

@@ -29,7 +29,7 @@ from visual_depth import (
 from visual_depth.backends.engine.generate import generate
 from visual_depth.backends.engine.instruments import count_flops
 from visual_depth.methods.method import View
-from visual_depth.methods.registry import BUILT_IN
+from visual_depth.methods.registry import BUILT_IN, FOR_KNOWN_FAMILIES
 from visual_depth.requests import Greedy, Request, Turn
 
 TEXT = "What is this?"
@@ -77,7 +77,11 @@ def suited(settings, vlm):
 
 def test_the_lists_leave_no_method_out():
     with_oracles_of_their_own = {PixelPrune, ToMe, Cascade}
-    assert set(map(type, SETTINGS)) | with_oracles_of_their_own == set(map(type, LOSSLESS)) == set(BUILT_IN.values())
+    assert (
+        set(map(type, SETTINGS)) | with_oracles_of_their_own
+        == set(map(type, LOSSLESS))
+        == {BUILT_IN[name] for name in FOR_KNOWN_FAMILIES}
+    )
 
 
 def test_replies_equal_stock_generate_under_masks_and_edits(family, tiny_vlm, tiny_folder):

@@ -16,7 +16,7 @@ from visual_depth import Cascade, Cut, FastV, InputError, Resolution, Sample, Th
 from visual_depth.backends.engine import generate
 from visual_depth.core.latency import AskedAgain, latencies
 from visual_depth.methods.method import Method
-from visual_depth.methods.registry import BUILT_IN, settings_of
+from visual_depth.methods.registry import FOR_KNOWN_FAMILIES, settings_of
 from visual_depth.store import parquet
 
 TEXT = "What is this?"
@@ -52,7 +52,9 @@ def test_it_asks_again_only_under_its_threshold_and_pays_for_both(llava, monkeyp
     unsure = [Cascade(Cut(0), 1.01 * confidence, then, by) for then in (None, Cut(2))]
     for reply, second in zip(llava.sweep([picture(1)], TEXT, unsure, 4), (base, middle), strict=True):
         assert reply.token_ids == second.token_ids != cheap.token_ids
-        assert llava.flops(reply.trace, 4).total == sum(llava.flops(each.trace, 4).total for each in (cheap, second))
+        assert llava.costs(reply.trace, 4)["gflops"] == pytest.approx(
+            sum(llava.costs(each.trace, 4)["gflops"] for each in (cheap, second))
+        )
 
 
 def test_what_is_combined_with_it_acts_in_both_passes(llava):
@@ -75,10 +77,6 @@ class Knowing(Scripted):
                 texts = ["?"] if fails else reply.texts
                 wave[request] = replace(reply, texts=texts, log_probabilities=[math.log(0.3 if fails else 0.85)])
             yield wave
-
-    def flops(self, trace, new_tokens):
-        own = super().flops(trace, new_tokens)
-        return replace(own, vision=own.vision + (trace.earlier.vision_flops if trace.earlier else 0))
 
 
 CASCADES = [Cascade(Resolution(0.125), threshold) for threshold in (0.9, 0.5, 0.4, 0.2)]
@@ -125,9 +123,9 @@ def test_a_stored_reply_without_log_probabilities_is_asked_again_only_by_a_casca
 @pytest.mark.slow
 def test_every_built_in_method_can_race_on_a_real_engine(tiny_vlm):
     vlm = tiny_vlm("smolvlm")
-    settings = [each for name in BUILT_IN.keys() - {"ShortV"} for each in settings_of({"use": name}, LAYERS)]
+    settings = [each for name in set(FOR_KNOWN_FAMILIES) - {"ShortV"} for each in settings_of({"use": name}, LAYERS)]
     draw = [Sample(n, [chart(n)], TEXT) for n in range(5)]
     result = compare(vlm, draw, settings, search=True, max_new_tokens=2, minimise="flops")
-    assert set(result.rounds["method"]) == BUILT_IN.keys() - {"ShortV"}
+    assert set(result.rounds["method"]) == set(FOR_KNOWN_FAMILIES) - {"ShortV"}
     saved = dict(result.table["setting", "flops_saved"].rows())
     assert 0 < saved["ToMe(0.5)"] < saved["ToMe(0.25)"] and saved["Cascade(Resolution(0.5), 0.9)"] < 0

@@ -55,7 +55,7 @@ def test_a_setting_is_priced_at_what_each_image_took(family, tiny_vlm, monkeypat
     for image in (chart(1), picture(1, 72, 48)):
         (reply,) = vlm.sweep([image], TEXT, [PixelPrune(0.05)], 2)
         counted = count_flops(lambda image=image: vlm.sweep([image], TEXT, [PixelPrune(0.05)], 2))
-        assert vlm.flops(reply.trace, 2).total == pytest.approx(counted, rel=0.002)
+        assert 1e9 * vlm.costs(reply.trace, 2)["gflops"] == pytest.approx(counted, rel=0.002)
         found.append(reply.trace.vision_flops)
     assert found[0] < 0.9 * found[1]
 

@@ -7,13 +7,18 @@ import pytest
 import visual_depth
 from visual_depth import Cut, FastV, InputError, Resolution, ShortV, Then
 from visual_depth.families.flops import Trace
-from visual_depth.methods.method import steps_of
 from visual_depth.methods.registry import BUILT_IN, as_entry, from_entry, settings_of
+from visual_depth.methods.suits import steps_of
 
 
 @pytest.mark.parametrize("layers", [2, 4, 30, 80])
 def test_every_range_fits_the_depth_and_survives_json_under_labels_of_its_own(layers):
-    named = [setting for name in BUILT_IN for setting in settings_of({"use": name}, layers)]
+    entries = [
+        {"use": name} | ({"source": "other", "prices": {"input": 1, "output": 2}} if name == "Served" else {})
+        for name in BUILT_IN
+    ]
+    entries.append({"use": "Options", "body": [{"mm_processor_kwargs": {"size": [1, 2]}}, {"use": "this"}]})
+    named = [setting for entry in entries for setting in settings_of(entry, layers)]
     settings = [setting.with_layer_order(range(layers, 0, -1)) for setting in named]
     assert {type(each) for each in settings} == set(BUILT_IN.values())
     assert [each.label for each in settings] == [each.label for each in named]
@@ -75,8 +80,8 @@ def test_planning_methods_imports_no_torch():
     program = (
         "import sys\n"
         "from visual_depth.families.registry import FAMILIES\n"
-        "from visual_depth.methods.method import why_unsuited\n"
-        "from visual_depth.methods.registry import BUILT_IN\n"
+        "from visual_depth.methods.suits import why_unsuited\n"
+        "from visual_depth.methods.registry import FOR_KNOWN_FAMILIES as BUILT_IN\n"
         "from visual_depth.methods.registry import settings_of\n"
         "for family in FAMILIES.values():\n"
         "    for setting in (each for name in BUILT_IN for each in settings_of({'use': name}, 2)):\n"

@@ -74,7 +74,7 @@ def test_the_tower_runs_once_and_a_cached_image_still_costs_what_it_did(tiny_fol
     costs = measure(vlm, Turn((picture(1),), TEXT), [VisionZip(0.5), VisionZip(0.25)])
     cost = costs[VisionZip(0.5)]
     assert len(runs) > 1 and cost.vision_ms == costs[VisionZip(0.25)].vision_ms > 0
-    assert vlm.cache_bytes(traces[0][1]) == sum(traces[0][1].keys) * 2 * 32 * vlm.model.dtype.itemsize
+    assert vlm.costs(traces[0][1], 1)["cache_bytes"] == sum(traces[0][1].keys) * 2 * 32 * vlm.model.dtype.itemsize
 
 
 def test_a_slow_spell_does_not_make_the_watched_tower_look_faster(llava, monkeypatch):

@@ -15,7 +15,7 @@ from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Cut, load_model
 from visual_depth.commands.clean import leftovers
 from visual_depth.data.prompts import INSTRUCTIONS
-from visual_depth.methods.registry import BUILT_IN, find, from_entry
+from visual_depth.methods.registry import FOR_KNOWN_FAMILIES, find, from_entry
 from visual_depth.store import parquet
 from visual_depth.workflow.status import Audit
 from visual_depth.workflow.work import WorkLeft
@@ -87,7 +87,7 @@ def new_replies(config, tmp_path):
 
 def test_each_row_is_what_its_stored_setting_gives_and_costs_alone(config, vlm):
     costs, samples = table("method_costs").filter(adapted=False), table("methods_samples")
-    assert set(costs["method"]) == {*BUILT_IN, "Latest", "base"}
+    assert set(costs["method"]) == {*FOR_KNOWN_FAMILIES, "Latest", "base"}
     bases = [vlm.sweep(*asked(index), [Cut(LAYERS)], 5)[0] for index in range(4)]
     for row in costs.filter(pl.col("method") != "base").iter_rows(named=True):
         method, flops = from_entry(json.loads(row["entry"]), find), []

@@ -22,7 +22,7 @@ from visual_depth import (
     VisionZip,
 )
 from visual_depth.families.family import grid
-from visual_depth.methods.method import steps_of
+from visual_depth.methods.suits import steps_of
 
 LAYERS = 8
 

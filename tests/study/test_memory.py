@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from oracle import Oracle
-from visual_depth import memory
+from visual_depth import machine as memory
 from visual_depth.config.entries import Model
 from visual_depth.study.study import StudyModel
 

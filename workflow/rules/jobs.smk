@@ -86,6 +86,7 @@ def resources_for(own):
         return value
 
     overridden = {name for model in study.config.models for name in model.resources}
+    overridden |= {"servers" for model in study.config.models if model.endpoint}
     return {name: resource(name) for name in {"gpu", "mem_mb", "runtime", "budget_mb", *overridden}}
 
 

@@ -45,6 +45,8 @@ until_the_end = ExitStack()
 # The workflow does not know its executor yet. Only a number of jobs can mean a cluster, and then the command tells.
 on_cluster = workflow.remote_exec or (workflow.nodes and parse_args(sys.argv[1:])[1].executor not in (None, "local"))
 site = Site(local=not on_cluster, cores=workflow.resource_settings.cores)
+if any(model.endpoint for model in study.config.models):
+    workflow.register_resource("servers", 1)
 if site.local:
     for name, amount in (("gpu", max(1, len(site.gpus))), ("mem_mb", site.memory_mb)):
         if name not in workflow.global_resources:

@@ -1,12 +1,13 @@
 """All that the core knows of whoever answers its requests."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from visual_depth.families.flops import ReplyFlops, Trace
+from visual_depth.errors import InputError
+from visual_depth.families.flops import Trace
 from visual_depth.methods.method import Method
-from visual_depth.requests import Reply, Request, Turn
+from visual_depth.requests import Reply, Request
 from visual_depth.store.identity import Identity
 
 
@@ -20,29 +21,37 @@ class Timing:
     token_ms: float
 
 
-class Disturbed(Exception):
+class Disturbed(InputError):
     """Other work kept a timing from being taken."""
 
 
 class Backend(Protocol):
+    on_progress: Callable[[float], object]
+    """Is told of each reply, or part of one, and of each round of timing."""
+
     @property
-    def layers(self) -> int: ...
+    def layers(self) -> int:
+        """0 if they are out of reach."""
 
     @property
     def identity(self) -> Identity:
         """Stored replies serve only a backend that states the same."""
 
+    def prepare(self, methods: Iterable[Method]) -> None:
+        """Refuses those that it cannot run. It comes before anything else is asked about them."""
+
     def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
-        """Each distinct request's reply, in waves as they finish. An unsuited method is refused before any work."""
+        """Each distinct request's reply, in waves as they finish."""
 
-    def flops(self, trace: Trace, new_tokens: int) -> ReplyFlops:
-        """What a reply of this length costs when it runs alone."""
-
-    def cache_bytes(self, trace: Trace) -> int:
-        """Of the prompt's keys and values."""
+    def costs(self, trace: Trace, new_tokens: int) -> Mapping[str, float]:
+        """Of a reply that runs alone, by column: its `gflops` and their parts, or else its `prompt_tokens`."""
 
     def is_portable(self, method: Method) -> bool:
         """Whether an export has lines that run it without our runtime."""
 
-    def time(self, turn: Turn, methods: Iterable[Method]) -> dict[Method, Timing]:
-        """Each setting once: alone, in this order and past every cache. It may raise `Disturbed`."""
+    def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
+        """It under each setting once: alone, in this order and past every cache. It may raise `Disturbed`."""
+
+
+def billed_tokens(trace: Trace) -> dict[str, float]:
+    return {name: sum(getattr(bill, name) for bill in trace.bills) for name in ("prompt_tokens", "output_tokens")}

@@ -23,9 +23,9 @@ def reply_to(request: Request, replies: Replies, layers: int) -> Reply | None:
     reply = replies[first]
     if not (passes := request.method.passes):
         return reply
-    if not reply.log_probabilities:
+    if reply.log_probabilities is None:
         raise InputError(f"{request.method.label} needs a greedy reply with its log-probabilities")
-    if passes.is_sure(reply.log_probabilities):
+    if reply.log_probabilities and passes.is_sure(reply.log_probabilities):
         return reply
     again = replies.get(second[0])
     return again and replace(again, trace=again.trace and replace(again.trace, earlier=reply.trace))

@@ -1,10 +1,11 @@
-"""Writes a folder that `load_cut` runs, and that plain transformers runs if the setting acts before the decoder."""
+"""Writes a folder that runs one setting: on a server, in plain transformers, or with `load_cut`."""
 
+import shlex
 import shutil
 from pathlib import Path
 
 from visual_depth.errors import InputError
-from visual_depth.export.card import card, verdict
+from visual_depth.export.card import files, verdict
 from visual_depth.export.choice import Results, a_cut, best_setting, named_setting, record_of
 from visual_depth.files import atomic
 from visual_depth.store.identity import write_record
@@ -35,15 +36,14 @@ def export(
         if choice.setting.adapter:
             for file in (results / study.adapter_of(choice.setting)).glob("adapter_*"):
                 shutil.copy(file, draft)
-        elif not record.get("cut"):
+        elif not record.get("cut") and "endpoint" not in record:
             from visual_depth.export.any_engine import write_processor  # Only this needs transformers.
 
             engine = write_processor(draft, record, study.layers)
         write_record(draft, **record)
-        (draft / "README.md").write_text(card(study, choice, record, folder, engine), "utf-8")
+        for name, text in files(study, choice, record, folder, engine).items():
+            (draft / name).write_text(text, "utf-8")
     standing = "confirmed" if verdict(study, choice) else "not the study's confirmed answer"
     print(f"Wrote {folder}: '{study.model}' with {choice.label}, which is {standing}.")
-    print(
-        f"{folder / 'README.md'} has what was measured, the prompt, and the lines that run it "
-        f"with load_cut{' or transformers' if engine else ''}."
-    )
+    print(f"{folder / 'README.md'} says what it changes and what was measured, and {folder / 'run.py'} runs it.")
+    print(f"Next, where it will run: {shlex.join(['visual-depth', 'verify', str(folder), '--data'])} FILE")

@@ -9,7 +9,7 @@ from shlex import quote
 import yaml
 
 from visual_depth.config.entries import Model
-from visual_depth.config.files import DEMO, PAPER, load_config
+from visual_depth.config.files import DEMO, PAPER, checked, load_config
 from visual_depth.data.benchmarks import CHECKED
 from visual_depth.data.origins import local_path
 from visual_depth.data.rows import READERS
@@ -37,11 +37,18 @@ LANDMARKS = {
 }
 
 
-def init(path: Path, model: str | None, data: str | None, paper: bool) -> None:
+def init(
+    path: Path,
+    model: str | None,
+    data: str | None,
+    paper: bool,
+    endpoint: str | None = None,
+    api_key_env: str | None = None,
+) -> None:
     if path.exists():
         raise InputError(f"{path} exists already: name another file")
     option = f"--config {quote(str(path))}"
-    if model is None and data is None:
+    if model is None and data is None and endpoint is None:
         path.write_bytes((PAPER if paper else DEMO).read_bytes())
         print(f"Wrote {path}. Edit it, then: visual-depth run {option}")
         return
@@ -52,7 +59,8 @@ def init(path: Path, model: str | None, data: str | None, paper: bool) -> None:
 
     dataset, entry = recognised(data), {"name": _name(Path(model).resolve().name, "model"), "source": model}
     dataset["name"] = _name(dataset["name"], "data")
-    StudyModel(Model.model_validate(entry)).check_against_checkpoint()
+    entry |= {key: value for key, value in (("endpoint", endpoint), ("api_key_env", api_key_env)) if value}
+    StudyModel(checked(Model, entry, "init")).check_against_checkpoint()
     text = partial(SHORT.format, model=_yaml(entry, True), dataset=_yaml(dataset, False), limit=LIMIT)
     path.write_text(text(longer=""), "utf-8")
     print(f"Wrote {path}.")

@@ -36,22 +36,23 @@ def plan(config: Path | None, no_timing: bool = False) -> None:
     migrate(jobs.root)
     with TemporaryDirectory() as scratch:
         left = WorkLeft(jobs, Path(scratch))
-        _print_work(left.by_stage_and_model())
+        _print_work(left.by_stage_and_model(), any(not each.endpoint for each in study.config.models))
         print(*notices(study), sep="\n", flush=True)
-        for line in () if no_timing else expected_time(left):
+        for line in expected_time(left, may_ask=not no_timing):
             print(line, flush=True)
 
 
-def _print_work(lines: list[tuple[str, str, Work]]) -> None:
+def _print_work(lines: list[tuple[str, str, Work]], any_is_local: bool) -> None:
     total = sum((work for _, _, work in lines), Work())
     rows = [(stage, model, *vars(work).values()) for stage, model, work in [*lines, ("total", "", total)]]
     print(tabulate(rows, HEADERS, floatfmt=",.2f", intfmt=",", disable_numparse=[1]))
     print(f"\n{total.stored:,} stored, {total.new:,} new. What several stages ask for, such as base, is computed once.")
-    print(
-        f"Sizes are estimates, for prompts of {TEXT_TOKENS} text tokens and one image of the model's "
-        f"`image_tokens` ({USUAL_IMAGE_TOKENS} if not stated).\nDevice memory is the least that a job needs on "
-        "GPUs; sweeps use what else is free."
-    )
+    if any_is_local:
+        print(
+            f"Sizes are estimates, for prompts of {TEXT_TOKENS} text tokens and one image of the model's "
+            f"`image_tokens` ({USUAL_IMAGE_TOKENS} if not stated).\nDevice memory is the least that a job needs on "
+            "GPUs; sweeps use what else is free."
+        )
 
 
 def prefetch(config: Path | None) -> None:
@@ -60,7 +61,8 @@ def prefetch(config: Path | None) -> None:
     for model in study.models.values():
         model.check_against_checkpoint()
     for name, model in study.models.items():
-        print(f"model {name}: {locate(model.entry.source, model.entry.revision).weights}")
+        if not model.entry.endpoint:
+            print(f"model {name}: {locate(model.entry.source, model.entry.revision).weights}")
     print(f"embedder: {fetch(study.config.scoring.embedder, None)}")
     for name, dataset in study.datasets.items():
         sources.prefetch(dataset.entry)

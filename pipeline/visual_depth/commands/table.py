@@ -52,7 +52,7 @@ def _read(results: Path, name: str) -> pl.DataFrame:
     if name not in stored:
         raise InputError(f"{folder} has no table '{name}'; it has {', '.join(sorted(stored))}")
     parquet.verified(stored[name])
-    return pl.read_parquet(stored[name], glob=False)
+    return parquet.read(stored[name])
 
 
 def _best_setting(results: Path) -> pl.DataFrame:

@@ -7,8 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, PositiveFloat, PositiveInt, model_validator
 
 from visual_depth.config.sections import AnyCase, OneOrMany, Section, plain_key
+from visual_depth.config.servers import Body, Budget, Endpoint, Prices, Variable
 from visual_depth.names import AnswerStyle, Format, Role, StageName, Task
 
+LOCAL_KEYS = ("dtype", "quantization", "device", "processor", "memory_gb", "layers", "width", "billions")
+SERVER_KEYS = ("api_key_env", "in_flight", "timeout", "body", "prices", "budget")
 TABLE_KEYS = ("columns", "images", "answers_are")
 
 
@@ -35,9 +38,9 @@ class Model(Section):
     name: Name
     """Its name in tables, figures and folders."""
     source: str
-    """A Hub id or a local folder, of a checkpoint or of a peft adapter."""
+    """A Hub id or a local folder, of a checkpoint or of a peft adapter. With an `endpoint`, the name that it serves."""
     revision: str | None = None
-    """A Hub branch, tag or commit."""
+    """A Hub branch, tag or commit. With an `endpoint`, any text, which you change when the served weights change."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
     """`float32`, `bfloat16` or `float16`. `auto` is bfloat16 on a GPU that has it, and float32 elsewhere."""
     quantization: Annotated[Literal["nf4"], AnyCase] | None = None
@@ -60,6 +63,29 @@ class Model(Section):
     """Billions of parameters. `plan` and the cluster requests read it if you have stated `layers`."""
     image_tokens: PositiveInt | None = None
     """How many tokens a typical image becomes. It serves only to estimate the disk and memory that a study needs."""
+    endpoint: Endpoint | None = None
+    """The address of an OpenAI-compatible [server](servers.md). The keys below are only for a server."""
+    api_key_env: Variable | None = None
+    """The environment variable that holds its key."""
+    in_flight: PositiveInt = 4
+    """The most requests at once."""
+    timeout: PositiveFloat | None = None
+    """The seconds that a reply may take. By default they are 600, as long as the server shows that it is alive."""
+    body: Body = {}  # noqa: RUF012
+    """Fields to add to every request, base's too. A field that is `null` is left out."""
+    prices: Prices | None = None
+    """Of a million tokens, as in `{input: 0.15, output: 0.6}`."""
+    budget: Budget | None = None
+    """The most `requests`, `tokens` or `money` that all runs in one results folder may spend."""
+
+    @model_validator(mode="after")
+    def _keys_suit_the_place(self) -> Self:
+        for key in LOCAL_KEYS if self.endpoint else SERVER_KEYS:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"`{key}` is for a model {'without' if self.endpoint else 'with'} an `endpoint`")
+        if self.budget and self.budget.money and not self.prices:
+            raise ValueError("a budget in `money` needs `prices`")
+        return self
 
 
 class Dataset(Section):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from visual_depth.errors import InputError, nearest
-from visual_depth.names import Task
+from visual_depth.names import Minimise, Task
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OneOrMany = BeforeValidator(
@@ -206,8 +206,8 @@ class Recommendation(Section):
     """The share of base's quality that a cut or a setting must keep."""
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
     """How sure a confirmation is. At 0.95, a bad setting is confirmed at most 5% of the time."""
-    minimise: Annotated[Literal["latency", "flops"], AnyCase] = "latency"
-    """Whether the best setting has the least `latency` or the least `flops`. Either way it must be faster than base."""
+    minimise: Annotated[Minimise, AnyCase] = "latency"
+    """What the best setting has least of: `latency` or `flops`, or on a server `tokens` or `money`."""
     metric: str | dict[Annotated[Task, AnyCase], str] | None = None
     """What quality is measured by: a metric, a `module:function` or a `file.py:function`, or one of these per task."""
     vtw_threshold: PositiveFloat = 0.003

@@ -45,6 +45,12 @@ class Asking:
     def turns(self, sample: Sample) -> list[Turn]:
         return [self.turn(sample, form) for form in forms_of(sample, self.task)]
 
+    def request(self, sample: Sample, method: Method) -> Request:
+        """For its likeliest reply, in its first form."""
+        return Request(
+            self.turn(sample), method, likeliest(sample, forms_of(sample, self.task)[0], self.max_new_tokens)
+        )
+
     def plain_turn(self, sample: Sample) -> Turn:
         """With no start of a reply: the prompt whose states are measured."""
         return replace(self.turn(sample), reply_start="")

@@ -14,12 +14,13 @@ from visual_depth.backends.backend import Backend
 from visual_depth.config import sections
 from visual_depth.config.files import checked
 from visual_depth.core.ask import Asking, Case, Outline, Setting, ask, settings_and_controls
-from visual_depth.core.decide import Minimise, promise_of
+from visual_depth.core.course import Course
+from visual_depth.core.decide import check_aim, promise_of
 from visual_depth.core.doubts import doubts
 from visual_depth.core.ledger import LEDGERS, Ledger
 from visual_depth.core.price import price
 from visual_depth.core.score import Judge
-from visual_depth.core.search import Course, Search, new_ledger
+from visual_depth.core.search import Search, new_ledger
 from visual_depth.core.verdict import Verdict, decide_on_grid, leading
 from visual_depth.data.images import open_image
 from visual_depth.data.prompts import NEW_TOKENS, Wording
@@ -27,8 +28,9 @@ from visual_depth.data.sample import Sample
 from visual_depth.data.tasks import check_one_kind_of_answer, check_question, defaults_for, implied_task
 from visual_depth.errors import InputError
 from visual_depth.files import digest_of
-from visual_depth.methods.method import Method, steps_of
-from visual_depth.names import BASE, Task
+from visual_depth.methods.method import Method
+from visual_depth.methods.suits import ANY_DEPTH, steps_of
+from visual_depth.names import BASE, Minimise, Task
 from visual_depth.scoring.metric import Metric, check_metric, check_signature, name_of
 from visual_depth.stats.summaries import PAIR, UNWEIGHTED
 from visual_depth.store.parquet import Row
@@ -37,6 +39,7 @@ from visual_depth.store.schemas import SCHEMAS, TIME_SAVED
 
 TABLE = {"setting": pl.String, "n": pl.Int64, "retained": pl.Float64, "low": pl.Float64, "confirmed": pl.Boolean}
 TABLE |= {"flops_saved": pl.Float64, **dict.fromkeys(TIME_SAVED, pl.Float64), "runs_in": pl.String}
+TABLE |= {"tokens_saved": pl.Float64, "money_saved": pl.Float64, "ignored": pl.Boolean}
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Comparison:
     """What `compare` found."""
 
     table: pl.DataFrame
-    """By `setting`: `n`, `retained`, `low`, `confirmed`, `flops_saved`, `latency_saved` with its ends, `runs_in`."""
+    """By `setting`: `n`, `retained`, `low`, `confirmed`, `flops_saved`, `latency_saved`, `tokens_saved`, and more."""
     best: Method | None
     """The confirmed setting to use, or None. As in a study, it must save at least 5% of the time."""
     note: str
@@ -76,19 +79,21 @@ def compare(
 ) -> Comparison:
     """Finds which `settings` keep `retain` of the unchanged model's quality on the `samples`, and what each saves.
 
-    `backend` is what `load_model` returns. `metric` is a built-in name, or a function that scores a text against a list
-    of references from 0 to 1. Replies are kept in the folder `store` and taken from there next time; without it no
-    file is written. With `search` the settings race, for at most so many `minutes`. The other arguments mean what they
-    do in a config.
+    `backend` comes from `load_model` or `connect`. `metric` is a name or a function. Replies are kept in the folder
+    `store`, and without it no file is written. With `search` the settings race, for at most so many `minutes`. The
+    other arguments mean what they do in a config.
     """
     bar = checked(
         sections.Recommendation, {"retain": retain, "confidence": confidence, "minimise": minimise}, "compare"
     )
     if checked(sections.Search, {"minutes": minutes}, "compare").minutes is not None and not search:
         raise InputError("`minutes` limits a search: give `search=True` too")
-    draw, tried = list(samples), _checked_settings(settings, backend.layers)
+    draw, tried = list(samples), _checked_settings(settings, backend.layers or ANY_DEPTH)
     asking = _asking(draw, task, Wording(prompt, template, system), max_new_tokens)
     _check_metric(metric, asking.task, any(sample.truth for sample in draw))
+    backend.prepare(each.method for each in tried)
+    if bar.minimise in ("tokens", "money"):
+        check_aim(bar.minimise, [each["prices"] for each in backend.identity.get("servers", {}).values()])
     kept = None if store is None else _store(Path(store).expanduser(), backend)
     if search:  # So that a sorted list does no harm.
         draw.sort(key=lambda sample: digest_of([seed, "order", sample.id]))
@@ -103,7 +108,7 @@ def compare(
         for verdict in racing.rounds():  # noqa: B007 - the last one is the answer
             if path:
                 course.ledger.write(path, {})
-        prices, replies, rounds = racing.prices(), racing.scores, course.ledger.rounds
+        prices, replies, rounds = racing.costs.rows, racing.scores, course.ledger.rounds
         tried = list(course.settings.values())
     else:
         asked = (settings_and_controls(Case(draw, index, asking, model), tried) for index in range(len(draw)))

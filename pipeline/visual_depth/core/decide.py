@@ -5,10 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from visual_depth.config.sections import Recommendation
+from visual_depth.core.price import work_saved
 from visual_depth.core.race import FEWEST_TO_REJECT, Runner
+from visual_depth.errors import InputError
+from visual_depth.names import Minimise
 from visual_depth.stats.promise import (
     Promise,
     Stake,
@@ -20,8 +23,6 @@ from visual_depth.stats.promise import (
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import TIME_SAVED
 
-Minimise = Literal["latency", "flops"]
-
 
 @dataclass(frozen=True)
 class Candidate:
@@ -32,7 +33,7 @@ class Candidate:
     series: str
     """Settings of one series are tested in turn, from the costliest to the cheapest."""
     runs_in: str
-    flops_saved: float
+    flops_saved: float | None
     latency_saved: float
     latency_saved_low: float
     latency_saved_high: float
@@ -43,19 +44,48 @@ class Candidate:
     """Its part in a race, if it ran in one."""
     is_favourite: bool = False
 
+    tokens_saved: float | None = None
+    money_saved: float | None = None
+    ignored: bool | None = None
+    """Whether its prompts had just base's tokens, on the same weights. It then saves nothing, whatever a clock says."""
+    minimise: Minimise = "latency"
+
     @classmethod
     def of(cls, price: Row, series: str, runs_in: str) -> Self:
-        costs: Row = {key: price.get(key) for key in ("flops_saved", *TIME_SAVED, "latency_ms")}
+        keys = ("flops_saved", *TIME_SAVED, "latency_ms", "tokens_saved", "money_saved", "ignored")
+        costs: Row = {key: price.get(key) for key in keys}
+        costs |= dict.fromkeys(TIME_SAVED, 0.0) | {"is_timed": False} if costs["ignored"] else {}
         return cls(price["setting"], price.get("method", "Cut"), series, runs_in, **costs)
 
-    def saved(self, minimise: Minimise) -> tuple[float, float]:
+    @property
+    def work_saved(self) -> float:
+        return work_saved(vars(self))
+
+    @property
+    def gain(self) -> tuple[float, float]:
+        """The least and the most that it saves of what must go down. Fewer FLOPs must also take less time."""
+        if self.minimise in ("latency", "flops"):
+            return self.latency_saved_low, self.latency_saved_high
+        exact = 0.0 if self.ignored else getattr(self, f"{self.minimise}_saved")
+        return exact, exact
+
+    @property
+    def rank(self) -> tuple[float, float]:
         """A saving in time counts only as far as its interval's lower end."""
-        both = (self.latency_saved_low, self.flops_saved)
-        return both if minimise == "latency" else both[::-1]
+        both = (self.gain[0], self.work_saved)
+        return both[::-1] if self.minimise == "flops" else both
 
 
 def promise_of(bar: Recommendation) -> Promise:
     return Promise(bar.retain, bar.confidence)
+
+
+def check_aim(minimise: Minimise, prices: Sequence[object]) -> None:
+    """`prices` has an item for each server that a model's settings ask, so none for a local model."""
+    if minimise in ("tokens", "money") and not prices:
+        raise InputError(f"recommendation.minimise: `{minimise}` is for a model with an `endpoint`")
+    if minimise == "money" and not all(prices):
+        raise InputError("recommendation.minimise: `money` needs the `prices` of the model, and of each Served")
 
 
 def candidates_of(prices: Sequence[Row]) -> list[Candidate]:
@@ -92,6 +122,9 @@ def _methods_in(entry: Mapping[str, Any]) -> list[str]:
     # A cascade's FLOPs follow from its replies, so only the order of its thresholds is fixed beforehand.
     if entry["use"] == "Cascade":
         return [str({**entry, "threshold": None})]
+    # Nothing says that one model, or one field, keeps more than another.
+    if entry["use"] in ("Served", "Options"):
+        return [str(entry)]
     is_other_kind = (entry["use"] == "ToMe" and entry["share"] is None) or (
         entry["use"] == "PixelPrune" and entry["merge"]
     )
@@ -132,8 +165,8 @@ class Decision:
         doubts: Sequence[str] = (),
     ) -> None:
         series: dict[str, list[Candidate]] = defaultdict(list)
-        # By FLOPs, so that the noise of a timing cannot change what is confirmed.
-        for each in sorted(candidates, key=lambda each: each.flops_saved):
+        # By work, so that the noise of a timing cannot change what is confirmed.
+        for each in sorted(candidates, key=lambda each: each.work_saved):
             series[each.label if each.runner else each.series].append(each)
         self.promise, self.doubts, self._seed = promise, doubts, seed
         self.is_race, self.share = any(each.runner for each in candidates), 1 / len(series)
@@ -149,7 +182,7 @@ class Decision:
             low = min(low, least_kept(own, stakes, self.promise))
             # Of a race's unconfirmed settings, only the favourite has the images to be judged by its mean.
             promising &= own.retained >= retain - 1e-9 and (each.is_favourite or not each.runner)
-            passes = low >= retain
+            passes = low >= retain and not each.ignored
             yield Assessed(each, own, stakes, low, passes and not self.doubts, promising or passes, tuple(costlier))
             costlier.append(own)
 

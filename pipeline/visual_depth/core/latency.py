@@ -15,12 +15,12 @@ import numpy as np
 
 from visual_depth.backends.backend import Backend, Disturbed, Timing
 from visual_depth.methods.method import Method
-from visual_depth.requests import Turn
+from visual_depth.requests import Request
 from visual_depth.stats.bounds import student_interval
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import TIME_SAVED
 
-COLUMNS = ("vision_ms", "first_token_ms", "token_ms", "latency_ms", *TIME_SAVED, "timings")
+COLUMNS = ("vision_ms", "first_token_ms", "token_ms", "latency_ms", *TIME_SAVED, "timings", "fastest_ms", "slowest_ms")
 # A smaller share of the time is not worth a change.
 LEAST_LATENCY_SAVED = 0.05
 FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 5, 8, 30
@@ -39,7 +39,7 @@ class AskedAgain(NamedTuple):
 
 def latencies(
     backend: Backend,
-    turns: Sequence[Turn],
+    requests: Sequence[Request],
     methods: Sequence[Method],
     new_tokens: float,
     samples: int,
@@ -52,11 +52,11 @@ def latencies(
     """
     (base, *wanted), shuffler, disturbed = methods, random.Random(0), 0
     most, rounds = min(max(samples, FEWEST_ROUNDS), MOST_ROUNDS), list[dict[Method, Timing]]()
-    for turn in cycle(turns):
+    for request in cycle(requests):
         try:
             mixes = {each: _mix(each, base, asked_again) for each in (base, *wanted)}
             run = list(dict.fromkeys(part for mix in mixes.values() for part, _ in mix))
-            timings = backend.time(turn, shuffler.sample(run, len(run)))
+            timings = backend.time(request, shuffler.sample(run, len(run)))
             rounds.append({each: _mixed(mix, timings) for each, mix in mixes.items()})
             disturbed = 0
         except Disturbed:
@@ -106,7 +106,7 @@ def _compared(rounds: Sequence[dict[Method, Timing]], method: Method, base: Meth
     # On the scale of all of base's rounds, so that the times of different settings can be compared.
     parts = own.mean(0) * (all_of_base @ counts).mean() / of_base.mean()
     values = (*parts.tolist(), float(parts @ counts), float(1 - spent.sum() / of_base.sum()), least, most, len(own))
-    return dict(zip(COLUMNS, values, strict=True))
+    return dict(zip(COLUMNS, (*values, float(spent.min()), float(spent.max())), strict=True))
 
 
 def _is_useful(row: Row) -> bool:

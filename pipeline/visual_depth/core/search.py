@@ -3,80 +3,37 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
 import polars as pl
 
-from visual_depth.backends.backend import Backend, Disturbed
+from visual_depth.backends.backend import Backend
 from visual_depth.config.sections import Recommendation
-from visual_depth.core.ask import Asked, Asking, Case, Outline, Setting, ask, settings_and_controls
+from visual_depth.core.ask import ask
+from visual_depth.core.course import Course
 from visual_depth.core.decide import Candidate, candidates_of, promise_of
 from visual_depth.core.doubts import doubts, needless_image
-from visual_depth.core.latency import FEWEST_ROUNDS, LEAST_LATENCY_SAVED
-from visual_depth.core.ledger import Ledger, images_in_order
-from visual_depth.core.price import UNCHANGED, counted, expected_time_saved, timed_beside, turns_to_time
+from visual_depth.core.latency import LEAST_LATENCY_SAVED
+from visual_depth.core.ledger import Ledger
 from visual_depth.core.race import Race, Runner, pilot_images
+from visual_depth.core.race_costs import RaceCosts
 from visual_depth.core.score import Judge, Quality
 from visual_depth.core.verdict import UNTIMED, Verdict, decide, leading
-from visual_depth.data.sample import Sample
-from visual_depth.names import ANY_ENGINE, BASE
+from visual_depth.names import BASE
 from visual_depth.stats.promise import Stake, Totals, fewest_images, is_confirmed, most_kept
 from visual_depth.store.parquet import Row
 from visual_depth.store.replies import ReplyStore
 from visual_depth.store.schemas import TIME_SAVED
 
-# Every setting answers this many images, so that its FLOPs can be counted.
+# Every setting answers this many images, so that its work can be counted.
 PRICED_IMAGES = 2
-# If timing all the settings takes less, it is done first. Otherwise a setting is timed when it is to be named.
-QUICK_TIMING_MS = 60_000
 # A doubt that stands on this many images ends the search, since it would withhold any answer.
 DOUBTED_IMAGES = 40
 MOST_BETWEEN = 6
 # A setting under this chance of being good is a method's first bad one.
 BAD = 0.2
-
-
-class Course:
-    """The images in their order, and what a ledger asks about each. It needs no model."""
-
-    def __init__(
-        self, draw: Sequence[Sample], asking: Asking, model: Outline, settings: Sequence[Setting], ledger: Ledger
-    ) -> None:
-        self.draw, self.asking, self.model = draw, asking, model
-        self.places = images_in_order(draw, ledger.race.seed)
-        self.ledger = ledger.on(self.places)
-        self.order = list(dict.fromkeys([*self.ledger.order, *self.places]))
-        self.settings = {setting.label: setting for setting in settings}
-        for good, bad in self.ledger.between:
-            self.add_between(good, bad)
-
-    def add_between(self, good: str, bad: str) -> str | None:
-        """The new setting's label, if there is one. It cannot have an adapter, which would have to be trained."""
-        ends = self.settings[good], self.settings[bad]
-        method = None if ends[0].adapted else ends[0].method.halfway_to(ends[1].method)
-        if not method or method.label in self.settings:
-            return None
-        self.settings[method.label] = Setting(method)
-        return method.label
-
-    @property
-    def reached(self) -> dict[str, int]:
-        """The number of images of each setting and control."""
-        return {label: runner.n for label, runner in self.ledger.race.runners.items()} | self.ledger.controls
-
-    def asked(self, reach: Mapping[str, int], since: Mapping[str, int] = {}) -> Iterator[Iterator[Asked]]:
-        """For each sample that some setting or control has yet to answer. Base is always among them."""
-        for index, image in enumerate(self.order[: max(reach.values(), default=0)]):
-            if due := [name for name, n in reach.items() if since.get(name, 0) <= index < n]:
-                settings = [self.settings[name] for name in due if name in self.settings]
-                for place in self.places[image]:
-                    yield settings_and_controls(Case(self.draw, place, self.asking, self.model), settings, due)
-
-    def samples(self, images: int) -> Iterator[Sample]:
-        return (self.draw[place] for image in self.order[:images] for place in self.places[image])
 
 
 def new_ledger(bar: Recommendation, seed: int) -> Ledger:
@@ -101,6 +58,7 @@ class Search:
         """By sample."""
         self.is_untimed = False
         """Whether the machine was too busy for a timing that the answer needs."""
+        self.costs = RaceCosts(self.backend, self.course, self.bar.minimise, self.timed_samples)
         self._scores: list[pl.DataFrame] = []
         self._has = dict[str, int]()
 
@@ -143,6 +101,7 @@ class Search:
             rows += own
         self._scores.append(self.judge.scores(rows, self._bases).filter(is_new))
         self._has |= reach
+        self.costs.count((row for own in self.replies.values() for row in own), self._has)
         self.ledger.order = course.order[:last]
         for name, n in reach.items():
             if name in self.race.runners:
@@ -176,69 +135,23 @@ class Search:
         )
         images = max((n for n, _ in zip(pictured, range(PRICED_IMAGES), strict=False)), default=1)
         self._run(dict.fromkeys([*course.settings, "no_image"], images))
-        with suppress(Disturbed):
-            turn, *_ = turns_to_time(course.samples(images), course.asking, 1)
-            (self.ledger.split,) = self.backend.time(turn, [UNCHANGED.method]).values()
-        base, *rows = self._counted()
-        if split := self.ledger.split:
-            whole = split.vision_ms + split.first_token_ms + split.token_ms
-            if FEWEST_ROUNDS * len(rows) * whole < QUICK_TIMING_MS:
-                self._time([row["setting"] for row in rows if row["flops_saved"] > 0 and not self._may_ask_again(row)])
-        base, *rows = self.prices()
-        savings = {row["setting"]: self._saving(row, base) for row in rows}
-        idle = {row["setting"] for row in rows if self._time_saved(row, base) < LEAST_LATENCY_SAVED}
-        self.race.enter({label: saving for label, saving in savings.items() if label not in idle}, images)
-        self.race.runners |= {
-            label: Runner(saving=savings[label], n=images, state="no effect") for label in sorted(idle)
-        }
-
-    def _counted(self) -> list[Row]:
-        replies = (row for rows in self.replies.values() for row in rows)
-        tried = [setting for label, setting in self.course.settings.items() if self._has.get(label)]
-        return counted(self.backend, self.course.draw, self.course.asking, replies, tried)
-
-    def prices(self) -> list[Row]:
-        """Base's row, and then each setting's. Only those that were timed have times."""
-        return [row | self.ledger.times.get(row["setting"], {}) for row in self._counted()]
-
-    def _time_saved(self, row: Row, base: Row) -> float:
-        if (measured := row["latency_saved_low"]) is not None:
-            return float(measured)
-        return expected_time_saved(row, base, self.ledger.split) + self._benefit_of_the_doubt(row)
-
-    def _may_ask_again(self, row: Row) -> bool:
-        return bool(self.course.settings[row["setting"]].method.passes)
-
-    def _benefit_of_the_doubt(self, row: Row) -> float:
-        """Before the pilot's end, a cascade is priced as if its first reply always stood."""
-        is_early = row["images"] < min(pilot_images(self.race.promise), len(self.course.order))
-        return is_early * min(row["asked_again"], max(0, 1 - LEAST_LATENCY_SAVED - row["flops_saved"]))
-
-    def _saving(self, row: Row, base: Row) -> float:
-        """Our runtime must earn its place, as in the last choice."""
-        if self.bar.minimise == "flops":
-            return float(row["flops_saved"] + self._benefit_of_the_doubt(row))
-        saved = self._time_saved(row, base)
-        return saved if row["runs_in"] == ANY_ENGINE else max(1 - (1 - saved) / (1 - LEAST_LATENCY_SAVED), saved / 2)
+        # A limit may only have had nothing to act on.
+        unmoved = [row["setting"] for row in self.costs.rows if row.get("ignored")]
+        if unmoved and (more := course.up_to_the_largest(pilot_images(self.race.promise))) > images:
+            self._run(dict.fromkeys(unmoved, more))
+        if first := self.costs.to_time_first(images):
+            self._time(first)
+        _, *rows = self.costs.rows
+        savings = {row["setting"]: self.costs.saving(row) for row in rows}
+        idle = {row["setting"] for row in rows if self.costs.gain(row) < LEAST_LATENCY_SAVED}
+        self.race.enter({label: saving for label, saving in savings.items() if label not in idle})
+        self.race.runners |= {label: Runner(saving=savings[label], state="no effect") for label in sorted(idle)}
+        for label, runner in self.race.runners.items():
+            runner.n = self._has[label]
 
     def _time(self, labels: Sequence[str]) -> bool:
-        """Whether the machine let it."""
-        course, times = self.course, self.ledger.times
-        methods, (base, *rows) = {label: course.settings[label].method for label in labels}, self._counted()
-        turns = turns_to_time(course.samples(len(course.order)), course.asking, self.timed_samples)
         self.on_round(self.race.seen, self.race.seen, 0)
-        priced = {methods[row["setting"]]: row for row in rows if row["setting"] in methods}
-        found = timed_beside(self.backend, turns, base, priced)
-        if found:
-            # On the scale of base's first timing, so that all the times can be compared.
-            scale = (
-                times.setdefault(BASE, found[UNCHANGED.method])["latency_ms"] / found[UNCHANGED.method]["latency_ms"]
-            )
-            for label in labels:
-                times[label] = {
-                    key: value * scale if "_ms" in key else value for key, value in found[methods[label]].items()
-                }
-        return bool(found)
+        return self.costs.time(labels)
 
     def _judge(self, is_final: bool = False) -> Verdict:
         """Tells the race its scores, times what is to be named, and notes where each setting stands."""
@@ -248,9 +161,9 @@ class Search:
             ledger.metric = self.quality.metric
         totals = self._totals()
         self._doubts = doubts(self.quality, self.bar.retain, list(self.judge.remarks(self._bases)))
-        base, *rows = self.prices()
+        base, *rows = self.costs.rows
         for row in (row for row in rows if not row["timings"]):  # What some settings cost depends on the images.
-            race.runners[row["setting"]].saving = self._saving(row, base)
+            race.runners[row["setting"]].saving = self.costs.saving(row)
         race.tell(totals)
         verdict = self._decide(totals, base, rows)
         named = [] if self._doubts else list(race.among("confirmed"))
@@ -259,9 +172,9 @@ class Search:
         if untimed := [label for label in dict.fromkeys(named) if label not in ledger.times]:
             # A busy machine is tried once more at the end, and not after every round.
             self.is_untimed = (self.is_untimed and not is_final) or not self._time(untimed)
-            base, *rows = self.prices()
+            base, *rows = self.costs.rows
         for row in rows:
-            if self._time_saved(row, base) < LEAST_LATENCY_SAVED and (row["timings"] or self._may_ask_again(row)):
+            if self.costs.gain(row) < LEAST_LATENCY_SAVED and (row["timings"] or self.costs.passes(row)):
                 race.runners[row["setting"]].state = "no effect"
         race.tell({})
         verdict = self._decide(totals, base, rows)
@@ -287,8 +200,8 @@ class Search:
     def _decide(self, totals: Mapping[str, Totals], base: Row, rows: Sequence[Row]) -> Verdict:
         race, candidates = self.race, []
         for row, each in zip(rows, candidates_of(rows), strict=True):
-            if not row["timings"]:
-                expected: Row = dict.fromkeys(TIME_SAVED, self._time_saved(row, base))
+            if not row["timings"] and not each.ignored:
+                expected: Row = dict.fromkeys(TIME_SAVED, self.costs.time_saved(row))
                 each = replace(each, is_timed=False, **expected)
             candidates.append(replace(each, runner=race.runners[each.label], is_favourite=each.label == race.favourite))
         unsure = any(label not in self.ledger.times for label in race.among("confirmed"))
@@ -300,6 +213,7 @@ class Search:
         ledger, promise = self.ledger, self.race.promise
         last = {row["setting"]: (row["n"], row["state"]) for row in ledger.rounds}
         number, assessed = ledger.rounds[-1]["round"] + 1 if ledger.rounds else 1, verdict.by_label
+        tokens = {row["setting"]: row["tokens_saved"] for row in self.costs.rows}
         for label, runner in self.race.runners.items():
             if runner.n and last.get(label) != (runner.n, runner.state):
                 row = self.course.settings[label].columns | {"round": number, "n": runner.n, "state": runner.state}
@@ -307,7 +221,7 @@ class Search:
                 if (own := assessed.get(label)) and own.totals.base.any():
                     high = most_kept(own.totals, 1, promise)
                     row |= {"retained": own.retained, "low": own.low, "high": high if high < float("inf") else None}
-                ledger.rounds.append(row | {"retain": promise.retain})
+                ledger.rounds.append(row | {"retain": promise.retain, "tokens_saved": tokens[label]})
         ledger.answers = verdict.answers
 
     def _try_between(self, candidates: Sequence[Candidate]) -> None:
@@ -315,7 +229,7 @@ class Search:
         race, series = self.race, defaultdict(list)
         if len(self.course.order) - race.seen < (fewest_images(race.promise) or float("inf")):
             return
-        for each in sorted(candidates, key=lambda each: each.flops_saved):
+        for each in sorted(candidates, key=lambda each: each.work_saved):
             series[each.series].append(each.label)
         for good, bad in (pair for labels in series.values() for pair in pairwise(labels)):
             saving = (race.runners[good].saving + race.runners[bad].saving) / 2

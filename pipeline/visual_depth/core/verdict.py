@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from visual_depth.core.decide import Assessed, Candidate, Decision, Minimise, candidates_of, pick
+from visual_depth.core.decide import Assessed, Candidate, Decision, candidates_of, pick
 from visual_depth.core.latency import LEAST_LATENCY_SAVED
+from visual_depth.core.price import work_saved
 from visual_depth.core.race import FEWEST_IN_A_ROUND, FEWEST_TO_REJECT, fewest_to_win
 from visual_depth.core.score import Quality
-from visual_depth.names import ANY_ENGINE, BASE, OUR_RUNTIME
+from visual_depth.names import ANY_ENGINE, BASE, OUR_RUNTIME, Minimise
 from visual_depth.stats.promise import FEWEST_TO_FORECAST, Promise, Totals, fewest_images
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import TIME_SAVED
 
 UNTIMED = "other work kept the machine too busy to time anything; run again when it is idle"
 NO_CHANGE, NO_ANSWER, TOO_FEW = "Change nothing.", "No answer.", "Too little evidence to tell."
-FASTER = f"saves at least {LEAST_LATENCY_SAVED:.0%} of the time"
+SPENT = {"latency": "time", "flops": "time", "tokens": "prompt tokens", "money": "money"}
 NONE_TRIED = "was tried."
-NO_SETTING = {ANY_ENGINE: "No lower resolution", OUR_RUNTIME: "No setting for visual-depth's runtime"}
+NO_SETTING = {ANY_ENGINE: "No setting for any engine", OUR_RUNTIME: "No setting for visual-depth's runtime"}
 UNCONFIRMED = {"confirmed": False, "recommended": False, "n_needed": None}
 
 
@@ -44,7 +46,7 @@ def decide(
     """For one model and dataset. `base` is its price."""
     most, assessed = max(totals.values(), key=lambda each: each.images), []
     if most.base.any():
-        decision = Decision(candidates, totals, promise, seed, doubts)
+        decision = Decision([replace(each, minimise=minimise) for each in candidates], totals, promise, seed, doubts)
         assessed = decision.assessed
     if assessed and not doubts:
         answers = best_settings(decision, minimise)
@@ -52,11 +54,14 @@ def decide(
         note = withheld(doubts if assessed else [no_quality(quality), *doubts], most)
         answers = [_no_setting(note) | {"runs_in": place, "retained": None, "low": None} for place in NO_SETTING]
     remarks = measured_against(quality)
-    if not doubts and base["latency_ms"] and not any(row["recommended"] for row in answers):
+    if not doubts and base["vision_ms"] and not any(row["recommended"] for row in answers):
         remarks += _where_the_time_goes(base)
     others = [] if doubts else list(_others(assessed, leading(answers)["setting"], promise))
+    others += (_no_effect(each, totals[each.label].images, base) for each in candidates if each.ignored)
+    if base["flops_saved"] is None:  # Not even base's row may claim to know them.
+        answers = [row | {"flops_saved": None, "tokens_saved": row.get("tokens_saved", 0.0)} for row in answers]
     shared = {"metric": quality.metric, "against": quality.against, "n": most.samples, "others": others}
-    shared["base_latency_ms"] = base["latency_ms"]
+    shared |= {"base_latency_ms": base["latency_ms"], "retain": promise.retain}
     return Verdict([shared | row | {"note": row["note"] + remarks} for row in answers], assessed)
 
 
@@ -72,7 +77,7 @@ def decide_on_grid(
 
 def _others(assessed: Sequence[Assessed], named: str | None, promise: Promise) -> Iterator[str]:
     """Why each of the other settings is not the answer. Those that wait share a line, as do the idle."""
-    others = [each for each in assessed if each.candidate.label != named]
+    others = [each for each in assessed if each.candidate.label != named and not each.candidate.ignored]
     idle = [each for each in others if not _may_be_faster(each)]
     waiting = []
     for each in sorted(others, key=lambda each: -each.candidate.latency_saved):
@@ -93,12 +98,23 @@ def _others(assessed: Sequence[Assessed], named: str | None, promise: Promise) -
         yield f"These were only priced, and wait their turn: {', '.join(waiting)}."
     if idle:
         labels = ", ".join(each.candidate.label for each in sorted(idle, key=lambda each: each.candidate.label))
-        yield f"Under {LEAST_LATENCY_SAVED:.0%} of the time is saved by {labels}."
+        yield f"Under {LEAST_LATENCY_SAVED:.0%} of the {SPENT[idle[0].candidate.minimise]} is saved by {labels}."
+
+
+def _no_effect(candidate: Candidate, images: int, base: Row) -> str:
+    return (
+        f"{candidate.label} has no effect: on {images:,} images its prompts had just as many tokens as base's, about "
+        f"{base['prompt_tokens']:,.0f}. It was ignored or undone, or the images are that small already."
+    )
+
+
+def _enough(decision: Decision) -> str:
+    return f"saves at least {LEAST_LATENCY_SAVED:.0%} of the {SPENT[decision.assessed[0].candidate.minimise]}"
 
 
 def _may_be_faster(assessed: Assessed) -> bool:
     own = assessed.candidate
-    return own.latency_saved_high >= LEAST_LATENCY_SAVED and not (own.runner and own.runner.state == "no effect")
+    return own.gain[1] >= LEAST_LATENCY_SAVED and not (own.runner and own.runner.state == "no effect")
 
 
 def too_few(decision: Decision) -> str:
@@ -156,7 +172,7 @@ def leading(answers: Sequence[Row]) -> Row:
 
 def best_settings(decision: Decision, minimise: Minimise) -> list[Row]:
     """A row for each place to run."""
-    plain, ours = ({"runs_in": place} | _best_in(place, decision, minimise) for place in (ANY_ENGINE, OUR_RUNTIME))
+    plain, ours = ({"runs_in": place} | _best_in(place, decision) for place in (ANY_ENGINE, OUR_RUNTIME))
     if plain["confirmed"] and ours["confirmed"] and not _beats(ours, plain, minimise):
         ours["note"] += f" It is no better than {plain['setting']}, which needs only transformers."
         plain["recommended"] = True
@@ -166,17 +182,17 @@ def best_settings(decision: Decision, minimise: Minimise) -> list[Row]:
 
 
 def _beats(ours: Row, plain: Row, minimise: Minimise) -> bool:
-    if minimise == "flops":
-        return bool(ours["flops_saved"] > plain["flops_saved"])
+    if minimise != "latency":
+        return bool(work_saved(ours) > work_saved(plain))
     return bool(1 - ours["latency_saved_low"] <= (1 - plain["latency_saved"]) * (1 - LEAST_LATENCY_SAVED))
 
 
-def _best_in(place: str, decision: Decision, minimise: Minimise) -> Row:
+def _best_in(place: str, decision: Decision) -> Row:
     tried = [each for each in decision.assessed if each.candidate.runs_in == place]
     if not tried:
         return _no_setting(f"{NO_SETTING[place]} {NONE_TRIED}")
-    faster = [each for each in filter(_may_be_faster, tried) if each.candidate.latency_saved_low >= LEAST_LATENCY_SAVED]
-    faster.sort(key=lambda each: (each.candidate.saved(minimise), each.retained), reverse=True)
+    faster = [each for each in filter(_may_be_faster, tried) if each.candidate.gain[0] >= LEAST_LATENCY_SAVED]
+    faster.sort(key=lambda each: (each.candidate.rank, each.retained), reverse=True)
     best, estimate = pick(faster)
     if not estimate:
         return _no_setting(_shortfall(tried, faster, decision))
@@ -187,7 +203,7 @@ def _best_in(place: str, decision: Decision, minimise: Minimise) -> Row:
         return _row(best) | {"confirmed": True, "note": note}
     needed, hope = outlook(decision, estimate)
     note = (
-        f"{TOO_FEW} {NO_SETTING[place]} that {FASTER} is confirmed on {decision.totals.samples:,} samples. "
+        f"{TOO_FEW} {NO_SETTING[place]} that {_enough(decision)} is confirmed on {decision.totals.samples:,} samples. "
         f"{estimate.candidate.label} is the best estimate; {hope}. {_sure_share(decision, estimate)}"
     )
     return _row(estimate) | {"n_needed": needed, "note": note}
@@ -199,7 +215,9 @@ def _shortfall(tried: Sequence[Assessed], faster: Sequence[Assessed], decision: 
     if decision.totals.images < FEWEST_TO_REJECT:
         return too_few(decision)
     if not (possible := list(filter(_may_be_faster, tried))):
-        return f"{NO_CHANGE} {none} saves even {LEAST_LATENCY_SAVED:.0%} of base's time."
+        return (
+            f"{NO_CHANGE} {none} saves even {LEAST_LATENCY_SAVED:.0%} of base's {SPENT[tried[0].candidate.minimise]}."
+        )
     if decision.is_race and any(
         each.confirmed and each.candidate.runs_in != tried[0].candidate.runs_in for each in decision.assessed
     ):
@@ -208,11 +226,11 @@ def _shortfall(tried: Sequence[Assessed], faster: Sequence[Assessed], decision: 
     found = f"{nearest.candidate.label} {saving(vars(nearest.candidate))} and keeps {nearest.retained:.1%}"
     if decision.rules_out(possible):
         return (
-            f"{NO_CHANGE} {none} that {FASTER} keeps {100 * retain:g}% of base's quality. "
+            f"{NO_CHANGE} {none} that {_enough(decision)} keeps {100 * retain:g}% of base's quality. "
             f"At best, {found}. {_sure_share(decision, nearest)}"
         )
     if nearest.promising and nearest not in faster:
-        return f"{TOO_FEW} {found} of base's quality, but the timing cannot show that it {FASTER}."
+        return f"{TOO_FEW} {found} of base's quality, but the timing cannot show that it {_enough(decision)}."
     if nearest.retained >= retain - 1e-9 and not decision.is_race:
         return f"{TOO_FEW} {found} of base's quality, which may be luck: a costlier setting of its method falls short."
     return f"{too_few(decision)} At best, {found} of base's quality. {_sure_share(decision, nearest)}"
@@ -221,7 +239,11 @@ def _shortfall(tried: Sequence[Assessed], faster: Sequence[Assessed], decision: 
 def saving(row: Mapping[str, Any]) -> str:
     saved, low, high = (row[key] for key in TIME_SAVED)
     if not row.get("is_timed", True):
-        return f"would save about {saved:.0%} of the time"
+        return (
+            f"would save about {saved:.0%} of the time"
+            if row["flops_saved"] is not None
+            else f"saves {row['tokens_saved']:.0%} of the prompt's tokens"
+        )
     return f"saves {saved:.0%} of the time ({low:.0%} to {high:.0%})"
 
 
@@ -230,7 +252,13 @@ def _row(assessed: Assessed) -> Row:
     row = {"method": own.method, "setting": own.label, "retained": assessed.retained, "low": assessed.low}
     row |= {"base_quality": totals.base.sum() / totals.weight, "quality": totals.kept.sum() / totals.weight}
     times = {key: getattr(own, key) if own.is_timed else None for key in (*TIME_SAVED, "latency_ms")}
-    return UNCONFIRMED | row | times | {"flops_saved": own.flops_saved, "n": totals.samples}
+    return (
+        UNCONFIRMED
+        | row
+        | times
+        | {key: getattr(own, key) for key in ("flops_saved", "tokens_saved", "money_saved")}
+        | {"n": totals.samples}
+    )
 
 
 def _no_setting(note: str) -> Row:

@@ -11,16 +11,17 @@ from PIL import Image
 from transformers import AutoConfig
 
 from visual_depth.backends.engine.chat import Chat, load_processor
+from visual_depth.backends.stock.fewer_tokens import hides_tokens
 from visual_depth.errors import InputError
 from visual_depth.export.applying import why_not_applicable
 from visual_depth.families.checkpoint import locate
 from visual_depth.families.family import Pictures
 from visual_depth.families.flops import DecoderShape
 from visual_depth.families.registry import family_of
-from visual_depth.methods.baselines import Resolution
+from visual_depth.methods.baselines import Downscale, Resolution, downscaled
 from visual_depth.methods.cuts import Cut
-from visual_depth.methods.method import steps_of
 from visual_depth.methods.registry import from_entry
+from visual_depth.methods.suits import ANY_DEPTH, steps_of
 from visual_depth.requests import Turn
 
 
@@ -42,6 +43,9 @@ class AnyEngine:
     """The setting as Python, if it is put on with `apply`."""
     hides_tokens: bool
     """Whether the tokens that it drops are then only hidden from the decoder."""
+    template_options: dict[str, bool]
+    repeats_prompt: bool
+    """Whether what `generate` returns begins with it."""
 
     @property
     def imports(self) -> str:
@@ -54,20 +58,22 @@ def write_processor(folder: Path, record: Mapping[str, Any], layers: int) -> Any
         setting = Cut(record["cut"]) if "cut" in record else from_entry(record["method"])
     except InputError:  # It is the user's own, and an export runs none of their code.
         return None
-    if why_not_applicable(setting, layers):
+    if why_not_applicable(setting, layers or ANY_DEPTH):
         return None
     try:
         checkpoint = locate(record["source"], record.get("revision"), record.get("base_revision"))
     except InputError:  # The results may have travelled without their model. Only a resolution's lines are promised.
-        if type(setting) is Resolution:
+        if type(setting) in (Resolution, Downscale):
             raise
         return None
     config = AutoConfig.from_pretrained(checkpoint.weights)
-    family, shape = family_of(config.to_dict(), record["source"]), DecoderShape.of(config.get_text_config())
+    family = family_of(config.to_dict(), record["source"])
     processor, options = load_processor(checkpoint.processor, record["processor"])
     scale, function, call, applied = 1.0, None, None, None
     if type(setting) is Resolution and Chat(processor, options, family, 0).shrinks_by_fixed_lines(setting.scale):
         scale = setting.scale
+    elif type(setting) is Downscale:
+        function, call = inspect.getsource(downscaled), f"downscaled(images, {setting.longest_edge})"
     else:
         applied = repr(setting)
     pictures = Pictures([Image.new("RGB", (64, 64))], options)
@@ -82,7 +88,8 @@ def write_processor(folder: Path, record: Mapping[str, Any], layers: int) -> Any
         processor.image_processor.to_dict() | dict(pictures.options)
     )
     processor.save_pretrained(folder)
-    chat, start = Chat(processor, options, family, 0).text(Turn((), "")), processor.tokenizer.bos_token
+    own = Chat(processor, options, family, 0)
+    chat, start = own.text(Turn((), "")), processor.tokenizer.bos_token
     return AnyEngine(
         dict(pictures.options),
         dict(pictures.attributes),
@@ -92,5 +99,8 @@ def write_processor(folder: Path, record: Mapping[str, Any], layers: int) -> Any
         ends_in_space=chat[-1].isspace(),
         is_peft=checkpoint.adapter is not None,
         applied=applied,
-        hides_tokens=any(shape.windows) and bool(steps_of(setting, shape.layers)),
+        hides_tokens=bool(layers and steps_of(setting, layers))
+        and hides_tokens(family, DecoderShape.of(config.get_text_config())),
+        template_options=own.template_options,
+        repeats_prompt=not config.is_encoder_decoder,
     )

@@ -1,27 +1,24 @@
 """Putting a setting onto a stock transformers model and its processor. The decoder stays as it is."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from PIL.Image import Image
-from transformers import BatchFeature
 from transformers.image_transforms import to_pil_image
 
-from visual_depth.backends.engine.chat import image_options
+from visual_depth.backends.engine.chat import batched, image_options
 from visual_depth.backends.engine.guard import guarded_pictures
 from visual_depth.backends.engine.tower import Loop
+from visual_depth.backends.stock.fewer_tokens import FewerTokens
 from visual_depth.data.images import upright_rgb
 from visual_depth.errors import InputError
-from visual_depth.export.fewer_tokens import FewerTokens
 from visual_depth.families.family import Family, Pictures
 from visual_depth.families.registry import family_of
-from visual_depth.methods.cuts import Rewind
-from visual_depth.methods.method import ImageStep, Method, check_suits, steps_of, view_of
-from visual_depth.methods.steps import Freeze
+from visual_depth.methods.method import ImageStep, Method
+from visual_depth.methods.suits import ANY_DEPTH, acts_in_decoder, check_suits, steps_of, view_of
 
 APPLIED = "_visual_depth_setting"
 
@@ -32,7 +29,8 @@ def apply(model: Any, processor: Any, setting: Method) -> Callable[[], None]:
     Your own calls of the `processor` and of `generate` then run that setting, in batches, pipelines and streams too.
     """
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    family, layers = family_of(model.config.to_dict(), "the model"), model.config.get_text_config().num_hidden_layers
+    family = family_of(model.config.to_dict(), "the model")
+    layers = ANY_DEPTH if family.why_no_token_steps else model.config.get_text_config().num_hidden_layers
     if reason := why_not_applicable(setting, layers):
         raise InputError(
             f"{setting.label} {reason}, so it cannot be applied to a stock model: export it, and use load_cut"
@@ -48,8 +46,8 @@ def apply(model: Any, processor: Any, setting: Method) -> Callable[[], None]:
         changes.enter_context(_as_subclass(processor, **{APPLIED: (setting, lasting)}))
         if view.image_steps:
             changes.enter_context(_editing_images(processor, family, view.image_steps))
-        if steps:
-            changes.enter_context(FewerTokens(model, processor, family, setting).installed())
+        if steps or (view.tower_steps and family.pads_patches):
+            changes.enter_context(FewerTokens(model, processor, family).applied(setting))
         elif view.tower_steps:
             changes.enter_context(Loop(family.tower(model), view.tower_steps, processor.image_processor).installed())
         lasting.push(changes.pop_all())
@@ -57,7 +55,7 @@ def apply(model: Any, processor: Any, setting: Method) -> Callable[[], None]:
 
 
 def why_not_applicable(setting: Method, layers: int) -> str | None:
-    if any(step.after or isinstance(step, Freeze | Rewind) for step in steps_of(setting, layers)):
+    if acts_in_decoder(setting, layers):
         return "acts inside the decoder"
     return "may answer twice" if setting.passes else None
 
@@ -97,7 +95,7 @@ def _editing_images(processor: Any, family: Family, steps: Sequence[ImageStep]) 
         alone = [
             run([each], [own], padding=False, return_tensors="pt") for each, own in zip(prompts, text, strict=True)
         ]
-        return _batched(alone, self.tokenizer, options.get("padding_side"))
+        return batched(alone, self.tokenizer, options.get("padding_side"))
 
     return _as_subclass(processor, __call__=call)
 
@@ -107,25 +105,6 @@ def _by_prompt(processor: Any, images: Any, text: Any) -> list[list[Image]]:
     images = processor.image_processor.fetch_images(images if isinstance(images, list | tuple) else [images])
     if not isinstance(images[0], list):
         rest, texts = iter(images), [] if text is None or isinstance(text, str) else text
-        counts = [each.count(str(processor.image_token)) for each in texts]
+        counts = [each.count(str(getattr(processor, "image_token", "<image>"))) for each in texts]
         images = [[next(rest) for _ in range(count)] for count in counts] if sum(counts) == len(images) else [images]
     return [[upright_rgb(to_pil_image(image)) for image in own] for own in images]
-
-
-def _batched(prompts: Sequence[Mapping[str, Any]], tokenizer: Any, side: str | None) -> BatchFeature:
-    """Text is padded as the tokenizer would, and tiles with zeros."""
-    batch = {}
-    for name in dict.fromkeys(name for each in prompts for name in each):
-        parts = [each[name] for each in prompts if name in each]
-        if parts[0].dim() > 1:
-            is_text = name.endswith("_ids") or name == "attention_mask"
-            parts = [
-                torch.nn.utils.rnn.pad_sequence(
-                    [row for part in parts for row in part],
-                    batch_first=True,
-                    padding_value=tokenizer.pad_token_id if name == "input_ids" else 0,
-                    padding_side=(side or tokenizer.padding_side) if is_text else "right",
-                )
-            ]
-        batch[name] = torch.cat(parts)
-    return BatchFeature(batch)

@@ -1,4 +1,4 @@
-"""An export's README: what was measured, the prompt, and the lines that run it."""
+"""The files of an export that people read and run: its card, run.py and what that requires."""
 
 import re
 from collections.abc import Mapping
@@ -10,6 +10,8 @@ import polars as pl
 from visual_depth.data.prompts import Wording, forms_of
 from visual_depth.data.sample import Sample
 from visual_depth.export.choice import Choice, Results
+from visual_depth.export.served import on_server
+from visual_depth.methods.words import in_words
 from visual_depth.names import ALL_TASKS, BASE, OUTPUT_METRICS
 from visual_depth.report.page import templates
 from visual_depth.requests import Turn
@@ -20,32 +22,74 @@ from visual_depth.study.layout import table_path
 if TYPE_CHECKING:
     from visual_depth.export.any_engine import AnyEngine
 
+EXAMPLE_OPTIONS = ("{first option}", "{second option}")
 
-def card(results: Results, choice: Choice, record: Mapping[str, Any], folder: Path, engine: "AnyEngine | None") -> str:
+
+def files(
+    results: Results, choice: Choice, record: Mapping[str, Any], folder: Path, engine: "AnyEngine | None"
+) -> dict[str, str]:
     environment = templates("visual_depth.export", keep_trailing_newline=True)
     environment.filters |= {"repr": repr, "code": _code, "share": "{:.1%}".format}
     run, asking = results.runs(choice.stage)[0], record["asking"]
+    served, packages = on_server(record) if "endpoint" in record else None, run.get("made_with", [run["packages"]])[-1]
+    drawn = _drawn(results, run)
+    turn, (costs, machine) = (
+        asking.get("task") and _example_turn(asking, any(drawn["question"])),
+        _costs(results, choice),
+    )
+    is_log = any(drawn.get("messages", ()))
+    facts = {
+        "model": results.model,
+        "label": choice.label,
+        "meaning": in_words(choice.setting.entry),
+        "has_adapter": choice.setting.adapter is not None,
+        "record": record,
+        "asking": asking,
+        "turn": turn,
+        "asks": any(drawn["question"]),
+        "own_requests": is_log or len(set(drawn.get("system", ()))) > 1,
+        "is_log": is_log,
+        "folder": str(folder),
+        "code": _code_files(record.get("method", {})),
+        "engine": engine,
+        "served": served,
+        "device": run["models"][results.model].get("device"),
+        "machine": machine,
+        "packages": packages,
+        "verdict": verdict(results, choice),
+        "scores": _scores(results, choice),
+        "costs": costs,
+        "example_options": "A. {}\nB. {}".format(*EXAMPLE_OPTIONS),
+        "new_tokens": 1 if turn and turn.reply_start else asking.get("max_new_tokens", 32),
+        "model_arguments": f"{record['source']!r}, revision={record.get('revision')!r}, dtype={record.get('dtype')!r}",
+    }
+    needed: tuple[str, ...] = ("openai", "pillow") if served else ("visual-depth",)
+    if engine:
+        needed = (
+            *("torch", "torchvision", "transformers", "accelerate", "pillow"),
+            *["peft"] * engine.is_peft,
+            *["visual-depth"] * bool(engine.applied),
+        )
+    return {
+        "README.md": environment.get_template("card.md").render(facts, here=repr(str(folder)), in_file=False),
+        "run.py": environment.get_template("run.py.jinja").render(facts, here="Path(__file__).parent", in_file=True),
+        "requirements.txt": "".join(map(_requirement, needed, map(packages.get, needed))),
+    }
+
+
+def _requirement(package: str, version: str | None) -> str:
+    if package == "visual-depth":  # No index has it, so a bare name might fetch a stranger's package.
+        return "# Install visual-depth from its checkout or its wheel.\n"
+    return f"{package}=={version.partition('+')[0]}\n" if version else f"{package}\n"
+
+
+def _drawn(results: Results, run: Mapping[str, Any]) -> dict[str, list[Any]]:
     samples = results.root / layout.path(layout.SAMPLES, dataset=run["settings"]["dataset"], split="evaluation")
-    drawn = pl.scan_parquet(samples, glob=False).select(pl.col("^(question|system|messages)$")).collect()
-    asks, is_log = any(drawn["question"]), any(drawn.to_dict().get("messages", ()))
-    return environment.get_template("card.md").render(
-        model=results.model,
-        label=choice.label,
-        has_adapter=choice.setting.adapter is not None,
-        record=record,
-        asking=asking,
-        turn=asking.get("task") and _example_turn(asking, asks),
-        asks=asks,
-        own_requests=is_log or len(set(drawn.to_dict().get("system", ()))) > 1,
-        is_log=is_log,
-        folder=str(folder),
-        code=_code_files(record.get("method", {})),
-        engine=engine,
-        device=run["models"][results.model].get("device"),
-        packages=run["packages"],
-        verdict=verdict(results, choice),
-        scores=_scores(results, choice),
-        costs=_costs(results, choice),
+    return (
+        pl.scan_parquet(samples, glob=False)
+        .select(pl.col("^(question|system|messages)$"))
+        .collect()
+        .to_dict(as_series=False)
     )
 
 
@@ -75,21 +119,21 @@ def _scores(results: Results, choice: Choice) -> list[Row]:
     return [row | {"base": row["mean"] / row["retained"]} if row.get("retained") else row for row in rows]
 
 
-def _costs(results: Results, choice: Choice) -> list[Row]:
-    """Base's and then the setting's, if both were timed."""
+def _costs(results: Results, choice: Choice) -> tuple[list[Row], str | None]:
+    """Base's and then the setting's, if both were timed, and the machine that timed them."""
     outputs = layout.METHOD_COSTS if choice.stage == "methods" else layout.CUT_COSTS
     if choice.stage == "methods" and results.was_searched(results.dataset):
         outputs = {"costs": layout.SEARCH["costs"]}
     if not results.is_sound(path := layout.path(outputs, model=results.model, dataset=results.dataset)):
-        return []
+        return [], None
     timed = {row["setting"]: row for row in results.rows(path).drop_nulls("token_ms").to_dicts()}
     label = choice.label if choice.stage == "methods" else choice.label.removesuffix("+adapter")
-    return [timed[BASE], timed[label]] if label in timed else []
+    return [timed[BASE], timed[label]] if label in timed else [], results.provenance(path).get("machine")
 
 
 def _example_turn(asking: Mapping[str, Any], asks: bool) -> Turn:
     task = asking["task"]
-    options = ("{first option}", "{second option}") if task == "choice" else ()
+    options = EXAMPLE_OPTIONS if task == "choice" else ()
     sample = Sample("", (), "{question}" * asks, options, (), "")
     return Wording.of(asking).turn(sample, forms_of(sample, task)[0])
 

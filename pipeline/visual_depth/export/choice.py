@@ -21,6 +21,7 @@ from visual_depth.workflow.status import Audit, Finding
 
 # How the model ran in the study. The last two let `load_cut` notice other weights.
 RECORDED = ("source", "revision", "base_revision", "dtype", "processor", "quantization", "fingerprint", "signature")
+SERVED = ("source", "endpoint", "api_key_env", "body", "software", "servers")
 ASKING = ("task", "prompt", "template", "system", "max_new_tokens")
 NO_METHODS = "give the config `methods: auto`, and run the study"
 
@@ -71,7 +72,7 @@ class Results:
     def rows(self, name: str, if_absent: str = "finish the study") -> pl.DataFrame:
         """The model's."""
         self.provenance(name, if_absent)
-        return pl.read_parquet(self.root / name, glob=False).filter(model=self.model)
+        return parquet.read(self.root / name).filter(model=self.model)
 
     def runs(self, stage: str) -> list[dict[str, Any]]:
         """For each dataset, the provenance of some replies, which says how the model ran and what it was asked.
@@ -190,7 +191,9 @@ def record_of(results: Results, choice: Choice) -> dict[str, Any]:
     ran_as = runs[0]["models"][results.model]
     entry, sources = choice.setting.entry, choice.setting.sources
     record = {"cut": entry["layer"]} if entry["use"] == "Cut" else {"method": entry, "sources": sources}
-    record |= {key: ran_as[key] for key in RECORDED if key in ran_as} | {"asking": _asking(runs)}
+    record |= {key: ran_as[key] for key in (SERVED if "endpoint" in ran_as else RECORDED) if key in ran_as} | {
+        "asking": _asking(runs)
+    }
     if choice.setting.adapter:
         adapter = results.adapter_of(choice.setting)
         results.provenance(f"{adapter}/loss.parquet")

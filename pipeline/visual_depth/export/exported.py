@@ -4,15 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL.Image import Image
 
-from visual_depth.backends.engine.adapters import checked_record
-from visual_depth.backends.engine.generate import replies_to
-from visual_depth.backends.engine.loading import load_model
-from visual_depth.backends.engine.merging import merge_adapter
-from visual_depth.backends.engine.vlm import VLM
+from visual_depth.backends.backend import Backend
+from visual_depth.backends.cascade import answered
 from visual_depth.config import plugins
 from visual_depth.data import cells, chats, logs
 from visual_depth.data.prompts import UNLIMITED_TOKENS, Wording, forms_of, likeliest
@@ -26,6 +23,9 @@ from visual_depth.methods.registry import built_in, from_entry
 from visual_depth.requests import Greedy, Request, Strategy, Turn
 from visual_depth.store.identity import read_record, weights_fingerprint
 
+if TYPE_CHECKING:
+    from visual_depth.backends.server.server import Server
+
 Place = str | PathLike[str]
 LOADING = ("revision", "base_revision", "dtype", "processor", "quantization")
 
@@ -36,10 +36,11 @@ class CutModel:
     `method` is the setting. `cut` is its layer if the setting is a cut, and otherwise None.
     """
 
-    def __init__(self, vlm: VLM, method: Method, asking: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, backend: Backend, method: Method, asking: Mapping[str, Any] | None = None) -> None:
+        backend.prepare([method])
         self.method = method
         self.cut = method.layer if isinstance(method, Cut) else None
-        self._vlm, self._asking = vlm, asking or {}
+        self._backend, self._asking = backend, asking or {}
         self._wording = Wording.of(self._asking)
 
     def generate(self, images: Sequence[Image], prompt: str, max_new_tokens: int = 32) -> str:
@@ -74,12 +75,15 @@ class CutModel:
             raise InputError("a request's images are data URLs: no file or address is opened")
         turn = Turn(held, "", system=logged.system or None, messages=logged.placing(len(held)))
         strategy = Greedy(logged.max_new_tokens or UNLIMITED_TOKENS)
-        return replies_to(self._vlm, [Request(turn, self.method, strategy)])[0].text
+        return self._texts([Request(turn, self.method, strategy)])[0]
 
     def replies(self, asked: Iterable[tuple[Turn, Strategy]]) -> list[str]:
         system, method = self._wording.system, self.method
         requests = [Request(replace(turn, system=turn.system or system), method, strategy) for turn, strategy in asked]
-        return [reply.text for reply in replies_to(self._vlm, requests)]
+        return self._texts(requests)
+
+    def _texts(self, requests: Sequence[Request]) -> list[str]:
+        return [reply.text for reply in answered(self._backend.answer, requests, self._backend.layers)]
 
     def _as_studied(
         self, images: Sequence[Image], question: str = "", options: Sequence[str] = ()
@@ -103,18 +107,36 @@ def load_cut(
     """
     folder = Path(folder).expanduser()
     record = read_record(folder)
-    method = _method(record, [code] if isinstance(code, str | PathLike) else code)
+    method = method_of(record, [code] if isinstance(code, str | PathLike) else code)
+    backend = server_of(record) if "endpoint" in record else model_of(folder, record, source, device)
+    return CutModel(backend, method, record.get("asking"))
+
+
+def server_of(record: Mapping[str, Any]) -> "Server":
+    from visual_depth.backends.server.server import connect
+
+    return connect(record["endpoint"], record["source"], api_key_env=record["api_key_env"], body=record["body"])
+
+
+def model_of(
+    folder: Path, record: Mapping[str, Any], source: Place | None, device: str, with_adapter: bool = True, **more: Any
+) -> Any:
+    from visual_depth.backends.engine.adapters import checked_record  # A served export needs no torch.
+    from visual_depth.backends.loading import load_model
+
     source = str(source or record["source"])
     if record.get("fingerprint") and weights_fingerprint(source) not in (None, record["fingerprint"]):
         raise InputError(f"{folder} was made for other weights: the files in {source} are not those that were studied")
-    vlm = load_model(source, device=device, **{key: record[key] for key in LOADING if key in record})
+    vlm = load_model(source, device=device, **{key: record[key] for key in LOADING if key in record}, **more)
     checked_record(vlm, folder)
-    if (folder / "adapter_config.json").exists():
+    if with_adapter and (folder / "adapter_config.json").exists():
+        from visual_depth.backends.engine.merging import merge_adapter
+
         merge_adapter(vlm.model, folder)
-    return CutModel(vlm, method, record.get("asking"))
+    return vlm
 
 
-def _method(record: Mapping[str, Any], code: Sequence[Place]) -> Method:
+def method_of(record: Mapping[str, Any], code: Sequence[Place]) -> Method:
     """A folder may come from anyone, so no code runs but what the caller names."""
     if "cut" in record:
         return Cut(record["cut"])

@@ -54,10 +54,16 @@ class Family:
     vision_inputs: tuple[str, ...] = ("pixel_values",)
     # Whether an image token also sees the later tokens of its own image.
     images_attend_both_ways = False
+    # Whether the processor pads an image with patches, which `see` must remove before the tower can take steps.
+    pads_patches = False
     # A family that defines `shrunk`, `shrinker`, `tower_attention` or `tower` sets the reason for its absence to None.
     why_fixed_resolution: str | None = "its processor scales every image to one size"
     why_no_tower_attention: str | None = "its family does not say where to read the vision tower's attention"
     why_no_tower_steps: str | None = "its family does not say how to take the vision tower apart"
+    # These are set for a model that the engine cannot run. Stock `generate` or a server answers for it.
+    why_no_decoder_steps: str | None = None
+    why_no_token_steps: str | None = None
+    is_served = False
 
     def decoder(self, model: Any) -> Any:
         return getattr(model.model, self.decoder_attribute)
@@ -112,6 +118,28 @@ class Family:
     def rotary(self, decoder: Any, layer: int, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """For `positions` of [rows, tokens, axes]. It may depend on `layer` only through the layer's type."""
         return decoder.rotary_emb(hidden, positions[..., 0])
+
+
+class Unknown(Family):
+    """Any other model that transformers can load. If only its decoder is strange, its resolution is still `known`."""
+
+    why_no_decoder_steps = why_no_token_steps = why_no_tower_steps = "its family is unknown, so it runs only as a whole"
+
+    def __init__(self, known: Family | None = None) -> None:
+        self._known = known or Family()
+        self.why_fixed_resolution = known.why_fixed_resolution if known else "its knob is unknown; use Downscale"
+
+    def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
+        return self._known.shrunk(pictures, processor, scale)
+
+    def shrinker(self, pictures: Pictures, processor: Any, scale: float) -> partial[Shrunk] | None:
+        return self._known.shrinker(pictures, processor, scale)
+
+
+class OnServer(Family):
+    why_no_decoder_steps = why_no_token_steps = why_no_tower_steps = "a server does not show its model's insides"
+    why_fixed_resolution = "a server's processor is out of reach; use Downscale, Options or Served"
+    is_served = True
 
 
 def one_matrix(features: Sequence[Tensor]) -> Tensor:

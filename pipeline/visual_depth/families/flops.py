@@ -2,11 +2,25 @@
 
 import json
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, field, replace
 from operator import add
+from statistics import fmean
 from typing import Any, Self
 
 from visual_depth.errors import InputError
+from visual_depth.families.mixed_layers import MIXED_LAYERS, Layer
+
+
+@dataclass(frozen=True)
+class Bill:
+    """What can be seen of a reply's cost from outside the model."""
+
+    prompt_tokens: int
+    output_tokens: int
+    ran: str
+    """A digest of whatever else the cost depends on: a server's weights, or the shapes of a local model's inputs."""
+    server: str | None = None
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,13 @@ class Trace:
     """Of the method's own products."""
     earlier: "Trace | None" = None
     """A cascade's first pass, if this is its second."""
+    bill: "Bill | None" = None
+    """In place of the layers, where they are out of reach."""
+
+    @property
+    def bills(self) -> list[Bill]:
+        """Of its passes, in order."""
+        return [each.bill for each in (self.earlier, self) if each and each.bill]
 
     def cut_at(self, layer: int) -> Self:
         """Base's trace as it would be if the image tokens left after `layer` layers."""
@@ -39,7 +60,7 @@ class Trace:
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        return json.loads(text, object_hook=lambda fields: cls(**fields))
+        return json.loads(text, object_hook=lambda fields: (cls if "keys" in fields else Bill)(**fields))
 
 
 @dataclass(frozen=True)
@@ -72,6 +93,8 @@ class DecoderShape:
 
     @classmethod
     def of(cls, config: Any) -> "DecoderShape":
+        if mixed := MIXED_LAYERS.get(config.model_type):
+            return MixedShape.of_layers(config, [mixed(config, layer) for layer in range(config.num_hidden_layers)])
         heads = config.num_attention_heads
         head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
         layers = range(config.num_hidden_layers)
@@ -91,6 +114,10 @@ class DecoderShape:
         weights = 2 * self.width * (self.query_width + self.key_width) + self.mlp_weights[layer]
         return 2 * queries * weights + 4 * queries * keys * self.query_width
 
+    def prefill_flops(self, queries: int, keys: int, layer: int) -> int:
+        """A frozen token costs its key and its value."""
+        return self.layer_flops(queries, keys, layer) + (keys - queries) * 4 * self.width * self.key_width
+
     def step_flops(self, keys: int, layer: int) -> int:
         """One decoding step of `layer`, which needs no key from beyond its window."""
         return self.layer_flops(1, min(keys, self.windows[layer] or keys), layer)
@@ -105,8 +132,7 @@ class DecoderShape:
         """All that a greedy reply costs when it runs alone. `new_tokens` counts an end token too."""
         prefill = head = 2 * self.width * self.vocabulary
         for layer, keys, queries in zip(range(self.layers), trace.keys, trace.queries, strict=True):
-            # A frozen token costs its key and its value.
-            prefill += self.layer_flops(queries, keys, layer) + (keys - queries) * 4 * self.width * self.key_width
+            prefill += self.prefill_flops(queries, keys, layer)
         decode = sum(
             head + sum(self.step_flops(keys + step, layer) for layer, keys in enumerate(trace.keys))
             for step in range(1, new_tokens)
@@ -115,9 +141,18 @@ class DecoderShape:
         earlier = astuple(self.reply_flops(trace.earlier, new_tokens)) if trace.earlier else (0, 0, 0, 0)
         return ReplyFlops(*map(add, own, earlier))
 
-    def cached_values(self, before: int, after: int, depth: int) -> int:
-        """How many numbers the prompt's keys and values hold."""
-        return 2 * self.key_width * (before * depth + after * (self.layers - depth))
+    def cached_values(self, tokens: Sequence[int]) -> int:
+        """How many numbers the keys and values hold, from each layer's number of `tokens`."""
+        return 2 * self.key_width * sum(tokens)
+
+    def costs(self, trace: Trace, new_tokens: int, value_bytes: int) -> dict[str, float]:
+        """As `Backend.costs` gives them."""
+        flops, passes = self.reply_flops(trace, new_tokens), [trace, *filter(None, [trace.earlier])]
+        return {f"{part}_gflops": count / 1e9 for part, count in vars(flops).items()} | {
+            "gflops": flops.total / 1e9,
+            "mean_image_tokens": sum(fmean(each.images) for each in passes),
+            "cache_bytes": value_bytes * max(self.cached_values(each.keys) for each in passes),
+        }
 
     def share_at_equal_cost(self, image_tokens: int, text_tokens: int, cut: int, depth: int) -> float:
         """The share of image tokens to keep after `depth` layers whose prefill costs most nearly the cut's."""
@@ -129,6 +164,31 @@ class DecoderShape:
 
         enough = bisect_left(range(image_tokens), 0, key=excess)
         return min(max(enough - 1, 0), enough, key=lambda kept: abs(excess(kept))) / max(image_tokens, 1)
+
+
+@dataclass(frozen=True)
+class MixedShape(DecoderShape):
+    """A decoder whose layers differ in their attention."""
+
+    each: tuple[Layer, ...]
+
+    @classmethod
+    def of_layers(cls, config: Any, each: list[Layer]) -> Self:
+        query_width, key_width = (max(widths) for widths in zip(*(layer[1:3] for layer in each), strict=True))
+        sizes = (config.hidden_size, getattr(config, "intermediate_size", 0), query_width, key_width, config.vocab_size)
+        return cls(len(each), *sizes, (), tuple(window_of(config, layer) for layer in range(len(each))), tuple(each))
+
+    def layer_flops(self, queries: int, keys: int, layer: int) -> int:
+        own = self.each[layer]
+        return 2 * queries * (own.weights + own.input_weights) + 4 * queries * keys * own.query_width
+
+    def prefill_flops(self, queries: int, keys: int, layer: int) -> int:
+        """Under `generate`, a layer that borrows its keys runs only the prompt's last token."""
+        ran = 1 if (own := self.each[layer]).borrows_keys else queries
+        return self.layer_flops(ran, keys, layer) + 2 * (queries - ran) * own.input_weights
+
+    def cached_values(self, tokens: Sequence[int]) -> int:
+        return sum(2 * layer.key_width * count for layer, count in zip(self.each, tokens, strict=True))
 
 
 def _mlp_weights(config: Any, layer: int) -> int:

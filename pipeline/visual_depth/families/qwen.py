@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: images of any size, and positions in time, height and width."""
+"""Qwen2-VL to Qwen3.5: images of any size, and positions in time, height and width."""
 
 from __future__ import annotations
 
@@ -87,3 +87,11 @@ class Qwen3VL(QwenVL):
     def see(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
         seen = model.model.get_image_features(**pixels, return_dict=True)
         return Features(one_matrix(seen.pooler_output), [one_matrix(level) for level in seen.deepstack_features])
+
+
+class Qwen35(QwenVL):
+    """Qwen3-VL's tower without DeepStack, before a decoder that is mostly linear attention."""
+
+    model_types = ("qwen3_5", "qwen3_5_moe")
+    decoders = ("qwen3_5_text", "qwen3_5_moe_text")
+    why_no_decoder_steps = "most of Qwen3.5's layers are recurrent, so no method can act inside its decoder"

@@ -5,23 +5,20 @@ from importlib.util import find_spec
 from typing import Any
 
 from visual_depth.errors import InputError
-from visual_depth.families.family import Family
+from visual_depth.families.family import Family, Unknown
+from visual_depth.families.gemma4 import Gemma4
 from visual_depth.families.llava import Llava, LlavaNext, LlavaOnevision
-from visual_depth.families.qwen import Qwen3VL, QwenVL
+from visual_depth.families.qwen import Qwen3VL, Qwen35, QwenVL
 from visual_depth.families.square_tiles import Gemma3, InternVL, SmolVLM
 
 FAMILIES = {
-    model_type: family
-    for family in (Gemma3(), InternVL(), Llava(), LlavaNext(), LlavaOnevision(), QwenVL(), Qwen3VL(), SmolVLM())
+    model_type: family()
+    for family in (Gemma3, Gemma4, InternVL, Llava, LlavaNext, LlavaOnevision, QwenVL, Qwen3VL, Qwen35, SmolVLM)
     for model_type in family.model_types
 }
 REFUSED = {
-    "it reads images through cross-attention": ("mllama", "idefics"),
-    "its whole prompt attends in both directions": ("paligemma",),
-    "its layers have inputs of their own, and share keys and values": ("gemma3n", "gemma4"),
-    "most of its layers are recurrent": ("qwen3_5", "qwen3_5_moe"),
-    "it has no vision tower": ("gemma3_text",),
-    "it needs remote code; use the checkpoint whose name ends in -hf": ("internvl_chat",),
+    "gemma3_text": "it has no vision tower",
+    "internvl_chat": "it needs remote code; use the checkpoint whose name ends in -hf",
 }
 
 
@@ -31,29 +28,29 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def family_of(config: Mapping[str, Any], source: str) -> Family:
     """`config` is the content of the checkpoint's config.json."""
-    model_type = config.get("model_type")
-    if reason := _refusal(config):
-        raise InputError(
-            f"{source} is a '{model_type}' model, which is not supported: {reason}. "
-            f"The supported types are {', '.join(sorted(FAMILIES))}; docs/families.md says how to add one"
-        )
-    return FAMILIES[config["model_type"]]
-
-
-def _refusal(config: Mapping[str, Any]) -> str | None:
-    for reason, model_types in REFUSED.items():
-        if config.get("model_type") in model_types:
-            return reason
+    model_type, text = str(config.get("model_type")), text_config(config)
+    if model_type in REFUSED:
+        raise _refusal(source, model_type, REFUSED[model_type])
     if "mm_vision_tower" in config and "vision_config" not in config:
-        return "it has the original LLaVA layout; use a converted checkpoint, such as those of llava-hf"
-    if config.get("model_type") not in FAMILIES:
-        return "no family serves it"
-    text, decoders = text_config(config), FAMILIES[config["model_type"]].decoders
-    if text is not config and text.get("model_type", decoders[0]) not in decoders:
-        return f"its '{text['model_type']}' decoder is not one of {', '.join(decoders)}"
-    if text.get("use_bidirectional_attention"):
-        return "its whole prompt attends in both directions"
-    return None
+        raise _refusal(source, model_type, "it has the original LLaVA layout; use a conversion, such as llava-hf's")
+    if not (family := FAMILIES.get(model_type)):
+        return Unknown()
+    is_strange = text is not config and text.get("model_type", family.decoders[0]) not in family.decoders
+    return Unknown(family) if is_strange or text.get("use_bidirectional_attention") in (True, "all") else family
+
+
+def check_loadable(config: Mapping[str, Any], source: str) -> None:
+    """For an unknown family it asks transformers, which takes seconds to import."""
+    if isinstance(family_of(config, source), Unknown):
+        from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as KNOWN
+
+        if (model_type := str(config.get("model_type"))) not in KNOWN:
+            reason = "this release of transformers has no such image-text-to-text model. Upgrade it, or use a server"
+            raise _refusal(source, model_type, reason)
+
+
+def _refusal(source: str, model_type: str, reason: str) -> InputError:
+    return InputError(f"{source} is a '{model_type}' model, which is not supported: {reason}")
 
 
 def check_quantization(config: Mapping[str, Any], quantization: str | None, source: str) -> None:
@@ -69,6 +66,8 @@ def check_quantization(config: Mapping[str, Any], quantization: str | None, sour
             )
         if quantization not in (None, kind := stored.get("bnb_4bit_quant_type", "fp4")):
             raise InputError(f"model '{source}' is already quantised to {kind}: leave `quantization` out")
+    elif quantization and isinstance(family_of(config, source), Unknown):
+        raise InputError(f"model '{source}' is of an unknown family: name a checkpoint that is saved in 4 bits")
     elif quantization and text_config(config).get("moe_intermediate_size"):
         raise InputError(f"model '{source}' has most of its weights in experts, which bitsandbytes cannot quantise")
     if (stored or quantization) and not find_spec("bitsandbytes"):

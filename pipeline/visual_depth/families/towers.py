@@ -112,7 +112,37 @@ class PackedTower(Tower):
         return self.attention(layer)(self.norm(layer, 0, states), torch.tensor([0, len(states)]), tuple(rotary))
 
     def unrotated(self, keys: Tensor, rotary: Sequence[Tensor]) -> Tensor:
+        return _unrotated(keys, *rotary)
+
+
+class SandwichTower(Tower):
+    """Gemma 4's: one image of any size, a norm on both sides of each half, and a rotation for each axis."""
+
+    names = ("self_attn", "input_layernorm", "pre_feedforward_layernorm")
+
+    def tiles(self, given: Mapping[str, Any], patches: int) -> list[Tile]:
+        (places,), (pixels,) = given["pixel_position_ids"].cpu(), given["pixel_values"]
+        return [Tile(places.flip(1), places.new_zeros(patches), pixels.unflatten(1, (-1, 3)).mT)]
+
+    def attend(self, layer: int, states: Tensor, rotary: Sequence[Tensor]) -> Tensor:
+        # It reads only the number of axes from the positions.
+        given = {"position_embeddings": [part[None] for part in rotary], "position_ids": states.new_empty(2)}
+        attended = self.attention(layer)(self.norm(layer, 0, states)[None], **given)[0][0]
+        return self.layers[layer].post_attention_layernorm(attended)
+
+    def feed(self, layer: int, states: Tensor) -> Tensor:
+        return self.layers[layer].post_feedforward_layernorm(super().feed(layer, states))
+
+    def unrotated(self, keys: Tensor, rotary: Sequence[Tensor]) -> Tensor:
         import torch
 
-        (cosine, sine), (first, second) = rotary, keys.chunk(2, -1)
-        return keys * cosine - torch.cat([-second, first], -1) * sine
+        return torch.cat(
+            [_unrotated(*axis) for axis in zip(*(each.chunk(2, -1) for each in (keys, *rotary)), strict=True)], -1
+        )
+
+
+def _unrotated(keys: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
+    import torch
+
+    first, second = keys.chunk(2, -1)
+    return keys * cosine - torch.cat([-second, first], -1) * sine

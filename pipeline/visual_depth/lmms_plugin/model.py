@@ -10,6 +10,7 @@ from lmms_eval.api.model import lmms
 from PIL.Image import Image
 from tqdm import tqdm
 
+from visual_depth.backends.local import LocalModel
 from visual_depth.data.benchmarks import UNSET_LENGTH
 from visual_depth.data.prompts import without_placeholders
 from visual_depth.errors import InputError
@@ -53,7 +54,9 @@ class Exported(lmms):
         """A task's length is only a ceiling, which may be more than a small model's context has room for."""
         model = self._model
         dearest = passes.second or Method() if (passes := model.method.passes) else model.method
-        chat, steps = model._vlm.chat, tuple(dearest.image_steps())
+        if not isinstance(model._backend, LocalModel):
+            return strategy
+        chat, steps = model._backend.chat, tuple(dearest.image_steps())
         tokens = chat(replace(turn, system=model._wording.system), steps)["input_ids"].shape[1]
         return replace(strategy, max_new_tokens=min(strategy.max_new_tokens, chat.context - tokens + 1))
 

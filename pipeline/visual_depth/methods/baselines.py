@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from visual_depth.families.family import Family, Pictures
-from visual_depth.methods.method import ImageStep, Method, ShareMethod, Step, check_scale
+from visual_depth.families.family import Family, Pictures, Shrunk
+from visual_depth.methods.method import ImageStep, Method, ShareMethod, Step, check_count, check_scale
 from visual_depth.methods.steps import KeepTop
 from visual_depth.methods.tokens import Seen, Tokens
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
 
 
@@ -68,6 +70,40 @@ class Shrink:
 
     def __call__(self, pictures: Pictures, family: Family, processor: Any) -> Pictures:
         return family.shrunk(pictures, processor, self.scale)
+
+
+@dataclass(frozen=True)
+class Downscale(Method):
+    """Each image is shrunk to this `longest_edge`, in pixels, before the model gets it. None is enlarged."""
+
+    longest_edge: int
+
+    def __post_init__(self) -> None:
+        check_count(self, "longest_edge", self.longest_edge, 1)
+
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        return [cls(edge) for edge in (1536, 1024, 768, 512, 384, 256)]
+
+    def image_steps(self) -> list[ImageStep]:
+        return [FitInto(self.longest_edge)]
+
+
+@dataclass(frozen=True)
+class FitInto:
+    longest_edge: int
+
+    def __call__(self, pictures: Pictures, family: Family, processor: Any) -> Pictures:
+        return pictures._replace(images=downscaled(pictures.images, self.longest_edge)[0])
+
+
+def downscaled(images: Sequence[Image], longest_edge: int) -> Shrunk:
+    """Each keeps its proportions."""
+    resized = []
+    for image in images:
+        scale = min(1, longest_edge / max(image.size))
+        resized.append(image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale)))))
+    return resized, {}
 
 
 # Average pooling on the grid, a baseline of VLMUniPruneBench (github.com/TianfanPeng/VLMUniPruneBench).

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple, Protocol, cast
 
@@ -31,6 +30,8 @@ class Step:
     trusted: ClassVar[bool] = False
     # Whether it will ask `seen` for the vision tower's attention, which has to be noted while the tower runs.
     reads_tower: ClassVar[bool] = False
+    # Whether the layers that follow must know of it, which those of a stock decoder cannot.
+    lasts: ClassVar[bool] = False
 
     def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
         raise NotImplementedError("a step defines __call__(self, tokens, seen)")
@@ -98,6 +99,20 @@ class ImageStep(Protocol):
     def __call__(self, pictures: Pictures, family: Family, processor: Any) -> Pictures: ...
 
 
+class Call(NamedTuple):
+    """Where a server's request goes, and the fields that it has beside its messages."""
+
+    endpoint: str
+    source: str
+    api_key_env: str | None = None
+    prices: Mapping[str, float] | None = None
+    body: Mapping[str, Any] = {}
+
+    @property
+    def server(self) -> str:
+        return f"'{self.source}' at {self.endpoint}"
+
+
 @dataclass(frozen=True)
 class View:
     """How an image reaches the decoder. Methods with equal views share its processing and its pass through the tower.
@@ -153,6 +168,10 @@ class Method:
 
     def tower_steps(self) -> Sequence[TowerStep]:
         """Returns the steps that it takes in the vision tower."""
+        return ()
+
+    def call_steps(self) -> Sequence[Callable[[Call], Call]]:
+        """What it does to a server's request."""
         return ()
 
     @property
@@ -215,72 +234,6 @@ class ShareMethod(Method):
     @classmethod
     def settings(cls, layers: int) -> list[Method]:
         return [cls(share) for share in SHARES]
-
-
-def steps_of(method: Method, layers: int) -> tuple[Step, ...]:
-    """Its steps in the order in which they act, checked."""
-    if not isinstance(method, Method):
-        raise InputError(f"{method!r} is not a method such as Cut(12)")
-    if method.passes:
-        for each in filter(None, method.passes[:2]):
-            steps_of(each, layers)
-        return ()
-    try:
-        steps, image_steps, in_tower = tuple(method.steps(layers)), method.image_steps(), tuple(method.tower_steps())
-    except Exception as error:
-        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        raise InputError(f"{method} could not list its steps: {cause}") from error
-    for edit in in_tower:
-        if not isinstance(edit, TowerStep):
-            raise InputError(f"{method}: {edit!r} is not a TowerStep")
-        check_count(method, "after", edit.after, 0)
-    if any(edit.drops for edit in in_tower):
-        steps = DropUnseen(0), *(step for step in steps if step != DropUnseen(0))
-    for step in steps:
-        if not isinstance(step, Step):
-            raise InputError(f"{method}: {step!r} is not a step such as KeepTop")
-        if not isinstance(step.after, Integral):
-            raise InputError(f"{method}: a step comes after a whole number of layers, not {step.after!r}")
-        if not 0 <= step.after <= layers:
-            raise InputError(f"{method} is outside this model's depth of 0..{layers} layers")
-    for part in (method, *steps, *image_steps, *in_tower):
-        _check_comparable(method, part)
-    return tuple(sorted(steps, key=lambda step: step.after))
-
-
-def _check_comparable(method: Method, part: object) -> None:
-    """What compares equal is computed once, so a parameter that is no field would mix settings up."""
-    try:
-        hash(part)
-    except TypeError as error:
-        raise InputError(f"{method}: methods and steps are frozen dataclasses without lists ({error})") from None
-    if isinstance(part, Method | Step | TowerStep):
-        own = [name for name in vars(part) if not isinstance(getattr(type(part), name, None), cached_property)]
-        if strays := set(own) - {field.name for field in fields(part)}:
-            raise InputError(
-                f"{method}: `{min(strays)}` is not a field of {type(part).__name__}; "
-                "declare it in a class with @dataclass(frozen=True)"
-            )
-
-
-def view_of(method: Method, layers: int) -> View:
-    watched = any(step.reads_tower for step in steps_of(method, layers))
-    return View(tuple(method.image_steps()), watched, tuple(sorted(method.tower_steps(), key=lambda step: step.after)))
-
-
-def why_unsuited(method: Method, family: Family, layers: int) -> str | None:
-    if method.passes:
-        return next(filter(None, (why_unsuited(each, family, layers) for each in method.passes[:2] if each)), None)
-    if reason := method.unsuited(family):
-        return reason
-    if (view := view_of(method, layers)).tower_steps and family.why_no_tower_steps:
-        return family.why_no_tower_steps
-    return family.why_no_tower_attention if view.watched else None
-
-
-def check_suits(method: Method, family: Family, layers: int) -> None:
-    if reason := why_unsuited(method, family, layers):
-        raise InputError(f"{method.label} does not suit this model: {reason}")
 
 
 def check_share(owner: object, share: object, name: str = "share") -> None:

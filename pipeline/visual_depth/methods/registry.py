@@ -9,14 +9,16 @@ from typing import Any, NamedTuple, TypeGuard
 
 from visual_depth.config import plugins
 from visual_depth.errors import InputError, nearest
-from visual_depth.methods.baselines import KeepRandom, Pool, Resolution
+from visual_depth.methods.baselines import Downscale, KeepRandom, Pool, Resolution
 from visual_depth.methods.by_attention import FastV, PyramidDrop, SparseVLM, VisionZip
 from visual_depth.methods.by_diversity import SCOPE, CDPruner, Dart, DivPrune
 from visual_depth.methods.cascade import Cascade
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.in_tower import PixelPrune, ToMe
-from visual_depth.methods.method import Method, steps_of
+from visual_depth.methods.method import Method
+from visual_depth.methods.on_server import Options, Served
 from visual_depth.methods.shortv import ShortV
+from visual_depth.methods.suits import steps_of
 from visual_depth.methods.then import Then
 
 _IN_THE_DECODER = (
@@ -34,8 +36,11 @@ _IN_THE_DECODER = (
     SCOPE,
 )
 BUILT_IN: dict[str, type[Method]] = {
-    method.__name__: method for method in (*_IN_THE_DECODER, Resolution, PixelPrune, ToMe, Then, Cascade)
+    method.__name__: method
+    for method in (*_IN_THE_DECODER, Resolution, PixelPrune, ToMe, Then, Cascade, Downscale, Options, Served)
 }
+# `auto` tries these on a model whose family is known. There `Resolution` does better what `Downscale` does.
+FOR_KNOWN_FAMILIES = tuple(name for name in BUILT_IN if name not in ("Downscale", "Options", "Served"))
 # A built-in whose replies change gets a new one, so that stored replies do not serve it.
 VERSIONS: dict[type[Method], str] = {KeepRandom: "2"}
 
@@ -70,11 +75,16 @@ def from_entry(entry: Mapping[str, Any], find: Callable[[str], type[Method]] = b
 
     if "use" not in entry:
         raise InputError(f"{dict(entry)} names no method: add `use`")
-    method, given = find(entry["use"]), {key: frozen(value) for key, value in entry.items() if key != "use"}
+    method = find(entry["use"])
+    given = {key: value if _is_verbatim(method, key) else frozen(value) for key, value in entry.items() if key != "use"}
     check_parameters(method, given)
     if missing := [key for key in required_parameters(method) if key not in given]:
         raise InputError(f"{entry['use']} needs {' and '.join(missing)}")
     return method(**given)
+
+
+def _is_verbatim(method: type[Method], key: str) -> bool:
+    return any(field.name == key and field.metadata.get("verbatim") for field in fields(method))
 
 
 def check_parameters(method: type[Method], given: Iterable[str]) -> None:
@@ -134,23 +144,23 @@ def use_of(method: type[Method]) -> str:
 def sources_of(setting: Method) -> dict[str, str]:
     """By class name, what tells its code from other code: a user's hash, or a changed built-in's version."""
     sources: dict[str, str] = {}
-    for kind in map(type, _methods_in(setting)):
+    for kind in map(type, methods_in(setting)):
         source = _origins[kind].source_hash if kind in _origins else VERSIONS.get(kind)
         if source and sources.setdefault(kind.__name__, source) != source:
             raise InputError(f"two files each have a class {kind.__name__}: rename one")
     return sources
 
 
-def _methods_in(value: Any) -> Iterator[Method]:
+def methods_in(value: Any) -> Iterator[Method]:
     if isinstance(value, Method):
         yield value
         value = tuple(getattr(value, field.name) for field in fields(value))
     for each in value if isinstance(value, tuple) else ():
-        yield from _methods_in(each)
+        yield from methods_in(each)
 
 
 def runs_own_code(setting: Method) -> bool:
-    return any(_is_own(type(each)) for each in _methods_in(setting))
+    return any(_is_own(type(each)) for each in methods_in(setting))
 
 
 def _is_own(value: object) -> TypeGuard[type[Method]]:
@@ -159,7 +169,7 @@ def _is_own(value: object) -> TypeGuard[type[Method]]:
 
 def has_known_code(setting: Method) -> bool:
     """False if it holds a class that `find` did not load, whose edits no stored reply could notice."""
-    return all(type(each) in _origins or not _is_own(type(each)) for each in _methods_in(setting))
+    return all(type(each) in _origins or not _is_own(type(each)) for each in methods_in(setting))
 
 
 def settings_of(entry: Mapping[str, Any], layers: int) -> list[Method]:
@@ -203,7 +213,8 @@ def _choices(method: type[Method], key: str, value: Any, layers: int) -> list[An
         is_swept = any(isinstance(each, list) for each in value)
     if is_swept and not value:
         raise InputError(f"{method.__name__}: the list for '{key}' is empty")
-    return [choice for each in (value if is_swept else [value]) for choice in _values(each, layers)]
+    swept = value if is_swept else [value]
+    return swept if _is_verbatim(method, key) else [choice for each in swept for choice in _values(each, layers)]
 
 
 def _values(value: Any, layers: int) -> list[Any]:

@@ -66,6 +66,7 @@ class Freeze(Step):
 
     frozen: bool = True
 
+    lasts = True
     trusted = True
 
     def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:

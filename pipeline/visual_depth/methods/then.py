@@ -1,13 +1,14 @@
 """Two methods as one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.methods.baselines import Resolution
 from visual_depth.methods.by_attention import FastV
-from visual_depth.methods.method import ImageStep, Method, Passes, Step, TowerStep, steps_of
+from visual_depth.methods.method import Call, ImageStep, Method, Passes, Step, TowerStep
+from visual_depth.methods.suits import steps_of
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class Then(Method):
 
     def image_steps(self) -> list[ImageStep]:
         return [*self.first.image_steps(), *self.second.image_steps()]
+
+    def call_steps(self) -> list[Callable[[Call], Call]]:
+        return [*self.first.call_steps(), *self.second.call_steps()]
 
     def steps(self, layers: int) -> list[Step]:
         return [*steps_of(self.first, layers), *steps_of(self.second, layers)]

@@ -48,12 +48,18 @@ def notices(study: Study) -> Iterator[str]:
         for stage in (stage for stage in PAPER_STAGES if stage.name in (dataset.entry.stages or ())):
             if reason := stage.unsuited(study, Pair(next(iter(study.models)), name)):
                 yield f"Dataset '{name}' is left out of {stage.name}: {reason}."
+    for name, model in study.models.items():
+        own = [pair for pair in study.pairs if pair.model == name]
+        chosen = [stage.name for stage in PAPER_STAGES if any(study.is_chosen(pair, stage.name) for pair in own)]
+        if chosen and model.why_no_insides:
+            yield f"Model '{name}' is left out of {', '.join(chosen)}: {model.why_no_insides}."
     for pair in study.pairs:
         if study.is_chosen(pair, "methods"):
             for name, reason in dict.fromkeys(each[1:] for each in study.methods(pair).left_out):
                 yield f"{name} is left out for model '{pair.model}' on dataset '{pair.dataset}': {reason}."
     named = [entry.stages for entry in study.config.models] + [entry.stages for entry in study.config.datasets]
-    if not study.config.methods and any("methods" in stages for stages in named if stages):
+    only_settings = any(model.why_no_insides for model in study.models.values())
+    if not study.config.methods and (only_settings or any("methods" in stages for stages in named if stages)):
         yield "The methods stage is left out, since the config names no methods: add `methods: auto`."
     if names := left_out(study):
         yield f"Left out, since no model and dataset take part in them: {', '.join(names)}."

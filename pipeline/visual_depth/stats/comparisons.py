@@ -8,21 +8,23 @@ import polars as pl
 from visual_depth.names import BASE, MAIN_METRIC, OUTPUT_METRICS
 from visual_depth.stats.bounds import TAIL
 from visual_depth.stats.summaries import GAIN_LIMITS, PAIR, SCORE_COLUMNS, summarise_scores, weighted_mean
-from visual_depth.store.schemas import SETTING_COSTS
+from visual_depth.store.schemas import BILLED, SETTING_COSTS
 
 VARIANT = ["method", "setting", "adapted"]
 MEASURE = (*PAIR, "against", "metric")
 # A method's distilled settings make a curve of their own.
 CURVE = pl.col("method") + pl.when("adapted").then(pl.lit("+adapter")).otherwise(pl.lit(""))
+# Where FLOPs are out of reach, the prompt's tokens stand in for them.
+WORK = pl.coalesce("gflops", "prompt_tokens")
 # Closer than this, two settings' FLOPs differ only by rounding.
 SAME_COST = 1e-9
 RANDOM_MIX = "random mix"
 MIX = {"setting": pl.String, "part": pl.String, "share": pl.Float64}
 SPENT = {
-    "decoder": pl.col("gflops") - pl.col("vision_gflops"),
+    "decoder": pl.coalesce(pl.col("gflops") - pl.col("vision_gflops"), "prompt_tokens"),
     "flops": pl.col("gflops"),
     "latency": pl.col("latency_ms"),
-    "tokens": pl.col("mean_image_tokens"),
+    "tokens": pl.coalesce("mean_image_tokens", "prompt_tokens"),
 }
 # A cost that rounds to a budget is within it: half of an odd number of tokens is a little over half.
 ROUNDING = 0.005
@@ -35,7 +37,10 @@ def priced(summary: pl.DataFrame, costs: pl.DataFrame, scores: pl.LazyFrame) -> 
         summary.filter(pl.col("control").is_null() | (pl.col("control") == BASE))
         .with_columns(pl.col("setting").fill_null(BASE))
         .join(
-            costs.select(*PAIR, "setting", *SETTING_COSTS), on=[*PAIR, "setting"], validate="m:1", maintain_order="left"
+            costs.select(*PAIR, "setting", *SETTING_COSTS, *BILLED),
+            on=[*PAIR, "setting"],
+            validate="m:1",
+            maintain_order="left",
         )
         .join(base, on=MEASURE, how="left", maintain_order="left")
         .join(_base_beside(scores), on=[*MEASURE, "setting"], how="left", maintain_order="left")
@@ -44,7 +49,7 @@ def priced(summary: pl.DataFrame, costs: pl.DataFrame, scores: pl.LazyFrame) -> 
     is_score = ~pl.col("metric").is_in(OUTPUT_METRICS)
     return rows.with_columns(
         retained=pl.when(is_score & (pl.col("base") > 0)).then(pl.col("mean") / pl.col("base")),
-        on_frontier=pl.when(is_score).then(on_frontier("gflops").over(MEASURE)),
+        on_frontier=pl.when(is_score).then(on_frontier(WORK).over(MEASURE)),
     ).filter(pl.col("control").is_null())
 
 
@@ -70,10 +75,10 @@ def deciding_metric(rows: pl.DataFrame, best_setting: pl.DataFrame) -> str:
     return next((metric for metric in used if metric in rows["metric"]), MAIN_METRIC[task])
 
 
-def on_frontier(cost: str) -> pl.Expr:
+def on_frontier(cost: pl.Expr) -> pl.Expr:
     """Whether no other row is as cheap and has as high a `mean`, and is better in one of the two."""
     order = pl.arg_sort_by([cost, "mean"], descending=[False, True])
-    costs, means = pl.col(cost).gather(order), pl.col("mean").gather(order)
+    costs, means = cost.gather(order), pl.col("mean").gather(order)
     is_record = means > means.cum_max().shift(fill_value=-float("inf"))
     # What equals a record, at the record's own cost, shares its place.
     record_cost = pl.when(is_record).then(costs).forward_fill()
@@ -89,7 +94,7 @@ def at_equal_cost(scores: pl.LazyFrame, costs: pl.DataFrame, seed: int) -> Itera
     """
     scores = scores.filter(pl.col("control").is_null() | (pl.col("control") == BASE))
     values = scores.select("sample", *SCORE_COLUMNS, part=pl.col("setting").fill_null(BASE))
-    costs = costs.with_columns(curve=CURVE)
+    costs = costs.with_columns(curve=CURVE, work=WORK)
     curves = costs.filter(pl.col("setting") != BASE)["curve"].unique(maintain_order=True)
     rivals = {rival: mixes for rival in curves if not (mixes := _mixes(costs, rival)).is_empty()}
     if not (mixes := _random_mixes(costs)).is_empty():
@@ -122,8 +127,8 @@ def _mixed(column: str) -> pl.Expr:
 def _mixes(costs: pl.DataFrame, rival: str) -> pl.DataFrame:
     """For each setting of the other methods, the `share` of each `part`, which is a setting of the rival's or base."""
     is_theirs = pl.col("curve").is_in([rival, BASE])
-    points = dict(costs.filter(is_theirs).select("setting", "gflops").iter_rows())
-    others = costs.filter(~is_theirs).select("setting", "gflops").iter_rows()
+    points = dict(costs.filter(is_theirs).select("setting", "work").iter_rows())
+    others = costs.filter(~is_theirs).select("setting", "work").iter_rows()
     return pl.DataFrame([row for setting, cost in others for row in _mix(setting, cost, points)], MIX, orient="row")
 
 
@@ -134,7 +139,7 @@ def _random_mixes(costs: pl.DataFrame) -> pl.DataFrame:
     for row in (row for row in plain if row["method"] == "Cascade"):
         entry = json.loads(row["entry"])
         parts = (by_entry.get(entry[key] and json.dumps(entry[key])) for key in ("first", "then"))
-        rows += _mix(row["setting"], row["gflops"], {part["setting"]: part["gflops"] for part in parts if part})
+        rows += _mix(row["setting"], row["work"], {part["setting"]: part["work"] for part in parts if part})
     return pl.DataFrame(rows, MIX, orient="row")
 
 

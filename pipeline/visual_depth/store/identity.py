@@ -14,7 +14,8 @@ from visual_depth.files import digest_of, fingerprint
 
 # As a footer records it under `models`. The keys of `pinned` say which weights; `processor` and `quantization` how
 # they are loaded; `dtype` and `device` the arithmetic. A loaded model adds the `signature` of the weights it holds,
-# and under `inputs` the fingerprint of its processor.
+# and under `inputs` the fingerprint of its processor. A served one has its `endpoint`, and under `servers` what is
+# known of its own server and of those that its settings ask.
 Identity = Mapping[str, Any]
 RECORD = "visual_depth.json"
 RECORD_VERSION = 2
@@ -42,6 +43,11 @@ def model_key(identity: Identity) -> str:
     """Of the weights and how they are loaded, but for the arithmetic. A local model may be moved."""
     weights = identity.get("fingerprint") or [identity["source"], identity["revision"]]
     return digest_of([weights, identity.get("base_revision"), identity["processor"], identity.get("quantization")])
+
+
+def servers_key(identity: Identity, *facts: str) -> list[object]:
+    """Those facts about all of a served model's servers, to add to a key. It is empty for any other model."""
+    return [[name, *map(server.get, facts)] for name, server in sorted(identity.get("servers", {}).items())]
 
 
 class Arithmetic(NamedTuple):

@@ -19,6 +19,7 @@ from visual_depth.files import atomic, file_digest
 from visual_depth.store.schemas import SCHEMAS
 
 if TYPE_CHECKING:
+    import polars as pl
     from torch import Tensor
 
 FORMAT_VERSION = 2
@@ -49,7 +50,7 @@ def of_cache(kind: str, **settings: Any) -> dict[str, Any]:
 
 
 def write(path: Path, kind: str, batches: Iterable[list[Row] | pa.Table], provenance: Mapping[str, Any]) -> None:
-    """Streams `batches`, a row group each, into `path`. Rows may leave columns out; tables may have more."""
+    """Streams `batches`, a row group each, into `path`. They may leave columns out, or have more."""
     described = {**provenance, "format_version": FORMAT_VERSION, "kind": kind}
     schema = SCHEMAS[kind].with_metadata({PROVENANCE_KEY: json.dumps(described, sort_keys=True)})
     bulk = kind in BULK_KINDS
@@ -58,6 +59,8 @@ def write(path: Path, kind: str, batches: Iterable[list[Row] | pa.Table], proven
             for batch in batches:
                 if isinstance(batch, list):
                     batch = pa.Table.from_pylist(batch, schema)
+                for column in (each for each in schema if each.name not in batch.column_names):  # Of an older file.
+                    batch = batch.append_column(column, pa.nulls(len(batch), column.type))
                 if len(batch):
                     writer.write_table(batch.select(schema.names).cast(schema))
             writer.add_key_value_metadata({CHECKSUM_KEY: UNSEALED})
@@ -119,6 +122,14 @@ def verified(path: Path) -> Footer:
 def check_format(path: Path, footer: Footer) -> None:
     if footer.provenance["format_version"] > FORMAT_VERSION:
         raise InputError(f"{path} was written by a newer visual-depth: upgrade to read it")
+
+
+def read(path: Path) -> "pl.DataFrame":
+    """With today's columns of its kind. Those that an older file lacks are null."""
+    import polars as pl
+
+    schema = pl.DataFrame(SCHEMAS[read_footer(path).provenance["kind"]].empty_table()).schema
+    return pl.scan_parquet(path, glob=False, schema=schema, missing_columns="insert").collect()
 
 
 def row_groups(path: Path, start: int = 0, stop: int | None = None) -> Iterator[pa.Table]:

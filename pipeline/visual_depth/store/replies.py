@@ -30,6 +30,8 @@ from visual_depth.store.schemas import SCHEMAS
 FOLDER = "cache/replies"
 # Ends a key that only a reply with log-probabilities serves. Those of format 1 have none.
 WEIGHED = "+weighed"
+# The columns that tell whether a stored reply serves.
+LOOKED_AT = {"key", "reads", "served_by", "log_probabilities"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class ReplyStore:
         """The identity of the runs that left the most of `keys`, and those keys."""
         identities: dict[Arithmetic, Identity] = {}
         found: dict[Arithmetic, set[str]] = defaultdict(set)
-        for identity, rows in self._matches(keys, {"key", "reads", "log_probabilities"}):
+        for provenance, rows in self._matches(keys, LOOKED_AT):
+            (identity,) = provenance["models"].values()
             identities.setdefault(Arithmetic.of(identity), identity)
             found[Arithmetic.of(identity)].update(rows["key"].to_pylist())
         best = max(found, key=lambda arithmetic: len(found[arithmetic]), default=None)
@@ -83,13 +86,18 @@ class ReplyStore:
             provenance
         )
 
+    def packages_behind(self, keys: Collection[str]) -> list[dict[str, str]]:
+        """The distinct sets of versions that these replies were made with."""
+        found = [provenance["packages"] for provenance, _ in self._matches(keys, LOOKED_AT)]
+        return [each for index, each in enumerate(found) if each not in found[:index]]
+
     def files_read_for(self, keys: Collection[str]) -> dict[str, str]:
         """What a user's method had read when it gave these replies, each with its hash."""
         read = {reply.reads for reply in self.read(keys).values() if reply.reads}
         return {name: digest for each in read for name, digest in json.loads(each).items()}
 
-    def _matches(self, keys: Collection[str], columns: set[str]) -> Iterator[tuple[Identity, pa.Table]]:
-        """A damaged file counts as absent, so its replies are computed again."""
+    def _matches(self, keys: Collection[str], columns: set[str]) -> Iterator[tuple[Mapping[str, Any], pa.Table]]:
+        """Each file's provenance and rows. A damaged file counts as absent, so its replies are computed again."""
         exact, wanted, seen = frozenset(keys), plain(keys), set[Path]()
         # A merge writes its file before it deletes the pieces, so listing again finds whatever vanished meanwhile.
         while paths := sorted(set(self.folder.glob("[!.]*.parquet")) - seen):
@@ -99,18 +107,22 @@ class ReplyStore:
                     if not (found := wanted & _keys_in(path, as_it_is := stamp(path))):
                         continue
                     footer = _verified(path, as_it_is)
-                    if self.holds(footer.provenance) and (identity := self._if_same_arithmetic(footer.provenance)):
+                    if self.holds(footer.provenance) and self._has_same_arithmetic(footer.provenance):
                         stored = [name for name in footer.schema.names if name in columns]
                         rows = pq.ParquetFile(path).read(stored, use_threads=False)
                         rows = _still_true(rows.filter(pc.is_in(rows["key"], pa.array(list(found)))))
+                        if servers := self.identity.get("servers"):
+                            rows = rows.filter(
+                                pc.field("served_by").isin([each["fingerprint"] for each in servers.values()])
+                            )
                         rows = rows if exact == wanted else _also_as_weighed(rows, exact)
-                        yield from [(identity, rows)] if len(rows) else ()
+                        yield from [(footer.provenance, rows)] if len(rows) else ()
 
-    def _if_same_arithmetic(self, provenance: Mapping[str, Any]) -> Identity | None:
+    def _has_same_arithmetic(self, provenance: Mapping[str, Any]) -> bool:
         """`auto` is served by what `auto` came to before."""
         (identity,), asked_for = provenance["models"].values(), provenance["settings"]["loading"]
         parts = zip(Arithmetic.of(self.identity), Arithmetic.of(asked_for), Arithmetic.of(identity), strict=True)
-        return identity if all(wanted in served for wanted, *served in parts) else None
+        return all(wanted in served for wanted, *served in parts)
 
 
 @lru_cache(maxsize=10_000)

@@ -14,6 +14,8 @@ SUMMARY = {"metric": TEXT, "mean": FLOAT, "low": FLOAT, "high": FLOAT, "n": INT}
 GAIN = {"gain": FLOAT, "gain_low": FLOAT, "gain_high": FLOAT}
 TIME_SAVED = dict.fromkeys(("latency_saved", "latency_saved_low", "latency_saved_high"), FLOAT)
 SETTING_COSTS = dict.fromkeys(("gflops", "flops_saved", "mean_image_tokens", "latency_ms"), FLOAT) | TIME_SAVED
+# Where the layers are out of reach, these stand in for FLOPs.
+BILLED = dict.fromkeys(("prompt_tokens", "output_tokens", "tokens_saved", "money", "money_saved"), FLOAT)
 TENSOR = {"dtype": TEXT, "tokens": INT, "width": INT, "values": pa.large_binary()}
 
 # What tells one variant from another, in each stage that generates text.
@@ -79,7 +81,7 @@ _COLUMNS = {
         "trace": TEXT,
         **_each(FLOAT, "first_token_kl", "letter_mass"),
         "log_probabilities": pa.list_(FLOAT),
-        "reads": TEXT,
+        **_each(TEXT, "reads", "served_by"),
     },
     "ledger": {"json": TEXT},
     "receipt": {"file": TEXT},
@@ -98,7 +100,7 @@ _COLUMNS = {
     "decoding": _summary_of("decoding"),
     "reasoning": _summary_of("reasoning"),
     "frontier": _summary_of("cost"),
-    "methods": _summary_of("methods") | {"retained": FLOAT, "on_frontier": BOOL, **SETTING_COSTS},
+    "methods": _summary_of("methods") | {"retained": FLOAT, "on_frontier": BOOL, **SETTING_COSTS, **BILLED},
     "method_differences": _summary_of("methods")
     | {"gflops": FLOAT, "rival": TEXT, "rival_settings": TEXTS, "rival_shares": pa.list_(FLOAT)},
     "method_costs": {
@@ -111,6 +113,9 @@ _COLUMNS = {
         "timings": INT,
         "asked_again": FLOAT,
         **dict.fromkeys(("runs_in", "entry", "sources", "adapter"), TEXT),
+        **BILLED,
+        "ignored": BOOL,
+        **_each(FLOAT, "fastest_ms", "slowest_ms", "new_tokens"),
     },
     **{f"{stage}_samples": {**SAMPLE, **keys, **OUTPUT, **SCORES} for stage, keys in VARIANT_KEYS.items()},
     "controls": {**PAIR, "stage": TEXT, **ANY_VARIANT, "against": TEXT, **SUMMARY, **GAIN},
@@ -125,6 +130,7 @@ _COLUMNS = {
         **SETTING_COSTS,
         "cache_saved": FLOAT,
         "timings": INT,
+        **_each(FLOAT, "fastest_ms", "slowest_ms"),
     },
     "recommendation": {
         **PAIR,
@@ -150,6 +156,7 @@ _COLUMNS = {
         "note": TEXT,
         **_each(FLOAT, "base_quality", "quality", "base_latency_ms", "latency_ms"),
         "others": TEXTS,
+        **_each(FLOAT, "tokens_saved", "money_saved", "retain"),
     },
     "search": {
         **PAIR,
@@ -158,7 +165,7 @@ _COLUMNS = {
         "n": INT,
         **_each(FLOAT, "retained", "low", "high"),
         "state": TEXT,
-        **_each(FLOAT, "expected_saving", "staked", "retain"),
+        **_each(FLOAT, "expected_saving", "staked", "retain", "tokens_saved"),
     },
     "claims": {
         **_each(TEXT, "model", "dataset", "claim", "statistic"),

@@ -1,13 +1,14 @@
 """The two jobs that lead from any settings' scores to an answer: one prices them, and one decides among them."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
 import pyarrow.parquet as pq
 
 from visual_depth.config import sections
-from visual_depth.core.ask import Setting
+from visual_depth.core.ask import Asking, Setting
 from visual_depth.core.decide import promise_of
 from visual_depth.core.doubts import doubts
 from visual_depth.core.latency import FEWEST_ROUNDS, USUAL_ROUNDS
@@ -36,14 +37,20 @@ class Price(Reusable, sections.Cost):
     ) -> tuple[list[Row], dict[str, Any]]:
         """Base's row and the settings', and what their footer must say."""
         draw = self.draw
-        vlm = self.load(draw[0])
+        vlm = self.backend(draw[0])
         vlm.on_progress = self.counter(min(USUAL_ROUNDS, max(FEWEST_ROUNDS, self.timed_samples)), "timings")
-        rows = price(vlm, draw, self.asking, self._replies(), settings, self.timed_samples, untimed_cuts)
+        rows = price(vlm, draw, self._asking_in_full, self._replies(), settings, self.timed_samples, untimed_cuts)
         provenance = self.made_by(vlm.identity)
         if rows[0]["latency_ms"] is None:
             self.say(UNTIMED)
             provenance["untimed"] = True
         return [self.columns | row for row in rows], provenance
+
+    @property
+    def _asking_in_full(self) -> Asking:
+        """With the replies' own limit, since a server is timed on whole replies."""
+        (first, *_) = self.paths("generations")
+        return replace(self.asking, max_new_tokens=self.footers[first].provenance["settings"]["max_new_tokens"])
 
     def why_void(self, provenance: Mapping[str, Any]) -> str | None:
         return "the machine was too busy to time it" if provenance.get("untimed") else super().why_void(provenance)

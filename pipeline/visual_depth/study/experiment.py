@@ -4,7 +4,7 @@ They are separate jobs, so a new metric runs no model.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +29,7 @@ from visual_depth.store.identity import Identity, weights_fingerprint
 from visual_depth.store.parquet import Footer, Row
 from visual_depth.store.replies import ReplyStore, plain
 from visual_depth.study import layout
-from visual_depth.study.job import Job
+from visual_depth.study.job import Job, package_versions
 from visual_depth.study.layout import Outputs
 from visual_depth.study.model import OnModel
 from visual_depth.study.settings import layer_order
@@ -130,6 +130,11 @@ class Experiment(Shard):
             return "the FLOPs of its 4-bit weights were not counted"
         return super().why_void(provenance)
 
+    def made_with(self, store: ReplyStore, keys: Collection[str], is_adding: bool = False) -> list[dict[str, str]]:
+        """The versions behind its replies, which may be older than the job."""
+        found = store.packages_behind(keys)
+        return found + [package_versions()] * (is_adding and package_versions() not in found)
+
     def needs_model(self) -> bool:
         if not self.reply_folder.is_dir():
             return True
@@ -141,13 +146,14 @@ class Experiment(Shard):
         keys = set(self.keys(draw, outline))
         identity, stored = self.store(weights).held(keys)
         if keys - stored:
-            backend = self.load(draw[self.samples[0]])
+            backend = self.backend(draw[self.samples[0]])
             identity = backend.identity
         identity = {**(identity or self.loading.model_dump()), **weights}
         provenance = self.provenance(**self.made_by(identity if keys else weights))
         store = ReplyStore(self.reply_folder, identity, provenance, self.why_void)
         new = len(plain(keys - store.held(keys)[1])) if backend else 0
         self.note(f"{len(plain(keys)) - new:,} replies stored, {new:,} new")
+        provenance["made_with"] = self.made_with(store, keys, is_adding=bool(backend))
         if backend:
             backend.on_progress = self.counter(new, "replies")
         answered = ask(backend, self.asked(draw, outline), outline.layers, store)

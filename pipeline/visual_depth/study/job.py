@@ -27,7 +27,7 @@ Item = TypeVar("Item")
 Cores = Literal["one", "a share", "all"]
 Paths = Mapping[str, Sequence[str]]
 RECORDED_PACKAGES = ["visual-depth", "torch", "transformers", "peft", "sentence-transformers"]
-RECORDED_PACKAGES += ["torchvision", "tokenizers", "pillow", "numpy", "pyarrow", "polars"]
+RECORDED_PACKAGES += ["torchvision", "tokenizers", "pillow", "numpy", "pyarrow", "polars", "openai"]
 DETAIL = logging.INFO - 5
 COUNT = "done {n:.1f}/{total} {unit}, {elapsed} gone, {remaining} left"
 

@@ -23,6 +23,8 @@ METHOD_COSTS = {"costs": "costs/methods/{model}/{dataset}.parquet"}
 SEARCH = {"shard": "generations/search/{model}/{dataset}/0.parquet"} | {
     name: f"searches/{{model}}/{{dataset}}/{name}.parquet" for name in ("rounds", "costs", "answers")
 }
+# What a served model's `budget` has paid for.
+SPENT = "ledgers/{model}/spent.json"
 REPORT = {"page": "report.html", "receipt": "cache/receipts/report.parquet"}
 
 

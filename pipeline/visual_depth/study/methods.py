@@ -27,7 +27,7 @@ from visual_depth.study.job import Rule
 from visual_depth.study.layout import Outputs
 from visual_depth.study.search import OnSettings, Search
 from visual_depth.study.settings import StoredSetting, layer_order
-from visual_depth.study.stage import Batches, Figure, Gather, Stage, Tables, all_rows
+from visual_depth.study.stage import Batches, Figure, Gather, Stage, Tables
 from visual_depth.study.study import Pair, Study
 from visual_depth.study.training import Calibration
 
@@ -146,7 +146,7 @@ class BestSetting(Decide):
     """Two rows for each model and dataset: the best setting for any engine, and for our runtime."""
 
     rule = "best_setting"
-    version = 3
+    version = 4
 
     @classmethod
     def plan(cls, study: Study) -> dict[str, Any]:
@@ -157,7 +157,8 @@ class BestSetting(Decide):
 
     def run(self) -> None:
         if self.paths("results"):
-            self.write(self.output(), "best_setting", all_rows(self))
+            answers = self.read("results", "best_setting").with_columns(retain=pl.lit(self.retain))
+            self.write(self.output(), "best_setting", [answers.to_arrow()])
             return
         scores, costs, rows = self.weighted("scores", "methods"), self.read("costs", "method_costs"), []
         for model, dataset, task in costs.select(PAIR).unique().sort(pl.all()).iter_rows():

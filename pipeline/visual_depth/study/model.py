@@ -4,18 +4,23 @@ import gc
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 from pydantic import Field
 
+from visual_depth.backends.backend import Backend
+from visual_depth.config.entries import Model
 from visual_depth.config.sections import Section
 from visual_depth.core.ask import Asking
 from visual_depth.data.prompts import Wording
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
-from visual_depth.families.checkpoint import local_folder, locate, read_config
+from visual_depth.families.checkpoint import locate, read_config
 from visual_depth.files import atomic, cache_folder, digest_of
+from visual_depth.machine import hardware
+from visual_depth.methods.method import Call
 from visual_depth.names import Split, Task
 from visual_depth.store import parquet
 from visual_depth.store.identity import Identity, model_key, pinned
@@ -29,13 +34,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from visual_depth.backends.engine.vlm import VLM
+    from visual_depth.backends.server.server import Server
+    from visual_depth.backends.stock.whole import StockModel
 
 PROCESSING_PACKAGES = ("transformers", "tokenizers", "torchvision", "pillow")
-_held: dict[str, "VLM"] = {}
+_held: dict[str, "VLM | StockModel"] = {}
+_served: dict[tuple[Path, str], Identity] = {}
 
 
 class Pin(Job):
-    """Downloads a model, and pins the revision that every later job loads."""
+    """Downloads a model and pins the revision that every later job loads, or notes what its servers serve."""
 
     rule = "model"
     fingerprinted = "the weights"
@@ -46,18 +54,48 @@ class Pin(Job):
     revision: str | None = None
     layers: int
     fingerprint: str | None = None
+    calls: list[Call] = []  # noqa: RUF012
+    """To a served model's own server, and to those that its settings ask."""
+    served: Model | None = Field(default=None, exclude=True)
 
     @classmethod
     def plan(cls, study: Study, model: str) -> dict[str, Any]:
         own = study.models[model]
         origin = own.entry.model_dump(include={"source", "revision"})
-        return {"model": model, **origin, "layers": own.layers, "fingerprint": own.fingerprint}
+        served = {"served": own.entry, "calls": study.calls(model)} if own.entry.endpoint else {}
+        return {"model": model, **origin, "layers": own.layers, "fingerprint": own.fingerprint, **served}
 
     def run(self) -> None:
-        weights = pinned(self.source, self.revision)
-        folder = locate(self.source, weights["revision"], weights.get("base_revision")).weights
-        row = {"model": self.model, **weights, "family": read_config(str(folder), None)["model_type"]}
-        self.write(self.output(), "model", [[row | {"layers": self.layers}]], models={self.model: weights})
+        if self.served:
+            weights = self.served_today()
+            family = weights["software"]
+        else:
+            weights = pinned(self.source, self.revision)
+            folder = locate(self.source, weights["revision"], weights.get("base_revision")).weights
+            family = read_config(str(folder), None)["model_type"]
+        row = {"model": self.model, **weights, "family": family, "layers": self.layers}
+        self.write(self.output(), "model", [[row]], models={self.model: weights})
+
+    def served_today(self) -> Identity:
+        """The servers are asked once for each run."""
+        if (key := (self.root.resolve(), self.model_dump_json())) not in _served:
+            assert self.served
+            server = _server(self.served, self.root)
+            server.identify(self.calls)
+            _served[key] = server.identity
+        return _served[key]
+
+    def why_void(self, provenance: Mapping[str, Any]) -> str | None:
+        with suppress(InputError):  # Results stand while their server is down. A job that needs it says so.
+            if self.served and self.served_today() != provenance["models"][self.model]:
+                return "an endpoint serves another model than it did"
+        return None
+
+
+def _server(entry: Model, root: Path, known: Mapping[str, Any] = {}) -> "Server":
+    from visual_depth.backends.server.server import Server  # Its client takes a second to import.
+
+    return Server(entry, root / layout.SPENT.format(model=entry.name), known)
 
 
 class OnPair(Job):
@@ -99,6 +137,7 @@ class OnModel(OnPair):
     system: str | None = None
     folder: str | None = Field(default=None, exclude=True)
     """Where a local model is today."""
+    served: Model | None = Field(default=None, exclude=True)
     budget_mb: int = Field(default=0, exclude=True)
     has_gpu: bool = Field(default=False, exclude=True)
 
@@ -110,7 +149,8 @@ class OnModel(OnPair):
         return super().on(study, pair) | {
             **vars(study.datasets[pair.dataset].wording),
             "loading": entry.model_dump(include=set(Loading.model_fields)),
-            "folder": (folder := local_folder(entry.source)) and str(folder.resolve()),
+            "folder": (folder := study.models[pair.model].folder) and str(folder.resolve()),
+            "served": entry if entry.endpoint else None,
             "inputs": {"models": [card], "samples": [samples], **inputs},
         }
 
@@ -132,7 +172,7 @@ class OnModel(OnPair):
         if "unused_weights" in ran_as:
             return "it was made with only part of the checkpoint"
         upgraded = [name for name in PROCESSING_PACKAGES if name in then and then[name] != now.get(name)]
-        if upgraded and ran_as.get("inputs", "unknown") != self._inputs_today():
+        if upgraded and "endpoint" not in ran_as and ran_as.get("inputs", "unknown") != self._inputs_today():
             return f"with today's {upgraded[0]}, the model may be given other pixels or tokens"
         return super().why_void(provenance)
 
@@ -152,7 +192,9 @@ class OnModel(OnPair):
         """False if all that it will ask for is stored."""
         return True
 
-    def load(self, first: Sample) -> "VLM":
+    def backend(self, first: Sample) -> Backend:
+        if self.served:
+            return self.server(self.weights["servers"])
         if self.has_gpu:
             _check_torch_can_use_it()
         weights = self.weights
@@ -160,9 +202,17 @@ class OnModel(OnPair):
         vlm = _held_model(weights, **origin, memory_gb=self.budget_mb / 1024, **self.loading.model_dump())
         vlm.identity = {**weights, **vlm.loaded_as, **vlm.fingerprints}
         shared, vlm.on_progress = _SharedByJobs(self, vlm), lambda done: None
-        vlm.encoder.vision_cache = shared.vision_features
+        vlm.keep_features_in(shared.vision_features)
         shared.self_check(first)
         return vlm
+
+    def server(self, known: Mapping[str, Any] = {}) -> "Server":
+        assert self.served
+        return _server(self.served, self.root, known)
+
+    def load(self, first: Sample) -> "VLM":
+        """For a stage that takes only the models which the engine runs."""
+        return cast("VLM", self.backend(first))
 
     @property
     def source(self) -> str:
@@ -170,7 +220,11 @@ class OnModel(OnPair):
 
     def made_by(self, identity: Identity) -> dict[str, Any]:
         """What its outputs' provenance says of the model."""
-        return {"models": {self.model: identity}, "engine_version": parquet.CACHE_VERSIONS["replies"]}
+        return {
+            "models": {self.model: identity},
+            "engine_version": parquet.CACHE_VERSIONS["replies"],
+            "machine": hardware(),
+        }
 
 
 def _check_torch_can_use_it() -> None:
@@ -185,9 +239,9 @@ def _check_torch_can_use_it() -> None:
         ) from None
 
 
-def _held_model(weights: Identity, **loading: Any) -> "VLM":
+def _held_model(weights: Identity, **loading: Any) -> "VLM | StockModel":
     """A process keeps its last model for the next job."""
-    from visual_depth.backends.engine.loading import load_model
+    from visual_depth.backends.loading import load_model
 
     key = json.dumps([weights, loading], sort_keys=True)
     if key not in _held:
@@ -205,7 +259,7 @@ def drop_model() -> None:
 class _SharedByJobs:
     """What every job would compute alike that runs this model with these packages."""
 
-    def __init__(self, job: OnModel, vlm: "VLM") -> None:
+    def __init__(self, job: OnModel, vlm: "VLM | StockModel") -> None:
         self._job, self._vlm, self._provenance = job, vlm, job.provenance(**job.made_by(vlm.identity))
         packages = self._provenance["packages"]
         self._made_with = [{**job.weights, **vlm.loaded_as}, packages["torch"], packages["transformers"]]
@@ -218,11 +272,13 @@ class _SharedByJobs:
 
     def self_check(self, sample: Sample) -> None:
         """Once per model and dataset, since each dataset brings image shapes of its own."""
-        from visual_depth.backends.engine.self_check import TOLERANCES, check
+        from visual_depth.backends.checking import largest_difference
 
         def checked() -> list[Row]:
-            largest = check(self._vlm, self._job.asking.plain_turn(sample), f"model '{self._job.model}'")
-            return [{"sample": sample.id, "difference": largest.size, "tolerance": TOLERANCES[self._vlm.model.dtype]}]
+            found, allowed = largest_difference(
+                self._vlm, self._job.asking.plain_turn(sample), f"model '{self._job.model}'"
+            )
+            return [{"sample": sample.id, "difference": found, "tolerance": allowed}]
 
         self._cached("self_check", self._job.dataset, checked)
 

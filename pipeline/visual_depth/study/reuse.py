@@ -17,7 +17,7 @@ from visual_depth.errors import InputError
 from visual_depth.files import atomic, digest_of
 from visual_depth.names import BASE
 from visual_depth.store import parquet
-from visual_depth.store.identity import Identity, model_key
+from visual_depth.store.identity import Identity, model_key, servers_key
 from visual_depth.study.model import OnModel
 from visual_depth.study.settings import layer_order
 
@@ -66,7 +66,15 @@ class Reusable(OnModel):
     @property
     def content_key(self) -> str:
         model = model_key({**self.weights, **self.loading.model_dump()})
-        return digest_of([[self.rule, self.version], self.settings, model, *self._seen()])
+        return digest_of(
+            [
+                [self.rule, self.version],
+                self.settings,
+                model,
+                *servers_key(self.weights, "fingerprint", "prices"),
+                *self._seen(),
+            ]
+        )
 
     def _seen(self) -> Iterator[str]:
         for sample in map(self.draw.__getitem__, self.indices):

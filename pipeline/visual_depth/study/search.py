@@ -13,6 +13,7 @@ from pydantic import Field
 from visual_depth.config import sections
 from visual_depth.core import search
 from visual_depth.core.ask import Asked, Case, Outline, settings_and_controls
+from visual_depth.core.course import Course
 from visual_depth.core.latency import FEWEST_ROUNDS
 from visual_depth.core.ledger import LEDGERS, Ledger
 from visual_depth.core.score import Judge
@@ -21,7 +22,7 @@ from visual_depth.data.sample import Sample
 from visual_depth.files import digest_of, fingerprint
 from visual_depth.scoring.metric import metric_files, named_metric
 from visual_depth.store import parquet
-from visual_depth.store.identity import Identity, model_key, weights_fingerprint
+from visual_depth.store.identity import Identity, model_key, servers_key, weights_fingerprint
 from visual_depth.store.replies import ReplyStore
 from visual_depth.study.experiment import Experiment, benchmark_scores
 from visual_depth.study.samples import subsets_of
@@ -90,17 +91,24 @@ class Search(OnSettings, sections.Cost, sections.Scoring):
 
     def ledger_path(self, weights: Identity) -> Path:
         own = {key: value for key, value in self.settings.items() if key not in NOT_OF_THE_RACE}
-        key = digest_of([self.version, own, model_key({**weights, **self.loading.model_dump()})])
+        key = digest_of(
+            [
+                self.version,
+                own,
+                model_key({**weights, **self.loading.model_dump()}),
+                *servers_key(weights, "fingerprint"),
+            ]
+        )
         return self.root / LEDGERS / self.model / self.dataset / f"{key}.parquet"
 
     @property
     def ledger(self) -> Ledger | None:
         return Ledger.read(self.ledger_path(self.weights)) if self.input("models").exists() else None
 
-    def course(self, draw: Sequence[Sample], model: Outline) -> search.Course:
+    def course(self, draw: Sequence[Sample], model: Outline) -> Course:
         settings = [each.rebuilt(model.layer_order) for each in self.methods]
         so_far = self.ledger or search.new_ledger(self.bar, self.seed)
-        return search.Course(_First(draw, self.samples[1]), self.asking, model, settings, so_far)
+        return Course(_First(draw, self.samples[1]), self.asking, model, settings, so_far)
 
     def asked(self, draw: Sequence[Sample], model: Outline) -> Iterator[Iterator[Asked]]:
         """So far."""
@@ -115,7 +123,7 @@ class Search(OnSettings, sections.Cost, sections.Scoring):
 
     def run(self) -> None:
         course, weights = self.course(self.draw, self.outline), self.weights
-        vlm = self.load(course.draw[0])
+        vlm = self.backend(course.draw[0])
         provenance, so_far = self.provenance(**self.made_by(vlm.identity)), course.ledger
         if so_far.timed_on != (machine := f"{vlm.identity['device']} {vlm.identity['dtype']}"):
             so_far.times, so_far.timed_on = {}, machine
@@ -130,15 +138,16 @@ class Search(OnSettings, sections.Cost, sections.Scoring):
             if said != (said := standing(so_far)):
                 self.say(f"after {len(so_far.order):,} images, {said}")
 
+        keys = self.keys(course.draw, course.model)
+        provenance["made_with"] = self.made_with(store, keys)
         if self.runs_own_code:
-            keys = self.keys(course.draw, course.model)
             provenance["reads"] = self.provenance()["reads"] | store.files_read_for(keys)
         stored = {each.label: each for each in self.methods}
         tried = {label: stored.get(label) or StoredSetting.of(each) for label, each in course.settings.items()}
         provenance |= {"tried": [each.model_dump() for each in tried.values()], "untimed": racing.is_untimed}
         if racing.is_untimed:
             self.say(UNTIMED)
-        costs = racing.prices()
+        costs = racing.costs.rows
         for row in costs[1:]:
             row |= tried[row["setting"]].cost_columns(course.settings[row["setting"]], self.model, self.dataset)
         outputs = {
@@ -151,7 +160,7 @@ class Search(OnSettings, sections.Cost, sections.Scoring):
             rows = ([self.columns | row for row in batch] for batch in batches)
             parquet.write(self.output(name), kind, rows, provenance)
 
-    def _judge(self, course: search.Course) -> Judge:
+    def _judge(self, course: Course) -> Judge:
         names = pl.scan_parquet(self.input("samples"), glob=False).select("sample").head(len(course.draw))
         weights = subsets_of(self).weigh(names.with_columns(model=pl.lit(self.model), dataset=pl.lit(self.dataset)))
         return Judge(
@@ -189,7 +198,7 @@ def standing(so_far: Ledger) -> str:
 class _Progress:
     """In images, of those that the race is expected to see. A round of timing counts as one."""
 
-    def __init__(self, job: Search, course: search.Course) -> None:
+    def __init__(self, job: Search, course: Course) -> None:
         self._job, self._course, self._start = job, course, time.monotonic()
         self._before, self._done, self._each, self._most, self._total = course.ledger.race.seen, 0.0, 0.0, 0.0, 1
 

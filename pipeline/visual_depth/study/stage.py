@@ -169,14 +169,17 @@ class Stage:
         return [*asks, *self.more_rules, tables, *drawn]
 
     def takes_part(self, study: Study, pair: Pair) -> bool:
-        return study.is_chosen(pair, self.name) and not self.unsuited(study, pair)
+        return study.is_chosen(pair, self.name) and not self.why_not(study, pair)
+
+    def why_not(self, study: Study, pair: Pair) -> str | None:
+        return (self.name != "methods" and study.models[pair.model].why_no_insides) or self.unsuited(study, pair)
 
     def pairs(self, study: Study) -> list[Pair]:
         return [pair for pair in study.pairs if self.takes_part(study, pair)]
 
     def check_runs(self, study: Study) -> None:
         if not self.pairs(study):
-            reasons = {self.unsuited(study, pair) or "see `stages`" for pair in study.pairs}
+            reasons = {self.why_not(study, pair) or "see `stages`" for pair in study.pairs}
             raise InputError(f"no model and dataset take part in {self.name}: {'; '.join(sorted(reasons))}")
 
     def scores(self, study: Study) -> list[str]:

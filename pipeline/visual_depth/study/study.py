@@ -15,16 +15,19 @@ from visual_depth.config.entries import Dataset, Model
 from visual_depth.config.files import Config
 from visual_depth.config.sections import AUTO, DISTIL, resolve_cuts
 from visual_depth.core.ask import Setting
+from visual_depth.core.decide import check_aim
 from visual_depth.data.prompts import Wording
 from visual_depth.data.records import Survey
 from visual_depth.data.sources import local_tables, survey
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import checkpoint_files, count_parameters, local_folder, read_config
-from visual_depth.families.family import Family
-from visual_depth.families.registry import check_quantization, family_of, text_config
+from visual_depth.families.family import Family, OnServer
+from visual_depth.families.registry import check_loadable, check_quantization, family_of, text_config
 from visual_depth.files import atomic, cache_folder, digest_of, fingerprint, stamp
-from visual_depth.methods.method import Method, why_unsuited
-from visual_depth.methods.registry import BUILT_IN, settings_of
+from visual_depth.methods.method import Call, Method
+from visual_depth.methods.on_server import base_call, calls_for
+from visual_depth.methods.registry import FOR_KNOWN_FAMILIES, settings_of
+from visual_depth.methods.suits import ANY_DEPTH, why_unsuited
 from visual_depth.names import BASE, Split
 from visual_depth.store.identity import weights_fingerprint
 from visual_depth.study.settings import StoredSetting
@@ -52,7 +55,16 @@ class StudyModel:
 
     @property
     def family(self) -> Family:
-        return family_of(self.config, self.entry.source)
+        return OnServer() if self.entry.endpoint else family_of(self.config, self.entry.source)
+
+    @property
+    def why_no_insides(self) -> str | None:
+        """Why the paper's stages cannot run on it. A stated depth promises that they can, and spares a download."""
+        return None if self.entry.layers else self.family.why_no_decoder_steps
+
+    @property
+    def folder(self) -> Path | None:
+        return None if self.entry.endpoint else local_folder(self.entry.source)
 
     @property
     def _decoder(self) -> Mapping[str, Any]:
@@ -60,19 +72,20 @@ class StudyModel:
 
     @property
     def layers(self) -> int:
-        return self.entry.layers or self._decoder["num_hidden_layers"]
+        """0 if they are out of reach."""
+        return self.entry.layers or (0 if self.family.why_no_token_steps else self._decoder["num_hidden_layers"])
 
     @property
     def width(self) -> int:
-        if self.entry.width or self.entry.layers:
+        if self.entry.width or self.entry.layers or self.entry.endpoint:
             return self.entry.width or 128 * self.layers  # The usual proportion, if only the depth is stated.
         return self._decoder["hidden_size"]
 
     @cached_property
     def billions(self) -> float:
         """Counted from the weights. It is a guess only for a plan that may not fetch them, and states no figure."""
-        if self.entry.billions:
-            return self.entry.billions
+        if self.entry.billions or self.entry.endpoint:
+            return self.entry.billions or 0
         if count := count_parameters(self.entry.source, self.entry.revision, ask_the_hub=not self.entry.layers):
             return count / 1e9
         decoder = {} if self.entry.layers else self._decoder
@@ -83,10 +96,15 @@ class StudyModel:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        return weights_fingerprint(self.entry.source)
+        return None if self.entry.endpoint else weights_fingerprint(self.entry.source)
 
     def check_against_checkpoint(self) -> None:
-        if (actual := self._decoder["num_hidden_layers"]) != self.layers:
+        if self.entry.endpoint:
+            return
+        check_loadable(self.config, self.entry.source)
+        if self.entry.layers and self.family.why_no_decoder_steps:
+            raise InputError(f"model '{self.entry.name}' cannot state `layers`: {self.family.why_no_decoder_steps}")
+        if self.layers and (actual := self._decoder["num_hidden_layers"]) != self.layers:
             raise InputError(f"model '{self.entry.name}' states {self.layers} layers, but has {actual}")
         if local_folder(self.entry.source) and not any(
             file.suffix in (".safetensors", ".bin") for file in checkpoint_files(self.entry.source)
@@ -158,7 +176,7 @@ def settings_to_try(config: Config, model: StudyModel, dataset: StudyDataset) ->
     left_out = []
     for index, entry in enumerate(config.methods or ()):
         try:
-            for method, adapted in _asked_for(entry, model.layers):
+            for method, adapted in _asked_for(entry, model):
                 is_unasked = config.search and entry["use"] == AUTO and method.needs_layer_order
                 if reason := COSTLY_RANKING if is_unasked else _why_not(method, adapted, model, dataset):
                     left_out.append(LeftOut(index, type(method).__name__ + "+adapter" * adapted, reason))
@@ -170,19 +188,27 @@ def settings_to_try(config: Config, model: StudyModel, dataset: StudyDataset) ->
     return Tried(list(chosen.values()), list(dict.fromkeys(left_out)))
 
 
-def _asked_for(entry: Mapping[str, Any], layers: int) -> Iterator[tuple[Method, bool]]:
+def _asked_for(entry: Mapping[str, Any], model: StudyModel) -> Iterator[tuple[Method, bool]]:
     """Each setting, and whether it has an adapter. A distilled one also runs without."""
     own = {key: value for key, value in entry.items() if key != DISTIL}
-    for each in [{"use": name} for name in BUILT_IN] if own["use"] == AUTO else [own]:
-        for method in settings_of(each, layers):
+    for each in _automatic(model) if own["use"] == AUTO else [own]:
+        for method in settings_of(each, model.layers or ANY_DEPTH):
             # A cascade's own settings answer in any case, and it is judged against their mix.
             yield from ((part, False) for part in (method.passes or ())[:2] if isinstance(part, Method))
             yield from ((method, adapted) for adapted in {False, entry.get(DISTIL, False)})
 
 
+def _automatic(model: StudyModel) -> list[dict[str, Any]]:
+    if model.layers:
+        return [{"use": name} for name in FOR_KNOWN_FAMILIES]
+    cascades = {"use": "Cascade", "first": {"use": "Downscale", "longest_edge": [768, 384]}, "threshold": [0.9, 0.8]}
+    return [{"use": "Downscale"}, {"use": "Options" if model.entry.endpoint else "Resolution"}, cascades]
+
+
 def _why_not(method: Method, adapted: bool, model: StudyModel, dataset: StudyDataset) -> str | None:
-    if reason := why_unsuited(method.with_layer_order(range(1, model.layers + 1)), model.family, model.layers):
-        return reason
+    ranked = method.with_layer_order(range(1, (model.layers or ANY_DEPTH) + 1))
+    if reason := why_unsuited(ranked, model.family, model.layers) or (adapted and model.family.why_no_decoder_steps):
+        return str(reason)
     _check_tower_depth(method, model)
     if adapted and method.passes:
         return "a cascade cannot be distilled, since two settings answer"
@@ -192,7 +218,7 @@ def _why_not(method: Method, adapted: bool, model: StudyModel, dataset: StudyDat
 
 
 def _check_tower_depth(method: Method, model: StudyModel) -> None:
-    tower = model.config.get("vision_config", {})
+    tower = model.config.get("vision_config", {}) if method.tower_steps() else {}
     layers = tower.get("depth") or tower.get("num_hidden_layers") or math.inf
     if any(step.after > layers for step in method.tower_steps()):
         raise InputError(f"{method.label} is outside this model's tower, which has {layers} layers")
@@ -232,6 +258,14 @@ class Study:
                 return False
         return all(stages is None or stage in stages for stages in chosen)
 
+    def calls(self, model: str) -> list[Call]:
+        """Base's, and one for each other server that a served model's settings ask."""
+        base = base_call(self.models[model].entry)
+        pairs = (pair for pair in self.pairs if pair.model == model and self.is_chosen(pair, "methods"))
+        methods = (each.rebuilt(()).method for pair in pairs for each in self.methods(pair).settings)
+        found = [base, *(call._replace(body=base.body) for method in methods for call in calls_for(method, base))]
+        return [call for index, call in enumerate(found) if call not in found[:index]]
+
     @property
     def pairs(self) -> list[Pair]:
         return [Pair(model, dataset) for model in self.models for dataset in self.datasets]
@@ -248,6 +282,9 @@ class Study:
             is_named = self.config.methods and self.config.methods[index]["use"] != AUTO
             if is_named and all(any(each[:2] == (index, name) for each in own) for own in left_out):
                 raise InputError(f"methods[{index}]: {name} suits no model and dataset of this study: {reason}")
+        for name in {pair.model for pair in self.pairs if self.config.methods and self.is_chosen(pair, "methods")}:
+            calls = self.calls(name) if self.models[name].entry.endpoint else []
+            check_aim(self.config.recommendation.minimise, [call.prices for call in calls])
 
     def cuts(self, model: str, section: str) -> list[int]:
         try:

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from visual_depth.families.checkpoint import has_weights_here
-from visual_depth.memory import available_memory
+from visual_depth.machine import available_memory
 from visual_depth.study.search import Search
 from visual_depth.study.study import StudyModel
+from visual_depth.workflow.expected_bill import expected_bill
 from visual_depth.workflow.progress import duration
 from visual_depth.workflow.resources import Site, cpu_gigabytes, weights_gb
 from visual_depth.workflow.work import WorkLeft
@@ -16,15 +17,20 @@ from visual_depth.workflow.work import WorkLeft
 SMALL_BILLIONS = 1
 
 
-def expected_time(left: WorkLeft) -> Iterator[str]:
+def expected_time(left: WorkLeft, may_ask: bool = True) -> Iterator[str]:
+    """Unless it `may_ask` a model, it gives only the requests of those that are served."""
     site, by_model = Site(local=True), defaultdict(list)
     for job, work in left.of_model_jobs:
         if work.new if work.generations and not isinstance(job, Search) else not left.freshness.is_settled(job):
             by_model[job.model].append((job, work))
-    if not by_model:
+    if not by_model and may_ask:
         yield "\nNo model has anything left to do."
     for name, own in by_model.items():
         model = left.study.models[name]
+        if model.entry.endpoint:
+            yield from expected_bill(own, left, may_ask)
+        if model.entry.endpoint or not may_ask:
+            continue
         if not site.gpus or model.entry.device == "cpu":
             yield f"On this machine's CPU, a job of '{name}' takes up to {cpu_gigabytes(model):.1f} GB of RAM."
         if reason := _why_not(model, site):

@@ -15,11 +15,12 @@ from visual_depth.core.ask import Asking
 from visual_depth.data.sample import Sample
 from visual_depth.data.sources import check_samples
 from visual_depth.errors import InputError
-from visual_depth.families.checkpoint import fetch, local_folder, locate
+from visual_depth.families.checkpoint import fetch, locate
 from visual_depth.paper.stages import SCORED, STAGES, notices, stages_of
 from visual_depth.requests import Turn
 from visual_depth.scoring.metric import check_metric
 from visual_depth.store.identity import weights_fingerprint
+from visual_depth.study import layout
 from visual_depth.study.experiment import Score
 from visual_depth.study.job import Job
 from visual_depth.study.model import OnModel, Pin
@@ -28,7 +29,7 @@ from visual_depth.study.search import Search
 from visual_depth.study.stage import pairs_in
 from visual_depth.study.study import Study
 from visual_depth.workflow.jobs import Jobs
-from visual_depth.workflow.work import disk_gb
+from visual_depth.workflow.work import disk_gb, needs_model
 from visual_depth.workflow.workers import Task, Workers
 
 EMBEDDED_TASKS = {"caption", "open"}
@@ -46,7 +47,7 @@ Prompts = tuple[Callable[[], Iterable[Sample]], Asking]
 def check_config(study: Study) -> None:
     """What can be told without a download, if the config states its sizes. Enough for a dry run."""
     for model in study.models.values():
-        local_folder(model.entry.source)
+        model.folder  # noqa: B018 - refuses a source that is neither a folder nor a Hub id
     check_metric(study.config.recommendation.metric, {dataset.survey.task for dataset in study.datasets.values()})
     study.check_methods()
     if not stages_of(study):
@@ -71,8 +72,16 @@ def before_running(jobs: Jobs, to_run: Sequence[Job], workers: Workers) -> None:
     _check_folder(jobs.root, sum(disk_gb(study, job) for job in on_model if not job.output().exists()))
     if any(isinstance(job, Score | Search) for job in to_run):
         _check_embedder(study, workers)
-    for name in dict.fromkeys(job.model for job in to_run if isinstance(job, OnModel | Pin)):
+    asking = (
+        job
+        for job in to_run
+        if isinstance(job, Pin) or (isinstance(job, OnModel) and (not job.served or needs_model(job)))
+    )
+    for name in dict.fromkeys(job.model for job in asking):
         entry = study.models[name].entry
+        if entry.endpoint:
+            jobs.making(layout.path(layout.MODEL, model=name)).served_today()
+            continue
         locate(entry.source, entry.revision)  # Here, where the download shows its progress.
         if prompts := _prompts(jobs, [job for job in on_model if job.model == name], drawn):
             # It brings torch, which the worker then has for its first job.

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from visual_depth.memory import total_memory
+from visual_depth.machine import total_memory
 from visual_depth.study.study import StudyModel
 from visual_depth.workflow.gpus import Gpu, visible
 
@@ -83,19 +83,21 @@ class Site:
         """
         # Its `cpus_per_task` become the job's threads, which --max-threads can limit.
         own = {name: value for name, value in model.entry.resources.items() if name != "cpus_per_task"}
-        if needs_model:
+        if needs_model and not model.entry.endpoint:
             gpus = self._gpus_for(model)
             weights = weights_gb(model, on_gpu=gpus > 0)
             megabytes = int(own.get("mem_mb", 1000 * (16 + weights / 4 if gpus else cpu_gigabytes(model))))
             minutes *= math.ceil(model.billions / 16)
         else:
             own = {name: value for name, value in own.items() if name == "slurm_account"}
-            gpus, megabytes, minutes = 0, MEGABYTES_WITHOUT_MODEL, USUAL_MINUTES
+            gpus, megabytes, minutes = 0, MEGABYTES_WITHOUT_MODEL, minutes if needs_model else USUAL_MINUTES
         return {
             "runtime": minutes,
             **own,
             "gpu": gpus,
             "mem_mb": self.memory(megabytes, attempt),
+            # A run has one, so that its jobs together keep to `in_flight`.
+            "servers": int(bool(model.entry.endpoint)),
             "budget_mb": round(1024 * (model.entry.memory_gb or 0)),
         }
 

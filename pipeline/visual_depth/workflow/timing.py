@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from visual_depth.backends.cascade import passes_of
+from visual_depth.backends.cascade import answered, passes_of
 from visual_depth.backends.engine.encoder import FLOPS_KEY
-from visual_depth.backends.engine.generate import replies_to
 from visual_depth.backends.engine.instruments import timed
-from visual_depth.backends.engine.loading import load_model
-from visual_depth.backends.engine.vlm import VLM
+from visual_depth.backends.loading import load_model
+from visual_depth.backends.local import LocalModel
 from visual_depth.core.ask import CONTROLS
 from visual_depth.core.decide import promise_of
 from visual_depth.core.latency import USUAL_ROUNDS
@@ -78,7 +77,7 @@ def seconds_of(planned: Sequence[tuple[OnModel, Work]], left: WorkLeft, threads:
 
 
 class _Timer:
-    def __init__(self, load: Callable[[], VLM], left: WorkLeft) -> None:
+    def __init__(self, load: Callable[[], LocalModel], left: WorkLeft) -> None:
         self._load, self._left = load, left
         self._features: dict[str, tuple[Tensor, float]] = {}
         self._seen: set[str] = set()
@@ -88,9 +87,9 @@ class _Timer:
         self._rates: dict[str, Seconds] = {}
 
     @cached_property
-    def _vlm(self) -> VLM:
+    def _vlm(self) -> LocalModel:
         vlm = self._load()
-        vlm.encoder.vision_cache = self._vision_features
+        vlm.keep_features_in(self._vision_features)
         return vlm
 
     def expected(self, job: OnModel, work: Work) -> Expected:
@@ -181,7 +180,7 @@ class _Timer:
         """The seconds that the tower takes for their images, whether or not it had to run, and the rest."""
         self._seen.clear()
         known, vlm = set(self._features), self._vlm
-        seconds = timed(lambda: replies_to(vlm, requests))[1] / 1000
+        seconds = timed(lambda: answered(vlm.answer, requests, vlm.layers))[1] / 1000
         tower, ran = (sum(self._features[key][1] for key in keys) for keys in (self._seen, self._seen - known))
         return tower, seconds - ran
 

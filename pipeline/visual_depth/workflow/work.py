@@ -5,6 +5,7 @@ It is counted from the very requests that the jobs will make.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -91,7 +92,8 @@ class WorkLeft:
                 (samples,) = job.inputs["samples"]
                 images[job.model][samples] = max(images[job.model][samples], job.samples[1])
         for model, counts in images.items():
-            lines["vision cache", model] = Work(disk_gb=sum(counts.values()) * _state_gb(self.study.models[model]))
+            if self.study.models[model].layers:
+                lines["vision cache", model] = Work(disk_gb=sum(counts.values()) * _state_gb(self.study.models[model]))
         return [
             (line, name, lines[line, name]) for line in LINES for name in self.study.models if (line, name) in lines
         ]
@@ -123,7 +125,11 @@ class WorkLeft:
     def weights(self, job: OnModel) -> Identity:
         (card,) = job.inputs["models"]
         if self.freshness.why_outdated(card):
-            return self.jobs.making(card).model_dump(include={"source", "revision", "fingerprint"})
+            pin = self.jobs.making(card)
+            with suppress(InputError):  # With its server down, nothing is known to be stored.
+                if pin.served:
+                    return pin.served_today()
+            return pin.model_dump(include={"source", "revision", "fingerprint"})
         return job.weights
 
     def _generations(self, job: Experiment) -> tuple[int, int]:

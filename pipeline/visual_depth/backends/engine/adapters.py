@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from visual_depth.backends.engine.engine import Engine
+from visual_depth.backends.local import LocalModel
 from visual_depth.errors import InputError
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method
@@ -64,7 +65,7 @@ def _purpose(method: Method) -> dict[str, Any]:
     return {"cut": method.layer} if type(method) is Cut else {"method": as_entry(method)}
 
 
-def checked_record(engine: Engine, folder: Path) -> dict[str, Any]:
+def checked_record(engine: LocalModel, folder: Path) -> dict[str, Any]:
     record = read_record(folder)
     if record.get("signature", engine.signature) != engine.signature:
         raise InputError(f"{folder} was made for other weights: those of {record['source']}")

@@ -6,6 +6,7 @@ Every option of the processor takes effect or is refused, whereas transformers i
 import hashlib
 import inspect
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
@@ -20,7 +21,7 @@ from jinja2 import TemplateError
 from PIL.Image import Image
 from PIL.Image import new as new_image
 from torch import Tensor
-from transformers import AutoConfig, AutoProcessor
+from transformers import AutoConfig, AutoProcessor, BatchFeature
 
 from visual_depth.backends.engine.guard import guarded_pictures
 from visual_depth.data.images import open_image, pattern, upright_rgb
@@ -61,7 +62,14 @@ class Chat:
         self._family = family
         self.context = context
         special = [token.content for token in processor.tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, [*special, str(processor.image_token)])))
+        self._special = re.compile(
+            "|".join(map(re.escape, [*special, str(getattr(processor, "image_token", "<image>"))]))
+        )
+        if not processor.chat_template:
+            raise InputError("this model has no chat template: give it one, as `processor: {chat_template: ...}`")
+        # Thinking would use up a reply's tokens, and hide an option's letter.
+        thinks = family.why_no_decoder_steps and "enable_thinking" in str(processor.chat_template)
+        self.template_options = {"enable_thinking": False} if thinks else {}
 
     def __call__(self, turn: Turn, image_steps: Sequence[ImageStep] = (), new_tokens: int = 1) -> Inputs:
         pictures = Pictures([_opened(image) for image in turn.images], self._image_options)
@@ -79,12 +87,12 @@ class Chat:
 
     def text(self, turn: Turn) -> str:
         """The turn in the model's chat template, with one placeholder for each image."""
-        said: list[tuple[str, tuple[str | None, ...]]] = [("system", (turn.system,))] * bool(turn.system)
-        said += turn.messages or [("user", (*(None for _ in turn.images), turn.text))]
-        shown = ((role, [part for part in parts if turn.images or part is not None] or [""]) for role, parts in said)
+        shown = (
+            (role, [part for part in parts if turn.images or part is not None] or [""]) for role, parts in turn.chat
+        )
         messages = [{"role": role, "content": list(map(self._as_part, parts))} for role, parts in shown]
         try:
-            text = self._processor.apply_chat_template(messages, add_generation_prompt=True)
+            text = self._processor.apply_chat_template(messages, add_generation_prompt=True, **self.template_options)
         except TemplateError as error:
             raise InputError(f"this model's chat template refuses {turn.name or 'the prompt'}: {error}") from None
         if turn.system and self._as_part(turn.system)["text"].strip() not in text:
@@ -180,6 +188,8 @@ def process(processor: Any, text: str, images: Sequence[Image], options: Mapping
     except (ValueError, TypeError, StrictDataclassError) as error:
         sizes = ", ".join(f"{image.width}x{image.height}" for image in images)
         raise InputError(f"the processor cannot take images of {sizes} with options {dict(options)}: {error}") from None
+    if "input_ids" not in inputs:
+        raise InputError(f"{type(processor).__name__} gives no `input_ids`, so this model takes no prompt of tokens")
     return dict(inputs)
 
 
@@ -187,7 +197,9 @@ def image_options(processor: Any) -> set[str]:
     """Those that its image processor acts on. It accepts more, which end in a `**kwargs` that nothing reads."""
     image_processor = processor.image_processor
     steps = ("process_image", "_preprocess_image_like_inputs", "_preprocess")
-    read = {name for step in steps for name in inspect.signature(getattr(image_processor, step)).parameters}
+    read = {
+        name for step in steps for name in inspect.signature(getattr(image_processor, step, lambda: None)).parameters
+    }
     return ({*read, *PIXEL_LIMITS} - {"return_tensors"}) & image_processor.valid_kwargs.__annotations__.keys()
 
 
@@ -233,5 +245,27 @@ def load_chat(source: str, revision: str | None, options: Mapping[str, Any]) -> 
     """Without the weights."""
     checkpoint = locate(source, revision)
     config = AutoConfig.from_pretrained(checkpoint.weights)
-    family, context = family_of(config.to_dict(), source), config.get_text_config().max_position_embeddings
-    return Chat(*load_processor(checkpoint.processor, options), family, context)
+    return Chat(*load_processor(checkpoint.processor, options), family_of(config.to_dict(), source), context_of(config))
+
+
+def context_of(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
+def batched(prompts: Sequence[Mapping[str, Any]], tokenizer: Any, side: str | None) -> BatchFeature:
+    """Text is padded as the tokenizer would, and tiles with zeros."""
+    batch = {}
+    for name in dict.fromkeys(name for each in prompts for name in each):
+        parts = [each[name] for each in prompts if name in each]
+        if parts[0].dim() > 1:
+            is_text = name.endswith("_ids") or name == "attention_mask"
+            parts = [
+                torch.nn.utils.rnn.pad_sequence(
+                    [row for part in parts for row in part],
+                    batch_first=True,
+                    padding_value=tokenizer.pad_token_id if name == "input_ids" else 0,
+                    padding_side=(side or tokenizer.padding_side) if is_text else "right",
+                )
+            ]
+        batch[name] = torch.cat(parts)
+    return BatchFeature(batch)

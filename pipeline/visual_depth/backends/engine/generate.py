@@ -23,7 +23,8 @@ from visual_depth.backends.engine.search import search
 from visual_depth.backends.engine.states import base_states
 from visual_depth.backends.engine.waves import Entry, Packer, Processed, one_ahead
 from visual_depth.methods.cuts import Cut
-from visual_depth.methods.method import View, check_suits, steps_of
+from visual_depth.methods.method import View
+from visual_depth.methods.suits import steps_of
 from visual_depth.requests import Adapter, Greedy, Letter, Reply, Request, Turn
 
 Replies = dict[Request, Reply]
@@ -36,7 +37,6 @@ TOWERS_SHARE = 0.6
 def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = False) -> Iterator[Replies]:
     """Each distinct request's reply, in the wave that finished it."""
     requests = list(requests)
-    _check(engine, requests)
     assert not any(request.method.passes for request in requests), "a cascade is answered through its passes"
     wanted = dict.fromkeys(requests)
     # Base's first logits come first, and are kept for the divergences of later waves.
@@ -55,14 +55,8 @@ def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = Fa
 
 
 def replies_to(engine: Engine, requests: Sequence[Request], keep_logits: bool = False) -> list[Reply]:
-    _check(engine, requests)  # A cascade's second setting, too.
+    engine.prepare(request.method for request in requests)
     return answered(partial(generate, engine, keep_logits=keep_logits), requests, engine.layers)
-
-
-def _check(engine: Engine, requests: Sequence[Request]) -> None:
-    for request in requests:
-        steps_of(request.method, engine.layers)
-        check_suits(request.method, engine.family, engine.layers)
 
 
 class _WaveRunner:
@@ -142,12 +136,9 @@ class _WaveRunner:
             replies[request] = replace(replies[request], first_token_kl=divergence)
         choices = {each: (logits[each], each.strategy.letters) for each in replies if isinstance(each.strategy, Letter)}
         letters = likeliest_letters(self._engine.processor.tokenizer, list(choices.values()))
-        for request, (letter, token, mass, own) in zip(choices, letters, strict=True):
-            sureness = [math.log(max(own, sys.float_info.min))]
-            replies[request] = replace(
-                replies[request], parts=[[token]], texts=[letter], letter_mass=mass, log_probabilities=sureness
-            )
-        return replies
+        return replies | {
+            each: letter.in_place_of(replies[each]) for each, letter in zip(choices, letters, strict=True)
+        }
 
 
 class LikeliestLetter(NamedTuple):
@@ -155,6 +146,12 @@ class LikeliestLetter(NamedTuple):
     token: int
     mass: float  # Of all the letters on offer together.
     probability: float
+
+    def in_place_of(self, reply: Reply) -> Reply:
+        sureness = [math.log(max(self.probability, sys.float_info.min))]
+        return replace(
+            reply, parts=[[self.token]], texts=[self.letter], letter_mass=self.mass, log_probabilities=sureness
+        )
 
 
 def divergences(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[float]:

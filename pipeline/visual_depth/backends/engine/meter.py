@@ -16,7 +16,8 @@ from visual_depth.backends.engine.encoder import Prompt
 from visual_depth.backends.engine.engine import Engine
 from visual_depth.backends.engine.instruments import Result, timed
 from visual_depth.backends.engine.prefill import Path, Prefilled, first_logits, prefill
-from visual_depth.methods.method import Method, View, view_of
+from visual_depth.methods.method import Method, View
+from visual_depth.methods.suits import view_of
 from visual_depth.requests import Turn
 
 TIMED_STEPS = 4

@@ -16,7 +16,8 @@ from visual_depth.backends.engine.guard import guarded
 from visual_depth.backends.engine.ragged import run_ragged
 from visual_depth.backends.engine.seen import Attended, SeenInPrefill
 from visual_depth.families.flops import Trace
-from visual_depth.methods.method import Method, Step, steps_of
+from visual_depth.methods.method import Method, Step
+from visual_depth.methods.suits import steps_of
 from visual_depth.methods.tokens import Tokens
 
 # A layer takes about this many tokens at a time, which bounds the MLP's temporaries.

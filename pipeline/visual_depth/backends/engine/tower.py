@@ -177,7 +177,7 @@ class _Call:
         loop, tower, lengths = self.loop, self.loop.tower, list(map(len, self.patches))
         starts = torch.tensor([0, *(len(tile.cell) for tile in self.tiles)]).cumsum(0)
         rows = torch.cat([each.order + start for each, start in zip(self.patches, starts, strict=False)])
-        rotary, self._windowed = [part[rows] for part in rotary], tower.has_windows(index)
+        rotary, self._windowed = [part.flatten(0, -2)[rows] for part in rotary], tower.has_windows(index)
         states = torch.cat([each.states for each in self.patches])
         added = tower.attend(index, states, rotary)
         attended = zip(self.patches, (states.to(added.device) + added).split(lengths), strict=True)

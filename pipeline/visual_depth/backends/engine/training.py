@@ -18,7 +18,8 @@ from visual_depth.backends.engine.engine import Engine
 from visual_depth.config.sections import Training
 from visual_depth.errors import InputError
 from visual_depth.files import atomic
-from visual_depth.methods.method import STOCK_VIEW, Method, view_of
+from visual_depth.methods.method import STOCK_VIEW, Method
+from visual_depth.methods.suits import view_of
 from visual_depth.requests import Turn
 
 MAX_GRADIENT_NORM = 1.0

@@ -14,8 +14,9 @@ from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.engine import Engine
 from visual_depth.backends.engine.writers import rows_of
 from visual_depth.errors import InputError
-from visual_depth.memory import available_memory
-from visual_depth.methods.method import Method, View, steps_of, view_of
+from visual_depth.machine import available_memory
+from visual_depth.methods.method import Method, View
+from visual_depth.methods.suits import steps_of, view_of
 from visual_depth.requests import Request, Turn
 
 Item = TypeVar("Item")
@@ -131,10 +132,10 @@ class Packer:
         """The bytes that it takes, keyed so that what requests share is counted once."""
         (request, processed), shape = entry, self._shape
         steps = self._engine.writers.longest(request.strategy) - 1
-        row = shape.cached_values(steps, steps, 0) * self._value_bytes + 12 * shape.vocabulary
+        row = shape.cached_values([steps] * shape.layers) * self._value_bytes + 12 * shape.vocabulary
         state = processed.tokens * shape.width * self._value_bytes
         pixels = sum(part.nbytes for part in processed.inputs.values())
-        trunk = shape.cached_values(processed.tokens, processed.tokens, 0) * self._value_bytes + 3 * state + pixels
+        trunk = shape.cached_values([processed.tokens] * shape.layers) * self._value_bytes + 3 * state + pixels
         reads = {read for step in steps_of(request.method, shape.layers) for read in step.reads}
         return {
             processed: trunk * (2 if processed.donor else 1),

@@ -14,7 +14,7 @@ from transformers.activations import GELUTanh
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
-from visual_depth.memory import available_memory
+from visual_depth.machine import available_memory
 
 # A mark in the names of the weights that found no place, and what it says of the checkpoint.
 CAUSES = {
@@ -34,7 +34,7 @@ def read_weights(folder: Path, source: str, **options: Any) -> Any:
     """Refuses weights that are missing, misshapen or left over, with which transformers would run another model."""
     try:
         model, report = AutoModelForImageTextToText.from_pretrained(
-            folder, attn_implementation="sdpa", output_loading_info=True, ignore_mismatched_sizes=True, **options
+            folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     except SafetensorError as error:
         raise InputError(f"model '{source}' has a damaged weight file, perhaps copied in part: {error}") from None

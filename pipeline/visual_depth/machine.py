@@ -1,6 +1,11 @@
-"""The memory that this process may use. psutil sees the whole machine, and not the limit of SLURM or a container."""
+"""What this machine is, and the memory that this process may use.
+
+psutil sees the whole machine, and not the limit of SLURM or a container.
+"""
 
 import os
+import platform
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +23,13 @@ LAYOUTS = {
         ("total_active_file", "total_inactive_file"),
     ),
 }
+
+
+def hardware() -> str:
+    """In words, and without the machine's name."""
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores, {total_memory() / 2**30:.0f} GB"
 
 
 def total_memory() -> int:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -17,12 +17,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from visual_depth.backends.engine.decoder import Decoder
-from visual_depth.backends.engine.encoder import Encoder
+from visual_depth.backends.engine.encoder import Encoder, Prompt
 from visual_depth.backends.engine.guard import guarded
 from visual_depth.backends.engine.seen import SeenInPrefill
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
-from visual_depth.methods.method import Method, steps_of, view_of
+from visual_depth.families.flops import DecoderShape
+from visual_depth.methods.method import Method
+from visual_depth.methods.suits import steps_of, view_of
 from visual_depth.methods.tokens import Tokens
 
 BY_TOKEN = ("input_ids", "token_type_ids", "mm_token_type_ids")
@@ -45,84 +47,104 @@ class _Entering:
         return torch.arange(len(self.columns)).repeat_interleave(batch // len(self.columns))
 
 
+class LetIn(NamedTuple):
+    """One prompt's tokens, after a setting's steps."""
+
+    tokens: Tokens
+    visible: Tensor
+    next_position: int
+    scoring_flops: int
+
+
 class FewerTokens:
-    def __init__(self, model: Any, processor: Any, family: Family, setting: Method) -> None:
-        self._model, self._family, self._setting = model, family, setting
-        self._decoder = Decoder(model, family)
-        self._encoder = Encoder(model, processor, family, self._decoder)
-        layers = len(self._decoder.layers)
-        self._view, self._steps = view_of(setting, layers), steps_of(setting, layers)
+    def __init__(self, model: Any, processor: Any, family: Family) -> None:
+        self._model, self._family = model, family
+        self.decoder = Decoder(model, family)
+        self.encoder = Encoder(model, processor, family, self.decoder)
         self._entering: ContextVar[_Entering | None] = ContextVar("entering", default=None)
 
+    def let_in(self, prompt: Prompt, setting: Method, counted: bool = False) -> LetIn:
+        tokens, flops = prompt.tokens, prompt.tower_attention.flops if prompt.tower_attention else 0
+        for step in steps_of(setting, len(self.decoder.layers)):
+            seen = SeenInPrefill(step, self.decoder, prompt, tokens, None, {0: prompt.tokens})
+            tokens, more = guarded(step, tokens, seen, setting, counted)
+            flops += more
+        if tokens.frozen.any():
+            raise _refusal("cannot freeze tokens")
+        visible = torch.ones(len(tokens), dtype=torch.bool)
+        if hides_tokens(self._family, self.decoder.shape):
+            visible, tokens = torch.isin(prompt.tokens.order, tokens.order), _with_gaps(tokens, prompt.tokens.order)
+        return LetIn(tokens, visible, prompt.next_position, flops)
+
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def applied(self, setting: Method) -> Iterator[None]:
+        """To whatever calls the model with pixels."""
         model = self._model
         with (
-            patch.object(model, "generate", self._seeing(model.generate)),
-            patch.object(model, "forward", self._seeing(model.forward)),
-            model.model.register_forward_pre_hook(self._shorten, with_kwargs=True),
-            self._decoder.module.register_forward_pre_hook(self._fill, with_kwargs=True),
+            patch.object(model, "generate", self._seeing(model.generate, setting)),
+            patch.object(model, "forward", self._seeing(model.forward, setting)),
+            self.hooked(),
         ):
             yield
 
-    def _seeing(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(stock)
-        def call(*args: Any, **given: Any) -> Any:
-            if not self._entering.get() and getattr(_cache_in(given), SHORTENED, False):
-                raise self._refusal("cannot go on from the cache of an earlier call, which lacks the tokens that left")
-            if given.get("pixel_values") is None:
-                return stock(*args, **given)
-            if given.get("pixel_values_videos") is not None:
-                raise self._refusal("takes no videos beside images")
-            if (token_ids := args[0] if args else given.get("input_ids", given.get("inputs"))) is None:
-                raise self._refusal("needs `input_ids`")
-            token = self._entering.set(self._encoded(token_ids, given))
-            try:
-                return stock(*args, **{name: value for name, value in given.items() if not name.startswith("pixel_")})
-            finally:
-                self._entering.reset(token)
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        with (
+            self._model.model.register_forward_pre_hook(self._shorten, with_kwargs=True),
+            self.decoder.module.register_forward_pre_hook(self._fill, with_kwargs=True),
+        ):
+            yield
 
-        return call
-
-    def _refusal(self, reason: str) -> InputError:
-        return InputError(f"a model with {self._setting.label} applied {reason}")
-
-    def _encoded(self, token_ids: Tensor, given: Mapping[str, Any]) -> _Entering:
-        model, names, token_ids = self._model, self._family.vision_inputs, token_ids.cpu()
-        real = torch.ones_like(token_ids) if (mask := given.get("attention_mask")) is None else mask.cpu()
-        counts = (token_ids == model.config.image_token_id).sum(1).tolist()
-        pixels = {name: given[name] if "pixel" in name else given[name].cpu() for name in names if name in given}
-        rows, columns, visible, next_positions = [], [], [], []
-        for ids, is_real, own in zip(token_ids, real > 0, self._family.by_prompt(model, pixels, counts), strict=True):
-            has_images = model.config.image_token_id in ids
-            inputs = {"input_ids": ids[is_real][None]} | (own if has_images else {})
-            with torch.no_grad():
-                prompt = self._encoder(
-                    inputs, self._view, self._encoder.see(inputs, self._view) if has_images else None
-                )
-            tokens = prompt.tokens
-            for step in self._steps:
-                seen = SeenInPrefill(step, self._decoder, prompt, tokens, None, {0: prompt.tokens})
-                tokens, _ = guarded(step, tokens, seen, self._setting, counted=False)
-            if tokens.frozen.any():
-                raise self._refusal("cannot freeze tokens")
-            shown = torch.ones(len(tokens), dtype=torch.bool)
-            if any(self._decoder.windows):  # A window counts the tokens that left, so they are only hidden.
-                shown = torch.isin(prompt.tokens.order, tokens.order)
-                tokens = _with_gaps(tokens, prompt.tokens.order)
-            rows.append(tokens)
-            visible.append(shown)
-            columns.append(is_real.nonzero()[tokens.order, 0])
-            next_positions.append(prompt.next_position)
-        levels = max(each.late.shape[1] for each in rows)
+    @contextmanager
+    def feeding(self, prompts: Sequence[LetIn], columns: list[Tensor], given_length: int) -> Iterator[None]:
+        """While it is `hooked`, the next call gets these prompts. Their tokens stand in those `columns` of its ids."""
+        levels = max(each.tokens.late.shape[1] for each in prompts)
         rows = [
             each.replace(late=torch.nn.functional.pad(each.late, (0, 0, 0, levels - each.late.shape[1])))
-            for each in rows
+            for each, *_ in prompts
         ]
         tokens = Tokens(
             **{name: _padded([vars(each)[name] for each in rows], -(name == "image")) for name in vars(rows[0])}
         )
-        return _Entering(tokens, _padded(columns), _padded(visible), torch.tensor(next_positions), token_ids.shape[1])
+        visible, following = _padded([each.visible for each in prompts]), [each.next_position for each in prompts]
+        token = self._entering.set(_Entering(tokens, _padded(columns), visible, torch.tensor(following), given_length))
+        try:
+            yield
+        finally:
+            self._entering.reset(token)
+
+    def _seeing(self, stock: Callable[..., Any], setting: Method) -> Callable[..., Any]:
+        @wraps(stock)
+        def call(*args: Any, **given: Any) -> Any:
+            if not self._entering.get() and getattr(_cache_in(given), SHORTENED, False):
+                raise _refusal("cannot go on from the cache of an earlier call, which lacks the tokens that left")
+            if given.get("pixel_values") is None:
+                return stock(*args, **given)
+            if given.get("pixel_values_videos") is not None:
+                raise _refusal("takes no videos beside images")
+            if (token_ids := args[0] if args else given.get("input_ids", given.get("inputs"))) is None:
+                raise _refusal("needs `input_ids`")
+            with self.feeding(*self._encoded(token_ids.cpu(), given, setting), token_ids.shape[1]):
+                return stock(*args, **{name: value for name, value in given.items() if not name.startswith("pixel_")})
+
+        return call
+
+    def _encoded(
+        self, token_ids: Tensor, given: Mapping[str, Any], setting: Method
+    ) -> tuple[list[LetIn], list[Tensor]]:
+        model, names, view = self._model, self._family.vision_inputs, view_of(setting, len(self.decoder.layers))
+        real = torch.ones_like(token_ids) if (mask := given.get("attention_mask")) is None else mask.cpu()
+        counts = (token_ids == model.config.image_token_id).sum(1).tolist()
+        pixels = {name: given[name] if "pixel" in name else given[name].cpu() for name in names if name in given}
+        prompts, columns = [], []
+        for ids, is_real, own in zip(token_ids, real > 0, self._family.by_prompt(model, pixels, counts), strict=True):
+            has_images = model.config.image_token_id in ids
+            inputs = {"input_ids": ids[is_real][None]} | (own if has_images else {})
+            with torch.no_grad():
+                prompt = self.encoder(inputs, view, self.encoder.see(inputs, view) if has_images else None)
+            prompts.append(self.let_in(prompt, setting))
+            columns.append(is_real.nonzero()[prompts[-1].tokens.order, 0])
+        return prompts, columns
 
     def _shorten(
         self, _: Any, args: Sequence[Any], given: dict[str, Any]
@@ -140,7 +162,7 @@ class FewerTokens:
             torch.is_tensor(mask) and mask.shape == (len(rows), entering.given_length + written)
         )
         if min(done, written) < 0 or not is_plain:
-            raise self._refusal("needs each prompt whole, and the default cache")
+            raise _refusal("needs each prompt whole, and the default cache")
         positions = (entering.next_positions[rows, None] + torch.arange(done, written))[..., None]
         positions = positions.expand(-1, -1, entering.tokens.positions.shape[2])
         if not cached:
@@ -167,6 +189,15 @@ class FewerTokens:
             )
             given["deepstack_visual_embeds"] = list(tokens.late[tokens.is_image].unbind(1))
         return args, given
+
+
+def hides_tokens(family: Family, shape: DecoderShape) -> bool:
+    """In the engine a window counts the tokens that left. To give its replies, a stock decoder can only hide them."""
+    return any(shape.windows) and not family.why_no_decoder_steps
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(f"a model with a setting applied {reason}")
 
 
 def _cache_in(given: Mapping[str, Any]) -> Any:

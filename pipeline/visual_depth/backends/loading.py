@@ -1,4 +1,4 @@
-"""Loading a checkpoint into the engine."""
+"""Loading a checkpoint for the engine, or for stock `generate` if the engine cannot run it."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -9,9 +9,11 @@ import torch
 from visual_depth.backends.engine.chat import load_processor
 from visual_depth.backends.engine.vlm import VLM
 from visual_depth.backends.engine.weights import compute_in, nf4, read_weights
+from visual_depth.backends.stock.fed import FedModel
+from visual_depth.backends.stock.whole import StockModel
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import locate, read_config
-from visual_depth.families.registry import check_quantization, family_of
+from visual_depth.families.registry import check_loadable, check_quantization, family_of
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -26,7 +28,8 @@ def load_model(
     memory_gb: float | None = None,
     quantization: str | None = None,
     base_revision: str | None = None,
-) -> VLM:
+    _as: type[StockModel] | None = None,
+) -> VLM | StockModel:
     """Loads a Hub id or a local folder. The arguments mean what they do in a model's config entry.
 
     `base_revision` pins the Hub model that a peft adapter was trained on.
@@ -38,11 +41,14 @@ def load_model(
     if dtype not in DTYPES:
         raise InputError(f"dtype '{dtype}' is not one of auto, {', '.join(DTYPES)}")
     config = read_config(source, revision)
-    family = family_of(config, source)  # These two refuse before any weights are downloaded.
+    family = family_of(config, source)  # These three refuse before any weights are downloaded.
+    check_loadable(config, source)
     check_quantization(config, quantization, source)
 
     checkpoint = locate(source, revision, base_revision)
     loading = {"dtype": DTYPES[dtype], "device_map": "auto" if on_gpu else "cpu"}
+    if not family.why_no_token_steps:
+        loading["attn_implementation"] = "sdpa"
     if quantization and not config.get("quantization_config"):
         loading["quantization_config"] = nf4(family, DTYPES[dtype])
     try:
@@ -62,7 +68,8 @@ def load_model(
     budget = int(memory_gb * 2**30) if memory_gb else None
     origin = {"source": source, "revision": revision, "base_revision": base_revision}
     options = {"processor": dict(processor or {})} | ({"quantization": quantization} if quantization else {})
-    return VLM(model, loaded_processor, family, image_options, budget, origin=origin, options=options)
+    kind = _as or (StockModel if family.why_no_token_steps else FedModel if family.why_no_decoder_steps else VLM)
+    return kind(model, loaded_processor, family, image_options, budget, origin=origin, options=options)
 
 
 def _uses_gpu(device: str) -> bool:

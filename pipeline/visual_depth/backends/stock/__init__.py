@@ -1,0 +1,1 @@
+"""Models that the engine cannot run, through transformers' own `generate`."""

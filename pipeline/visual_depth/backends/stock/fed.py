@@ -1,0 +1,71 @@
+"""A model whose tower we can run, but not its decoder. Stock `generate` is fed the tokens that a setting lets in."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from visual_depth.backends.backend import Timing
+from visual_depth.backends.engine.chat import Inputs
+from visual_depth.backends.engine.encoder import Prompt, VisionCache
+from visual_depth.backends.engine.instruments import timed
+from visual_depth.backends.stock.fewer_tokens import FewerTokens, LetIn
+from visual_depth.backends.stock.whole import Row, StockModel
+from visual_depth.families.flops import Trace
+from visual_depth.methods.suits import view_of
+from visual_depth.requests import Request
+
+
+@dataclass(frozen=True)
+class FedRow(Row):
+    let_in: LetIn
+
+
+class FedModel(StockModel):
+    def take_apart(self) -> None:
+        super().take_apart()
+        self._fewer = FewerTokens(self.model, self.processor, self.family)
+        self.layers = len(self._fewer.decoder.layers)
+
+    def keep_features_in(self, cache: VisionCache) -> None:
+        self._fewer.encoder.vision_cache = cache
+
+    def row(self, request: Request) -> FedRow:
+        inputs = super().row(request).inputs
+        prompt = self._fewer.encoder(inputs, view_of(request.method, self.layers))
+        return self._fed(request, inputs, prompt, counted=True)
+
+    @torch.inference_mode()
+    def _fed(self, request: Request, inputs: Inputs, prompt: Prompt, counted: bool) -> FedRow:
+        let_in = self._fewer.let_in(prompt, request.method, counted)
+        tokens, images = [len(let_in.tokens)] * self.layers, [int(let_in.tokens.is_image.sum())] * self.layers
+        by_token = ("input_ids", "attention_mask", "mm_token_type_ids")
+        shortened = {name: inputs[name][:, let_in.tokens.order] for name in by_token if name in inputs}
+        return FedRow(
+            request, shortened, Trace(tokens, tokens, images, prompt.vision_flops, let_in.scoring_flops), let_in
+        )
+
+    @contextmanager
+    def feeding(self, rows: Sequence[Any]) -> Iterator[None]:
+        if not isinstance(rows[0], FedRow):  # The self-check's plain one.
+            yield
+            return
+        longest = max(row.tokens for row in rows)
+        columns = [torch.arange(longest - row.tokens, longest) for row in rows]
+        with self._fewer.hooked(), self._fewer.feeding([row.let_in for row in rows], columns, longest):
+            yield
+
+    def costs(self, trace: Trace, new_tokens: int) -> Mapping[str, float]:
+        return self._fewer.decoder.shape.costs(trace, new_tokens, self.model.dtype.itemsize)
+
+    @torch.inference_mode()
+    def timing(self, request: Request) -> Timing:
+        encoder, view = self._fewer.encoder, view_of(request.method, self.layers)
+        inputs = super().row(request).inputs
+        seen, vision_ms = timed(partial(encoder.see, inputs, view)) if request.turn.images else (None, 0)
+        row, steps_ms = timed(partial(self._fed, request, inputs, encoder(inputs, view, seen), counted=False))
+        first, further = self.token_times(row)
+        return Timing(vision_ms, steps_ms + first, further)

@@ -1,0 +1,209 @@
+"""Any model that transformers can load, run whole, in batches."""
+
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from visual_depth.backends.backend import Timing, billed_tokens
+from visual_depth.backends.engine.chat import Inputs, batched
+from visual_depth.backends.engine.generate import likeliest_letters
+from visual_depth.backends.engine.instruments import check_finite
+from visual_depth.backends.engine.meter import TIMED_STEPS, undisturbed
+from visual_depth.backends.local import LocalModel
+from visual_depth.data.images import pattern
+from visual_depth.errors import InputError
+from visual_depth.families.flops import Bill, Trace
+from visual_depth.files import digest_of
+from visual_depth.methods.method import Method
+from visual_depth.requests import Greedy, Letter, Reply, Request, Turn
+
+MOST_ROWS, MOST_TOKENS = 16, 16_384
+# Of a logit's error in a batch, as a share of their spread.
+TOLERANCES = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.2}
+KEPT_DEFAULTS = ("bos_token_id", "decoder_start_token_id")
+
+
+@dataclass(frozen=True)
+class Row:
+    """A request's prompt, ready for a batch."""
+
+    request: Request
+    inputs: Inputs
+    trace: Trace
+
+    @property
+    def tokens(self) -> int:
+        return self.inputs["input_ids"].shape[1]
+
+    @property
+    def kind(self) -> Hashable:
+        """Rows of one kind can be joined, since only their text and their numbers of tiles differ."""
+        shapes = {name: part.shape[2:] for name, part in self.inputs.items()}
+        return self.request.replica, *shapes.items()
+
+
+class _Steps:
+    """Sees each step's logits, before anything is chosen, and keeps little of them."""
+
+    def __init__(self) -> None:
+        self.log_probabilities: list[Tensor] = []
+        self.times: list[float] = []
+
+    def __call__(self, written: Tensor, logits: Tensor) -> Tensor:
+        if not self.times:
+            self.first = logits.clone()
+        self.log_probabilities.append(logits.log_softmax(-1).amax(-1).cpu())
+        self.times.append(time.perf_counter())
+        return logits
+
+
+class StockModel(LocalModel):
+    def take_apart(self) -> None:
+        # A checkpoint's own defaults would fill whatever a call leaves unset, and make greedy decoding something else.
+        own, tokenizer = self.model.generation_config, self.processor.tokenizer
+        if tokenizer.pad_token_id is None:
+            tokenizer.pad_token_id = self.end_tokens[0]
+        kept = {name: getattr(own, name) for name in KEPT_DEFAULTS}
+        self.model.generation_config = GenerationConfig(
+            do_sample=False, eos_token_id=self.end_tokens, pad_token_id=tokenizer.pad_token_id, **kept
+        )
+
+    def row(self, request: Request) -> Row:
+        inputs = self.chat(request.turn, request.method.image_steps(), _longest(request))
+        shapes = digest_of({name: list(part.shape) for name, part in inputs.items()})
+        return Row(request, inputs, Trace([], [], bill=Bill(inputs["input_ids"].shape[1], 0, shapes)))
+
+    def feeding(self, rows: Sequence[Any]) -> AbstractContextManager[object]:
+        """Is open while `generate` runs on these rows."""
+        return nullcontext()
+
+    def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
+        waiting: dict[Hashable, list[Row]] = {}
+        for request in dict.fromkeys(requests):
+            if request.adapter or type(request.strategy) not in (Greedy, Letter):
+                raise InputError("this model runs through stock `generate`, which gives only greedy replies here")
+            row = self.row(request)
+            (rows := waiting.setdefault(row.kind, [])).append(row)
+            held = [each for own in waiting.values() for each in own]
+            if len(rows) == MOST_ROWS or len(held) * max(each.tokens for each in held) > MOST_TOKENS:
+                yield from self._halving(waiting.pop(max(waiting, key=lambda kind: len(waiting[kind]))))
+        for rows in waiting.values():
+            yield from self._halving(rows)
+
+    def _halving(self, rows: Sequence[Row]) -> Iterator[dict[Request, Reply]]:
+        """One batch, or each half of it if the model cannot take a batch or the device runs out of memory."""
+        if len(rows) == 1 or self._takes_batches:
+            try:
+                replies = self._replies(rows)
+            except torch.OutOfMemoryError:
+                if len(rows) == 1:
+                    raise
+            else:
+                self.on_progress(len(rows))
+                yield replies
+                return
+        yield from self._halving(rows[: len(rows) // 2])
+        yield from self._halving(rows[len(rows) // 2 :])
+
+    @cached_property
+    def _takes_batches(self) -> bool:
+        """Some models mishandle padding in silence, so two unlike prompts are run together and alone."""
+        turns = [Turn((pattern(320, 240),), "What is this?" * repeats) for repeats in (1, 4)]
+        rows = [self.row(Request(turn, Method(), Greedy(2))) for turn in turns]
+        alone = torch.cat([self._early_logits([row]) for row in rows])
+        try:
+            return _difference(self._early_logits(rows), alone) <= TOLERANCES[self.model.dtype]
+        except (RuntimeError, ValueError, IndexError):
+            return False
+
+    def difference_from_stock(self, turn: Turn) -> float:
+        """Of base's logits from those that `generate` gives for the processor's own output."""
+        request = Request(turn, Method(), Greedy(2))
+        plain = StockModel.row(self, request)
+        return _difference(self._early_logits([self.row(request)]), self._early_logits([plain]))
+
+    def _early_logits(self, rows: Sequence[Row]) -> Tensor:
+        """[rows, 2, vocabulary]. The second step follows a fixed token, so that a near tie does no harm."""
+        found = []
+
+        def noted(written: Tensor, logits: Tensor) -> Tensor:
+            found.append(logits.clone())
+            return torch.zeros_like(logits).index_fill_(1, torch.tensor([filler], device=logits.device), 1)
+
+        filler = next(
+            token
+            for token in self.processor.tokenizer.encode("1 2", add_special_tokens=False)
+            if token not in self.end_tokens
+        )
+        self._generate(rows, noted, max_new_tokens=2)
+        return torch.stack(found, 1)
+
+    @torch.no_grad()
+    def _generate(self, rows: Sequence[Row], watcher: Callable[[Tensor, Tensor], Tensor], **lengths: int) -> Tensor:
+        side = "right" if self.model.config.is_encoder_decoder else "left"
+        inputs = batched([row.inputs for row in rows], self.processor.tokenizer, side)
+        with self.feeding(rows):
+            return self.model.generate(
+                **inputs.to(self.model.device, self.model.dtype), **lengths, logits_processor=[watcher]
+            )
+
+    def _replies(self, rows: Sequence[Row]) -> dict[Request, Reply]:
+        output = self._generate(rows, steps := _Steps(), max_new_tokens=max(_longest(row.request) for row in rows))
+        written = output[:, -len(steps.times) :].tolist()  # Not every model repeats the prompt.
+        replies = {}
+        for row, tokens, sureness, first in zip(
+            rows, written, torch.stack(steps.log_probabilities, 1), steps.first, strict=True
+        ):
+            tokens = tokens[: _longest(row.request)]
+            tokens = tokens[: next((place for place, token in enumerate(tokens) if token in self.end_tokens), None)]
+            sureness = sureness[: min(len(tokens) + 1, _longest(row.request))]
+            check_finite(sureness.to(self.model.dtype), "the logits")
+            trace = replace(row.trace, bill=row.trace.bill and replace(row.trace.bill, output_tokens=len(sureness)))
+            reply = Reply(
+                [tokens], [self.text_of(tokens)], *self._counts(row), trace, log_probabilities=sureness.tolist()
+            )
+            if isinstance(strategy := row.request.strategy, Letter):
+                reply = likeliest_letters(self.processor.tokenizer, [(first, strategy.letters)])[0].in_place_of(reply)
+            replies[row.request] = reply
+        return replies
+
+    def _counts(self, row: Row) -> tuple[int | None, int | None]:
+        """Of image tokens and of text tokens."""
+        if (placeholder := getattr(self.model.config, "image_token_id", None)) is None:
+            return None, None
+        return (images := int((row.inputs["input_ids"] == placeholder).sum())), row.tokens - images
+
+    def costs(self, trace: Trace, new_tokens: int) -> Mapping[str, float]:
+        return billed_tokens(trace)
+
+    def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
+        threads = torch.get_num_threads() if self.model.device.type == "cpu" else 1
+        timings = {each: undisturbed(partial(self.timing, replace(request, method=each)), threads) for each in methods}
+        self.on_progress(1)
+        return timings
+
+    def timing(self, request: Request) -> Timing:
+        return Timing(0, *self.token_times(self.row(request)))
+
+    def token_times(self, row: Row) -> tuple[float, float]:
+        """The milliseconds of the first token and of each further one. The fastest step leaves out warming up."""
+        steps, started = _Steps(), time.perf_counter()
+        self._generate([row], steps, max_new_tokens=1 + TIMED_STEPS, min_new_tokens=1 + TIMED_STEPS)
+        first, *further = (1000 * (end - start) for start, end in pairwise([started, *steps.times]))
+        return first, min(further)
+
+
+def _difference(logits: Tensor, reference: Tensor) -> float:
+    return float((logits - reference).nan_to_num().abs().max() / reference.nan_to_num(neginf=0).std())
+
+
+def _longest(request: Request) -> int:
+    return request.strategy.max_new_tokens if isinstance(request.strategy, Greedy) else 1

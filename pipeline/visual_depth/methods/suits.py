@@ -1,0 +1,90 @@
+"""A setting's steps, checked, and whether a model can take them."""
+
+from dataclasses import fields
+from functools import cached_property
+from numbers import Integral
+
+from visual_depth.errors import InputError
+from visual_depth.families.family import Family
+from visual_depth.methods.method import DropUnseen, Method, Step, TowerStep, View, check_count
+
+# Deeper than any model. With it, the steps of a method can be listed for one whose depth is unknown, and so refused.
+ANY_DEPTH = 256
+
+
+def steps_of(method: Method, layers: int) -> tuple[Step, ...]:
+    """Its steps in the order in which they act, checked."""
+    if not isinstance(method, Method):
+        raise InputError(f"{method!r} is not a method such as Cut(12)")
+    if method.passes:
+        for each in filter(None, method.passes[:2]):
+            steps_of(each, layers)
+        return ()
+    try:
+        steps, image_steps, in_tower = tuple(method.steps(layers)), method.image_steps(), tuple(method.tower_steps())
+    except Exception as error:
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"{method} could not list its steps: {cause}") from error
+    for edit in in_tower:
+        if not isinstance(edit, TowerStep):
+            raise InputError(f"{method}: {edit!r} is not a TowerStep")
+        check_count(method, "after", edit.after, 0)
+    if any(edit.drops for edit in in_tower):
+        steps = DropUnseen(0), *(step for step in steps if step != DropUnseen(0))
+    for step in steps:
+        if not isinstance(step, Step):
+            raise InputError(f"{method}: {step!r} is not a step such as KeepTop")
+        if not isinstance(step.after, Integral):
+            raise InputError(f"{method}: a step comes after a whole number of layers, not {step.after!r}")
+        if not 0 <= step.after <= layers:
+            raise InputError(f"{method} is outside this model's depth of 0..{layers} layers")
+    for part in (method, *steps, *image_steps, *in_tower):
+        _check_comparable(method, part)
+    return tuple(sorted(steps, key=lambda step: step.after))
+
+
+def _check_comparable(method: Method, part: object) -> None:
+    """What compares equal is computed once, so a parameter that is no field would mix settings up."""
+    try:
+        hash(part)
+    except TypeError as error:
+        raise InputError(f"{method}: methods and steps are frozen dataclasses without lists ({error})") from None
+    if isinstance(part, Method | Step | TowerStep):
+        own = [name for name in vars(part) if not isinstance(getattr(type(part), name, None), cached_property)]
+        if strays := set(own) - {field.name for field in fields(part)}:
+            raise InputError(
+                f"{method}: `{min(strays)}` is not a field of {type(part).__name__}; "
+                "declare it in a class with @dataclass(frozen=True)"
+            )
+
+
+def view_of(method: Method, layers: int) -> View:
+    watched = any(step.reads_tower for step in steps_of(method, layers))
+    return View(tuple(method.image_steps()), watched, tuple(sorted(method.tower_steps(), key=lambda step: step.after)))
+
+
+def why_unsuited(method: Method, family: Family, layers: int) -> str | None:
+    """`layers` is 0 if the model does not tell its depth."""
+    layers = layers or ANY_DEPTH
+    steps = steps_of(method, layers)
+    if method.passes:
+        return next(filter(None, (why_unsuited(each, family, layers) for each in method.passes[:2] if each)), None)
+    view = view_of(method, layers)
+    reasons = (
+        method.call_steps() and not family.is_served and "it changes a request, so it needs a model with an `endpoint`",
+        steps and family.why_no_token_steps,
+        acts_in_decoder(method, layers) and family.why_no_decoder_steps,
+        method.unsuited(family),
+        view.tower_steps and family.why_no_tower_steps,
+        view.watched and family.why_no_tower_attention,
+    )
+    return next((reason for reason in reasons if isinstance(reason, str)), None)
+
+
+def acts_in_decoder(method: Method, layers: int) -> bool:
+    return any(step.after or step.lasts for step in steps_of(method, layers))
+
+
+def check_suits(method: Method, family: Family, layers: int) -> None:
+    if reason := why_unsuited(method, family, layers):
+        raise InputError(f"{method.label} does not suit this model: {reason}")
