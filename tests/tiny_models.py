@@ -245,7 +245,8 @@ def qwen3_5_moe():
 
 
 def gemma4(**more):
-    tokenizer = _tokenizer(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>")
+    sound = {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>"}
+    tokenizer = _tokenizer(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>", **sound)
     images, template = hf.Gemma4ImageProcessor(patch_size=2, max_soft_tokens=140), TEMPLATE.replace("IMAGE", "<soft>")
     processor = hf.Gemma4Processor(
         hf.Gemma4AudioFeatureExtractor(), images, tokenizer, hf.Gemma4VideoProcessor(), template

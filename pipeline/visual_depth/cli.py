@@ -72,6 +72,9 @@ def parser() -> argparse.ArgumentParser:
         "clean", "commands.clean:clean", "show, and then free, what a study no longer needs", with_config=True
     )
     clean.add_argument("--yes", action="store_true", help="free it without asking")
+    pack = command("pack", "commands.pack:pack", "copy a study's replies, scores and tables, without its data")
+    pack.add_argument("results", type=Path)
+    pack.add_argument("folder", type=Path)
     show = command("show", "commands.audit:show", "print a stored file's provenance, lineage and first rows")
     show.add_argument("file", type=Path)
     table = command(

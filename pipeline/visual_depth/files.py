@@ -5,6 +5,7 @@ import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -93,3 +94,13 @@ def lock(results: Path) -> IO[str]:
             f"a run is writing to {results}: wait for it to end, or give this study other `results`"
         ) from None
     return file
+
+
+def without_home(value: Any) -> Any:
+    """With ~ for the home folder, in any text that JSON holds. Results are passed on, and that folder names its owner."""
+    if isinstance(value, dict):
+        return {without_home(key): without_home(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(without_home, value))
+    homes = "|".join(re.escape(str(home)) for home in (Path.home(), Path.home().resolve()))
+    return re.sub(rf"(?<![\w/.~-])(?:{homes})(?![\w.-])", "~", value) if isinstance(value, str) else value

@@ -21,7 +21,7 @@ from visual_depth.files import lock
 from visual_depth.store.parquet import read_footer
 from visual_depth.study.study import Study
 from visual_depth.workflow.jobs import Jobs
-from visual_depth.workflow.status import Audit, Finding, Freshness
+from visual_depth.workflow.status import CONTENTS, Audit, Finding, Freshness
 
 HEADERS = ("state", "file", "stage", "rows", "size", "made with", "reason")
 MENDS = {
@@ -55,7 +55,7 @@ def _audit(results: Path, jobs: Jobs | None, as_json: bool, strict: bool, repair
         print(tabulate(map(_line, in_order), HEADERS, disable_numparse=True))
         print(f"\n{len(findings)} files:", ", ".join(f"{count} {state}" for state, count in states.items()))
         for state, mend in MENDS.items():
-            if states[state] and not (repair and state == "damaged"):
+            if states[state] and not (results / CONTENTS).exists() and not (repair and state == "damaged"):
                 print(f"{state}: {mend}")
     if repair and (damaged := states.pop("damaged", 0)):
         _set_aside(results, [finding.path for finding in findings if finding.state == "damaged"])

@@ -19,7 +19,7 @@ STATES = {
     "confirmed": Look("Confirmed", GREEN),
     "racing": Look("Still open", BLUE),
     "dropped": Look("Dropped", ORANGE),
-    "no effect": Look("No faster", GREY),
+    "no effect": Look("Saves nothing", GREY),
 }
 BAR = Look("The bar", INK, ":", minor=True)
 ACROSS, MOST_PANELS, HEIGHT, TOP = 3, 12, 1.1, 1.3

@@ -148,7 +148,7 @@ def render(sheet: Sheet, families: Sequence[str] = (OWN_FAMILY,)) -> Figure:
 
 def _lay_out(sheet: Sheet) -> Figure:
     blocks = sheet.blocks or [Block("Nothing to draw", "The tables of this stage have no rows.", [])]
-    columns = max((len(row.panels) for block in blocks for row in block.rows), default=1)
+    columns = max((ceil(len(row.panels) * row.span) for block in blocks for row in block.rows), default=1)
     crowded = len(blocks) > MOST_STACKED_BLOCKS
     across = min(len(blocks), sheet.across or (max(1, MOST_COLUMNS // columns) if crowded else 1))
     block_width = columns * CELL
@@ -191,7 +191,7 @@ def _draw_rows(figure: Figure, rows: list[Row], left: float, top: float) -> None
     for row in rows:
         bottom = top - row.above - row.height
         for column, panel in enumerate(row.panels):
-            start, length = left + column * CELL + Y_LABELS, CELL - Y_LABELS - MARGIN
+            start, length = left + column * row.span * CELL + Y_LABELS, row.span * CELL - Y_LABELS - MARGIN
             panel.draw(figure.add_axes((start / width, bottom / height, length / width, row.height / height)))
         top -= row.full_height
 

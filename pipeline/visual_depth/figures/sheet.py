@@ -40,6 +40,8 @@ class Panel(Protocol):
 class Row:
     panels: Sequence[Panel]
     height: float = PANEL_HEIGHT
+    span: float = 1
+    """How many of the sheet's columns each panel takes."""
 
     @property
     def above(self) -> float:

@@ -1,7 +1,7 @@
 """Cost: what each cut costs, and each cut beside other ways of spending the same FLOPs on image tokens."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import polars as pl
@@ -28,14 +28,17 @@ from visual_depth.study.study import Pair, Study
 
 CAPTION = (
     "Quality against the decoder's cost for a cut, a cut with its adapter, FastV and random image tokens: up and to "
-    "the left is better. Beside it is the whole cost by cut; no cut saves on vision."
+    "the left is better. The top edge names the cuts, at whose costs the others are tried. Beside it is the whole "
+    "cost by cut; no cut saves on vision."
 )
 METHODS = {
-    "cut": Look("Cut", BLUE),
-    "adapted": Look("Cut + adapter", RED),
-    "fastv": Look("FastV", GREEN, "--"),
-    "random": Look("Random keep", PURPLE, ":"),
+    "cut": Look("Cut", BLUE, marker="o"),
+    "adapted": Look("Cut + adapter", RED, marker="s"),
+    "fastv": Look("FastV", GREEN, "--", "^"),
+    "random": Look("Random keep", PURPLE, ":", "D"),
 }
+# Of the range of costs. Equal scores at one cost would otherwise hide each other.
+APART = 0.014
 PARTS = {
     "vision_gflops": Look("Vision", "#cccccc", filled=True),
     "prefill_gflops": Look("Prefill", SKY, filled=True),
@@ -144,6 +147,31 @@ class CostSplit:
         axes.yaxis.set_major_locator(MaxNLocator(4))
 
 
+@dataclass(frozen=True)
+class Frontier(Curves):
+    cuts: Mapping[float, int] = field(default_factory=dict)
+    """By their cost."""
+
+    def draw(self, axes: Axes) -> None:
+        step, middle = APART * (max(self.cuts) - min(self.cuts)), (len(self.drawn) - 1) / 2
+        moved = [
+            replace(curve, points=curve.points.with_columns(pl.col("x") + step * (place - middle)))
+            for place, curve in enumerate(self.drawn)
+        ]
+        Curves(moved, "", self.xlabel, f"{self.ylabel},\n{self.title.lower()}", whole_x=False).draw(axes)
+        # Each line is thinner than those under it, so that they show on both its sides.
+        labels = {curve.look.label: curve.look for curve in moved}
+        for place, line in enumerate(line for line in axes.lines if line.get_label() in labels):
+            line.set(lw=3.2 * 0.66**place, marker=labels[str(line.get_label())].marker, ms=4.5, mfc="white", mew=1)
+        edge = axes.secondary_xaxis("top")
+        edge.set_xticks(
+            list(self.cuts), [f"cut {cut}" if not index else str(cut) for index, cut in enumerate(self.cuts.values())]
+        )
+        edge.spines["top"].set_visible(False)
+        for cost in self.cuts:
+            axes.axvline(cost, color="#dddddd", lw=0.5, zorder=0)
+
+
 def sheet(cost: pl.DataFrame, frontier: pl.DataFrame, recovered: pl.DataFrame) -> Sheet:
     adapted = recovered.filter(adapted=True).with_columns(method=pl.lit("adapted")).select(frontier.columns)
     quality = pl.concat([frontier, adapted])
@@ -163,7 +191,8 @@ def sheet(cost: pl.DataFrame, frontier: pl.DataFrame, recovered: pl.DataFrame) -
             curves = [Curve.of(look, rows.filter(method=name), decoder_gflops) for name, look in looks.items()]
             if not rows.is_empty():
                 xlabel = "Decoder GFLOPs per sample"
-                panels.append(Curves(curves, title, xlabel, METRICS[metric].label, whole_x=False))
+                cuts = dict(rows.select(decoder_gflops, "cut").unique().sort("cut").iter_rows())
+                panels.append(Frontier(curves, title, xlabel, METRICS[metric].label, cuts=cuts))
         blocks.append(block(costs if untrained.is_empty() else untrained, [Row([*panels, CostSplit(costs)])]))
     return Sheet(blocks)
 

@@ -26,6 +26,8 @@ class Answer:
         row = self.lead
         if not row["recommended"]:
             return row["note"].partition(".")[0] + "."
+        if row["flops_saved"] is None:  # It runs where base does.
+            return f"Use {row['setting']}."
         where = "plain transformers" if row["runs_in"] == ANY_ENGINE else "visual-depth's runtime"
         return f"Use {row['setting']}, which runs in {where}."
 
@@ -34,10 +36,10 @@ class Answer:
         """What follows the headline."""
         lead = self.lead
         if not lead["recommended"]:
-            return [lead["note"].removeprefix(self.headline).strip(), *_from_and_to(lead)]
+            return [lead["note"].removeprefix(self.headline).strip(), *from_and_to(lead)]
         others = [row for row in self.rows if row is not lead and row["confirmed"] and row["runs_in"] == ANY_ENGINE]
         in_any_engine = [f"In plain transformers, use {row['setting']}: it {_outcome(row)}." for row in others]
-        return [f"It {_outcome(lead)}.", *_from_and_to(lead), lead["note"], *in_any_engine]
+        return [f"It {_outcome(lead)}.", *from_and_to(lead), lead["note"], *in_any_engine]
 
     @property
     def others(self) -> list[str]:
@@ -50,7 +52,7 @@ def answers(best_setting: pl.DataFrame) -> list[Answer]:
     return [Answer(leading(rows), rows) for rows in by_pair]
 
 
-def _from_and_to(row: Row) -> Iterator[str]:
+def from_and_to(row: Row) -> Iterator[str]:
     if row.get("quality") is None:
         return
     spec = ".3f" if row["metric"] in PROSE_METRICS else ".0%"
@@ -62,8 +64,14 @@ def _from_and_to(row: Row) -> Iterator[str]:
     yield f"From base to {row['setting']}: {', '.join(changes)}."
 
 
+def savings(row: Row) -> str:
+    others = {"flops_saved": "FLOPs", "tokens_saved": "prompt's tokens", "money_saved": "money"}
+    parts = [f"{row[key]:.0%} of the {name}" for key, name in others.items() if row.get(key) is not None]
+    return " and ".join([saving(row), *parts]) if row["latency_saved"] is not None else f"saves {' and '.join(parts)}"
+
+
 def _outcome(row: Row) -> str:
-    return f"{saving(row)} and {row['flops_saved']:.0%} of the FLOPs, and keeps {row['retained']:.1%} of base's quality"
+    return f"{savings(row)}, and keeps {row['retained']:.1%} of base's quality"
 
 
 @dataclass(frozen=True)

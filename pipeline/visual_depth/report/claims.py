@@ -55,8 +55,8 @@ CLAIMS = {
     ),
     "decoding_stabilises": Wording(
         "After distillation the decoding strategy matters less.",
-        "The spread of agreement across strategies, as a share of its mean (CV), must drop by more than "
-        f"{SMALLEST_CV_DROP}.",
+        "The spread is how far the five strategies' scores lie apart, as a share of their mean, with all datasets "
+        f"pooled. It must drop by more than {SMALLEST_CV_DROP}. A negative value means that adapters widen it.",
         "decoding",
     ),
     "prefill_saving": Wording(
@@ -77,9 +77,9 @@ CLAIMS = {
         "reasoning",
     ),
     "across_models": Wording(
-        "The first four claims hold in every model; LLaVA bears a cut best and InternVL worst.",
-        "Every model must support the first four claims. LLaVA must agree most with its base and InternVL least, "
-        "which puts the value above 0.",
+        "The findings hold in every model, and LLaVA bears a cut best and InternVL worst.",
+        "Every model must support the claims on settling, on replacing image and text tokens, and on longer replies. "
+        "LLaVA must agree most with its base and InternVL least, which puts the value above 0.",
         "truncation",
     ),
 }

@@ -31,7 +31,7 @@ FORM_NAMES = {"letter": "letter", "index_answer": "index and answer", "chain": "
 PRUNINGS = {"fastv": "FastV at the cost of ", "random": "random tokens at the cost of "}
 CONTROLS = {"style_only": "cut 0, style alone", "base": "base", "no_image": "no image", "wrong_image": "wrong image"}
 SAMPLES_SHOWN = 12
-THUMBNAIL_SIZE = (480, 480)
+THUMBNAIL_SIZE, PICTURE_SIZE = (152, 152), (1024, 1024)
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Line:
     label: str
     text: str
     same_as_base: bool
+    is_named: bool = False
+    """Whether it is the setting that the summary names."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,15 @@ class Transcript:
         return ", ".join(filter(None, (self.model, stage, FORM_NAMES.get(self.form))))
 
 
-def transcripts(rows: pl.DataFrame) -> list[Transcript]:
-    """`rows` are one sample's scores, with a column `stage`."""
+def transcripts(rows: pl.DataFrame, named: Mapping[str, str | None] = {}) -> list[Transcript]:
+    """`rows` are one sample's scores, with a column `stage`. `named` has each model's setting in the summary."""
     stage = pl.col("stage").replace_strict({name: place for place, name in enumerate(ROWS_OF)})
     ordered = rows.sort("model", stage, pl.col("form") != "letter", "form", maintain_order=True)
     parts = ordered.group_by("model", "stage", "form", maintain_order=True)
-    return [Transcript(model, stage, form, _lines(_whole_replies(part))) for (model, stage, form), part in parts]
+    return [
+        Transcript(model, stage, form, _lines(_whole_replies(part), stage, named.get(model)))
+        for (model, stage, form), part in parts
+    ]
 
 
 def _whole_replies(rows: pl.DataFrame) -> list[Row]:
@@ -69,9 +74,16 @@ def _whole_replies(rows: pl.DataFrame) -> list[Row]:
     return replies.sort("method", "cut", maintain_order=True).to_dicts()
 
 
-def _lines(replies: list[Row]) -> list[Line]:
-    """A line for the settings, or the run of cuts, that share a text. Then the controls."""
+def _label(row: Row, stage: str) -> str | None:
+    cut = {"truncation": "Cut({})", "recovery": "Cut({})+adapter"}.get(stage, "").format(row["cut"])
+    return None if row["control"] else row["setting"] or cut
+
+
+def _lines(replies: list[Row], stage: str, named: str | None) -> list[Line]:
+    """The `named` setting. Then a line for the settings, or the run of cuts, that share a text. Then the controls."""
     controls = {row["control"]: row["text"] for row in replies if row["control"]}
+    first = [row for row in replies if named and _label(row, stage) == named]
+    replies = [row for row in replies if row not in first]
     settings_of = defaultdict(list)
     for row in replies:
         if row["setting"]:
@@ -80,13 +92,14 @@ def _lines(replies: list[Row]) -> list[Line]:
     unchanged = settings_of.pop(controls["base"], []) if settings_of else []
     lines = [(", ".join(settings), text) for text, settings in settings_of.items()]
     if unchanged:
-        lines.append(("every other setting" if lines else "every setting", controls["base"]))
+        lines.append(("every other setting" if lines or first else "every setting", controls["base"]))
     lines += [
         (PRUNINGS.get(method, "") + _name_cuts([row["cut"] for row in run]), text)
         for (method, text), run in groupby(cuts, key=lambda row: (row["method"], row["text"]))
     ]
     lines += [(label, controls[name]) for name, label in CONTROLS.items() if name in controls]
-    return [Line(label, text, text == controls["base"]) for label, text in lines]
+    own = [Line(str(named), row["text"], row["text"] == controls["base"], is_named=True) for row in first]
+    return own + [Line(label, text, text == controls["base"] and label != "base") for label, text in lines]
 
 
 def _name_cuts(cuts: list[int]) -> str:
@@ -104,13 +117,16 @@ class Exhibit:
     against: str
     truth: Sequence[str]
     thumbnails: list[bytes]
-    """JPEG files."""
+    pictures: list[bytes]
+    """JPEG files, like the thumbnails."""
     prompts: dict[str, str]
     """By the name of their form."""
     transcripts: list[Transcript]
 
 
-def exhibits(samples: Path, wording: Wording, scores: Mapping[str, Sequence[Path]]) -> list[Exhibit]:
+def exhibits(
+    samples: Path, wording: Wording, scores: Mapping[str, Sequence[Path]], named: Mapping[str, str | None] = {}
+) -> list[Exhibit]:
     """From a dataset's samples and its scores by stage. Only the samples that are shown are decoded."""
     frames = [_scan(stage, scores[stage]) for stage in ROWS_OF if scores.get(stage)]
     if not frames:
@@ -121,7 +137,7 @@ def exhibits(samples: Path, wording: Wording, scores: Mapping[str, Sequence[Path
     stored, names = StoredSamples(samples), pl.scan_parquet(samples, glob=False).select("sample").collect()["sample"]
     places = {name: place for place, name in enumerate(names)}
     return [
-        _exhibit(stored[places[name]], loss, against, wording, shown.filter(sample=name))
+        _exhibit(stored[places[name]], loss, against, wording, transcripts(shown.filter(sample=name), named))
         for name, loss, against in worst.select("sample", "loss", "against").iter_rows()
     ]
 
@@ -185,14 +201,14 @@ def _worst(losses: pl.DataFrame) -> pl.DataFrame:
     return samples.filter(is_needed | ((~is_needed).cum_sum() <= SAMPLES_SHOWN - len(needed)))
 
 
-def _exhibit(sample: Sample, loss: float | None, against: str, wording: Wording, rows: pl.DataFrame) -> Exhibit:
-    said = transcripts(rows)
+def _exhibit(sample: Sample, loss: float | None, against: str, wording: Wording, said: list[Transcript]) -> Exhibit:
     prompts = _prompts(sample, wording, (each.form for each in said))
-    return Exhibit(sample.id, loss, against, sample.truth, list(map(_thumbnail, sample.images)), prompts, said)
+    thumbnails, pictures = ([_within(each, size) for each in sample.images] for size in (THUMBNAIL_SIZE, PICTURE_SIZE))
+    return Exhibit(sample.id, loss, against, sample.truth, thumbnails, pictures, prompts, said)
 
 
-def _thumbnail(encoded: bytes) -> bytes:
+def _within(encoded: bytes, size: tuple[int, int]) -> bytes:
     image, file = open_image(encoded), io.BytesIO()
-    image.thumbnail(THUMBNAIL_SIZE)
+    image.thumbnail(size)
     image.save(file, "JPEG", quality=82)
     return file.getvalue()

@@ -2,29 +2,33 @@
 
 import codecs
 import os
-import re
 import shlex
 import sys
 from base64 import b64encode
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from io import BytesIO
 from pathlib import Path
 from typing import Any, Self
 
 import polars as pl
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
 from pydantic import Field
 
 from visual_depth.config.sections import Section
 from visual_depth.data.prompts import Wording
-from visual_depth.files import atomic
+from visual_depth.files import atomic, without_home
 from visual_depth.names import COMMAND_VARIABLE
 from visual_depth.paper import truncation
-from visual_depth.paper.stages import FIGURES, SCORED, figures_of, left_out, model_cards, stages_of
+from visual_depth.paper.stages import FIGURES, PAPER_STAGES, SCORED, figures_of, left_out, model_cards, stages_of
 from visual_depth.report import advice, claims, gallery
+from visual_depth.report.summary import Summary
 from visual_depth.report.table_formats import as_csv
+from visual_depth.store import parquet
 from visual_depth.store.parquet import verified
 from visual_depth.study import layout, methods
 from visual_depth.study.job import Job, Rule
@@ -47,27 +51,19 @@ class Invocation(Section):
     @classmethod
     def of_this_process(cls, config: Section) -> Self:
         command = os.environ.get(COMMAND_VARIABLE) or shlex.join(["snakemake", *sys.argv[1:]])
-        return cls(command=_without_home(command), config=_without_home(config.model_dump(mode="json")))
-
-
-def _without_home(value: Any) -> Any:
-    """A report is passed on, and a home folder names its owner."""
-    if isinstance(value, dict):
-        return {key: _without_home(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_home, value))
-    return re.sub(rf"(?<![^ ]){re.escape(str(Path.home()))}/", "~/", value) if isinstance(value, str) else value
+        return cls(command=without_home(command), config=without_home(config.model_dump(mode="json")))
 
 
 class Report(Job):
     rule = "report"
-    version = 3
+    version = 4
 
     stages: list[str]
     left_out: list[str]
     retain: float
     confidence: float
     minimise: str = "latency"
+    pairs: list[tuple[str, str]] = []  # noqa: RUF012
     invocation: Invocation | None = Field(default=None, exclude=True)
 
     @classmethod
@@ -77,7 +73,7 @@ class Report(Job):
         inputs = {
             "models": model_cards(study),
             **{name: [table_path(name)] for name in ("recommendation", "claims", "controls")},
-            **methods.STAGE.table_inputs(study, "best_setting"),
+            **methods.STAGE.table_inputs(study, "best_setting", "method_costs"),
             **truncation.STAGE.table_inputs(study, "truncation"),
             "scores": [path for stage in SCORED.values() for path in stage.scores(study)],
             "figures": [layout.figure(figure.name)["receipt"] for figure in figures_of(study)],
@@ -86,6 +82,7 @@ class Report(Job):
         return study.config.recommendation.model_dump(include={"retain", "confidence", "minimise"}) | {
             "stages": [stage.name for stage in stages],
             "left_out": left_out(study),
+            "pairs": pairs_in(study, *stages),
             "invocation": Invocation.of_this_process(study.config),
             "inputs": inputs,
         }
@@ -97,34 +94,51 @@ class Report(Job):
         tables = {kind: self.read(kind, kind) for kind in ("recommendation", "claims", "controls", "truncation")}
         scores = {path: self.footers[path] for path in self.paths("scores")}
         receipts = {receipt.stem: receipt for receipt in self.paths("figures")}
+        best = self.read("best_setting", "best_setting"), self.read("method_costs", "method_costs")
+        bar, place = (self.retain, self.confidence), without_home(str(self.root))
+        folder = "~/" + shlex.quote(place[2:]) if place.startswith("~/") else shlex.quote(place)
+        outcomes = list(Summary(*best, tables["recommendation"], layers, *bar, folder).outcomes(self.pairs))
         galleries, prompts = {}, {}
         for samples in self.paths("samples"):
             dataset, draw = samples.parent.name, self.footers[samples].provenance["settings"]
             wording, by_stage = Wording.of(draw["entry"]), self._scores_by_stage(dataset)
-            galleries[dataset] = gallery.exhibits(samples, wording, by_stage)
+            named = {each.model: each.setting for each in outcomes if each.dataset == dataset}
+            galleries[dataset] = gallery.exhibits(samples, wording, by_stage, named)
             prompts[dataset] = gallery.first_prompts(samples, wording, draw["task"], by_stage)
         html = render(
             settings=self.settings,
-            answers=advice.answers(self.read("best_setting", "best_setting")),
+            outcomes=outcomes,
             advice=advice.advise(tables["recommendation"], layers),
             unsure_of_letters=advice.unsure_of_letters(tables["controls"], tables["truncation"], layers),
             warnings=advice.warnings(scores),
             lengths=advice.lengths(scores),
-            claims=claims.gather(tables["claims"]),
+            claims=claims.gather(tables["claims"]) if {stage.name for stage in PAPER_STAGES} & set(self.stages) else [],
             figures={
                 name: self._figure(figure, receipts[name]) for name, figure in FIGURES.items() if name in receipts
             },
             galleries=galleries,
             prompts=prompts,
-            models={row["model"]: row | provenance["models"].get(row["model"], {}) for row in models.to_dicts()},
-            datasets=provenance["datasets"],
-            packages=provenance["packages"],
+            models=without_home(
+                {row["model"]: row | provenance["models"].get(row["model"], {}) for row in models.to_dicts()}
+            ),
+            datasets=without_home(provenance["datasets"]),
+            packages=_versions(list(self._makers())),
             invocation=self.invocation,
             date=datetime.now(UTC),
         )
         with atomic(self.output("page")) as draft:
             draft.write_text(html, encoding="utf-8")
         self.write_receipt()
+
+    def _makers(self) -> Iterator[dict[str, Any]]:
+        """The provenance of the files that hold what a model gave."""
+        for path in self.paths("scores"):
+            for name in self.footers[path].provenance["inputs"]:
+                if name.startswith("generations/") and (self.root / name).exists():
+                    yield parquet.read_footer(self.root / name).provenance
+        for model, dataset in self.pairs if "geometry" in self.stages else ():
+            measured = self.root / layout.path(layout.MEASUREMENTS, model=model, dataset=dataset, shard=0)
+            yield from [parquet.read_footer(measured).provenance] if measured.exists() else ()
 
     def _scores_by_stage(self, dataset: str) -> dict[str, list[Path]]:
         by_stage = defaultdict(list)
@@ -143,6 +157,15 @@ class Report(Job):
             "tables": [download(table, pl.read_parquet(self.root / table, glob=False)) for table in drawn["inputs"]],
             "warnings": drawn.get("warnings", []),
         }
+
+
+def _versions(makers: list[dict[str, Any]]) -> dict[str, list[str]]:
+    found: dict[str, dict[str, None]] = defaultdict(dict)
+    for maker in makers:
+        for packages in maker.get("made_with") or [maker["packages"]]:
+            for name, version in (packages | {"the machine": maker.get("machine")}).items():
+                found[name] |= {version: None} if version else {}
+    return {name: list(versions) for name, versions in found.items() if versions}
 
 
 RULE = Rule("report_page", Report, layout.REPORT, local=True)
@@ -177,7 +200,7 @@ def render(**parts: Any) -> str:
     environment = templates(
         "visual_depth.report", autoescape=True, finalize=lambda value: UNKNOWN if value is None else value
     )
-    environment.filters |= {"formatted": _formatted, "data_url": _data_url, "yaml": _yaml}
+    environment.filters |= {"formatted": _formatted, "data_url": _data_url, "yaml": _yaml, "width": _width}
     return environment.get_template("report.html").render(format_version=FORMAT_VERSION, **parts)
 
 
@@ -191,3 +214,7 @@ def _data_url(file: bytes, media_type: str) -> str:
 
 def _yaml(value: object) -> str:
     return yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
+
+
+def _width(image: bytes) -> int:
+    return Image.open(BytesIO(image)).width

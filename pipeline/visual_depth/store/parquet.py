@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 2
 # Raise one when what it holds changes; "replies" is the engine's, and the generating rules' versions go up with it.
-CACHE_VERSIONS = {"replies": 1, "vision": 1, "self_check": 2, "ledger": 1}
+CACHE_VERSIONS = {"replies": 1, "vision": 1, "self_check": 2, "ledger": 1, "pack": 1}
 PROVENANCE_KEY = b"visual_depth"
 CHECKSUM_KEY = b"visual_depth.sha256"
 # The checksum is of the whole file with these zeros in its place.

@@ -116,7 +116,7 @@ class Figure:
 
 class Draw(Job):
     rule = "figure"
-    version = 2
+    version = 3
     megabytes = 2000
 
     name: str

@@ -31,6 +31,8 @@ DRAWN = ("figures/*.png", "figures/*.pdf", "report.html")
 NAMED_BY_VERSION = ("vision", "self_check")
 LARGEST_CHECKED_BYTES = 32 * 2**20
 FOOTER_KEYS = {"format_version", "kind", "stage", "stage_version", "settings", "inputs", "models", "datasets"}
+# A pack's list of its files.
+CONTENTS = "contents.parquet"
 NOT_IN_STUDY = "today's config does not make it"
 
 
@@ -101,12 +103,16 @@ class Audit:
         if [each for each in SCHEMAS[provenance["kind"]] if each.name in footer.schema.names] != list(footer.schema):
             return "damaged", f"its columns are not those of {provenance['kind']}"
         present = {name: sum_ for name, sum_ in provenance["inputs"].items() if (self._root / name).exists()}
-        if not provenance.get("transient_inputs"):
+        # Nothing can remake a pack: a later release does not outdate it, and a file that is lost or swapped damages it.
+        is_packed = provenance.get("packed") or provenance["stage"] == "pack"
+        if is_packed or not provenance.get("transient_inputs"):
             for name in sorted(provenance["inputs"].keys() - present):
-                return "missing input", f"{name} is gone"
-        if not (self._any_version or provenance["stage"] in NAMED_BY_VERSION) and (
-            reason := why_superseded(provenance)
-        ):
+                return "damaged" if is_packed else "missing input", f"{name} is gone"
+        for name in present if provenance["stage"] == "pack" else ():
+            if self.of(name).checksum not in (None, present[name]):
+                return "damaged", f"{name} is not the file that was packed"
+        is_timeless = self._any_version or is_packed or provenance["stage"] in NAMED_BY_VERSION
+        if not is_timeless and (reason := why_superseded(provenance)):
             return "stale", reason
         for name, checksum in present.items():
             # A file that was damaged since does not taint what was made from it while it was whole.
@@ -131,7 +137,7 @@ class Audit:
 
 def _is_our_place(name: str) -> bool:
     """Elsewhere, a file that does not say that it is ours is the user's."""
-    return name.startswith(MADE_BY_NO_RULE) or rule_of(name) is not None
+    return name.startswith(MADE_BY_NO_RULE) or name == CONTENTS or rule_of(name) is not None
 
 
 class Freshness:

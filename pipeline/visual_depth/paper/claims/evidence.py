@@ -147,7 +147,10 @@ class Means:
         value = float(np.min([np.max(part) for part in parts(self.observed)]))
         found = replace(self._described, value=None if np.isnan(value) else value)
         if (images := int((self._sizes > 0).sum(0).min())) < MIN_IMAGES:
-            return found.noting(f"Too few images ({images}); a verdict needs {MIN_IMAGES}.")
+            return found.noting(
+                f"Too few images for a verdict: each of the means that it compares needs {MIN_IMAGES}, "
+                f"and one has only {images}."
+            )
         if np.isnan(value):
             return found.noting("The statistic is undefined on these samples.")
         low, high = self._bound(parts, sign=1), self._bound(implied or parts, sign=-1)

@@ -241,7 +241,12 @@ def decoding_stabilises(results: Results) -> Finding:
         # A cut whose mean is 0 has no CV.
         return [ratio(np.nansum(drops, axis=1), np.isfinite(drops).sum(1))]
 
-    return means.judge(drop, above=SMALLEST_CV_DROP)
+    finding = means.judge(drop, above=SMALLEST_CV_DROP)
+    if not finding.value:
+        return finding
+    return finding.noting(
+        f"With adapters, the strategies' scores lie {'closer together' if finding.value > 0 else 'further apart'}."
+    )
 
 
 def frontier_shift(results: Results) -> Finding:

@@ -40,7 +40,7 @@ STATISTICS = {
     findings.recovery: "gain in agreement with base",
     findings.recovery_grows: "rise in adapted agreement from the shallowest cut to the deepest",
     findings.captions_recover_more: "share of lost agreement regained, captions less short answers",
-    findings.decoding_stabilises: "drop in the CV across strategies",
+    findings.decoding_stabilises: "spread of the strategies without adapters less the spread with them",
     findings.prefill_saving: "share of the saved FLOPs that is prefill",
     findings.frontier_shift: "adapted quality less the best unadapted cut's at no more cost",
     findings.reasoning_no_rescue: "margin by which chains regain under half the loss and summaries degrade least",
@@ -52,7 +52,7 @@ BEST, WORST = "llava", "internvl"
 
 class Claims(Job):
     rule = "claims"
-    version = 2
+    version = 3
     megabytes = 8000
 
     seed: int
@@ -66,6 +66,9 @@ class Claims(Job):
         return {"seed": study.config.seed, "tolerance": study.config.geometry.tolerance, "inputs": inputs}
 
     def run(self) -> None:
+        self.write(self.output(), "claims", [self.rows()])
+
+    def rows(self) -> list[dict[str, Any]]:
         subsets = subsets_of(self)
         frames = {
             **{stage: subsets.weigh(self.scan(stage, "scores")) for stage in SCORED},
@@ -74,7 +77,7 @@ class Claims(Job):
             "costs": self.scan("costs", "cost"),
             "models": self.scan("models", "model"),
         }
-        self.write(self.output(), "claims", [claim_rows(Results(frames, self.seed, self.tolerance))])
+        return claim_rows(Results(frames, self.seed, self.tolerance))
 
 
 RULE = Rule.of(Claims, layout.tables("claims"))
@@ -114,7 +117,7 @@ def across_models(results: Results, first_four: Mapping[tuple[str, Callable[[Res
     elif finding.verdict == SUPPORTED and supported < len(first_four):
         finding = replace(finding, verdict=INCONCLUSIVE)
     return finding.noting(
-        f"Of the {len(first_four)} verdicts on the first four claims, {supported} are supported and "
+        f"Of the {len(first_four)} verdicts on geometry, substitution and the depth that tasks need, {supported} are supported and "
         f"{len(disputed)} contradicted" + (f", {upheld} of them even allowing for their number." if disputed else ".")
     )
 
