@@ -9,7 +9,7 @@ run: install
 	$(BIN)/snakemake all
 
 test: lint $(WITH_EXTRA)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-quick: install
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m "not slow"

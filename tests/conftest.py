@@ -32,11 +32,14 @@ SLOW = (
 QUICK_FAMILIES = ("llava", "qwen3_vl")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         family = item.callspec.params.get("family", "llava") if hasattr(item, "callspec") else "llava"
         if family not in QUICK_FAMILIES or item.path.relative_to(Path(__file__).parent).as_posix().startswith(SLOW):
             item.add_marker("slow")
+        # The tests of a folder share costly fixtures, so one process runs them all.
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
 @pytest.fixture(scope="session")

@@ -97,7 +97,7 @@ def lock(results: Path) -> IO[str]:
 
 
 def without_home(value: Any) -> Any:
-    """With ~ for the home folder, in any text that JSON holds. Results are passed on, and that folder names its owner."""
+    """With ~ for the home folder in all its texts. Results are passed on, and that folder names its owner."""
     if isinstance(value, dict):
         return {without_home(key): without_home(each) for key, each in value.items()}
     if isinstance(value, list):

@@ -35,10 +35,10 @@ def shown(root, *rows):
 
 def test_both_answers_come_first_and_the_next_command_exports(tmp_path):
     page, lines = shown(tmp_path, PLAIN, OURS)
-    assert page.index("Use Mine(0.1), which runs in") < page.index('id="recommendation"')
+    assert page.index("Use Mine(0.1), which runs in") < page.index('id="cuts"')
     assert lines[0] == f"{MODEL} on photos: Use Mine(0.1), which runs in visual-depth's runtime."
-    for said in (page, "\n".join(lines)):
-        assert "It saves 72% of the time" in said and "In plain transformers, use Resolution(0.5): it saves 61%" in said
+    assert "It saves 72% of the time" in page and "nothing of ours is Resolution(0.5), which saves 61%" in page
+    assert "It saves 72% of the time" in lines[1] and "use Resolution(0.5): it saves 61%" in "\n".join(lines)
     assert shlex.split(lines[-1]) == ["Next:", "visual-depth", "export", str(tmp_path), "best", "--best"]
 
 
@@ -56,7 +56,7 @@ def test_each_dataset_gets_a_command_that_a_shell_reads_whole(tmp_path):
 )
 def test_what_is_not_confirmed_is_not_exported(tmp_path, rows, headline, step):
     page, lines = shown(tmp_path, *rows)
-    assert f"<strong>{headline}</strong>" in page and lines[0].endswith(headline)
+    assert "--best" not in page and lines[0].endswith(headline)
     assert step in lines[-1] and "export" not in lines[-1].replace(str(tmp_path), "")
 
 

@@ -1,5 +1,6 @@
 """Tables in the stored schemas, with smooth made-up curves, for any number of models."""
 
+import json
 from collections import defaultdict
 from itertools import combinations, product
 from math import exp, sin
@@ -149,6 +150,7 @@ def _methods(layers, task, against):
             "adapted": adapted,
             "setting": f"{method}({share}, {adapted})" if share < 1 else method,
         }
+        keys["entry"] = None if method == "base" else json.dumps({"use": method})
         yield "method_costs", 0, keys | {"gflops": 200 * share, "vision_gflops": 20.0, "latency_ms": 3000 * share}
         for side in against:
             scored = {"metric": MAIN_METRIC[task], "against": side}
@@ -156,7 +158,7 @@ def _methods(layers, task, against):
                 for control, level in LEVELS.items():
                     yield "controls/methods", CEILING[side] * level, scored | {"control": control}
             else:
-                yield "methods", CEILING[side] * (share**0.5 - lag), scored | keys
+                yield "methods", CEILING[side] * (share**0.5 - lag), scored | keys | {"retained": share**0.5 - lag}
 
 
 def _search(layers, task, against):

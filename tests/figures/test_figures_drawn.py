@@ -1,14 +1,18 @@
+import json
 from itertools import combinations
 
 import numpy as np
 import polars as pl
 import pytest
+from matplotlib.text import Text
 from matplotlib.transforms import Bbox
 from PIL import Image
 
+import visual_depth as vd
 from figures.made_up_tables import drawing, made_up, rise
 from visual_depth.figures.looks import METRIC_LABELS
 from visual_depth.figures.render import render
+from visual_depth.methods.registry import as_entry
 from visual_depth.paper.stages import FIGURES
 from visual_depth.scoring.metric import TASK_METRICS
 
@@ -125,25 +129,62 @@ def test_decoding_keeps_adapted_and_unadapted_apart():
 def test_the_frontier_prices_each_method_at_its_cut():
     tables = made_up(datasets=SHAPES)
     base, _, split = draw("frontier", tables).axes
-    assert list(points(base, "Cut")[:, 0]) == [60, 130, 210, 280, 360]
-    for method in ("Cut + adapter", "FastV", "Random keep"):
-        assert list(points(base, method)[:, 0]) == [130, 210, 280]
+    assert points(base, "Cut")[:, 0] == pytest.approx([60, 130, 210, 280, 360], abs=7)
+    firsts = [points(base, method)[0, 0] for method in ("Cut + adapter", "FastV", "Random keep")]
+    assert firsts == pytest.approx([130] * 3, abs=7) and len(set(firsts)) == 3
+    assert [label.get_text() for label in base.child_axes[0].get_xticklabels()] == ["cut 0", "7", "15", "22", "30"]
     assert [part.get_paths()[0].vertices[:, 1].max() for part in split.collections] == [200, 540, 560]
     assert "Cut + adapter" not in legend(draw("frontier", tables | {"recovery": tables["recovery"].clear()}))
 
 
-def test_methods_stand_at_their_own_costs_with_the_frontier_ringed():
-    flops, seconds, decoder, *_ = draw("methods", made_up(datasets=SHAPES)).axes
-    assert points(flops, "Resolution (baseline)") == pytest.approx(np.array([[50, 0.4], [100, 0.5**0.5 - 0.1]]))
+def with_an_answer(tables, **row):
+    row = {"model": "smolvlm-256m", "dataset": "shapes", "metric": "choice_match", "against": "truth"} | row
+    return tables | {"best_setting": pl.concat([tables["best_setting"], pl.DataFrame([row])], how="diagonal")}
+
+
+def test_methods_stand_at_their_own_costs_with_their_names_the_bar_and_the_winner():
+    winner = "Resolution(0.5, False)"
+    figure = draw("methods", with_an_answer(made_up(datasets=SHAPES), setting=winner, recommended=True, retain=0.8))
+    seconds, flops, decoder, agreement = figure.axes
+    assert points(flops, "Resolution (baseline)") == pytest.approx(
+        np.array([[50, 0.3], [100, 0.75 * (0.5**0.5 - 0.1)]])
+    )
     assert points(seconds, "_Own")[:, 0] == pytest.approx([1.2, 2.4])
-    assert points(decoder, "Base (unmodified)").tolist() == [[180, 1]]
-    ringed = sorted(points(flops, "On the frontier").tolist())
-    assert np.array(ringed) == pytest.approx(np.array([[50, 0.4], *points(flops, "_Own+adapter")]))
+    assert points(decoder, "Base (unmodified)").tolist() == [[180, 0.75]]
+    assert points(flops, "The bar: 80% of base")[0, 1] == pytest.approx(0.6)
+    assert points(flops, "Confirmed, and the one to use")[:, 0].tolist() == [100]
+    assert len(flops.texts) == 7 and [each.get_text() for each in flops.texts if each.get_weight() == "bold"] == [
+        winner
+    ]
+    names = [Text.get_window_extent(each) for each in flops.texts]
+    assert not any(one.overlaps(other) for one, other in combinations(names, 2))
+    assert not any("bar" in line.get_label() for line in agreement.lines)
+
+
+def test_each_combination_has_a_line_and_a_name_of_its_own():
+    tables = made_up(datasets=SHAPES)
+    settings = [
+        vd.Then(vd.Resolution(scale), second) for second in (vd.FastV(0.5), vd.Pool(0.5)) for scale in (0.5, 0.25)
+    ]
+    old = [f"_Own({share}, {adapted})" for adapted in (False, True) for share in (0.4, 0.8)]
+    for name in ("methods", "method_costs"):
+        is_own = pl.col("method") == "_Own"
+        changes = {"method": pl.when(is_own).then(pl.lit("Then")).otherwise("method"), "adapted": False}
+        if name == "method_costs":
+            entries = [json.dumps(as_entry(each)) for each in settings]
+            changes["entry"] = pl.col("setting").replace_strict(old, entries, default=pl.col("entry"))
+        tables[name] = tables[name].with_columns(
+            pl.col("setting").replace(old, [each.label for each in settings]), **changes
+        )
+    figure = draw("methods", tables)
+    lines = [line for line in figure.axes[0].lines if line.get_label().startswith("Resolution(…)+")]
+    assert [line.get_label() for line in lines] == ["Resolution(…)+FastV(0.5)", "Resolution(…)+Pool(0.5)"]
+    assert lines[0].get_color() != lines[1].get_color() and all(len(line.get_xdata()) == 2 for line in lines)
 
 
 @pytest.mark.parametrize(
     ("metric", "label", "base"),
-    [("anls", "ANLS", 0.5), ("relaxed_accuracy", "Relaxed accuracy", 0.5), ("mine.py:score", "Exact match", 1)],
+    [("anls", "ANLS", 0.375), ("relaxed_accuracy", "Relaxed accuracy", 0.375), ("mine.py:score", "Exact match", 0.75)],
 )
 def test_methods_are_drawn_by_the_metric_that_chose_the_best_setting(metric, label, base):
     tables = made_up(datasets={"charts": "short", "signs": "short"})
@@ -151,8 +192,7 @@ def test_methods_are_drawn_by_the_metric_that_chose_the_best_setting(metric, lab
         halved = tables[key].with_columns(pl.col("mean", "low", "high") / 2)
         others = (halved.with_columns(metric=pl.lit(name)) for name in ("anls", "relaxed_accuracy"))
         tables[key] = pl.concat([tables[key], *others])
-    tables["best_setting"] = pl.DataFrame({"model": "smolvlm-256m", "dataset": "charts", "metric": [metric]})
-    charts, *_, signs = draw("methods", tables).axes
+    charts, *_, signs = draw("methods", with_an_answer(tables, dataset="charts", metric=metric)).axes
     assert (charts.get_ylabel(), points(charts, "Base (unmodified)")[0, 1]) == (label, base)
     assert signs.get_ylabel() == "Exact match"
 

@@ -129,17 +129,18 @@ def test_tokens_that_are_dropped_before_the_decoder_really_leave(kind, both):
 @pytest.mark.parametrize("kind", ["qwen3_5", "gemma4"])
 @pytest.mark.parametrize("method", [vd.ToMe(0.5), vd.PixelPrune(0.05, merge=True)], ids=str)
 def test_steps_in_the_tower_equal_their_oracle(kind, method, both):
-    model, stock = both(kind)
-    inputs = stock.inputs([chart(1)], TEXT)
+    # On a chart's blank ground, ToMe's similarities tie.
+    (model, stock), image = both(kind), picture(1, 72, 48) if isinstance(method, vd.ToMe) else chart(1)
+    inputs = stock.inputs([image], TEXT)
     if kind == "gemma4":
         patches = int((inputs["image_position_ids"][0, :, 0] >= 0).sum())
         inputs.update({name: inputs[name][:, :patches] for name in ("pixel_values", "image_position_ids")})
-    base, own = model.sweep([chart(1)], TEXT, [vd.Method(), method], 5)
+    base, own = model.sweep([image], TEXT, [vd.Method(), method], 5)
     with TowerOracle(stock, inputs).applied(method):
         assert said(own) == stock.reply(inputs)
     assert own.trace.vision_flops < 0.9 * base.trace.vision_flops
     undo = vd.apply(stock.model, stock.processor, method)
-    applied = stock.reply(stock.inputs([chart(1)], TEXT))
+    applied = stock.reply(stock.inputs([image], TEXT))
     undo()
     assert said(own) == applied
 

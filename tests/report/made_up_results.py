@@ -15,7 +15,8 @@ from visual_depth.study.stage import Draw
 MODEL, LAYERS = "smol v1.5", 6
 MARKUP = "</td></script><img src=x onerror=\"document.title='run'\"><b>{{ 7 * 7 }}</b> &amp; é\n  猫"
 PROVENANCE = {
-    "models": {MODEL: {"source": f"~/{MARKUP}", "dtype": "float32"}},
+    "inputs": {},
+    "models": {MODEL: {"source": f"~/{MARKUP}", "dtype": "float32", "fingerprint": "beef"}},
     "datasets": {"photos": {"format": "folder", "fingerprint": "f00d"}, "shapes": {}},
 }
 TASKS = {"photos": "caption", "shapes": "choice"}
@@ -24,6 +25,7 @@ INVOCATION = Invocation(command="visual-depth run --config 'my study.yaml'", con
 SETTINGS = {
     "stages": ["geometry", "truncation"],
     "left_out": ["recovery"],
+    "pairs": [(MODEL, "photos"), (MODEL, "shapes")],
     "retain": 0.9,
     "confidence": 0.975,
 }
@@ -50,7 +52,16 @@ ADVICE = {
 ALL_TASKS = ADVICE | {"dataset": "all tasks", "task": None, "note": "The deepest cut is needed by photos."}
 FASTV = {"runs_in": "visual-depth", "setting": "FastV(0.25)", "recommended": True, "latency_saved": 0.21}
 INTERVAL = {"latency_saved_low": 0.05, "latency_saved_high": 0.5}
-BEST = {"tables/best_setting.parquet": ("best_setting", [ADVICE | FASTV | INTERVAL])}
+PRICE = {
+    "model": MODEL,
+    "dataset": "photos",
+    "setting": "FastV(0.25)",
+    "entry": '{"use": "FastV", "share": 0.25, "layer": 2}',
+}
+BEST = {
+    "tables/best_setting.parquet": ("best_setting", [ADVICE | FASTV | INTERVAL]),
+    "tables/method_costs.parquet": ("method_costs", [PRICE]),
+}
 CLAIM = {"model": MODEL, "dataset": "photos", "statistic": "A difference", "n": 20}
 
 

@@ -2,6 +2,7 @@ import base64
 import csv
 import html
 import re
+import shlex
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from report.made_up_results import (
     LAYERS,
     MARKUP,
     MODEL,
+    PROVENANCE,
     files,
     letter_mass,
     outputs,
@@ -48,28 +50,56 @@ def page(tmp_path_factory):
     return sections(tmp_path_factory.mktemp("results"), files())
 
 
-def test_the_recommendation_comes_first_in_plain_words(page):
-    assert list(page) == ["recommendation", "checks", "claims", "figures", "outputs", "prompts", "provenance"]
-    text = page["recommendation"]
-    assert "with 97.5% confidence, it keeps 90% of base's quality" in text
-    assert "For all tasks, drop the image tokens after layer 4 of 6." in text
-    assert "It saves at least 21% of the FLOPs, 33% of the key/value cache." in text
-    assert "photos no 4 confirmed 98.7% 95.1% 21% \N{EN DASH} \N{EN DASH} 33% 20 2 41.2% 5 99.5%" in text
+def test_one_summary_comes_first_and_leaves_no_dataset_out(tmp_path):
+    page = sections(tmp_path, files() | BEST)
+    assert list(page) == ["summary", "checks", "claims", "cuts", "figures", "outputs", "prompts", "provenance"]
+    photos, shapes = page["summary"].split(f"shapes with {MODEL}")
+    assert "confirmed Use FastV(0.25), which runs in visual-depth's runtime." in photos and "Cut(4)" not in photos
+    assert "What it does Of the image tokens, 25% stay after layer 2" in photos
+    assert "What it saves It saves 21% of the time (5% to 50%) and 21% of the FLOPs." in photos
+    assert "What is promised It keeps at least 90% of base's quality, with 97.5% confidence." in photos
+    command = shlex.split(photos.partition("To export it ")[2])
+    assert command == [
+        "visual-depth",
+        "export",
+        str(tmp_path),
+        "best-photos",
+        "--best",
+        f"--model={MODEL}",
+        "--dataset=photos",
+    ]
+    assert "No saving was tried." in shapes
 
 
-def test_an_unconfirmed_cut_is_not_advised(tmp_path):
-    doubt = {"confirmed": False, "n_needed": 1200, "note": "Too few samples."}
-    stored = files() | {RECOMMENDATION: ("recommendation", [ADVICE | doubt, ALL_TASKS | doubt])}
-    text = sections(tmp_path, stored)["recommendation"]
-    assert "For all tasks, no cut is confirmed. The best estimate is" in text
-    assert "4 unconfirmed" in text
-    assert "20 about 1,200 needed" in text
-    assert "Too few samples." in text
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"latency_saved": 0.2, "latency_saved_low": 0.1, "latency_saved_high": 0.3}, "confirmed Use Cut(4)"),
+        ({}, "unchanged Change nothing. Cut(4) keeps the quality, but is not shown to be faster."),
+        ({"confirmed": False}, "unconfirmed Nothing is confirmed yet. The best estimate is Cut(4)."),
+        ({"confirmed": False, "cut": LAYERS}, "unconfirmed No cut is confirmed."),
+    ],
+)
+def test_without_methods_the_summary_gives_the_cut(tmp_path, changes, said):
+    page = sections(tmp_path, files() | {RECOMMENDATION: ("recommendation", [ADVICE | changes, ALL_TASKS | changes])})
+    assert said in page["summary"]
+    assert (
+        ("--cut 4 --no-adapter" in page["summary"])
+        == ("Cut(4)" in said)
+        == ("Cut(4) same as base A dog." in page["outputs"])
+    )
+
+
+def test_the_cuts_are_given_with_their_evidence(page):
+    assert "For all tasks, drop the image tokens after layer 4 of 6." in page["cuts"]
+    assert (
+        "photos 4 confirmed 98.7% at least 95.1% 21%" in page["cuts"] and "2 keeps 41.2% 5 keeps 99.5%" in page["cuts"]
+    )
 
 
 def test_the_full_depth_is_not_called_a_cut(tmp_path):
     rows = [ALL_TASKS | {"adapted": True}, ALL_TASKS | {"cut": LAYERS, "confirmed": False}]
-    text = sections(tmp_path, files() | {RECOMMENDATION: ("recommendation", rows)})["recommendation"]
+    text = sections(tmp_path, files() | {RECOMMENDATION: ("recommendation", rows)})["cuts"]
     assert text.index("For all tasks, no cut is confirmed.") < text.index("With adapters, drop the image")
     assert "6 uncut" in text
 
@@ -147,9 +177,9 @@ def test_figures_follow_the_study_and_missing_stages_are_named(page):
 
 def test_cuts_with_one_text_share_a_line(page):
     text = page["outputs"].replace("\N{EN DASH}", "-")
-    assert "cuts 2-3 A cat. cuts 4-6 A dog. base A dog. no image A man." in text
-    assert "letter cut 0 B cut 3 A cut 6 B base B" in text
-    assert "cuts 3, 6 (B) yes" in text
+    assert "cuts 2-3 A cat. cuts 5-6 same as base A dog. base A dog. no image A man." in text
+    assert "letter cut 0 same as base B cut 3 A cut 6 same as base B base B" in text
+    assert "cuts 3, 6 same as base (B) yes" in text
 
 
 def test_chains_adapters_and_prunings_are_shown_with_their_prompts(tmp_path):
@@ -164,8 +194,8 @@ def test_chains_adapters_and_prunings_are_shown_with_their_prompts(tmp_path):
     page = sections(tmp_path, stored)
     text = page["outputs"].replace("\N{EN DASH}", "-")
     assert "reasoning chain cut 3 Summary: Look. Conclusion: A base Summary: Look. Conclusion: B" in text
-    assert "cuts with adapters, letter cut 3 B base B" in text
-    assert "pruning, letter FastV at the cost of cuts 3-4 B base B" in text
+    assert "cuts with adapters, letter cut 3 same as base B base B" in text
+    assert "pruning, letter FastV at the cost of cuts 3-4 same as base B base B" in text
     assert "direct" not in text
     for prompt in ("A. no B. yes Answer with the letter.", "(B) yes Answer with the option's", "After <SUMMARY>"):
         assert prompt in text and prompt in page["prompts"]
@@ -181,14 +211,19 @@ def test_a_study_of_methods_alone_shows_each_settings_reply_and_ranks_by_them(tm
     stored = {path: file for path, file in files().items() if file[0] != "scores"}
     text = sections(tmp_path, stored | {PHOTOS.replace("truncation", "methods"): ("scores", scores)})["outputs"]
     assert re.findall(r"(p\d+) Loss (\S+),", text) == [("p01", "0.67"), ("p00", "0.00")]
-    assert "methods DART(0.5), Pool(0.5) A cat. every other setting A dog. base A dog." in text
-    assert "methods every setting A dog. base A dog." in text
+    assert "methods DART(0.5), Pool(0.5) A cat. every other setting same as base A dog. base A dog." in text
+    assert "methods every setting same as base A dog. base A dog." in text
 
 
-def test_a_best_setting_opens_the_page_and_is_not_followed_by_an_empty_recommendation(tmp_path):
-    page = sections(tmp_path, files() | BEST | {RECOMMENDATION: ("recommendation", [])})
-    assert list(page)[:2] == ["best", "checks"]
-    assert "Use FastV(0.25), which runs in visual-depth's runtime. It saves 21% of the time" in page["best"]
+def test_the_recommended_setting_is_never_folded_into_the_others(tmp_path):
+    *each, base = outputs("photos", "p00", "caption", {0: "A dog.", 1: "A dog."}, base="A dog.")
+    rows = [
+        row | {"cut": None, "setting": label} for row, label in zip(each, ("Pool(0.5)", "FastV(0.25)"), strict=True)
+    ]
+    scores = {PHOTOS.replace("truncation", "methods"): ("scores", [*rows, base])}
+    page = sections(tmp_path, files() | BEST | scores | {RECOMMENDATION: ("recommendation", [])}, stages=["methods"])
+    assert "methods FastV(0.25) same as base A dog. every other setting same as base" in page["outputs"]
+    assert list(page)[:3] == ["summary", "checks", "figures"]
 
 
 def test_the_worst_losses_come_first_and_only_they_are_decoded(tmp_path):
@@ -230,17 +265,23 @@ def test_the_command_and_config_do_not_name_the_home_folder(monkeypatch):
     assert invocation.config == {"embedder": f"~/a{Path.home()}/b"}
 
 
-def test_prompts_and_provenance(page):
+def test_provenance_has_fingerprints_and_the_versions_that_made_the_replies_but_no_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setitem(PROVENANCE["datasets"]["photos"], "source", f"{Path.home()}/photos")
+    shard = f"generations/truncation/{MODEL}/photos/0.parquet"
+    made = {"packages": {"torch": "3.0"}, "made_with": [{"torch": "1.0"}, {"torch": "2.0"}]}
+    stored = files() | {shard: ("generations", [], made)}
+    stored[PHOTOS] += ({"inputs": {shard: ""}},)
+    page = sections(tmp_path, stored)
     assert "photos System prompt Be brief. Describe it." in page["prompts"]
-    assert "idefics3 6 float32 \N{EN DASH}" in page["provenance"]
-    assert "photos folder \N{EN DASH} f00d" in page["provenance"]
-    assert re.search(r"polars \d", page["provenance"])
+    assert "Fingerprint beef Family idefics3 Layers 6 Dtype float32" in page["provenance"]
+    assert "Format folder Source ~/photos Fingerprint f00d" in page["provenance"]
+    assert page["provenance"].endswith("What made the results torch: 1.0 and 2.0.")
 
 
 def test_a_study_of_geometry_alone(tmp_path):
     stored = {path: file for path, file in files().items() if file[0] in ("model", "samples", "claims")}
     page = sections(tmp_path, stored | {RECOMMENDATION: ("recommendation", [])}, stages=["geometry"])
-    assert "There is none" in page["recommendation"]
+    assert "No saving was tried." in page["summary"] and "cuts" not in page
     assert page["outputs"].endswith("such as methods or truncation.")
     assert "Describe it." in page["prompts"]
     assert "Letter" in page["prompts"] and "Index and answer" not in page["prompts"]

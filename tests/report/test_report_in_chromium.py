@@ -28,11 +28,22 @@ addEventListener("load", () => {
   const atFirst = opened();
   all(".gallery summary")[2].click();
   const box = selector => page.querySelector(`details[open] ${selector}`).getBoundingClientRect();
-  const button = phone.querySelector(".zoom button"), widths = [];
-  for (const _ of "123") {
-    widths.push(button.querySelector("img").width);
-    if (widths.length < 3) button.click();
-  }
+  const zoom = phone.querySelector("figure .zoom"), width = () => zoom.querySelector("img").width;
+  const [close, enlarge] = zoom.querySelectorAll("button"), outside = phone.querySelector("nav a"), widths = [width()];
+  enlarge.focus();
+  enlarge.click();
+  widths.push(width());
+  zoom.scrollTo(600, 100);
+  const {left, right, top} = close.getBoundingClientRect(), focusedOnClose = phone.activeElement === close;
+  outside.focus();
+  const zoomed = [left > 0 && right < 375 && top >= 0, focusedOnClose, phone.activeElement !== outside];
+  close.click();
+  widths.push(width());
+  zoomed.push(phone.activeElement === enlarge);
+  phone.querySelector("details[open] .enlarge").click();
+  widths.push(phone.querySelector(".zoom[open] img").width);
+  phone.querySelector(".zoom[open] .close").click();
+  phone.querySelector("#cuts summary").click();
   const focusable = element => (element.focus(), element.ownerDocument.activeElement === element);
   const scrolls = element => element.scrollWidth > element.clientWidth && element.checkVisibility();
   const brightness = colour => colour.match(/\\d+/g).slice(0, 3)
@@ -53,17 +64,17 @@ addEventListener("load", () => {
     links: all("[href]:not([download])").map(link => page.querySelector(link.getAttribute("href")) !== null),
     files: all("[download]").map(link => [link.download, link.protocol]),
     widths,
-    bestScrolls: scrolls(phone.querySelector("#best .wide")),
-    focusable: [...phone.querySelectorAll(".zoom button, summary")].every(focusable),
-    scrolling: texts(phone).filter(scrolls).map(element => element.getAttribute("tabindex")),
+    zoomed,
+    focusable: [...phone.querySelectorAll("figure .enlarge, summary")].every(focusable),
+    scrolling: texts(phone).filter(scrolls).map(element => element.outerHTML.slice(0, 80)),
     grounds: [page, dark].map(root => ground(root.body)),
     contrasts: [page, dark].map(root => Math.min(...texts(root).map(contrast))),
     active: all("script, [onerror], link, iframe").length,
     texts: all(".text, h4, small").map(element => element.textContent),
-    same: all("details[open] .same th").map(label => label.textContent).slice(0, 2),
+    same: all("details[open] .same").map(mark => mark.parentElement.firstChild.textContent).slice(0, 1),
     atFirst,
     afterClick: opened(),
-    beside: box("img").right <= box("table").left && box("table").top < box("img").bottom,
+    beside: box(".zoom").right <= box("table").left && box("table").top < box(".zoom").bottom,
     overflow: [page, phone].map(({documentElement: root}) => root.scrollWidth - root.clientWidth),
   });
 });
@@ -89,8 +100,8 @@ def seen(tmp_path_factory):
 
 def test_the_file_stands_alone(seen):
     assert seen["format"] == "1"
-    assert seen["images"] == [["data:image/", 1800]] * 2 + [["data:image/", 480]] * 14
-    assert seen["links"] == [True] * 11  # Eight sections, a contradicted claim, and two claims' figures.
+    assert seen["images"][:4] == [["data:image/", width] for width in (1800, 1800, 152, 900)]
+    assert seen["links"] == [True] * 12  # Eight sections, the summary, a contradicted claim, and two claims' figures.
     assert seen["files"] == [["controls.csv", "data:"]] * 2 + [["config.yaml", "data:"]]
 
 
@@ -106,22 +117,21 @@ def test_picking_an_image_shows_its_outputs_beside_it(seen):
     assert seen["atFirst"] == ["p00", MARKUP]
     assert seen["afterClick"] == ["p02", MARKUP]
     assert seen["beside"]
-    assert seen["same"] == ["cuts 4\N{EN DASH}6", "base"]
+    assert seen["same"] == ["cuts 4\N{EN DASH}6"]
 
 
 def test_the_page_fits_a_desktop_and_a_phone(seen):
     assert seen["overflow"] == [0, 0]
-    assert not seen["bestScrolls"]
+    assert not seen["scrolling"]
 
 
-def test_a_figure_opens_at_full_size_and_closes(seen):
-    fitted, full, fitted_again = seen["widths"]
-    assert fitted == fitted_again < 375 and full == 1800
+def test_a_figure_or_an_image_opens_large_enough_to_read_and_closes(seen):
+    fitted, full, fitted_again, image = seen["widths"]
+    assert fitted == fitted_again < 375 and (full, image) == (1200, 900)
 
 
-def test_the_keyboard_reaches_all_that_opens_or_scrolls(seen):
-    assert seen["focusable"]
-    assert set(seen["scrolling"]) == {"0"}
+def test_the_keyboard_reaches_all_that_opens_and_stays_inside_what_is_open(seen):
+    assert seen["focusable"] and seen["zoomed"] == [True] * 4
 
 
 def test_all_text_is_readable_in_light_and_dark(seen):

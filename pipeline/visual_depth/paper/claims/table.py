@@ -117,7 +117,8 @@ def across_models(results: Results, first_four: Mapping[tuple[str, Callable[[Res
     elif finding.verdict == SUPPORTED and supported < len(first_four):
         finding = replace(finding, verdict=INCONCLUSIVE)
     return finding.noting(
-        f"Of the {len(first_four)} verdicts on geometry, substitution and the depth that tasks need, {supported} are supported and "
+        f"Of the {len(first_four)} verdicts on geometry, substitution and the depth that tasks need, "
+        f"{supported} are supported and "
         f"{len(disputed)} contradicted" + (f", {upheld} of them even allowing for their number." if disputed else ".")
     )
 
