@@ -4,7 +4,7 @@ import argparse
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +28,9 @@ CONFIG = f"""# Config reference
 
 {GENERATED}
 
-A study is described by one YAML file. Your file needs only the keys that it changes, and its `models` and `datasets`
-replace those of the demo. With the key `search`, the settings of `methods` [race](search.md).
-Relative paths start at the folder that you run from. The stages are
-{", ".join(f"`{stage.name}`" for stage in STAGES)}.
-
-With [the JSON schema](config.schema.json), an editor can complete and check the keys. Run
-`visual-depth schema > schema.json` beside your config, and begin the config with the line
-`# yaml-language-server: $schema=schema.json`. The schema knows each key and value only in its usual spelling.
+Your YAML file needs only the keys that it changes, whose defaults stand in brackets. Relative paths start at the
+folder that you run from. The stages are {", ".join(f"`{stage.name}`" for stage in STAGES)}.
+`visual-depth schema` prints [a JSON schema](config.schema.json), with which an editor can complete the keys.
 """
 COMMANDS = f"""# Command reference
 
@@ -47,9 +42,8 @@ PYTHON = f"""# Python reference
 
 {GENERATED}
 
-Import these names from `visual_depth`. They are public, as are the commands, the config keys, the targets and the
-columns of the tables, so they keep working in later releases. The package's submodules are not public.
-[Python](python.md) has an example.
+Import these names from `visual_depth`. They keep working in later releases, as do the commands, the config keys, the
+targets and the columns. The package's submodules are not public.
 """
 
 # Users are handed objects of these classes under the given name, and may call these of their members.
@@ -86,11 +80,6 @@ def _page(introduction: str, blocks: Iterator[str]) -> str:
     return "\n\n".join([introduction.strip(), *blocks]) + "\n"
 
 
-def _table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
-    lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
-
-
 def _config_keys() -> Iterator[str]:
     sections: dict[str, type[Section]] = {
         "Top level": Config,
@@ -103,24 +92,30 @@ def _config_keys() -> Iterator[str]:
         elif isinstance(field.default, Section):
             sections[f"`{name}`"] = type(field.default)
     for title, section in sections.items():
-        rows = []
-        for name, field in section.model_fields.items():
-            if field.description:
-                default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-                rows.append((f"`{name}`", "" if field.default is None else default, _one_line(field.description)))
         yield f"## {title}"
-        yield _table(("key", "default", "meaning"), rows)
+        yield _listed(_key(name, field) for name, field in section.model_fields.items() if field.description)
+
+
+def _key(name: str, field: Any) -> tuple[str, str]:
+    default = (
+        " (required)"
+        if field.is_required()
+        else f" (`{json.dumps(field.default)}`)" * (field.default not in (None, {}))
+    )
+    return f"`{name}`{default}", _one_line(field.description)
 
 
 def _commands() -> Iterator[str]:
     (commands,) = (action for action in parser()._actions if isinstance(action, argparse._SubParsersAction))
     for name, command in commands.choices.items():
-        yield f"## `{name}`"
+        actions = [action for action in command._actions if action.dest != "help"]
+        places = (each.metavar or each.dest.upper() for each in actions if not each.option_strings)
+        yield f"## `{' '.join([name, *places])}`"
         yield f"{command.description[0].upper()}{command.description[1:]}."
-        yield f"```text\n{' '.join(command.format_usage().split()[1:])}\n```"
-        arguments = [action for action in command._actions if action.help and action.dest != "help"]
-        if rows := [(f"`{(each.option_strings or [each.dest])[0]}`", each.help) for each in arguments]:
-            yield _table(("argument", "meaning"), rows)
+        if lines := [
+            f"- `{(each.option_strings or [each.dest.upper()])[0]}`: {each.help}" for each in actions if each.help
+        ]:
+            yield "\n".join(lines)
 
 
 def _python_names() -> Iterator[str]:
@@ -129,18 +124,22 @@ def _python_names() -> Iterator[str]:
     def kinds_of(base: type) -> list[Any]:
         return [each for each in named.values() if isinstance(each, type) and base in each.__mro__[1:]]
 
-    groups = {"Methods": kinds_of(Method), "Steps": kinds_of(Step)}
-    placed = {*MEMBERS, *groups["Methods"], *groups["Steps"]}
-    for title, group in {
-        "Functions, samples and errors": [each for each in named.values() if each not in placed],
-        **groups,
-    }.items():
-        yield f"## {title}"
-        yield _table(("name", "meaning"), [_entry(each.__name__, each) for each in group])
+    methods, steps = kinds_of(Method), kinds_of(Step)
+    yield "## Functions, samples and errors"
+    yield _listed(_entry(each.__name__, each) for each in named.values() if each not in {*MEMBERS, *methods, *steps})
+    yield "## Methods"
+    yield "[Ways to save](ways-to-save.md) and [servers](servers.md) describe these."
+    yield ", ".join(_entry(each.__name__, each)[0] for each in methods)
+    yield "## Steps"
+    yield _listed(_entry(each.__name__, each) for each in steps)
     for kind, (name, members) in MEMBERS.items():
         yield f"## `{kind.__name__}`"
         yield inspect.getdoc(kind) or ""
-        yield _table(("name", "meaning"), [_member(kind, name, member) for member in members])
+        yield _listed(_member(kind, name, member) for member in members)
+
+
+def _listed(entries: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"- {name}: {meaning}" for name, meaning in entries)
 
 
 def _member(kind: type, name: str, member: str) -> tuple[str, str]:

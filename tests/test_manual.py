@@ -27,7 +27,8 @@ def test_the_generated_references_are_current():
 
 def test_the_python_reference_has_every_public_name():
     page = (BUNDLE / "docs/python-reference.md").read_text()
-    assert set(visual_depth.__all__) <= set(re.findall(r"^(?:\||##) `(\w+)", page, re.MULTILINE))
+    assert set(visual_depth.__all__) <= set(re.findall(r"`(\w+)[(`]", page))
+    assert all(hasattr(visual_depth, name) for name in re.findall(r"^(?:## |- )`(\w+)[(`]", page, re.MULTILINE))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -92,7 +92,7 @@ class Dataset(Section):
     name: Name
     """Its name in tables, figures and folders."""
     format: Annotated[Format, AnyCase]
-    """How `source` is read. [Your own model and data](own-data.md#formats) lists the formats."""
+    """How `source` is read. [Your own data](own-data.md#formats) lists the formats."""
     source: str | None = None
     """A Hub id, a local folder or a file. Public datasets and benchmarks default to their Hub ids."""
     revision: str | None = None

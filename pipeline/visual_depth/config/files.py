@@ -27,7 +27,7 @@ class Config(Section):
     models: Annotated[list[Model], Field(min_length=1)]
     datasets: Annotated[list[Dataset], Field(min_length=1)]
     methods: MethodEntries = None
-    """The [methods](methods.md) to compare: `auto`, or a list such as `[{use: FastV, share: [0.5, 0.25]}]`."""
+    """The [methods](ways-to-save.md) to compare: `auto`, or a list such as `[{use: FastV, share: [0.5, 0.25]}]`."""
     search: sections.Search | None = None
     geometry: sections.Geometry = sections.Geometry()
     truncation: sections.Truncation = sections.Truncation()
