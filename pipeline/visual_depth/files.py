@@ -24,7 +24,7 @@ def atomic(path: Path) -> Iterator[Path]:
     try:
         yield draft
         # A full disk may only show itself when the data is flushed.
-        for file in draft.iterdir() if draft.is_dir() else [draft]:
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
             with file.open("r+b") as written:
                 os.fsync(written.fileno())
         if draft.is_dir():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -20,8 +22,9 @@ def answers(*tried, n=1000, minimise="latency", promise=PROMISE):
             )
         )
     kept = np.arange(n)[:, None] < np.round([n * each[-1] for each in tried])
+    settings = [replace(each, minimise=minimise) for each in settings]
     plain, ours = best_settings(
-        Decision(settings, labelled(settings, totals_of(kept.astype(float), np.ones(n))), promise, 0), minimise
+        Decision(settings, labelled(settings, totals_of(kept.astype(float), np.ones(n))), promise, 0)
     )
     assert (plain["runs_in"], ours["runs_in"]) == ("any engine", "visual-depth")
     return plain, ours

@@ -103,7 +103,7 @@ def test_best_is_the_confirmed_setting_and_its_card_says_what_was_promised(image
         "**Confirmed on `d`.**",
         "asked for 30.0%",
         "kept 100.0% on 6 samples",
-        "| 100 | 60 | 40.0% (40.0% to 40.0%) |",
+        "| 100 (100 to 100) | 60 (60 to 60) | 40.0% (40.0% to 40.0%) |",
     ):
         assert said in card
     assert "The study noted:\n\n    Confirmed on 6 images" in card

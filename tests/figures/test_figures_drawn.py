@@ -156,6 +156,7 @@ def test_methods_stand_at_their_own_costs_with_their_names_the_bar_and_the_winne
     assert len(flops.texts) == 7 and [each.get_text() for each in flops.texts if each.get_weight() == "bold"] == [
         winner
     ]
+    figure.draw_without_rendering()
     names = [Text.get_window_extent(each) for each in flops.texts]
     assert not any(one.overlaps(other) for one, other in combinations(names, 2))
     assert not any("bar" in line.get_label() for line in agreement.lines)
@@ -179,6 +180,7 @@ def test_each_combination_has_a_line_and_a_name_of_its_own():
     figure = draw("methods", tables)
     lines = [line for line in figure.axes[0].lines if line.get_label().startswith("Resolution(…)+")]
     assert [line.get_label() for line in lines] == ["Resolution(…)+FastV(0.5)", "Resolution(…)+Pool(0.5)"]
+    assert sorted(words(figure)).count("0.25") == 2 * len(figure.axes)
     assert lines[0].get_color() != lines[1].get_color() and all(len(line.get_xdata()) == 2 for line in lines)
 
 

@@ -12,7 +12,9 @@ PAIR = {"model": "m", "dataset": "d", "task": "short"}
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=8))
 def test_the_frontier_is_what_nothing_else_beats(points):
-    marked = pl.DataFrame(points, {"cost": pl.Float64, "mean": pl.Float64}, orient="row").select(on_frontier("cost"))
+    marked = pl.DataFrame(points, {"cost": pl.Float64, "mean": pl.Float64}, orient="row").select(
+        on_frontier(pl.col("cost"))
+    )
     unbeaten = [not any(c <= own[0] and m >= own[1] and (c, m) != own for c, m in points) for own in points]
     assert marked.to_series().to_list() == unbeaten
 
@@ -36,7 +38,7 @@ def test_a_rival_is_mixed_to_the_same_cost_and_never_extrapolated():
     ]
     scores = pl.LazyFrame(pa.Table.from_pylist(rows, SCHEMAS["scores"]))
     costs = pl.DataFrame([named[name] | {"gflops": float(cost), "entry": name} for name, (cost, _) in settings.items()])
-    table = pl.concat(at_equal_cost(scores, costs, seed=0))
+    table = pl.concat(at_equal_cost(scores, costs.with_columns(prompt_tokens=None), seed=0))
     against_a = {row["setting"]: row for row in table.filter(rival="A").to_dicts()}
     means = {name: row["mean"] for name, row in against_a.items()}
     assert means == pytest.approx({"B(2)": 0.5 - 0.125, "B(3)": -0.5, "B(4)": 1 - 0.875})

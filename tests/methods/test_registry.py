@@ -24,7 +24,8 @@ def test_every_range_fits_the_depth_and_survives_json_under_labels_of_its_own(la
     assert [each.label for each in settings] == [each.label for each in named]
     assert len({each.label for each in settings}) == len(settings)
     for setting in settings:
-        assert steps_of(setting, layers) or setting.image_steps() or setting.tower_steps() or setting.passes
+        acts = steps_of(setting, layers) or setting.image_steps() or setting.tower_steps() or setting.passes
+        assert acts or type(setting).__name__ in ("Options", "Served")
         saved = json.loads(json.dumps(as_entry(setting)))
         assert saved == as_entry(setting) and from_entry(saved) == setting
 

@@ -168,7 +168,7 @@ class Decision:
         # By work, so that the noise of a timing cannot change what is confirmed.
         for each in sorted(candidates, key=lambda each: each.work_saved):
             series[each.label if each.runner else each.series].append(each)
-        self.promise, self.doubts, self._seed = promise, doubts, seed
+        self.promise, self.doubts, self.minimise, self._seed = promise, doubts, candidates[0].minimise, seed
         self.is_race, self.share = any(each.runner for each in candidates), 1 / len(series)
         self.totals = max(totals.values(), key=lambda each: each.images)
         """Those with the most images."""

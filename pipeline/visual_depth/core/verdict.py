@@ -49,7 +49,7 @@ def decide(
         decision = Decision([replace(each, minimise=minimise) for each in candidates], totals, promise, seed, doubts)
         assessed = decision.assessed
     if assessed and not doubts:
-        answers = best_settings(decision, minimise)
+        answers = best_settings(decision)
     else:
         note = withheld(doubts if assessed else [no_quality(quality), *doubts], most)
         answers = [_no_setting(note) | {"runs_in": place, "retained": None, "low": None} for place in NO_SETTING]
@@ -109,7 +109,7 @@ def _no_effect(candidate: Candidate, images: int, base: Row) -> str:
 
 
 def _enough(decision: Decision) -> str:
-    return f"saves at least {LEAST_LATENCY_SAVED:.0%} of the {SPENT[decision.assessed[0].candidate.minimise]}"
+    return f"saves at least {LEAST_LATENCY_SAVED:.0%} of the {SPENT[decision.minimise]}"
 
 
 def _may_be_faster(assessed: Assessed) -> bool:
@@ -170,10 +170,10 @@ def leading(answers: Sequence[Row]) -> Row:
     return max(answers, key=rank)
 
 
-def best_settings(decision: Decision, minimise: Minimise) -> list[Row]:
+def best_settings(decision: Decision) -> list[Row]:
     """A row for each place to run."""
     plain, ours = ({"runs_in": place} | _best_in(place, decision) for place in (ANY_ENGINE, OUR_RUNTIME))
-    if plain["confirmed"] and ours["confirmed"] and not _beats(ours, plain, minimise):
+    if plain["confirmed"] and ours["confirmed"] and not _beats(ours, plain, decision.minimise):
         ours["note"] += f" It is no better than {plain['setting']}, which needs only transformers."
         plain["recommended"] = True
     elif confirmed := [row for row in (ours, plain) if row["confirmed"]]:
@@ -182,6 +182,8 @@ def best_settings(decision: Decision, minimise: Minimise) -> list[Row]:
 
 
 def _beats(ours: Row, plain: Row, minimise: Minimise) -> bool:
+    if minimise == "money":
+        return bool(ours["money_saved"] > plain["money_saved"])
     if minimise != "latency":
         return bool(work_saved(ours) > work_saved(plain))
     return bool(1 - ours["latency_saved_low"] <= (1 - plain["latency_saved"]) * (1 - LEAST_LATENCY_SAVED))
@@ -215,9 +217,7 @@ def _shortfall(tried: Sequence[Assessed], faster: Sequence[Assessed], decision: 
     if decision.totals.images < FEWEST_TO_REJECT:
         return too_few(decision)
     if not (possible := list(filter(_may_be_faster, tried))):
-        return (
-            f"{NO_CHANGE} {none} saves even {LEAST_LATENCY_SAVED:.0%} of base's {SPENT[tried[0].candidate.minimise]}."
-        )
+        return f"{NO_CHANGE} {none} saves even {LEAST_LATENCY_SAVED:.0%} of base's {SPENT[decision.minimise]}."
     if decision.is_race and any(
         each.confirmed and each.candidate.runs_in != tried[0].candidate.runs_in for each in decision.assessed
     ):

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.patheffects import withStroke
+from matplotlib.text import Annotation
 from matplotlib.transforms import Bbox
 
-SIZE, MOST_LABELS, LONGEST = 7.5, 16, 48
+SIZE, MOST_LABELS, LONGEST = 7.5, 24, 48
 # To try in turn, in points from the point. A name that stands further off gets a line.
-PLACES = [(x, y) for y in (6, -6, 17, -17, 28, -28) for x in (5, 0, -5)]
-NEAR = 6
+PLACES = [(x, y) for y in (4, -4, 15, -15, 26, -26) for x in (4, 0, -4)]
+NEAR = 4
 
 
 class Label(NamedTuple):
@@ -26,22 +27,33 @@ def place_labels(axes: Axes, labels: Sequence[Label]) -> None:
     axes.autoscale_view()
     dot, frame = 2.5 * axes.figure.dpi / 72, axes.get_window_extent()
     taken = [Bbox([at - dot, at + dot]) for at in (axes.transData.transform((each.x, each.y)) for each in labels)]
+    lines = [line.get_transform().transform_path(line.get_path()) for line in axes.lines if len(line.get_xydata()) > 1]
     for label in labels[:MOST_LABELS]:
-        text = label.text if len(label.text) <= LONGEST else label.text[: LONGEST - 1] + "\N{HORIZONTAL ELLIPSIS}"
-        style: dict[str, Any] = {"size": SIZE, "color": label.colour, "weight": "bold" if label.is_bold else "normal"}
-        style |= {"xy": (label.x, label.y), "textcoords": "offset points", "zorder": 5}
-        for x, y in PLACES:
-            style |= {
-                "xytext": (x, y),
-                "ha": "left" if x > 0 else "right" if x else "center",
-                "va": "bottom" if y > 0 else "top",
-            }
-            box = (trial := axes.annotate(text, **style)).get_window_extent()
-            trial.remove()
-            if frame.contains(*box.min) and frame.contains(*box.max) and not box.count_overlaps(taken):
-                line = {"arrowstyle": "-", "lw": 0.4, "color": label.colour, "shrinkA": 0} if abs(y) > NEAR else None
-                axes.annotate(
-                    text, **style, arrowprops=line, path_effects=[withStroke(linewidth=2.5, foreground="white")]
-                )
-                taken.append(box)
-                break
+        # Hinting widens drawn text a little.
+        boxes = {place: _extent(axes, label, place).expanded(1.06, 1) for place in PLACES}
+        free = [
+            place
+            for place, box in boxes.items()
+            if frame.contains(*box.min) and frame.contains(*box.max) and not box.count_overlaps(taken)
+        ]
+        if free:
+            x, y = min(free, key=lambda at: any(line.intersects_bbox(boxes[at], filled=False) for line in lines))
+            corner = (0 if x > 0 else 1 if x else 0.5, y < 0)
+            leader = {"arrowstyle": "-", "lw": 0.4, "color": label.colour, "shrinkA": 0, "relpos": corner}
+            halo = withStroke(linewidth=2.5, foreground="white")
+            _write(axes, label, (x, y), arrowprops=leader if abs(y) > NEAR else None, path_effects=[halo])
+            taken.append(boxes[x, y])
+
+
+def _extent(axes: Axes, label: Label, place: tuple[int, int]) -> Bbox:
+    box = (trial := _write(axes, label, place)).get_window_extent()
+    trial.remove()
+    return box
+
+
+def _write(axes: Axes, label: Label, place: tuple[int, int], **style: Any) -> Annotation:
+    text = label.text if len(label.text) <= LONGEST else label.text[: LONGEST - 1] + "\N{HORIZONTAL ELLIPSIS}"
+    x, y = place
+    style |= {"ha": "left" if x > 0 else "right" if x else "center", "va": "bottom" if y > 0 else "top"}
+    style |= {"size": SIZE, "color": label.colour, "weight": "bold" if label.is_bold else "normal", "zorder": 5}
+    return axes.annotate(text, (label.x, label.y), place, textcoords="offset points", **style)

@@ -15,13 +15,13 @@ from visual_depth.figures.curves import say_no_values
 from visual_depth.figures.labels import Label, place_labels
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, GREY, INK, METRIC_LABELS, ORANGE, PURPLE, RED, SKY, Look
 from visual_depth.figures.sheet import Row, Sheet, block, groups, of_pair
-from visual_depth.names import BASE
+from visual_depth.names import BASE, MAIN_METRIC
 from visual_depth.stats.comparisons import deciding_metric, on_frontier
 
 CAPTION = (
     "Quality against cost for each setting, with 95% intervals: up and to the left is better. A setting must be shown "
-    "to lie above the green bar, and a star marks the one to use. Where there is not room to name every point, those "
-    "that no other beats in both come first. A setting that answered fewer samples than base says how many."
+    "to lie above the green bar, and a star marks the one to use. A combination's points give the number that the "
+    "legend leaves out. A setting that answered fewer samples than base says how many."
 )
 KNOWN = {
     "KeepRandom": Look("KeepRandom (baseline)", GREY, "--"),
@@ -51,13 +51,14 @@ FLOPS = "GFLOPs per sample", pl.col("gflops")
 TOKENS = "Prompt tokens per sample", pl.col("prompt_tokens")
 DECODER = "GFLOPs per sample, without the tower", pl.col("gflops") - pl.col("vision_gflops")
 NUMBER = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)")
+DOTS = "\N{HORIZONTAL ELLIPSIS}"
 HEIGHT, SPAN = 2.5, 1.5
 
 
 @dataclass(frozen=True)
 class Tradeoff:
     points: pl.DataFrame
-    """Columns setting, name, curve, x, mean, low and high, with a row for base."""
+    """Columns setting, count, curve, x, mean, low and high, with a row for base."""
     curves: dict[str, Look]
     no_image: float | None
     bar: tuple[float, float] | None
@@ -81,7 +82,8 @@ class Tradeoff:
         if self.points.is_empty():
             say_no_values(axes)
             return
-        for name, look in (self.curves | {BASE: UNCHANGED}).items():
+        # A combination often passes through one of its parts, whose point must not be hidden.
+        for name, look in sorted((self.curves | {BASE: UNCHANGED}).items(), key=lambda each: DOTS not in each[0]):
             if len(own := self.points.filter(curve=name).sort("x")):
                 x, mean, low, high = own["x", "mean", "low", "high"].to_numpy().T
                 axes.vlines(x, low, high, color=look.colour, lw=0.7, alpha=0.3)
@@ -105,11 +107,13 @@ class Tradeoff:
         place_labels(axes, list(self._labels()))
 
     def _labels(self) -> Iterator[Label]:
-        first = [pl.col("setting").ne_missing(self.winner), pl.col("curve") != BASE, ~on_frontier(pl.col("x"))]
+        first = [pl.col("setting").ne_missing(self.winner), pl.col("curve") != BASE]
+        first += [pl.col("curve").str.contains(DOTS), ~on_frontier(pl.col("x"))]
         for row in self.points.sort(first, maintain_order=True).iter_rows(named=True):
             is_winner = row["setting"] == self.winner
             colour = "#00664a" if is_winner else self.curves.get(row["curve"], UNCHANGED).colour
-            yield Label(row["name"], row["x"], row["mean"], colour, is_winner)
+            name = row["setting"] if is_winner else _on_its_curve(row["setting"], row["curve"])
+            yield Label(name + row["count"], row["x"], row["mean"], colour, is_winner)
 
 
 def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, best_setting: pl.DataFrame) -> Sheet:
@@ -117,7 +121,7 @@ def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, be
     curves, blocks = _looks(costs), []
     for rows in groups(methods, "dataset", "model"):
         metric, answers = deciding_metric(rows, best_setting), of_pair(best_setting, rows)
-        levels, priced = of_pair(controls, rows).filter(metric=metric), of_pair(costs, rows)
+        priced = of_pair(costs, rows)
         deciding = "truth" if "truth" in rows.filter(metric=metric)["against"] else BASE
         work = FLOPS if priced["gflops"].count() else TOKENS
         shown = [(deciding, TIME), (deciding, work)]
@@ -125,17 +129,21 @@ def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, be
             shown += [(deciding, DECODER), *[(BASE, work)] * (deciding != BASE)]
         panels = []
         for against, (xlabel, cost) in shown:
-            level = dict(levels.filter(against=against)["control", "mean"].iter_rows())
-            points = _points(rows.filter(metric=metric, against=against), levels.filter(against=against, control=BASE))
+            # Some metrics need a truth.
+            drawn = metric if metric in rows.filter(against=against)["metric"] else MAIN_METRIC[rows["task"][0]]
+            measure = {"metric": drawn, "against": against}
+            levels = of_pair(controls, rows).filter(**measure)
+            level = dict(levels["control", "mean"].iter_rows())
+            points = _points(rows.filter(**measure), levels.filter(control=BASE))
             points = points.join(priced.drop("n"), on="setting").with_columns(x=cost).drop_nulls(["mean", "x"])
             # Agreement is judged against base's with itself. A function of the user's is not what is drawn.
             whole = level.get("noise_floor" if against == BASE else BASE, level.get(BASE))
-            retain = next(iter(answers.filter(metric=metric, against=against)["retain"].drop_nulls()), None)
+            retain = next(iter(answers.filter(**measure)["retain"].drop_nulls()), None)
             bar = (retain, retain * whole) if retain and whole else None
             winner = next(iter(answers.filter("recommended")["setting"]), None)
             panels.append(
                 Tradeoff(
-                    points, curves, level.get("no_image"), bar, winner, AGAINST[against], xlabel, METRIC_LABELS[metric]
+                    points, curves, level.get("no_image"), bar, winner, AGAINST[against], xlabel, METRIC_LABELS[drawn]
                 )
             )
         lines = [Row(panels[start : start + 2], HEIGHT, SPAN) for start in range(0, len(panels), 2)]
@@ -147,12 +155,12 @@ def _points(settings: pl.DataFrame, base: pl.DataFrame) -> pl.DataFrame:
     """In a search a setting is compared with base on its own samples, so its score is scaled to all of base's."""
     level, most = base.select(pl.first("mean"), pl.first("n")).row(0)
     scale = (pl.col("retained") * level / pl.col("mean")).fill_nan(None).fill_null(1) if level else 1
-    count = pl.when(pl.col("n") < most).then(pl.format(", n = {}", "n")).otherwise(pl.lit(""))
-    settings = settings.select("setting", pl.col("mean", "low", "high") * scale, name=pl.col("setting") + count)
+    count = pl.when(pl.col("n") < (most or 0)).then(pl.format(", n = {}", "n")).otherwise(pl.lit(""))
+    settings = settings.select("setting", pl.col("mean", "low", "high") * scale, count=count)
     # Base against itself is perfect by definition, and needs no interval.
     ends = {end: pl.when(against=BASE).then("mean").otherwise(end) for end in ("low", "high")}
     return pl.concat(
-        [settings, base.with_columns(setting=pl.lit(BASE), name=pl.lit(BASE), **ends).select(settings.columns)]
+        [settings, base.with_columns(setting=pl.lit(BASE), count=pl.lit(""), **ends).select(settings.columns)]
     )
 
 
@@ -173,7 +181,13 @@ def _with_curves(costs: pl.DataFrame) -> pl.DataFrame:
 def _in_common(labels: Sequence[str]) -> str:
     """With dots for the numbers that differ."""
     parts = zip(*map(NUMBER.split, labels), strict=False)
-    return "".join(own[0] if len(set(own)) == 1 else "\N{HORIZONTAL ELLIPSIS}" for own in parts)
+    return "".join(own[0] if len(set(own)) == 1 else DOTS for own in parts)
+
+
+def _on_its_curve(label: str, curve: str) -> str:
+    """The legend names a combination, so its points need only the numbers that stand for the dots."""
+    found = DOTS in curve and re.fullmatch(NUMBER.pattern.join(map(re.escape, curve.split(DOTS))), label)
+    return ", ".join(found.groups()) if found else label
 
 
 def _looks(costs: pl.DataFrame) -> dict[str, Look]:

@@ -28,6 +28,7 @@ LEAST_SHARE, LEAST_WORK = 0.05, 20
 # What a job's `counter` writes into its log.
 COUNTED = re.compile(rb" done ([\d.]+)/([1-9]\d*) ")
 LOG_TAIL = 20_000
+MOST_OTHERS = 8
 
 
 class OverallProgress:
@@ -124,7 +125,10 @@ def closing_lines(root: Path, current: Collection[str]) -> list[str]:
 
 def _in_lines(answer: advice.Answer) -> list[str]:
     head = f"{answer.lead['model']} on {answer.lead['dataset']}: {answer.headline}"
-    return [head, *(f"  {each}" for each in answer.sentences), *(f"  - {each}" for each in answer.others)]
+    others = answer.others
+    if len(others) > MOST_OTHERS:
+        others[MOST_OTHERS - 1 :] = [f"The report has the other {len(others) - MOST_OTHERS + 1}."]
+    return [head, *(f"  {each}" for each in answer.sentences), *(f"  - {each}" for each in others)]
 
 
 def answers_so_far(searches: Iterable[Search]) -> Iterator[str]:
