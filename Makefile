@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 WITH_EXTRA := .venv/.lmms-eval
+WITHOUT_TORCH := .venv/.study
 
-.PHONY: run test test-quick test-gpu lint bench install
+.PHONY: run test test-quick test-gpu lint bench study install
 
 run: install
 	$(BIN)/snakemake all
@@ -28,11 +29,20 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks $(OPTIONS)
 
+study: $(WITHOUT_TORCH)
+	PYTHONPATH=pipeline $(BIN)/python docs/write_study.py
+
 install: $(INSTALLED)
 
-$(INSTALLED): envs/requirements.txt pyproject.toml
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "visual-depth needs Python 3.11 or newer")'
 	$(PYTHON) -m venv .venv
+
+$(WITHOUT_TORCH): envs/study.txt envs/requirements.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --requirement envs/study.txt --constraint envs/requirements.txt
+	touch $@
+
+$(INSTALLED): envs/requirements.txt pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --requirement envs/requirements.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@

@@ -27,7 +27,14 @@ def test_it_has_every_reply_and_table_and_none_of_the_data(packed, copied, monke
         content = str(pl.read_parquet(path).drop("text", "base_text", strict=False).rows())
         content += json.dumps(parquet.read_footer(path).provenance)
         assert not any(secret in content for secret in ("What is number", "'001'", "PNG", str(copied.folder))), path
-    assert {path.name for path in packed.iterdir()} == {"contents.parquet", "models", "samples", "scores", "tables"}
+    assert {path.name for path in packed.iterdir()} == {
+        "contents.parquet",
+        "costs",
+        "models",
+        "samples",
+        "scores",
+        "tables",
+    }
     monkeypatch.setattr(Score, "version", Score.version + 1)
     assert main(["audit", "packed", "--strict"]) == main(["table", "packed", "truncation"]) == 0
 

@@ -14,7 +14,7 @@ from visual_depth.files import atomic, without_home
 from visual_depth.store import parquet
 from visual_depth.workflow.status import CONTENTS, Audit, Finding
 
-FOLDERS = ("models/", "samples/", "scores/", "tables/")
+FOLDERS = ("costs/", "models/", "samples/", "scores/", "tables/")
 # A score's row holds its reply, and so repeats what these hold.
 REPEATED = ("_samples.parquet", "/training.parquet")
 KEPT_ANYWAY = ("tables/geometry_samples.parquet",)

@@ -1,0 +1,187 @@
+"""Writes the manual's results and draws its figures from the packs in docs/results, with no model: `make study`."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from io import BytesIO
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+from PIL import Image
+
+from visual_depth.figures.render import render
+from visual_depth.names import BASE
+from visual_depth.paper.claims.evidence import INCONCLUSIVE
+from visual_depth.paper.claims.table import ALL_MODELS, Claims
+from visual_depth.paper.stages import FIGURES, SCORED
+from visual_depth.report import advice
+from visual_depth.report.claims import gather
+from visual_depth.stats.comparisons import deciding_metric
+from visual_depth.store import parquet
+from visual_depth.store.parquet import Row
+from visual_depth.study.job import Job
+from visual_depth.study.layout import table_path
+from visual_depth.workflow.status import Audit
+
+DOCS = Path(__file__).parent
+PAGES = (DOCS.parent / "README.md", DOCS / "study.md")
+PAPER, CAPTIONS, TOWER, SERVER = (
+    DOCS / "results" / name for name in ("smolvlm", "smolvlm-captions", "smolvlm-tower", "llama-cpp")
+)
+BLOCK = re.compile(r"(<!-- make study: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+WORK = {"gflops": "GFLOPs", "prompt_tokens": "prompt tokens"}
+WIDTH = 1660  # Twice a README's, in pixels.
+
+
+class Drawing(NamedTuple):
+    pack: Path
+    figure: str
+    only: dict[str, str] | None = None
+    rows: int | None = None
+    """How many rows of panels to keep."""
+
+
+DRAWINGS = {
+    "captions": Drawing(CAPTIONS, "methods", rows=1),
+    "server": Drawing(SERVER, "methods", rows=1),
+    "tower": Drawing(TOWER, "methods", rows=1),
+    "geometry": Drawing(PAPER, "geometry", {"dataset": "flickr8k"}),
+    **{
+        name: Drawing(PAPER, name)
+        for name in ("substitution", "truncation", "recovery", "decoding", "frontier", "reasoning")
+    },
+}
+
+
+def table(pack: Path, name: str) -> pl.DataFrame:
+    return Job(root=pack, inputs={"table": [table_path(name)]}).read("table", name.partition("/")[0])
+
+
+@cache
+def claims() -> pl.DataFrame:
+    """Judged anew from the scores of single samples."""
+    stored = parquet.read_footer(PAPER / table_path("claims")).provenance
+    places = {stage: f"scores/{stage}/" for stage in SCORED} | {"models": "models/", "costs": "costs/"}
+    places |= {name: table_path(name) for name in ("geometry_samples", "stabilisation")}
+    inputs = {key: [name for name in stored["inputs"] if name.startswith(place)] for key, place in places.items()}
+    return pl.DataFrame(Claims(**stored["settings"], root=PAPER, inputs=inputs).rows())
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def ranged(row: Row, value: str, spec: str, ends: str = "") -> str:
+    low, high = row[f"{ends}low"], row[f"{ends}high"]
+    return f"{row[value]:{spec}}" + (f" ({low:{spec}} to {high:{spec}})" if low != high else "")
+
+
+def headline(pack: Path) -> str:
+    (answer,) = advice.answers(table(pack, "best_setting"))
+    return " ".join([f"**{answer.headline}**", *answer.sentences])
+
+
+def settings(pack: Path, shown: str = "") -> str:
+    """Those whose labels match `shown`."""
+    scores, costs = table(pack, "methods"), table(pack, "method_costs")
+    measure = {"metric": deciding_metric(scores, table(pack, "best_setting")), "against": "truth"}
+    base = table(pack, "controls/methods").filter(control=BASE, **measure).with_columns(setting=pl.lit(BASE))
+    own = scores.filter(pl.col("setting").str.contains(shown), **measure)
+    rows = pl.concat([base, own], how="diagonal").select("setting", "mean", "low", "high", "n")
+    work = "gflops" if costs["gflops"].count() else "prompt_tokens"
+    return markdown(
+        ["setting", WORK[work], "seconds", "time saved", measure["metric"].replace("_", " "), "samples"],
+        (
+            [
+                BASE if row["setting"] == BASE else f"`{row['setting']}`" + ", ignored" * bool(row["ignored"]),
+                f"{row[work]:,.0f}",
+                f"{row['latency_ms'] / 1000:.1f}" if row["timings"] else "not timed",
+                ranged(row, "latency_saved", ".0%", "latency_saved_") if row["latency_saved"] else "",
+                ranged(row, "mean", ".2f"),
+                str(row["n"]),
+            ]
+            for row in rows.join(costs.drop("n"), "setting").sort(work, descending=True, maintain_order=True).to_dicts()
+        ),
+    )
+
+
+def verdicts() -> str:
+    def cell(row: Row) -> str:
+        verdict = row["verdict"] if row["verdict"] == INCONCLUSIVE else f"**{row['verdict']}**"
+        return verdict if row["value"] is None else f"{verdict}<br>{ranged(row, 'value', '.2f')}, n = {row['n']}"
+
+    models = claims().filter(pl.col("model") != ALL_MODELS)["model"].unique(maintain_order=True)
+    return markdown(
+        ["claim", "the paper", *models],
+        (
+            [f"{claim.statement}<br>`{claim.name}`", "holds", *[*map(cell, claim.rows), "both together"][: len(models)]]
+            for claim in gather(claims())
+        ),
+    )
+
+
+def tally() -> str:
+    """How many claims got each verdict."""
+    counts = claims().filter(pl.col("model") != ALL_MODELS).group_by("model", "verdict").len().sort("model", "verdict")
+    return " ".join(
+        f"On {own['model'][0]}: {', '.join(f'{n} {verdict}' for _, verdict, n in own.reverse().rows())}."
+        for own in counts.partition_by("model", maintain_order=True)
+    )
+
+
+def cuts() -> str:
+    rows = table(PAPER, "recommendation").filter(pl.col("task").is_not_null(), ~pl.col("adapted"))
+    columns = {"model": "", "dataset": "", "cut": "", "retained": ".0%", "flops_saved": ".1%", "cache_saved": ".0%"}
+    return markdown(
+        ["model", "dataset", "cut", "quality kept", "FLOPs saved", "cache saved"],
+        (
+            [format(row[column], spec) for column, spec in columns.items()]
+            for row in rows.filter(pl.col("flops_saved") > 0).sort("model", "dataset").to_dicts()
+        ),
+    )
+
+
+BLOCKS: dict[str, Callable[[], str]] = {
+    "headline": lambda: headline(CAPTIONS),
+    "captions": lambda: settings(CAPTIONS),
+    "server": lambda: settings(SERVER),
+    "tower": lambda: settings(TOWER, r"^[^C]|0\.8\)$"),
+    "verdicts": verdicts,
+    "tally": tally,
+    "cuts": cuts,
+}
+
+
+def pages() -> dict[Path, str]:
+    return {
+        page: BLOCK.sub(lambda found: f"{found[1]}\n{BLOCKS[found[2]]()}\n\n{found[3]}", page.read_text())
+        for page in PAGES
+    }
+
+
+def picture(name: str) -> Image.Image:
+    pack, figure, only, rows = DRAWINGS[name]
+    tables = [table(pack, each) for each in FIGURES[figure].tables]
+    sheet = FIGURES[figure].sheet(*(each.filter(**only) if only else each for each in tables))
+    drawn = render(replace(sheet, blocks=[replace(block, rows=block.rows[:rows]) for block in sheet.blocks]))
+    drawn.savefig(png := BytesIO(), dpi=WIDTH / drawn.get_figwidth())
+    # Fewer colours keep the repository small.
+    return Image.open(png).convert("RGB").quantize(method=Image.Quantize.FASTOCTREE)
+
+
+def unsound() -> list[str]:
+    packs = sorted((DOCS / "results").iterdir())
+    found = ((pack, each) for pack in packs for each in Audit(pack).everything())
+    return [f"{pack / each.path} is {each.state}: {each.reason}" for pack, each in found if each.state != "sound"]
+
+
+if __name__ == "__main__":
+    if faults := unsound():
+        raise SystemExit("\n".join(faults))
+    for path, text in pages().items():
+        path.write_text(text)
+    for name in DRAWINGS:
+        picture(name).save(DOCS / "figures" / f"{name}.png", optimize=True)
+    print(f"Audited docs/results, and wrote README.md, docs/study.md and {len(DRAWINGS)} figures. {tally()}")
