@@ -1,5 +1,6 @@
 """Writes the manual's results and draws its figures from the packs in docs/results, with no model: `make study`."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -12,11 +13,12 @@ import polars as pl
 from PIL import Image
 
 from visual_depth.figures.render import render
+from visual_depth.methods.words import in_words
 from visual_depth.names import BASE
 from visual_depth.paper.claims.evidence import INCONCLUSIVE
 from visual_depth.paper.claims.table import ALL_MODELS, Claims
 from visual_depth.paper.stages import FIGURES, SCORED
-from visual_depth.report import advice
+from visual_depth.report.advice import savings
 from visual_depth.report.claims import gather
 from visual_depth.stats.comparisons import deciding_metric
 from visual_depth.store import parquet
@@ -79,8 +81,12 @@ def ranged(row: Row, value: str, spec: str, ends: str = "") -> str:
 
 
 def headline(pack: Path) -> str:
-    (answer,) = advice.answers(table(pack, "best_setting"))
-    return " ".join([f"**{answer.headline}**", *answer.sentences])
+    (row,) = table(pack, "best_setting").filter("recommended").to_dicts()
+    (entry,) = table(pack, "method_costs").filter(setting=row["setting"])["entry"]
+    return (
+        f"**`{row['setting']}` {savings(row)}.** {in_words(json.loads(entry))} It kept {row['retained']:.0%} of "
+        f"base's quality on {row['n']} images, and is confirmed to keep at least {row['retain']:.0%}."
+    )
 
 
 def settings(pack: Path, shown: str = "") -> str:
@@ -89,10 +95,10 @@ def settings(pack: Path, shown: str = "") -> str:
     measure = {"metric": deciding_metric(scores, table(pack, "best_setting")), "against": "truth"}
     base = table(pack, "controls/methods").filter(control=BASE, **measure).with_columns(setting=pl.lit(BASE))
     own = scores.filter(pl.col("setting").str.contains(shown), **measure)
-    rows = pl.concat([base, own], how="diagonal").select("setting", "mean", "low", "high", "n")
+    rows = pl.concat([base, own], how="diagonal").select("setting", "mean", "low", "high", "retained", "n")
     work = "gflops" if costs["gflops"].count() else "prompt_tokens"
     return markdown(
-        ["setting", WORK[work], "seconds", "time saved", measure["metric"].replace("_", " "), "samples"],
+        ["setting", WORK[work], "seconds", "time saved", measure["metric"].replace("_", " "), "kept", "samples"],
         (
             [
                 BASE if row["setting"] == BASE else f"`{row['setting']}`" + ", ignored" * bool(row["ignored"]),
@@ -100,6 +106,7 @@ def settings(pack: Path, shown: str = "") -> str:
                 f"{row['latency_ms'] / 1000:.1f}" if row["timings"] else "not timed",
                 ranged(row, "latency_saved", ".0%", "latency_saved_") if row["latency_saved"] else "",
                 ranged(row, "mean", ".2f"),
+                "" if row["retained"] is None else f"{row['retained']:.0%}",
                 str(row["n"]),
             ]
             for row in rows.join(costs.drop("n"), "setting").sort(work, descending=True, maintain_order=True).to_dicts()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import cycle
+from typing import Any
 
 from matplotlib.artist import Artist
 from matplotlib.lines import Line2D
@@ -31,7 +32,8 @@ class Look:
     def handle(self) -> Artist:
         if self.filled:
             return Patch(color=self.colour)
-        return Line2D([], [], color=self.colour, ls=self.line, lw=self.width, marker=self.marker, mfc="white", ms=4.5)
+        mark: dict[str, Any] = {"ms": 9} if self.marker == "*" else {"mfc": "white", "ms": 4.5}
+        return Line2D([], [], color=self.colour, ls=self.line, lw=self.width, marker=self.marker, **mark)
 
 
 def model_looks(models: list[str]) -> dict[str, Look]:

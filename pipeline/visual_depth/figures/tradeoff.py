@@ -104,6 +104,7 @@ class Tradeoff:
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         axes.margins(0.08, 0.1)
+        axes.set_xlim(left=0)
         place_labels(axes, list(self._labels()))
 
     def _labels(self) -> Iterator[Label]:
