@@ -2,9 +2,13 @@
 
 import re
 
+import numpy as np
 import pytest
+from PIL import Image
+from polars.testing import assert_frame_equal
 
 import visual_depth
+from docs import write_study
 from docs.write_references import references
 from visual_depth.config.files import BUNDLE
 
@@ -41,3 +45,22 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_readme_leads_to_every_page():
     assert {page.name for page in PAGES[1:]} <= set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text()))
+
+
+@pytest.mark.slow
+def test_the_published_results_are_sound_and_are_what_the_manual_says():
+    assert not write_study.unsound()
+    for path, text in write_study.pages().items():
+        assert path.read_text() == text, f"{path.name} is outdated: run `make study`"
+    stored, judged = write_study.table(write_study.PAPER, "claims"), write_study.claims()
+    assert_frame_equal(stored, judged.select(stored.columns), check_dtypes=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", write_study.DRAWINGS)
+def test_each_published_figure_is_drawn_from_the_published_results(name):
+    drawn, saved = (
+        np.asarray(each.convert("L"), int)
+        for each in (write_study.picture(name), Image.open(BUNDLE / f"docs/figures/{name}.png"))
+    )
+    assert drawn.shape == saved.shape and (abs(drawn - saved) > 64).sum() < 20, "run `make study`"

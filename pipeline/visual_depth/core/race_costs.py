@@ -41,8 +41,7 @@ class RaceCosts:
         with suppress(Disturbed):
             request, *_ = requests_to_time(self.course.samples(images), self.course.asking, 1)
             (ledger.split,) = self.backend.time(request, [UNCHANGED.method]).values()
-        whole = ledger.split and ledger.split.vision_ms + ledger.split.first_token_ms + ledger.split.token_ms
-        is_quick = whole is not None and FEWEST_ROUNDS * len(rows) * whole < QUICK_TIMING_MS
+        is_quick = ledger.split is not None and FEWEST_ROUNDS * len(rows) * sum(ledger.split) < QUICK_TIMING_MS
         return [
             row["setting"]
             for row in rows

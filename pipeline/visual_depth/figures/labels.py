@@ -27,7 +27,7 @@ def place_labels(axes: Axes, labels: Sequence[Label]) -> None:
     axes.autoscale_view()
     dot, frame = 2.5 * axes.figure.dpi / 72, axes.get_window_extent()
     taken = [Bbox([at - dot, at + dot]) for at in (axes.transData.transform((each.x, each.y)) for each in labels)]
-    lines = [line.get_transform().transform_path(line.get_path()) for line in axes.lines if len(line.get_xydata()) > 1]
+    lines = [line.get_transform().transform_path(line.get_path()) for line in axes.lines if len(line.get_path()) > 1]
     for label in labels[:MOST_LABELS]:
         # Hinting widens drawn text a little.
         boxes = {place: _extent(axes, label, place).expanded(1.06, 1) for place in PLACES}

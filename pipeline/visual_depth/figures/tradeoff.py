@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
+from typing import Any
 
 import polars as pl
 from matplotlib.axes import Axes
@@ -87,15 +88,9 @@ class Tradeoff:
             if len(own := self.points.filter(curve=name).sort("x")):
                 x, mean, low, high = own["x", "mean", "low", "high"].to_numpy().T
                 axes.vlines(x, low, high, color=look.colour, lw=0.7, alpha=0.3)
-                style = {
-                    "ls": look.line,
-                    "lw": look.width,
-                    "marker": look.marker or "o",
-                    "ms": 4.5 if look.marker else 3.5,
-                }
-                axes.plot(
-                    x, mean, color=look.colour, label=look.label, mfc="white" if look.marker else look.colour, **style
-                )
+                mark: dict[str, Any] = {"ms": 4.5, "mfc": "white"} if look.marker else {"ms": 3.5}
+                mark["marker"] = look.marker or "o"
+                axes.plot(x, mean, color=look.colour, ls=look.line, lw=look.width, label=look.label, **mark)
         for look, level in ((NO_IMAGE, self.no_image), (self.bar_look, self.bar and self.bar[1])):
             if level is not None:
                 axes.axhline(level, color=look.colour, ls=look.line, lw=look.width, label=look.label)

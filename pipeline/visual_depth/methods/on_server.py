@@ -108,7 +108,8 @@ class Served(Method):
 
 def base_call(entry: Model) -> Call:
     assert entry.endpoint
-    return Call(entry.endpoint, entry.source, entry.api_key_env, entry.prices and entry.prices.model_dump(), entry.body)
+    prices = entry.prices.model_dump() if entry.prices else None
+    return Call(entry.endpoint, entry.source, entry.api_key_env, prices, entry.body)
 
 
 def call_for(method: Method, base: Call) -> Call:

@@ -72,7 +72,7 @@ class Connection:
         """The answer, and whether it came at the first attempt."""
         self._thread.attempts = 0
         try:
-            answer = self._client.post("/chat/completions", body=body, cast_to=object)
+            answer: Any = self._client.post("/chat/completions", body=body, cast_to=object)
         except (openai.OpenAIError, ValueError) as error:
             raise self._failure(error) from None
         if self._key and self._key in (text := json.dumps(answer)) and "error" in answer:

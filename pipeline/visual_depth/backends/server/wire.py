@@ -51,7 +51,8 @@ def marked(turn: Turn) -> Turn:
 
     def with_mark(given: bytes | Image.Image) -> bytes:
         image, levels = _opened(given), bytes(byte % MARK_LEVELS for byte in os.urandom(3 * MARK_BLOCKS**2))
-        corner = image.crop((0, 0, *(min(side, max(MARK_SIDE, side // MARK_SIDE)) for side in image.size)))
+        width, height = (min(side, max(MARK_SIDE, side // MARK_SIDE)) for side in image.size)
+        corner = image.crop((0, 0, width, height))
         mark = Image.frombytes("RGB", (MARK_BLOCKS,) * 2, levels).resize(corner.size, Image.Resampling.NEAREST)
         image.paste(ImageChops.difference(corner, mark))
         return _encoded(image, given)
