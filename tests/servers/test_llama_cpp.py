@@ -39,16 +39,8 @@ def start(tmp_path):
         subprocess.run([setter, projector, "clip.vision.preproc_image_size", str(edge), "--force"], check=True)
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        command = [
-            PROGRAMS / "llama-server",
-            "-m",
-            tmp_path / "smolvlm.gguf",
-            "--mmproj",
-            projector,
-            "--alias",
-            "smolvlm",
-        ]
-        command += ["--port", str(port), "-np", "1", "-t", "1", "-fa", "off"]
+        command = [PROGRAMS / "llama-server", "-m", tmp_path / "smolvlm.gguf", "--mmproj", projector]
+        command += f"--alias smolvlm --port {port} -np 1 -t 1 -fa off".split()
         with (tmp_path / f"{edge}.log").open("w") as log:
             process = subprocess.Popen(
                 command, env=os.environ | {"MTMD_BACKEND_DEVICE": "BLAS"}, stdout=log, stderr=log

@@ -40,19 +40,9 @@ def edit(model=(), **keys):
 
 def test_a_search_on_a_server_ends_in_an_export_that_is_verified_there(table, serve, capsys):
     server = serve(seconds_a_token=4e-4, key=KEY)
-    init = [
-        "init",
-        "my.yaml",
-        "--model",
-        "fake",
-        "--endpoint",
-        server.endpoint,
-        "--api-key-env",
-        "MY_KEY",
-        "--data",
-        "t.csv",
-    ]
-    assert main(init) == 0
+    assert (
+        main(f"init my.yaml --model fake --endpoint {server.endpoint} --api-key-env MY_KEY --data t.csv".split()) == 0
+    )
     edit({"budget": {"requests": 25}, "prices": {"input": 1, "output": 2}}, recommendation={"retain": 0.7})
     assert main(["plan", "--config", "my.yaml"]) == 0
     planned = capsys.readouterr().out

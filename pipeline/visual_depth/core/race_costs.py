@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 from visual_depth.backends.backend import Backend, Disturbed
 from visual_depth.core.course import Course
@@ -41,7 +41,7 @@ class RaceCosts:
         with suppress(Disturbed):
             request, *_ = requests_to_time(self.course.samples(images), self.course.asking, 1)
             (ledger.split,) = self.backend.time(request, [UNCHANGED.method]).values()
-        is_quick = ledger.split is not None and FEWEST_ROUNDS * len(rows) * sum(ledger.split) < QUICK_TIMING_MS
+        is_quick = ledger.split is not None and FEWEST_ROUNDS * len(rows) * sum(astuple(ledger.split)) < QUICK_TIMING_MS
         return [
             row["setting"]
             for row in rows
