@@ -5,6 +5,7 @@ from base64 import b64decode
 from io import BytesIO
 
 import pytest
+import yaml
 from PIL import Image
 
 from fake_server import shade, shades
@@ -23,6 +24,7 @@ from visual_depth import (
 )
 from visual_depth.backends.server import connection, wire
 from visual_depth.backends.server import server as backend
+from visual_depth.config.servers import Budget
 from visual_depth.methods.method import Call, Method
 from visual_depth.requests import Greedy, Letter, Request, Turn
 
@@ -298,3 +300,7 @@ def test_replies_that_the_limit_cut_off_withhold_the_promise(serve):
     server.fault = lambda body, number: {"finish_reason": "length"}
     result = compare(connect(server.endpoint, "fake"), shades(20, truth=False), [Downscale(224)], retain=0.7)
     assert result.best is None and "were cut off" in result.note
+
+
+def test_a_budget_may_be_typed_with_an_exponent():
+    assert Budget(**yaml.safe_load("tokens: 2e6")).tokens == 2_000_000

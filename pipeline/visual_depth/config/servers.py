@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from visual_depth.config.sections import Section
 from visual_depth.errors import InputError
@@ -54,6 +54,8 @@ def key_in(variable: str | None) -> str | None:
 
 Endpoint = Annotated[str, AfterValidator(checked_endpoint)]
 Variable = Annotated[str, AfterValidator(checked_variable)]
+# YAML reads 2e6 as text.
+Count = Annotated[PositiveInt, BeforeValidator(lambda given: float(given) if isinstance(given, str) else given)]
 Body = Annotated[dict[str, Any], AfterValidator(checked_body)]
 
 
@@ -66,6 +68,6 @@ class Prices(Section):
 
 
 class Budget(Section):
-    requests: PositiveInt | None = None
-    tokens: PositiveInt | None = None
+    requests: Count | None = None
+    tokens: Count | None = None
     money: PositiveFloat | None = None
