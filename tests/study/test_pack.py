@@ -18,7 +18,7 @@ def packed(copied):
 
 
 def test_it_has_every_reply_and_table_and_none_of_the_data(packed, copied, monkeypatch):
-    for name in ("tables/truncation.parquet", "tables/claims.parquet", "scores/truncation/tiny/questions.parquet"):
+    for name in ("tables/truncation.parquet", "scores/truncation/tiny/questions.parquet"):
         own, whole = (
             pl.read_parquet(root / name).drop("truth", "choices", strict=False) for root in (packed, Path("results"))
         )
@@ -41,14 +41,14 @@ def test_it_has_every_reply_and_table_and_none_of_the_data(packed, copied, monke
 
 @pytest.mark.parametrize("harm", ["delete", "flip a byte", "rewrite"])
 def test_the_audit_fails_if_a_file_was_touched(packed, harm):
-    path = packed / "tables/claims.parquet"
+    path = packed / "tables/truncation.parquet"
     if harm == "delete":
         path.unlink()
     elif harm == "flip a byte":
         path.write_bytes(path.read_bytes().replace(b"PAR1", b"PAR2", 1))
     else:
-        rows = pl.read_parquet(path).with_columns(verdict=pl.lit("supported")).to_dicts()
-        parquet.write(path, "claims", [rows], parquet.read_footer(path).provenance)
+        rows = pl.read_parquet(path).with_columns(mean=1.0).to_dicts()
+        parquet.write(path, "truncation", [rows], parquet.read_footer(path).provenance)
     assert main(["audit", "packed"]) == 1
 
 
