@@ -9,7 +9,8 @@ import yaml
 
 from in_process import make
 from visual_depth.cli import main, parser
-from visual_depth.config.files import BUNDLE
+from visual_depth.config.files import BUNDLE, load_config
+from visual_depth.study.study import Pair, Study
 
 
 def blocks(page, language):
@@ -45,3 +46,16 @@ def test_every_command_in_the_manual_has_only_options_that_exist():
     for command in found:
         _, others = parser().parse_known_args(command)
         assert not others or command[0] == "run", command
+
+
+def test_the_config_for_a_server_has_the_settings_that_are_shown(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = "docs/find-a-saving-on-a-server.md"
+    exec(blocks("docs/find-a-saving.md", "python")[0], {})
+    assert main(commands(page)[0]) == 0
+    config = yaml.safe_load("".join(Path("server.yaml").read_text().splitlines(True)[:-1]) + blocks(page, "yaml")[0])
+    Path("server.yaml").write_text(yaml.safe_dump(config))
+    labels = [
+        each.label for each in Study(load_config(Path("server.yaml"))).methods(Pair("smolvlm", "questions")).settings
+    ]
+    assert len(labels) == 3 and all(label in blocks(page, "text")[0] for label in labels)

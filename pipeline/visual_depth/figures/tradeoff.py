@@ -59,7 +59,7 @@ HEIGHT, SPAN = 2.5, 1.5
 @dataclass(frozen=True)
 class Tradeoff:
     points: pl.DataFrame
-    """Columns setting, count, curve, x, mean, low and high, with a row for base."""
+    """Columns setting, count, ignored, curve, x, mean, low and high, with a row for base."""
     curves: dict[str, Look]
     no_image: float | None
     bar: tuple[float, float] | None
@@ -109,7 +109,9 @@ class Tradeoff:
             is_winner = row["setting"] == self.winner
             colour = "#00664a" if is_winner else self.curves.get(row["curve"], UNCHANGED).colour
             name = row["setting"] if is_winner else _on_its_curve(row["setting"], row["curve"])
-            yield Label(name + row["count"], row["x"], row["mean"], colour, is_winner)
+            yield Label(
+                name + (", no effect" if row["ignored"] else row["count"]), row["x"], row["mean"], colour, is_winner
+            )
 
 
 def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, best_setting: pl.DataFrame) -> Sheet:
