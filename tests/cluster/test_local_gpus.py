@@ -102,7 +102,7 @@ def test_a_model_takes_the_gpus_that_it_needs(machine, cards, variables, studied
 def test_a_job_that_loads_no_model_asks_for_nothing_of_a_gpu_node():
     resources = {"gres": "gpu:a100:2", "slurm_partition": "gpu", "mem_mb": 99000, "slurm_account": "lab"}
     request = Site(local=False).request(model(72, resources=resources), 240, 1, needs_model=False)
-    assert request == {"gpu": 0, "mem_mb": 4000, "runtime": 60, "budget_mb": 0, "slurm_account": "lab"}
+    assert request == {"gpu": 0, "mem_mb": 4000, "runtime": 60, "budget_mb": 0, "servers": 0, "slurm_account": "lab"}
 
 
 def test_jobs_get_different_gpus_and_a_killed_job_frees_its_own(machine, holder):

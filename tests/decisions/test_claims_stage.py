@@ -52,7 +52,7 @@ def test_verdicts(tmp_path, make, holds, n, verdict):
     assert row["verdict"] == verdict
     assert row["n"] == n * len(row["dataset"].split(", "))
     if verdict == "inconclusive":
-        assert "Too few images (4)" in row["note"]
+        assert "needs 10, and one has only 4" in row["note"]
     else:
         assert row["low"] < row["value"] < row["high"]
 
@@ -128,7 +128,7 @@ def test_no_exception_among_few_images_is_not_certainty(tmp_path, n, verdict):
 
 def test_images_count_and_not_questions(study):
     substituted(study, "image", lambda gap: study.near(0.97), image=np.repeat(list("abc"), 10))
-    assert "Too few images (3)" in study.claim("image_interchangeable")["note"]
+    assert "one has only 3" in study.claim("image_interchangeable")["note"]
 
 
 @pytest.mark.parametrize(("case", "verdict"), [({"summary": 0.5}, "contradicted"), ({"direct": 0.8}, "inconclusive")])

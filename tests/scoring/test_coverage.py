@@ -25,7 +25,7 @@ def any_false_difference(methods, n, trials):
     """Among methods that are all equally good, how often some interval leaves out 0."""
     rng, pair, wrong = np.random.default_rng(0), {"model": "m", "dataset": "d", "task": "short"}, 0
     named = [pair | {"method": f"M{k}", "setting": f"M{k}()", "adapted": False} for k in range(methods)]
-    costs = pl.DataFrame([each | {"gflops": 1.0, "entry": ""} for each in named])
+    costs = pl.DataFrame([each | {"gflops": 1.0, "prompt_tokens": 1.0, "entry": ""} for each in named])
     for _ in range(trials):
         rows = [
             each | {"sample": str(index), "image": str(index), "exact_match": float(score)}

@@ -1,5 +1,6 @@
 """A served model through the real command: from `init` to `verify`."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -51,7 +52,7 @@ def test_a_search_on_a_server_ends_in_an_export_that_is_verified_there(table, se
 
     edit({"budget": None})
     said = run()
-    assert "Use Downscale(256)" in said and "Options(detail='low') has no effect" in said
+    assert "Use Downscale(256)" in said and re.search(r"Options\(detail='low'\).* had no effect", said)
     best = pl.read_parquet("results/tables/best_setting.parquet").filter("recommended").row(0, named=True)
     assert best["flops_saved"] is None and best["tokens_saved"] == pytest.approx(1 - 93 / 266)
     server.requests.clear()

@@ -56,8 +56,9 @@ def decide(
     remarks = measured_against(quality)
     if not doubts and base["vision_ms"] and not any(row["recommended"] for row in answers):
         remarks += _where_the_time_goes(base)
-    others = [] if doubts else list(_others(assessed, leading(answers)["setting"], promise))
-    others += (_no_effect(each, totals[each.label].images, base) for each in candidates if each.ignored)
+    ignored = [each.label for each in candidates if each.ignored]
+    others = [_no_effect(ignored, min(totals[label].images for label in ignored), base)] if ignored else []
+    others += [] if doubts else _others(assessed, leading(answers)["setting"], promise)
     if base["flops_saved"] is None:  # Not even base's row may claim to know them.
         answers = [row | {"flops_saved": None, "tokens_saved": row.get("tokens_saved", 0.0)} for row in answers]
     shared = {"metric": quality.metric, "against": quality.against, "n": most.samples, "others": others}
@@ -101,10 +102,11 @@ def _others(assessed: Sequence[Assessed], named: str | None, promise: Promise) -
         yield f"Under {LEAST_LATENCY_SAVED:.0%} of the {SPENT[idle[0].candidate.minimise]} is saved by {labels}."
 
 
-def _no_effect(candidate: Candidate, images: int, base: Row) -> str:
+def _no_effect(labels: Sequence[str], images: int, base: Row) -> str:
     return (
-        f"{candidate.label} has no effect: on {images:,} images its prompts had just as many tokens as base's, about "
-        f"{base['prompt_tokens']:,.0f}. It was ignored or undone, or the images are that small already."
+        f"{', '.join(labels)} had no effect: on {images:,} images or more, the prompts had just as many tokens as "
+        f"base's, about {base['prompt_tokens']:,.0f}. The setting was ignored or undone, or the images are that small "
+        "already."
     )
 
 

@@ -93,7 +93,7 @@ class DecoderShape:
 
     @classmethod
     def of(cls, config: Any) -> "DecoderShape":
-        if mixed := MIXED_LAYERS.get(config.model_type):
+        if mixed := MIXED_LAYERS.get(getattr(config, "model_type", "")):
             return MixedShape.of_layers(config, [mixed(config, layer) for layer in range(config.num_hidden_layers)])
         heads = config.num_attention_heads
         head_width = getattr(config, "head_dim", None) or config.hidden_size // heads

@@ -22,7 +22,8 @@ from visual_depth.stats.comparisons import deciding_metric, on_frontier
 CAPTION = (
     "Quality against cost for each setting, with 95% intervals: up and to the left is better. A setting must be shown "
     "to lie above the green bar, and a star marks the one to use. A combination's points give the number that the "
-    "legend leaves out. A setting that answered fewer samples than base says how many."
+    "legend leaves out. A setting that answered fewer samples than base says how many. A new method must also "
+    "rise above the baselines, which are random pruning and lower resolution."
 )
 KNOWN = {
     "KeepRandom": Look("KeepRandom (baseline)", GREY, "--"),
