@@ -8,6 +8,7 @@ from functools import partial
 from operator import truediv
 from pathlib import Path
 
+import psutil
 import pytest
 
 from visual_depth import InputError
@@ -45,6 +46,17 @@ def test_a_worker_serves_the_next_job_unless_memory_is_short_and_it_holds_anothe
     ids = [process for process, _ in notes(tmp_path / "notes")]
     assert [ids.index(each) for each in ids] == processes
     assert not any(Path(f"/proc/{each}").exists() for each in ids)
+
+
+def test_the_memory_that_a_job_freed_is_given_back_before_the_next(tmp_path):
+    # Of 600 MB, a few pieces live on between the others, which a cycle holds.
+    littering = "import sys; pieces = [b'x' * (60_000 + n) for n in range(9000)]; sys.kept = pieces[::-100]; "
+    with closing(Workers(cores=1, roomy=True)) as workers:
+        workers.run(noting(tmp_path / "notes", model="a"))
+        worker = psutil.Process(notes(tmp_path / "notes")[0][0])
+        before = worker.memory_info().rss
+        workers.run(Task(partial(exec, littering + "pieces.append(pieces); del pieces", {}), model="a"))
+        assert worker.memory_info().rss - before < 100e6
 
 
 def test_a_job_is_lent_the_cores_that_fall_free_while_it_runs(tmp_path):

@@ -4,6 +4,7 @@ A job is given the cores that Snakemake set aside for it, and is lent those that
 """
 
 import _thread
+import ctypes
 import gc
 import logging
 import os
@@ -243,7 +244,16 @@ class _Service:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
             seconds, cpu = time.perf_counter() - started, time.process_time() - worked
             task.usage.write_text(f"s\tcpu_time\tmax_rss\n{seconds:.2f}\t{cpu:.2f}\t{peak:.0f}\n")
+        if task.model:
+            _give_back_memory()
         return None
+
+
+def _give_back_memory() -> None:
+    """A job leaves gigabytes of holes in the heap, which would add up to more than the next one has reserved."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc needs it.
+        trim(0)
 
 
 def serve(descriptor: int, gpu_count: int) -> NoReturn:
