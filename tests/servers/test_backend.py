@@ -145,6 +145,15 @@ def test_so_many_requests_are_in_flight_and_no_more(serve, in_flight):
     assert server.most_in_flight == in_flight
 
 
+def test_replies_that_were_in_flight_together_are_stored_together(serve, monkeypatch):
+    monkeypatch.setattr(backend, "GATHER_SECONDS", 60)
+    server = serve(seconds=0.02)
+    client = connect(server.endpoint, server.name, in_flight=5)
+    client.prepare([])
+    *full, last = map(len, client.answer(requests(23)))
+    assert min(full, default=5) >= 5 and sum(full) + last == 23
+
+
 @pytest.mark.parametrize("status", [408, 429, 500, 503])
 def test_a_passing_fault_is_retried(serve, status):
     server = serve()

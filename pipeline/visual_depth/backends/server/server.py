@@ -39,6 +39,8 @@ from visual_depth.store.identity import Identity
 Result = TypeVar("Result")
 # After so many seconds without a reply, a server is asked whether it is there. It may stay silent once.
 QUIET_SECONDS, SILENCES = 10, 2
+# A wave is stored as a file, so a reply waits so long for those that were in flight with it.
+GATHER_SECONDS = 0.25
 # A server's replies may vary, so an empty one is asked for again.
 ATTEMPTS = 3
 # Flat, so that it costs little, and wide, so that a limit on images shows in its tokens.
@@ -152,7 +154,10 @@ class Server:
                         )
                         break
                     continue
-                finished += [done.get() for _ in range(done.qsize())]
+                until = time.monotonic() + GATHER_SECONDS
+                with suppress(Empty):
+                    while len(finished) < min(left, self._entry.in_flight) or not done.empty():
+                        finished.append(done.get(timeout=max(0, until - time.monotonic())))
                 left, silences = left - len(finished), 0
                 if wave := {request: result for request, result in finished if result is not None}:
                     yield wave
