@@ -90,6 +90,14 @@ def test_without_methods_the_summary_gives_the_cut(tmp_path, changes, said):
     )
 
 
+def test_an_unconfirmed_cut_promises_nothing_and_gives_its_doubt(tmp_path):
+    changes = {"confirmed": False, "cut": 0, "note": "No answer. Replies were cut off."}
+    page = sections(tmp_path, files() | {RECOMMENDATION: ("recommendation", [ADVICE | changes, ALL_TASKS | changes])})
+    assert "dropped before the language model, which never sees the image." in page["summary"]
+    assert "Nothing yet. It is not shown to keep at least 90% of base's quality." in page["summary"]
+    assert "But there is a doubt. Replies were cut off." in page["summary"]
+
+
 def test_the_cuts_are_given_with_their_evidence(page):
     assert "For all tasks, drop the image tokens after layer 4 of 6." in page["cuts"]
     assert (

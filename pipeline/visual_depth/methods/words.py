@@ -32,6 +32,8 @@ def in_words(entry: Mapping[str, Any]) -> str:
         case "Cascade":
             again = f"it is asked again. {in_words(entry['then'])}" if entry["then"] else "the unchanged model answers."
             return f"{in_words(entry['first'])} If the reply's confidence is under {entry['threshold']:g}, {again}"
+        case "Cut" if entry["layer"] == 0:
+            return "The image tokens are dropped before the language model, which never sees the image."
         case "Options":
             names = [*(entry["body"] or ()), *["detail"] * bool(entry["detail"])]
             return f"Each request also sets {' and '.join(names)}."

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from visual_depth.core.latency import LEAST_LATENCY_SAVED
+from visual_depth.core.verdict import NO_ANSWER
 from visual_depth.methods.words import in_words
 from visual_depth.names import ANY_ENGINE, BASE
 from visual_depth.report import advice
@@ -87,16 +88,16 @@ class Summary:
             if row["retained"] is None
             else f"It kept {row['retained']:.1%} of base's quality on {row['n']:,} samples"
         )
-        promise = (
-            f"It keeps at least {100 * self.retain:g}% of base's quality, with {100 * self.confidence:g}% confidence."
-        )
+        bar = f"at least {100 * self.retain:g}% of base's quality"
+        promise = f"It keeps {bar}, with {100 * self.confidence:g}% confidence."
+        note = note.replace(NO_ANSWER, "But there is a doubt.")
         measured = [f"{kept}, by {row['metric'].replace('_', ' ')} against {against}."] * bool(kept)
         facts = {
             "What it does": meaning,
             "What it saves": f"It {advice.savings(row)}."
             if row["flops_saved"] is not None or row.get("tokens_saved") is not None
             else "",
-            "What is promised": promise if is_confirmed else "Not the share that you asked for.",
+            "What is promised": promise if is_confirmed else f"Nothing yet. It is not shown to keep {bar}.",
             "The evidence": " ".join([*measured, *advice.from_and_to(row), note]),
         }
         return {name: text for name, text in facts.items() if text}
@@ -107,6 +108,5 @@ class Summary:
 
     def _export(self, row: Row, *which: str) -> str:
         pair = [f"--{key}={row[key]}" for key in ("model", "dataset")]
-        return shlex.join(["visual-depth", "export", "RESULTS", f"best-{row['dataset']}", *which, *pair]).replace(
-            "RESULTS", self.results, 1
-        )
+        folder = "-".join(["best", *[row["model"]] * (len(self.layers) > 1), row["dataset"]])
+        return f"visual-depth export {self.results} {shlex.join([folder, *which, *pair])}"
