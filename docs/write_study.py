@@ -13,6 +13,7 @@ import polars as pl
 from PIL import Image
 
 from visual_depth.figures.render import render
+from visual_depth.figures.sheet import Block, wrapped_rows
 from visual_depth.methods.words import in_words
 from visual_depth.names import BASE
 from visual_depth.paper.claims.evidence import INCONCLUSIVE
@@ -35,25 +36,26 @@ PAPER, CAPTIONS, TOWER, SERVER = (
 BLOCK = re.compile(r"(<!-- make study: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 WORK = {"gflops": "GFLOPs", "prompt_tokens": "prompt tokens"}
 WIDTH = 1660  # Twice a README's, in pixels.
+COLUMNS = 3
 
 
 class Drawing(NamedTuple):
     pack: Path
     figure: str
+    panels: str = ""
+    """A pattern for "title, y label, x label". A whole figure may have too many panels to be read on a page."""
     only: dict[str, str] | None = None
-    rows: int | None = None
-    """How many rows of panels to keep."""
 
 
 DRAWINGS = {
-    "captions": Drawing(CAPTIONS, "methods", rows=1),
-    "server": Drawing(SERVER, "methods", rows=1),
-    "tower": Drawing(TOWER, "methods", rows=1),
-    "geometry": Drawing(PAPER, "geometry", {"dataset": "flickr8k"}),
-    **{
-        name: Drawing(PAPER, name)
-        for name in ("substitution", "truncation", "recovery", "decoding", "frontier", "reasoning")
-    },
+    "captions": Drawing(CAPTIONS, "methods", "truth.*per sample$"),
+    "server": Drawing(SERVER, "methods", "truth.*per sample$"),
+    "tower": Drawing(TOWER, "methods", "truth.*per sample$"),
+    "geometry": Drawing(PAPER, "geometry", "Entropy|Intrinsic|Curvature", {"dataset": "flickr8k"}),
+    "substitution": Drawing(PAPER, "substitution", only={"dataset": "flickr8k"}),
+    "truncation": Drawing(PAPER, "truncation", "Semantic|base, Exact|Relaxed|Choice|KL"),
+    "reasoning": Drawing(PAPER, "reasoning", "Semantic|Same choice|Accuracy"),
+    **{name: Drawing(PAPER, name) for name in ("recovery", "decoding", "frontier")},
 }
 
 
@@ -117,7 +119,10 @@ def settings(pack: Path, shown: str = "") -> str:
 def verdicts() -> str:
     def cell(row: Row) -> str:
         verdict = row["verdict"] if row["verdict"] == INCONCLUSIVE else f"**{row['verdict']}**"
-        return verdict if row["value"] is None else f"{verdict}<br>{ranged(row, 'value', '.2f')}, n = {row['n']}"
+        if row["value"] is None:
+            return verdict
+        lack = ", too few for an interval" * (row["low"] is None)
+        return f"{verdict}<br>{ranged(row, 'value', '.2f')}, n = {row['n']}{lack}"
 
     models = claims().filter(pl.col("model") != ALL_MODELS)["model"].unique(maintain_order=True)
     return markdown(
@@ -168,11 +173,19 @@ def pages() -> dict[Path, str]:
     }
 
 
+def narrowed(block: Block, pattern: str) -> Block:
+    panels = [panel for row in block.rows for panel in row.panels]
+    kept = [
+        each for each in panels if re.search(pattern, f"{each.title}, {getattr(each, 'ylabel', '')}, {each.xlabel}")
+    ]
+    return replace(block, rows=[replace(block.rows[0], panels=row.panels) for row in wrapped_rows(kept, COLUMNS)])
+
+
 def picture(name: str) -> Image.Image:
-    pack, figure, only, rows = DRAWINGS[name]
+    pack, figure, panels, only = DRAWINGS[name]
     tables = [table(pack, each) for each in FIGURES[figure].tables]
     sheet = FIGURES[figure].sheet(*(each.filter(**only) if only else each for each in tables))
-    drawn = render(replace(sheet, blocks=[replace(block, rows=block.rows[:rows]) for block in sheet.blocks]))
+    drawn = render(replace(sheet, blocks=[narrowed(block, panels) for block in sheet.blocks]) if panels else sheet)
     drawn.savefig(png := BytesIO(), dpi=WIDTH / drawn.get_figwidth())
     # Fewer colours keep the repository small.
     return Image.open(png).convert("RGB").quantize(method=Image.Quantize.FASTOCTREE)
