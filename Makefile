@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 WITH_EXTRA := .venv/.lmms-eval
+WITH_OPENVINO := .venv/.openvino
 WITHOUT_TORCH := .venv/.study
 
 .PHONY: run test test-quick test-gpu lint bench study install
@@ -26,7 +27,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: install
+bench: $(WITH_OPENVINO)
 	$(BIN)/python -m benchmarks $(OPTIONS)
 
 study: $(WITHOUT_TORCH)
@@ -49,4 +50,9 @@ $(INSTALLED): envs/requirements.txt pyproject.toml | $(BIN)/pip
 
 $(WITH_EXTRA): envs/lmms-eval.txt $(INSTALLED)
 	$(BIN)/pip install --quiet --requirement envs/lmms-eval.txt --constraint envs/requirements.txt
+	touch $@
+
+# Its only dependency that we lack sends telemetry, and it runs without.
+$(WITH_OPENVINO): envs/bench.txt $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --requirement envs/bench.txt
 	touch $@

@@ -3,23 +3,28 @@
 import argparse
 import random
 import sys
+from itertools import product
+from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
 import torch
 import transformers
 
-from benchmarks import serving, stage
+from benchmarks import interfaces, releases, serving, stage
 from benchmarks.distillation import step_times
 from benchmarks.instruments import matmul_rate, peak_memory, phase_times
-from benchmarks.models import MODELS, ONE_TILE, SMOLVLM, a_chart, pictures, smolvlm_with
+from benchmarks.models import MODELS, ONE_TILE, SIZES, SMOLVLM, charts, photos_in, pictures, smolvlm_with
 from benchmarks.workloads import WORKLOADS, Work
 from oracle import Oracle
 from visual_depth.backends.engine.instruments import count_flops, timed
 from visual_depth.config.sections import Scoring
 from visual_depth.families.checkpoint import fetch
 
-WORK = ("stage", "distil", "serve", "apply", *WORKLOADS)
+# These are timed on a CPU, with SmolVLM.
+ON_THE_CPU = ("chart", "interfaces", "demo", "study")
+WORK = ("stage", "distil", "serve", "apply", *WORKLOADS, *ON_THE_CPU)
+LAST_RELEASE = "eff6eea"
 COLUMNS = (
     "work | variants | engine s | vision, prefill, decode s | of matmul rate | peak GB | one `generate` s "
     "| faster than `generate` each | faster than with vision kept | equal"
@@ -74,7 +79,7 @@ def stage_beside_stock(oracle: Oracle, options: argparse.Namespace) -> int:
     oracle.generate(oracle.inputs(photos[:1], ""), max_new_tokens=2)  # The baseline warms up.
     if options.model == "smolvlm":
         fetch(Scoring().embedder, None)
-        entry = {"source": SMOLVLM, "dtype": "float32", "processor": ONE_TILE, "device": options.device}
+        entry = {"source": SMOLVLM, "dtype": options.dtype, "processor": ONE_TILE, "device": options.device}
         found = stage.compare(entry, oracle, photos)
     else:
         with TemporaryDirectory() as folder:
@@ -92,6 +97,22 @@ def stage_beside_stock(oracle: Oracle, options: argparse.Namespace) -> int:
     return found.replies - found.equal
 
 
+def on_the_cpu(options: argparse.Namespace) -> None:
+    """Prints the tables of the works that load their own models."""
+    own = photos_in(options.images, 1 + options.rounds) if options.images else charts(1 + options.rounds)
+    if "chart" in options.work:
+        print("", *interfaces.chart_table(SMOLVLM, options.dtype, own), sep="\n", flush=True)
+    if "interfaces" in options.work:
+        print(f"\n{interfaces.INTERFACE_HEADER}")
+        for size, case in product(options.sizes, interfaces.CASES):
+            if not options.cases or "x".join(map(str, case)) in options.cases:
+                with_compare = case.tiles <= options.compare_tiles
+                print(interfaces.interface_rows(SIZES[size], options.dtype, case, own[1:], with_compare), flush=True)
+    configs = {"demo": releases.demo(), "study": releases.part_of_the_study(*options.part, options.data)}
+    for name in (name for name in configs if name in options.work):
+        print("", name, *releases.table(configs[name], options.against), sep="\n", flush=True)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
@@ -102,14 +123,22 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=1, help="of the engine, on each photo")
     parser.add_argument("--sample", type=int, default=6, help="variants per photo that the baselines run; 0 for all")
     parser.add_argument("--batch", type=int, default=4, help="of `distil` and `serve`")
-    parser.add_argument("--rounds", type=int, default=3, help="of `serve` and `apply`")
+    parser.add_argument("--rounds", type=int, default=3, help="of `serve`, `apply`, `chart` and `interfaces`")
+    parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16"), default="auto", help="of both sides")
+    parser.add_argument("--images", type=Path, help="a folder for `chart` and `interfaces`; by default, drawn charts")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES, help="of `interfaces`")
+    parser.add_argument("--cases", nargs="+", metavar="TILESxTOKENS", help="of `interfaces`; by default, all six")
+    parser.add_argument("--compare-tiles", type=int, default=17, help="the most tiles on which `compare` is timed")
+    parser.add_argument("--against", default=LAST_RELEASE, help="the commit beside which `demo` and `study` run")
+    parser.add_argument("--part", nargs=2, default=("smolvlm-256m", "flickr8k"), help="the model and data of `study`")
+    parser.add_argument("--data", help="a local copy of the dataset of `study`")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
     photos = pictures(options.model, options.photos)
     batch = [photos[index % len(photos)].resize(photos[0].size) for index in range(options.batch)]
-    vlm, oracle = MODELS[options.model](options.device, False)
+    vlm, oracle = MODELS[options.model](options.device, False, options.dtype)
     dtype, rate = vlm.model.dtype, matmul_rate(options.device, vlm.model.dtype)
     device = torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{options.model}, {dtype}, {device}, {rate / 1e9:,.0f} GFLOP/s; {vars(options)}")
@@ -126,7 +155,7 @@ def main() -> int:
     for name in (name for name in WORKLOADS if name in options.work):
         if name == "tiled" and options.model == "smolvlm":
             del vlm, oracle
-            vlm, oracle = MODELS[options.model](options.device, True)
+            vlm, oracle = MODELS[options.model](options.device, True, options.dtype)
         works = [WORKLOADS[name](vlm, oracle, photo) for photo in photos]
         flops = count_flops(works[0].engine)  # Also the engine's warm-up.
         works[0].stock[0]()
@@ -135,11 +164,14 @@ def main() -> int:
         unequal += sum(photo["compared"] - photo["equal"] for photo in figures)
     if options.model == "smolvlm" and {"serve", "apply"} & {*options.work}:
         del vlm, oracle
-        vlm, oracle = smolvlm_with({}, options.device)  # At its own resolution, as users serve it.
+        vlm, oracle = smolvlm_with({}, options.device, options.dtype)  # At its own resolution, as users serve it.
     if "serve" in options.work:
         print("", *serving.table(vlm, oracle, batch, options.rounds), sep="\n", flush=True)
     if "apply" in options.work:
-        print("", *serving.applied_table(oracle, a_chart(), options.rounds), sep="\n", flush=True)
+        print("", *serving.applied_table(oracle, *charts(1), options.rounds), sep="\n", flush=True)
+    if (options.model, options.device) == ("smolvlm", "cpu"):
+        del vlm, oracle
+        on_the_cpu(options)
     # In bfloat16 another batch shape is enough to change a token.
     return int(dtype == torch.float32 and unequal > 0)
 

@@ -1,5 +1,6 @@
 """The models that are timed: SmolVLM itself, or random weights at the size of a 7B model."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from visual_depth.data.sources import read_samples
 from visual_depth.families.registry import FAMILIES
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SIZES = {"256M": SMOLVLM, "500M": "HuggingFaceTB/SmolVLM-500M-Instruct"}
 ONE_TILE = {"do_image_splitting": False}
 FIVE_TILES = {"do_image_splitting": True, "size": {"longest_edge": 1024}}
 DECODER_KEYS = (
@@ -35,21 +37,27 @@ def pictures(model: str, count: int) -> list[Image.Image]:
     return [open_image(sample.images[0]) for sample in read_samples(photos, 0, "evaluation")]
 
 
-def a_chart() -> Image.Image:
-    (sample,) = read_samples(Dataset(name="charts", format="demo", task="short", limit=1), 0, "evaluation")
-    return open_image(sample.images[0])
+def charts(count: int) -> list[Image.Image]:
+    drawn = Dataset(name="charts", format="demo", task="short", limit=count)
+    return [open_image(sample.images[0]) for sample in read_samples(drawn, 0, "evaluation")]
 
 
-def smolvlm(device: str, tiled: bool) -> tuple[VLM, Oracle]:
-    return smolvlm_with(FIVE_TILES if tiled else ONE_TILE, device)
+def photos_in(folder: Path, count: int) -> list[Image.Image]:
+    own = Dataset(name="own", format="folder", source=str(folder), limit=count)
+    return [open_image(sample.images[0]) for sample in read_samples(own, 0, "evaluation")]
 
 
-def smolvlm_with(options: dict[str, Any], device: str) -> tuple[VLM, Oracle]:
-    vlm = load_model(SMOLVLM, dtype="float32", device=device, processor=options)
-    return vlm, Oracle.load(SMOLVLM, device, **options)
+def smolvlm(device: str, tiled: bool, dtype: str) -> tuple[VLM, Oracle]:
+    return smolvlm_with(FIVE_TILES if tiled else ONE_TILE, device, dtype)
 
 
-def llava_7b(device: str, tiled: bool) -> tuple[VLM, Oracle]:
+def smolvlm_with(options: dict[str, Any], device: str, dtype: str, source: str = SMOLVLM) -> tuple[VLM, Oracle]:
+    """Loads ours and the stock model in one dtype. Where `auto` is bfloat16, that is stock's own default too."""
+    vlm = load_model(source, dtype=dtype, device=device, processor=options)
+    return vlm, Oracle.load(source, device, vlm.model.dtype, **options)
+
+
+def llava_7b(device: str, tiled: bool, dtype: str) -> tuple[VLM, Oracle]:
     processor, config = tiny_models.llava()
     processor.patch_size = 14
     processor.image_processor = CLIPImageProcessor(size={"shortest_edge": 336}, crop_size=336)
@@ -58,7 +66,7 @@ def llava_7b(device: str, tiled: bool) -> tuple[VLM, Oracle]:
     return _random(device, processor, config, (32, 4096, 11008, 32, 32, 32064), {"head_dim": 128}, tower)
 
 
-def qwen_7b(device: str, tiled: bool) -> tuple[VLM, Oracle]:
+def qwen_7b(device: str, tiled: bool, dtype: str) -> tuple[VLM, Oracle]:
     processor, config = tiny_models.qwen2_5_vl()
     pixels = 576 * 28 * 28
     processor.image_processor = Qwen2VLImageProcessor(size={"shortest_edge": pixels, "longest_edge": pixels})

@@ -1,3 +1,4 @@
+import os
 import shutil
 from contextlib import chdir
 from functools import cache
@@ -5,6 +6,10 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+# Hides a CPU's bfloat16, so that `dtype: auto` is float32 and replies can be held against the oracle's on any machine.
+# engine/test_cpu_kernels.py runs again without this limit.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -20,8 +20,8 @@ class Oracle:
         self.decoder = getattr(model.model, "text_model", None) or model.model.language_model
 
     @classmethod
-    def load(cls, source, device="cpu", **options):
-        model = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32).to(device)
+    def load(cls, source, device="cpu", dtype=torch.float32, **options):
+        model = AutoModelForImageTextToText.from_pretrained(source, dtype=dtype).to(device)
         return cls(model, AutoProcessor.from_pretrained(source, **options))
 
     def inputs(self, images, text, reply=""):

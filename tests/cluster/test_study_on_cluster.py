@@ -1,12 +1,21 @@
 import os
 import re
+import shutil
 import signal
 import subprocess
+import sys
 from contextlib import chdir
+from pathlib import Path
+
+import polars as pl
+import pytest
+import yaml
+from polars.testing import assert_frame_equal
 
 from cluster.toy_study import BRISK, ToyStudy
-from in_process import make
-from tiny_study import SHORT, TinyStudy
+from in_process import make, outdated
+from tiny_study import COMMAND, QUESTIONS, SHORT, TinyStudy
+from visual_depth.config.files import BUNDLE, DEMO, read_yaml
 
 
 def training_job(controller, verb):
@@ -47,3 +56,45 @@ def test_a_study_that_loses_a_node_and_its_controller_in_mid_training_equals_a_l
     assert heir.returncode == 0, output
     assert int(re.search(r"from step (\d+) of", log.read_text())[1]) > 1
     study.assert_same_results(unbroken)
+
+
+TABLE = "results/tables/truncation.parquet"
+ON_THE_CLUSTER = ["--profile", "slurm", "--max-threads=1", "--retries=0", *BRISK]
+SNAKEMAKE = [sys.executable, "-m", "snakemake"]
+
+
+@pytest.fixture
+def checkout(tiny_folder, tmp_path):
+    """A copy of the workflow, whose demo is the real one with a tiny model, and a user's own file beside it."""
+    study = TinyStudy(tmp_path / "checkout", tiny_folder("qwen2_vl"), datasets=[QUESTIONS | {"stages": ["truncation"]}])
+    for name in ("workflow", "profiles", "slurm"):
+        shutil.copytree(BUNDLE / name, study.folder / name)
+    shutil.copy(BUNDLE / "Snakefile", study.folder)
+    demo = read_yaml(DEMO)
+    demo["models"] = [
+        {"name": entry["name"], "source": "./tiny", "stages": entry.get("stages")} for entry in demo["models"]
+    ]
+    demo["datasets"] = [each | {"limit": 2} for each in demo["datasets"] if each["name"] in ("charts", "labels")]
+    for name, config in (("config.yaml", demo), ("my.yaml", study.config)):
+        (study.folder / name).write_text(yaml.safe_dump(config))
+    return study
+
+
+@pytest.mark.parametrize(
+    ("command", "config"),
+    [
+        ([*SNAKEMAKE, TABLE, *ON_THE_CLUSTER], "config.yaml"),
+        ([*SNAKEMAKE, TABLE, *ON_THE_CLUSTER, "--configfile", "my.yaml"], "my.yaml"),
+        ([*COMMAND, "run", "--config", "my.yaml", TABLE, *ON_THE_CLUSTER], "my.yaml"),
+    ],
+    ids=["the demo", "configfile", "visual-depth run"],
+)
+def test_each_way_to_start_a_study_gives_its_jobs_the_config_that_was_validated(cluster, checkout, command, config):
+    run = subprocess.run(command, cwd=checkout.folder, env=cluster, capture_output=True, text=True, timeout=900)
+    assert run.returncode == 0 and "Submitted truncation" in run.stderr, run.stderr
+    with chdir(checkout.folder):
+        values = read_yaml(Path(config))
+        assert not outdated(values, TABLE.removeprefix("results/"))  # Each job wrote this config's settings.
+        make(values | {"results": "local"}, TABLE.removeprefix("results/"))
+    local = pl.read_parquet(checkout.folder / TABLE.replace("results", "local"))
+    assert_frame_equal(checkout.table("truncation"), local, abs_tol=1e-4, rel_tol=1e-3)

@@ -109,7 +109,7 @@ OMISSIONS = [
 def test_each_omission_is_caught_in_bfloat16_where_it_happens(tiny_folder, monkeypatch, name, omit, place):
     vlm = load_model(tiny_folder(name), dtype="bfloat16")
     omit(monkeypatch, vlm)
-    with pytest.raises(InputError, match=f"self-check failed.*{place}.*bfloat16 allows"):
+    with pytest.raises(InputError, match=f"{place}.*bfloat16 allows"):
         check(vlm, TURN)
 
 
@@ -133,3 +133,21 @@ def test_the_command_says_whether_a_model_is_run_correctly(tiny_folder, tmp_path
     keep_deepstack_levels(0)(monkeypatch, None)
     assert main([*command, "--image", str(tmp_path / "photo.png")]) == 1
     assert "on your images: the engine differs from the stock model" in capsys.readouterr().err
+
+
+def test_features_that_only_round_differently_pass_and_wrong_ones_are_named(family, tiny_folder, monkeypatch):
+    vlm = load_model(tiny_folder(family), dtype="bfloat16")
+    see = type(vlm.family).see
+
+    def changed(change):
+        def other(*given):
+            main, late = see(*given)
+            return Features(change(main), list(map(change, late)))
+
+        monkeypatch.setattr(type(vlm.family), "see", other)
+
+    changed(lambda features: features * 1.08)  # As far as a deep tower's rounding may go.
+    assert check(vlm, TURN).size < TOLERANCES[torch.bfloat16] / 2
+    changed(lambda features: features.flip(0))
+    with pytest.raises(InputError, match="in the image features, and bfloat16 allows"):
+        check(vlm, TURN)

@@ -27,11 +27,11 @@ def examples(vlm):
     return [Example(vlm.encode(turn), target) for turn, target in zip(TURNS, TARGETS, strict=True)]
 
 
-def train(vlm, examples, steps, restore=None, save=None, dropout=0.1, **settings):
+def train(vlm, examples, steps, restore=None, save=None, dropout=0.1, budget=None, **settings):
     """The losses, and the logits after them."""
     torch.manual_seed(0)
     with new_adapter(vlm, rank=4, alpha=8, dropout=dropout) as adapted:
-        distiller = Distiller(vlm.decoder, adapted, Cut(2), Training(**SETTINGS | settings), seed=0)
+        distiller = Distiller(vlm.decoder, adapted, Cut(2), Training(**SETTINGS | settings), 0, budget)
         if restore:
             distiller.restore(restore)
         for _ in range(steps):
@@ -82,6 +82,17 @@ def test_accumulation_and_checkpointing_change_nothing(vlm, examples):
     assert train(vlm, examples, 3, dropout=0, micro_batch_size=1, gradient_checkpointing=True)[0] == pytest.approx(
         whole, rel=1e-3
     )
+
+
+@on_one_family
+def test_a_batch_beyond_the_memory_budget_keeps_little_for_its_backward_pass_and_learns_the_same(vlm, examples):
+    def trained(budget):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.nbytes) or each, lambda each: each):
+            return train(vlm, examples, 4, budget=budget)[0], sum(kept)
+
+    (losses, roomy), (tight_losses, tight) = trained(2**30), trained(1)
+    assert tight_losses == pytest.approx(losses, rel=1e-5) and tight < roomy / 2
 
 
 @on_one_family

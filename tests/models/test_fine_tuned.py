@@ -87,7 +87,7 @@ def test_an_adapter_that_cannot_be_applied_whole_is_refused(adapter, changes, ca
 
 
 def test_nf4_quantises_the_decoder_alone_and_replies_as_stock_does(base, monkeypatch):
-    monkeypatch.setattr("visual_depth.backends.engine.weights.FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr("visual_depth.backends.engine.kernels.FEWEST_WEIGHTS", 1)
     vlm = load_model(base, device="cpu", quantization="nf4")
     quantised = [name for name, weight in vlm.model.named_parameters() if weight.dtype == torch.uint8]
     assert len(quantised) == 7 * LAYERS

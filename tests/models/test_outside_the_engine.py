@@ -15,9 +15,11 @@ from in_process import jobs_of, make
 from oracle import Oracle
 from tiny_models import OUTSIDE_THE_ENGINE, chart, picture
 from tower_oracle import TowerOracle
+from visual_depth.backends.checking import largest_difference
 from visual_depth.backends.engine.instruments import count_flops
 from visual_depth.backends.stock.whole import StockModel
 from visual_depth.cli import main
+from visual_depth.families.family import Features
 from visual_depth.paper.stages import notices
 from visual_depth.requests import Greedy, Letter, Request, Turn
 
@@ -223,3 +225,21 @@ def test_a_search_ends_with_stock_replies_and_an_export_that_runs(
     main(["verify", "out", "--data", "t.csv", "--limit", "2"])
     assert "plain transformers, float32 on" in capsys.readouterr().out
     assert isinstance(vd.load_cut("out")._backend, StockModel) and main(["check", str(tiny_folder(kind))]) == 0
+
+
+@pytest.mark.parametrize("kind", KNOWN)
+def test_the_towers_rounding_is_not_blamed_on_the_logits_in_bfloat16(kind, tiny_folder, monkeypatch):
+    model, turn = vd.load_model(tiny_folder(kind), dtype="bfloat16", device="cpu"), Turn((chart(1), picture(2)), TEXT)
+    found, allowed = largest_difference(model, turn, "it")
+    assert found < allowed / 4
+    see = type(model.family).see
+    monkeypatch.setattr(type(model.family), "see", lambda *given: Features(see(*given).main.flip(0)))
+    with pytest.raises(vd.InputError, match=r"self-check failed for it.* in the image features"):
+        largest_difference(model, turn, "it")
+
+
+def test_stock_generate_runs_without_cudnns_attention_which_plans_anew_for_each_length(both, monkeypatch):
+    model, allowed = both("pixtral")[0], []
+    with model.model.register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled())):
+        replies(model, vd.Method(), PROMPTS[:1])
+    assert allowed and not any(allowed) and torch.backends.cuda.cudnn_sdp_enabled()

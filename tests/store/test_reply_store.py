@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 from in_process import jobs_of, make
 from tiny_study import TinyStudy
 from visual_depth import Cut, FastV
-from visual_depth.requests import Adapter, Beams, Greedy, Request, Turn, key_of
+from visual_depth.requests import Adapter, Beams, Greedy, Reply, Request, Turn, key_of
 from visual_depth.store.replies import ReplyStore
 from visual_depth.workflow.status import Audit
 from visual_depth.workflow.workers import Task, Workers
@@ -79,3 +79,14 @@ def test_two_jobs_that_write_the_same_replies_at_once_do_no_harm(study):
         list(pool.map(workers.run, [Task(first.make), Task(second.make)]))
     assert_frame_equal(*map(pl.read_parquet, (f"results/{SHARD}", "results/generations/twin.parquet")), abs_tol=1e-4)
     assert_equals_an_undisturbed_run(study)
+
+
+@pytest.mark.parametrize(
+    ("device", "more", "serves"), [("cpu", {}, 0), ("cpu", {"residual": "float32"}, 1), ("H100", {}, 1)]
+)
+def test_a_cpus_replies_in_bfloat16_from_before_the_tuned_path_are_not_mixed_with_todays(
+    tmp_path, device, more, serves
+):
+    identity = {"source": "model", "revision": None, "processor": {}, "dtype": "bfloat16", "device": device}
+    ReplyStore(tmp_path, identity | more).add({"key": Reply([[1]], ["a"], 1, 1)})
+    assert len(ReplyStore(tmp_path, identity).read({"key"})) == serves

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import polars as pl
 import pytest
+import torch
 import yaml
 from polars.testing import assert_frame_equal
 from safetensors.torch import load_file
@@ -15,6 +16,8 @@ from in_process import jobs_of, make, outdated
 from tiny_models import picture
 from tiny_study import TinyStudy
 from visual_depth import load_cut
+from visual_depth.backends import loading
+from visual_depth.backends.engine.kernels import Cpu
 from visual_depth.cli import main
 from visual_depth.store import parquet
 from visual_depth.store.identity import read_record
@@ -92,3 +95,19 @@ def test_a_folder_is_migrated_once(study, capsys, monkeypatch):
     assert " stored, 0 new" in capsys.readouterr().out
     monkeypatch.setattr(migrate, "_job_of_first_release", None)
     assert main(["plan", "--config", "my.yaml", "--no-timing"]) == main(["clean", "--config", "my.yaml"]) == 0
+
+
+@pytest.mark.parametrize("study", ["format-2"], indirect=True)
+def test_stating_float32_keeps_what_auto_came_to_on_a_cpu_that_now_has_bfloat16(study, monkeypatch):
+    monkeypatch.setattr(loading, "this_cpu", lambda: Cpu(has_bfloat16=True))
+    adapter = load_file(study.results / ADAPTER / "adapter_model.safetensors")
+    config = study.config | {"models": [study.config["models"][0] | {"dtype": "float32"}]}
+    targets = [f"tables/{name}.parquet" for name in ("geometry", "truncation", "recovery", "decoding")]
+    before = pl.read_parquet(study.results / "tables/recovery_samples.parquet")["token_ids"]
+    assert make(config, *targets)["loads"] == 0
+    assert pl.read_parquet(study.results / "tables/recovery_samples.parquet")["token_ids"].equals(before)
+    assert all(
+        map(torch.equal, adapter.values(), load_file(study.results / ADAPTER / "adapter_model.safetensors").values())
+    )
+    in_bfloat16 = study.config | {"models": [study.config["models"][0] | {"dtype": "bfloat16"}]}
+    assert make(in_bfloat16, f"{ADAPTER}/loss.parquet")["calls"]

@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
 from pathlib import Path
 
 from snakemake.cli import parse_args
@@ -34,8 +35,12 @@ def readable_errors():
 
 with readable_errors():
     own = workflow.config_settings.overwrite_config if workflow.overwrite_configfiles else config
-    values = over_the_demo(own)
+    values = deepcopy(over_the_demo(own))
     study = Study(parse_config(values, origin=str(["config.yaml", *workflow.overwrite_configfiles][-1])))
+    # Snakemake has merged the user's file into all of the demo's. Cluster jobs are handed `config`, so it must hold
+    # just what was validated.
+    config.clear()
+    config.update(values)
     if workflow.is_main_process:
         preflight.check_config(study)
 

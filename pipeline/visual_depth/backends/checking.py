@@ -1,20 +1,26 @@
 """Whether a local model is run as plain transformers runs it."""
 
 from visual_depth.backends.engine import self_check
+from visual_depth.backends.engine.feature_check import Disagreement
 from visual_depth.backends.engine.vlm import VLM
 from visual_depth.backends.stock.whole import TOLERANCES, StockModel
 from visual_depth.errors import InputError
 from visual_depth.requests import Turn
+from visual_depth.store.identity import dtype_name
 
 
 def largest_difference(model: VLM | StockModel, turn: Turn, name: str) -> tuple[float, float]:
-    """And the most that is allowed. More is an error."""
-    if isinstance(model, VLM):
-        return self_check.check(model, turn, name).size, self_check.TOLERANCES[model.model.dtype]
-    found, allowed = model.difference_from_stock(turn), TOLERANCES[model.model.dtype]
-    if not found <= allowed:
+    """Returns the largest difference from the stock model, and the most that is allowed. More is an error."""
+    dtype = model.model.dtype
+    try:
+        if isinstance(model, VLM):
+            return self_check.check(model, turn).size, self_check.TOLERANCES[dtype]
+        if not (found := model.difference_from_stock(turn)) <= TOLERANCES[dtype]:
+            allowed = f"{dtype_name(dtype)} allows {TOLERANCES[dtype]}"
+            raise Disagreement(f"{found:.2g} of their spread in the logits, and {allowed}")
+        return found, TOLERANCES[dtype]
+    except Disagreement as difference:
         raise InputError(
-            f"self-check failed for {name} on {turn.name or 'the prompt'}: its logits differ from the stock model's by "
-            f"{found:.2g} of their spread, and {allowed} is allowed. This checkpoint is not run correctly"
-        )
-    return found, allowed
+            f"self-check failed for {name} on {turn.name or 'the prompt'}: the engine differs from the stock model by "
+            f"{difference}. This checkpoint or transformers release is not run correctly"
+        ) from None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from visual_depth.backends.engine.chat import load_processor
+from visual_depth.backends.engine.kernels import this_cpu
 from visual_depth.backends.engine.vlm import VLM
 from visual_depth.backends.engine.weights import compute_in, nf4, read_weights
 from visual_depth.backends.stock.fed import FedModel
@@ -37,7 +38,8 @@ def load_model(
     source = str(source)
     on_gpu = _uses_gpu(device)
     if dtype == "auto":
-        dtype = "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else this_cpu().has_bfloat16
+        dtype = "bfloat16" if is_native else "float32"
     if dtype not in DTYPES:
         raise InputError(f"dtype '{dtype}' is not one of auto, {', '.join(DTYPES)}")
     config = read_config(source, revision)
@@ -56,8 +58,12 @@ def load_model(
         model = read_weights(checkpoint.weights, source, **loading)
     except OSError as error:
         raise InputError(f"model '{source}' is incomplete: {error}") from None
-    if any(weight.is_meta for weight in model.parameters()):
-        raise InputError(f"model '{source}' does not fit this job's GPUs in {dtype}: give it more of them")
+    # Transformers leaves what does not fit on the disk or the CPU, and the whole model there if the GPUs are full.
+    if on_gpu and not all(weight.is_cuda for weight in model.parameters()):
+        raise InputError(
+            f"model '{source}' does not fit the free memory of this job's GPUs in {dtype}: "
+            "free them, give it more of them, or give it `device: cpu`"
+        )
     compute_in(model, DTYPES[dtype])
     if checkpoint.adapter:
         from visual_depth.backends.engine.merging import merge_adapter  # peft is slow to import.

@@ -17,7 +17,7 @@ from visual_depth.methods.baselines import Downscale, Resolution
 from visual_depth.methods.method import Method
 from visual_depth.methods.suits import check_suits
 from visual_depth.requests import Greedy, Reply, Request, Turn
-from visual_depth.store.identity import Identity, pinned
+from visual_depth.store.identity import RESIDUAL, Identity, dtype_name, is_superseded, pinned
 
 
 class LocalModel:
@@ -98,7 +98,15 @@ class LocalModel:
     def loaded_as(self) -> Identity:
         device = self.model.device
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-        return {**self.options, "dtype": str(self.model.dtype).removeprefix("torch."), "device": name}
+        arithmetic = {"dtype": dtype_name(self.model.dtype), "device": name}
+        if is_superseded(arithmetic):
+            arithmetic[RESIDUAL] = dtype_name(self.residual_dtype)
+        return {**self.options, **arithmetic}
+
+    @property
+    def residual_dtype(self) -> torch.dtype:
+        """The dtype of the decoder's residual stream."""
+        return self.model.dtype
 
 
 def _signature(model: Any) -> str:

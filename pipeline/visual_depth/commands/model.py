@@ -6,6 +6,7 @@ from visual_depth.data.images import open_image_file, pattern
 from visual_depth.errors import InputError
 from visual_depth.methods.cuts import Cut
 from visual_depth.requests import Turn
+from visual_depth.store.identity import dtype_name
 
 PROMPT = "What is shown here?"
 
@@ -23,7 +24,7 @@ def check(
     from visual_depth.backends.loading import load_model  # After the images, whose faults should show at once.
 
     vlm = load_model(model, revision=revision, dtype=dtype, device=device, quantization=quantization)
-    precision, why = str(vlm.model.dtype).removeprefix("torch."), vlm.family.why_no_decoder_steps
+    precision, why = dtype_name(vlm.model.dtype), vlm.family.why_no_decoder_steps
     runs = f"through stock `generate` ({why})" if why else f"{vlm.layers} layers"
     print(f"{model}: {vlm.model.config.model_type}, {runs}, {precision} on {vlm.model.device.type}")
     for turn in turns:

@@ -42,7 +42,7 @@ class Model(Section):
     revision: str | None = None
     """A Hub branch, tag or commit. With an `endpoint`, any text, which you change when the served weights change."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
-    """`float32`, `bfloat16` or `float16`. `auto` is bfloat16 on a GPU that has it, and float32 elsewhere."""
+    """`float32`, `bfloat16` or `float16`. `auto` is bfloat16 on a GPU or CPU that has it, and float32 elsewhere."""
     quantization: Annotated[Literal["nf4"], AnyCase] | None = None
     """`nf4` holds the decoder's layers in 4 bits, in sweeps and in distillation. It needs the `nf4` extra."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"

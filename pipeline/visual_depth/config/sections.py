@@ -150,7 +150,8 @@ class Training(Section):
     micro_batch_size: PositiveInt = 4
     """Samples per forward pass; gradients accumulate up to `batch_size`."""
     gradient_checkpointing: bool = False
-    """If true, each layer is computed again in the backward pass, which saves memory."""
+    """If true, each layer is computed again in the backward pass, which saves memory. By default only a batch
+    that would exceed the model's `memory_gb` is."""
 
 
 class Recovery(Training):

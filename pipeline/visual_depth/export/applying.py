@@ -12,6 +12,7 @@ from transformers.image_transforms import to_pil_image
 from visual_depth.backends.engine.chat import batched, image_options
 from visual_depth.backends.engine.guard import guarded_pictures
 from visual_depth.backends.engine.tower import Loop
+from visual_depth.backends.engine.tuning import tune_tower
 from visual_depth.backends.stock.fewer_tokens import FewerTokens
 from visual_depth.data.images import upright_rgb
 from visual_depth.errors import InputError
@@ -46,6 +47,8 @@ def apply(model: Any, processor: Any, setting: Method) -> Callable[[], None]:
         changes.enter_context(_as_subclass(processor, **{APPLIED: (setting, lasting)}))
         if view.image_steps:
             changes.enter_context(_editing_images(processor, family, view.image_steps))
+        if steps or view.tower_steps:
+            changes.enter_context(tune_tower(model, family, weights_are_fixed=False))
         if steps or (view.tower_steps and family.pads_patches):
             changes.enter_context(FewerTokens(model, processor, family).applied(setting))
         elif view.tower_steps:

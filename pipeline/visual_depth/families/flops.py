@@ -11,6 +11,9 @@ from typing import Any, Self
 from visual_depth.errors import InputError
 from visual_depth.families.mixed_layers import MIXED_LAYERS, Layer
 
+# For its backward pass, LoRA keeps about this many states' worth of values in each layer, as measured on SmolVLM.
+TRAINING_STATES = 50
+
 
 @dataclass(frozen=True)
 class Bill:

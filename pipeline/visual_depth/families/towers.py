@@ -41,6 +41,10 @@ class Tower:
     def attention(self, layer: int) -> Any:
         return getattr(self.layers[layer], self.names[0])
 
+    def device(self, layer: int) -> Any:
+        """Returns the device of a layer's weights. A tower may span several GPUs."""
+        return next(self.layers[layer].parameters()).device
+
     def norm(self, layer: int, half: int, states: Tensor) -> Tensor:
         return getattr(self.layers[layer], self.names[1 + half])(states)
 

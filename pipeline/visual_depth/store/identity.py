@@ -17,6 +17,8 @@ from visual_depth.files import digest_of, fingerprint
 # and under `inputs` the fingerprint of its processor. A served one has its `endpoint`, and under `servers` what is
 # known of its own server and of those that its settings ask.
 Identity = Mapping[str, Any]
+RESIDUAL = "residual"
+"""The key of the residual stream's dtype, which a model states if it runs in bfloat16 on a CPU."""
 RECORD = "visual_depth.json"
 RECORD_VERSION = 2
 
@@ -59,6 +61,16 @@ class Arithmetic(NamedTuple):
     @classmethod
     def of(cls, identity: Identity) -> Self:
         return cls(identity["dtype"], identity["device"] if identity["device"] in ("cpu", "auto") else "cuda")
+
+
+def is_superseded(identity: Identity) -> bool:
+    """Says whether it is that of a CPU's bfloat16 from before the tuned path, which rounded differently."""
+    return Arithmetic.of(identity) == ("bfloat16", "cpu") and RESIDUAL not in identity
+
+
+def dtype_name(dtype: object) -> str:
+    """Returns a torch dtype's name as a config spells it."""
+    return str(dtype).removeprefix("torch.")
 
 
 def write_record(folder: Path, **fields: Any) -> None:

@@ -24,7 +24,7 @@ from visual_depth.families.flops import Trace
 from visual_depth.files import stamp
 from visual_depth.requests import Reply
 from visual_depth.store import parquet
-from visual_depth.store.identity import Arithmetic, Identity, model_key
+from visual_depth.store.identity import Arithmetic, Identity, is_superseded, model_key
 from visual_depth.store.schemas import SCHEMAS
 
 FOLDER = "cache/replies"
@@ -122,7 +122,7 @@ class ReplyStore:
         """`auto` is served by what `auto` came to before."""
         (identity,), asked_for = provenance["models"].values(), provenance["settings"]["loading"]
         parts = zip(Arithmetic.of(self.identity), Arithmetic.of(asked_for), Arithmetic.of(identity), strict=True)
-        return all(wanted in served for wanted, *served in parts)
+        return all(wanted in served for wanted, *served in parts) and not is_superseded(identity)
 
 
 @lru_cache(maxsize=10_000)

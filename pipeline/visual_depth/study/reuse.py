@@ -90,8 +90,17 @@ class Reusable(OnModel):
         return self.root / EARLIER / digest_of(self.output().relative_to(self.root).as_posix())
 
     def _earlier_result(self) -> Path | None:
-        found = (self._place / self.content_key).glob("*.parquet") if self._place.is_dir() else ()
-        return next((path for path in found if not self.why_void(parquet.read_footer(path).provenance)), None)
+        """Finds what was set aside for this job. A dtype that is now stated is served by an `auto` that came to it."""
+        if not self._place.is_dir():
+            return None
+        under_auto = self.but(loading=self.loading.model_copy(update={"dtype": "auto"}))
+        for key in dict.fromkeys([self.content_key, under_auto.content_key]):
+            for path in (self._place / key).glob("*.parquet"):
+                provenance = parquet.read_footer(path).provenance
+                ran_in = provenance["models"][self.model].get("dtype")
+                if not self.why_void(provenance) and (key == self.content_key or ran_in == self.loading.dtype):
+                    return path
+        return None
 
     def _restore(self, earlier: Path) -> None:
         """Writes the earlier result as this job's own."""
@@ -100,5 +109,5 @@ class Reusable(OnModel):
         for attached in before.get("attachments", ()):
             with atomic(output.with_name(attached)) as draft:
                 shutil.copyfile(earlier.with_name(attached), draft)
-        own = {"models": {self.model: {**before["models"][self.model], **self.weights}}, "content": earlier.parent.name}
+        own = {"models": {self.model: {**before["models"][self.model], **self.weights}}, "content": self.content_key}
         parquet.write(output, before["kind"], parquet.row_groups(earlier), now | kept | own)

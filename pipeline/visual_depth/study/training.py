@@ -146,7 +146,7 @@ class Distil(Reusable, sections.Training):
         targets = self._targets(vlm)
         torch.manual_seed(self.seed)
         with new_adapter(vlm, self.rank, self.alpha, self.dropout) as adapted:
-            distiller = Distiller(vlm.decoder, adapted, self.method, self, self.seed)
+            distiller = Distiller(vlm.decoder, adapted, self.method, self, self.seed, vlm.budget)
             self._train(vlm, distiller, targets, batches, unfinished / "checkpoint.pt")
             curve = [
                 {"step": step + 1, "epoch": step // (len(batches) // self.epochs) + 1, "loss": loss}

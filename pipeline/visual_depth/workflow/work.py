@@ -17,6 +17,7 @@ from visual_depth.core.race import fewest_to_win
 from visual_depth.core.search import PRICED_IMAGES
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
+from visual_depth.families.flops import TRAINING_STATES
 from visual_depth.files import stamp
 from visual_depth.paper.geometry import Activations
 from visual_depth.paper.stages import STAGES
@@ -231,8 +232,7 @@ def disk_gb(study: Study, job: OnModel) -> float:
 def _device_gb(study: Study, job: OnModel) -> float:
     model = study.models[job.model]
     if isinstance(job, Distil):
-        # The backward pass keeps about 30 states' worth of each layer, or one with checkpointing.
-        states = job.micro_batch_size * (model.layers + 30 * (1 if job.gradient_checkpointing else model.layers))
+        states = job.micro_batch_size * (model.layers + TRAINING_STATES * (job.gradient_checkpointing or model.layers))
     else:
         states = 3 * (model.layers + 1)  # One sample's states, keys and values. A wave fills whatever else is free.
     return weights_gb(model, on_gpu=True) + states * _state_gb(model)
@@ -241,4 +241,4 @@ def _device_gb(study: Study, job: OnModel) -> float:
 def _state_gb(model: StudyModel) -> float:
     """One state of a prompt with one image."""
     tokens = (model.entry.image_tokens or USUAL_IMAGE_TOKENS) + TEXT_TOKENS
-    return tokens * model.width * (4 if model.entry.dtype == "float32" else 2) / 1e9
+    return tokens * model.width * (4 if model.entry.dtype == "float32" or model.entry.device == "cpu" else 2) / 1e9

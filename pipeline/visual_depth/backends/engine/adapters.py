@@ -11,7 +11,7 @@ from visual_depth.errors import InputError
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method
 from visual_depth.methods.registry import as_entry
-from visual_depth.store.identity import read_record, write_record
+from visual_depth.store.identity import dtype_name, read_record, write_record
 
 PROJECTIONS = "q_proj|k_proj|v_proj|o_proj|gate_proj|up_proj|down_proj"
 
@@ -57,7 +57,7 @@ def save_adapter(engine: Engine, adapted: Any, folder: Path, method: Method, sou
     (folder / "README.md").unlink(missing_ok=True)  # An empty model card.
     # Four-bit weights have a signature of their own, so `load_cut` must load them as such.
     kind = getattr(getattr(engine.model.config, "quantization_config", None), "bnb_4bit_quant_type", None)
-    loading = {"quantization": kind, "dtype": str(engine.model.dtype).removeprefix("torch.")} if kind == "nf4" else {}
+    loading = {"quantization": kind, "dtype": dtype_name(engine.model.dtype)} if kind == "nf4" else {}
     write_record(folder, source=source, signature=engine.signature, **_purpose(method), **loading)
 
 

@@ -31,7 +31,10 @@ def _dispatch(
 ) -> tuple[Tensor, None]:
     if attend is None:  # The model was called the usual way, and behaves the usual way.
         return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
-    return attend(query, key, value, kwargs["scaling"]), None
+    if key.dtype == value.dtype:
+        return attend(query, key, value, kwargs["scaling"]), None
+    # The rotation has widened the queries and keys to the residual stream's dtype.
+    return attend(query, key, value.to(key.dtype), kwargs["scaling"]).to(value.dtype), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _dispatch)

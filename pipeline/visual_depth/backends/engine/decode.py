@@ -40,7 +40,15 @@ class DecodingBatch:
         self._written = [
             KeysValues(*keys.new_zeros(2, len(self._path), keys.shape[1], steps, keys.shape[3])) for keys in like
         ]
-        self._step = 0
+        # One row shares nothing, so it takes its prompt's keys into its own, and attends once in each layer.
+        self._is_alone = len(prefilled.paths) == len(self._path) == 1 and not any(decoder.windows)
+        if self._is_alone:
+            parts = (
+                zip(block.stored, own, strict=True)
+                for (block,), own in zip(self._cache.blocks, self._written, strict=True)
+            )
+            self._written = [KeysValues(*(torch.cat(pair, 2) for pair in pairs)) for pairs in parts]
+        self._steps, self._step = steps, 0
         self._history = np.zeros_like(self._path)
         self._plans: dict[bytes, StepPlan] = {}
 
@@ -62,7 +70,8 @@ class DecodingBatch:
                 rotaries[kind] = self._decoder.rotary(layer, hidden, positions)
             # Counted from the end: some Qwen releases put their three axes first.
             cos, sin = (part[..., : len(hidden), :, :] for part in rotaries[kind])
-            hidden = self._decoder.run_layer(layer, hidden, (cos, sin), partial(self._attend, layer, layer_plan))
+            attend = partial(self._attend_alone, layer) if self._is_alone else partial(self._attend, layer, layer_plan)
+            hidden = self._decoder.run_layer(layer, hidden, (cos, sin), attend)
         self._step += 1
         return Logits(self._decoder.logits(hidden[:, 0]), plan.outputs)
 
@@ -84,6 +93,13 @@ class DecodingBatch:
             nodes = self._cache.block_of[:, paths], self._cache.row_of[:, paths]
             self._plans = {key: plan_step(live, history, *nodes, self._devices)}
         return self._plans[key]
+
+    def _attend_alone(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        keys, values = self._written[layer]
+        end = keys.shape[2] - self._steps + self._step + 1
+        keys[:, :, end - 1 : end], values[:, :, end - 1 : end] = key, value
+        grouped = query.reshape(1, keys.shape[1], -1, keys.shape[3])
+        return attend_partly(grouped, KeysValues(keys[:, :, :end], values[:, :, :end]), None, scale)[0]
 
     def _attend(self, layer: int, plan: LayerPlan, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         (keys, values), window, step = self._written[layer], self._decoder.windows[layer], self._step

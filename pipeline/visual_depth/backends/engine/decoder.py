@@ -7,6 +7,7 @@ from unittest.mock import patch
 from torch import Tensor
 
 from visual_depth.backends.engine.attention import Attend
+from visual_depth.backends.engine.tuning import residual_dtype, tuned
 from visual_depth.families.family import Family
 from visual_depth.families.flops import DecoderShape
 
@@ -37,10 +38,12 @@ class Decoder:
         self.images_attend_both_ways = family.images_attend_both_ways
         self.embedding = self.module.get_input_embeddings()
         self.head = model.get_output_embeddings()
+        self.dtype = residual_dtype(model)
+        """The dtype of its states, its attention and its logits."""
         self._family = family
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self.embedding(token_ids.to(self.embedding.weight.device))
+        return self.embedding(token_ids.to(self.embedding.weight.device)).to(self.dtype)
 
     def rotary(self, layer: int, hidden: Tensor, positions: Tensor) -> Rotary:
         """For `positions` of [rows, tokens, axes]."""
@@ -48,7 +51,8 @@ class Decoder:
 
     def run_layer(self, layer: int, hidden: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
         """From state `layer` to state `layer + 1`."""
-        return self.layers[layer](hidden, position_embeddings=rotary, attend=attend)
+        with tuned():
+            return self.layers[layer](hidden, position_embeddings=rotary, attend=attend)
 
     def project(self, layer: int, hidden: Tensor, positions: Tensor, queries: bool) -> Projections:
         """The start of a layer, for one row of tokens. Unless `queries` are wanted, zeros stand in for them.
@@ -70,4 +74,5 @@ class Decoder:
         return found[0]
 
     def logits(self, last_state: Tensor) -> Tensor:
-        return self.head(self.module.norm(last_state))
+        with tuned():
+            return self.head(self.module.norm(last_state))

@@ -1,9 +1,11 @@
 """A loaded model, taken apart into the pieces that a request passes through."""
 
+import torch
+
 from visual_depth.backends.engine.attention import IMPLEMENTATION
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.encoder import Encoder, Prompt, VisionCache
-from visual_depth.backends.engine.weights import pack_for_cpu
+from visual_depth.backends.engine.tuning import tune_decoder, tune_tower
 from visual_depth.backends.engine.writers import Writers
 from visual_depth.backends.local import LocalModel
 from visual_depth.requests import Turn
@@ -17,7 +19,12 @@ class Engine(LocalModel):
         self.encoder = Encoder(self.model, self.processor, self.family, self.decoder)
         self.layers = len(self.decoder.layers)
         self.decoder.module.set_attn_implementation(IMPLEMENTATION)
-        pack_for_cpu(self.model)
+        tune_tower(self.model, self.family)
+        tune_decoder(self.model, self.family)
+
+    @property
+    def residual_dtype(self) -> torch.dtype:
+        return self.decoder.dtype
 
     def keep_features_in(self, cache: VisionCache) -> None:
         self.encoder.vision_cache = cache

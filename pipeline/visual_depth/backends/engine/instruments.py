@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from visual_depth.errors import InputError
+from visual_depth.store.identity import dtype_name
 
 
 def count_flops(work: Callable[[], object]) -> int:
@@ -52,7 +53,7 @@ def _expert_flops(rows: torch.Size, weights: torch.Size, *_: Any, **__: Any) -> 
 def check_finite(values: Tensor, what: str) -> None:
     """Overflow would give empty or constant replies that look like results, so it stops the work."""
     if not values.isfinite().all():
-        dtype = str(values.dtype).removeprefix("torch.")
+        dtype = dtype_name(values.dtype)
         advice = (
             "this model overflows float16, so set its `dtype` to bfloat16 or float32"
             if dtype == "float16"

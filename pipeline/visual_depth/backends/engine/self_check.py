@@ -7,12 +7,10 @@ the stock model goes on from each of them once it is compared. Every layer is th
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from copy import copy
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -21,16 +19,17 @@ from visual_depth.backends.engine.attention import without_cudnn
 from visual_depth.backends.engine.chat import Inputs
 from visual_depth.backends.engine.decode import DecodingBatch, Move
 from visual_depth.backends.engine.decoder import Decoder
+from visual_depth.backends.engine.feature_check import Disagreement, on_our_features
 from visual_depth.backends.engine.instruments import check_finite
 from visual_depth.backends.engine.prefill import Path, first_logits, prefill
 from visual_depth.backends.engine.vlm import VLM
-from visual_depth.errors import InputError
 from visual_depth.methods.cuts import Cut
 from visual_depth.requests import Turn
+from visual_depth.store.identity import dtype_name
 
 # In the order in which they are computed. Queries and keys are among them since some models have very large ones,
-# whose last bit sways the attention.
-VALUES = ("state", "queries", "keys", "attention", "logits")
+# whose last bit sways the attention. So does the last bit of an MLP's input sway the choice of experts.
+VALUES = ("state", "queries", "keys", "attention", "MLP's input", "logits")
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}
 # So many tokens are decoded, and as many at the prompt's end are judged apart, since they look back the farthest.
 FEW = 8
@@ -73,6 +72,7 @@ def watching(decoder: Decoder, visit: Callable[[Place, Tensor], Tensor]) -> Iter
         for depth, reader in enumerate([*decoder.layers, decoder.module.norm]):
             hooks.enter_context(reader.register_forward_pre_hook(partial(before, Place(depth, "state"))))
         for depth, layer in enumerate(decoder.layers):
+            hooks.enter_context(layer.mlp.register_forward_pre_hook(partial(before, Place(depth, "MLP's input"))))
             own = layer.self_attn
             for value, module in {"queries": own.q_proj, "keys": own.k_proj, "attention": own}.items():
                 hooks.enter_context(module.register_forward_hook(partial(after, Place(depth, value))))
@@ -145,15 +145,11 @@ class Run(NamedTuple):
     cut: int
 
 
-def check(vlm: VLM, turn: Turn, model_name: str = "this model") -> Difference:
-    """The largest difference. One beyond the tolerance is an error, which names the earliest such place."""
+def check(vlm: VLM, turn: Turn) -> Difference:
+    """Returns the largest difference. One beyond the tolerance is an error, which names the earliest such place."""
     found, dtype = differences(vlm, turn), vlm.model.dtype
     if failed := [each for each in found if not each.size <= TOLERANCES[dtype]]:
-        raise InputError(
-            f"self-check failed for {model_name} on {turn.name or 'the prompt'}: the engine differs from the stock "
-            f"model by {failed[0]}, and {str(dtype).removeprefix('torch.')} allows {TOLERANCES[dtype]}. "
-            "This checkpoint or transformers release is not run correctly"
-        )
+        raise Disagreement(f"{failed[0]}, and {dtype_name(dtype)} allows {TOLERANCES[dtype]}")
     return max(found)
 
 
@@ -171,7 +167,7 @@ def differences(vlm: VLM, turn: Turn) -> list[Difference]:
     paths = [Path(prompt if run.inputs is own else vlm.encoder(text), Cut(run.cut)) for run in runs]
     fed = _filler(vlm, FEW)
     found = []
-    with _one_tower_pass(vlm.model.model):
+    with on_our_features(vlm.model, prompt.tokens):
         for run, recording in zip(runs, record(vlm.decoder, paths, fed), strict=True):
             found += _against_stock(vlm, run, fed, recording)
     return sorted(found, key=lambda each: each.place.rank())
@@ -227,21 +223,6 @@ def _hiding(layers: Sequence[Any], hidden: Tensor) -> Iterator[None]:
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(narrow, with_kwargs=True))
-        yield
-
-
-@contextmanager
-def _one_tower_pass(model: Any) -> Iterator[None]:
-    """The stock passes have the same images, and the tower can be most of their cost."""
-    see, kept = model.get_image_features, list[Any]()
-
-    @wraps(see)
-    def see_once(*args: Any, **kwargs: Any) -> Any:
-        if not kept:
-            kept.append(see(*args, **kwargs))
-        return copy(kept[0])
-
-    with patch.object(model, "get_image_features", see_once):
         yield
 
 

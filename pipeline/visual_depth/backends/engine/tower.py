@@ -7,7 +7,7 @@ patches that are present and hands back the whole grid.
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field
@@ -18,11 +18,12 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from visual_depth.backends.engine.attention import ALIGNMENT, without_cudnn
 from visual_depth.backends.engine.guard import guarded_patches
+from visual_depth.backends.engine.kernels import tile_attention
+from visual_depth.backends.engine.tuning import tuned
 from visual_depth.errors import InputError
 from visual_depth.families.towers import Tile, Tower
 from visual_depth.methods.method import TowerStep
@@ -113,7 +114,8 @@ class Loop:
         token = _call.set(call := _Call(self, given, self.calls))
         self.calls += 1
         try:
-            output = stock(*args, **kwargs)
+            with nullcontext() if torch.is_grad_enabled() else tuned():
+                output = stock(*args, **kwargs)
         finally:
             _call.reset(token)
         if self.dropped is not None:
@@ -143,7 +145,8 @@ class _Call:
             saved = self._saved.get(self._key(state))
             return saved.grid if saved else grid
         self._run(index, rotary)
-        grid = torch.cat([each.states[each.owner] for each in self.patches]).view_as(grid)
+        if loop.watch or state in (*loop.tower.tapped, len(loop.tower.layers)):  # No other grid is ever read.
+            grid = torch.cat([each.states[each.owner] for each in self.patches]).view_as(grid)
         if state in self._forks or (state in loop.tower.tapped and state < max(self._forks, default=0)):
             flops = loop.flops_so_far() + loop.spared_flops - self._flops_before
             self._saved[self._key(state)] = _Saved(self.patches, grid, flops)
@@ -177,20 +180,25 @@ class _Call:
         loop, tower, lengths = self.loop, self.loop.tower, list(map(len, self.patches))
         starts = torch.tensor([0, *(len(tile.cell) for tile in self.tiles)]).cumsum(0)
         rows = torch.cat([each.order + start for each, start in zip(self.patches, starts, strict=False)])
-        rotary, self._windowed = [part.flatten(0, -2)[rows] for part in rotary], tower.has_windows(index)
-        states = torch.cat([each.states for each in self.patches])
-        added = tower.attend(index, states, rotary)
-        attended = zip(self.patches, (states.to(added.device) + added).split(lengths), strict=True)
-        self.patches = [each.replace(states=own) for each, own in attended]
+        # The layer's own forward pass is bypassed, and with it the hook that would move its inputs to its GPU.
+        device, self._windowed = tower.device(index), tower.has_windows(index)
+        rotary = [part.flatten(0, -2)[rows].to(device) for part in rotary]
+        states = _joined([each.states for each in self.patches]).to(device)
+        states = states + tower.attend(index, states, rotary)
+        self._hold(states)
         if any(step.acts_at(index + 1) for step in loop.steps):
             keys = tower.unrotated(self._keys.mean(0, dtype=torch.float32), rotary).split(lengths)
             self.patches = [
                 self._stepped(each, _Seen(loop, tile, index + 1, each.order, own))
                 for each, tile, own in zip(self.patches, self.tiles, keys, strict=True)
             ]
-        states = torch.cat([each.states for each in self.patches])
-        fed = (states + tower.feed(index, states)).split(list(map(len, self.patches)))
-        self.patches = [each.replace(states=own) for each, own in zip(self.patches, fed, strict=True)]
+            states = _joined([each.states for each in self.patches])
+        self._hold(states + tower.feed(index, states))
+
+    def _hold(self, states: Tensor) -> None:
+        """Gives each tile its part of the `states` of all."""
+        parts = states.split(list(map(len, self.patches)))
+        self.patches = [each.replace(states=own) for each, own in zip(self.patches, parts, strict=True)]
 
     def _stepped(self, patches: Patches, seen: "_Seen") -> Patches:
         for step in (step for step in self.loop.steps if step.acts_at(seen.after)):
@@ -214,8 +222,13 @@ class _Call:
         sizes = torch.cat([each.size for each in self.patches]).split(lengths)
         parts = zip(*(each.split(lengths, 2) for each in (query, key, value)), sizes, strict=True)
         with without_cudnn():
-            attended = [scaled_dot_product_attention(q, k, v, _bias(size, key), scale=scale) for q, k, v, size in parts]
+            attended = [tile_attention(q, k, v, _bias(size, key), scale=scale) for q, k, v, size in parts]
         return torch.cat([each.transpose(1, 2) for each in attended], 1)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """Concatenates them, without copying a single one."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def _bias(sizes: Tensor, keys: Tensor) -> Tensor | None:

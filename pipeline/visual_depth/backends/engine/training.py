@@ -15,8 +15,10 @@ from visual_depth.backends.engine.chat import Inputs
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.encoder import Prompt
 from visual_depth.backends.engine.engine import Engine
+from visual_depth.backends.engine.waves import default_budget
 from visual_depth.config.sections import Training
 from visual_depth.errors import InputError
+from visual_depth.families.flops import TRAINING_STATES
 from visual_depth.files import atomic
 from visual_depth.methods.method import STOCK_VIEW, Method
 from visual_depth.methods.suits import view_of
@@ -72,7 +74,11 @@ def end_token(engine: Engine, turn: Turn, written: list[int]) -> int:
 class Distiller:
     """Trains the adapter one optimiser step at a time, and can be saved and restored between steps."""
 
-    def __init__(self, decoder: Decoder, adapted: Any, method: Method, settings: Training, seed: int) -> None:
+    def __init__(
+        self, decoder: Decoder, adapted: Any, method: Method, settings: Training, seed: int, budget: int | None = None
+    ) -> None:
+        """`budget` is the bytes that it may use beside the weights. By default it is a share of what is free."""
+        self._budget = budget or default_budget(decoder)
         self.losses: list[float] = []
         self._decoder, self._adapted = decoder, adapted.train()
         self._method, self._settings, self._seed = method, settings, seed
@@ -102,7 +108,11 @@ class Distiller:
 
     def _summed_loss(self, examples: Sequence[Example]) -> Tensor:
         base = self._base_log_probabilities(examples) if self._settings.loss == "kl" else None
-        logits = target_logits(self._decoder, examples, self._method, self._settings.gradient_checkpointing)
+        shape, tokens = self._decoder.shape, sum(len(each.prompt.tokens) + len(each.target) for each in examples)
+        kept = TRAINING_STATES * shape.layers * tokens * shape.width * self._decoder.dtype.itemsize
+        # Computing a layer again changes no result, so it is done whenever the memory calls for it.
+        recompute = self._settings.gradient_checkpointing or kept > self._budget
+        logits = target_logits(self._decoder, examples, self._method, recompute)
         if base is not None:
             return (base.exp() * (base - logits.float().log_softmax(-1))).sum()
         targets = torch.tensor([token for example in examples for token in example.target])

@@ -12,7 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from visual_depth.backends.engine.attention import without_cudnn
 from visual_depth.backends.engine.instruments import check_finite, count_flops, flop_counter
+from visual_depth.backends.engine.kernels import tile_attention
 from visual_depth.backends.engine.tower import Loop
+from visual_depth.backends.engine.tuning import tuned
 from visual_depth.families.family import Family
 
 # A tower's attention is weighed for this many queries at a time, since a large image has tens of thousands.
@@ -36,6 +38,7 @@ class TowerPass:
         """[main and late, image tokens, width]"""
         with ExitStack() as contexts:
             contexts.enter_context(without_cudnn())
+            contexts.enter_context(tuned())
             if loop := self._loop:
                 loop.dropped = []
                 contexts.enter_context(loop.installed())
@@ -119,6 +122,6 @@ class _Watcher(TorchFunctionMode):
             yield
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention:
+        if function in (torch.nn.functional.scaled_dot_product_attention, tile_attention):
             self.tiles += [(query, key, kwargs["scale"]) for query, key in zip(*args[:2], strict=True)]
         return function(*args, **kwargs or {})

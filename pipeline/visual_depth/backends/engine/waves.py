@@ -71,7 +71,7 @@ class Packer:
         self.pixel_budget = host_budget()
         """A wave's pixels stay on the host, beside the next wave's, however much room a GPU has."""
         self._engine = engine
-        self._shape, self._value_bytes = engine.decoder.shape, engine.decoder.embedding.weight.element_size()
+        self._shape, self._value_bytes = engine.decoder.shape, engine.decoder.dtype.itemsize
         # Samples share turns too: one's wrong image is another's own, and without images many are the same.
         self._in_use = WeakValueDictionary[tuple[Turn, View, int], Processed]()
 

@@ -1,20 +1,15 @@
-"""A checkpoint's weights: reading them, holding them in four bits, and packing them for a CPU's kernels."""
+"""A checkpoint's weights: reading them, and holding them in four bits."""
 
-import sys
 from collections.abc import Collection, Mapping
-from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, BitsAndBytesConfig
-from transformers.activations import GELUTanh
 
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
-from visual_depth.machine import available_memory
 
 # A mark in the names of the weights that found no place, and what it says of the checkpoint.
 CAUSES = {
@@ -94,60 +89,3 @@ def compute_in(model: Any, dtype: torch.dtype) -> None:
         module.compute_dtype = dtype
         # On some CPUs bitsandbytes repacks a weight at its first use, for a bfloat16 kernel that passes no gradient.
         module.support_avx512bf16_for_cpu = False
-
-
-# oneDNN picks the layout for a batch of about this many rows; it serves any other too.
-TYPICAL_ROWS = 32
-# In smaller layers the kernel's overhead outweighs its speed.
-FEWEST_WEIGHTS = 1 << 16
-# Torch's own kernel is Intel's. On their CPUs it is as fast for other numbers of rows, and compiles nothing for each.
-BATCHES_ON_INTEL = range(2, 128)
-
-
-class _PackedForward:
-    """A faster float32 linear layer on the CPU, through oneDNN and weights kept in its own layout."""
-
-    def __init__(self, linear: nn.Linear, batches: range) -> None:
-        self._linear, self._batches = linear, batches
-
-    @cached_property
-    def _packed(self) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(self._linear.weight, TYPICAL_ROWS)
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        # Only the engine runs in inference mode. Training and the stock model keep torch's own kernel.
-        if torch.is_inference_mode_enabled() and rows.numel() // rows.shape[-1] in self._batches:
-            return self.activated(rows, "none", "")
-        return nn.Linear.forward(self._linear, rows)
-
-    def activated(self, rows: Tensor, activation: str, variant: str) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(rows, self._packed, self._linear.bias, activation, [], variant)
-
-
-def _fused_mlp(mlp: Any, rows: Tensor) -> Tensor:
-    """Of a SigLIP tower. Torch takes a third as long for its GELU as for the product, and oneDNN almost nothing."""
-    if torch.is_inference_mode_enabled() and isinstance(first := mlp.fc1.forward, _PackedForward):
-        return mlp.fc2(first.activated(rows, "gelu", "tanh"))
-    return type(mlp).forward(mlp, rows)
-
-
-def _patch_by_patch(_: nn.Module, __: Any, patches: Tensor) -> Tensor:
-    """Otherwise a tower's residual stream lies transposed in memory, and every norm and sum has to turn it over."""
-    return patches.contiguous(memory_format=torch.channels_last)
-
-
-def pack_for_cpu(model: Any) -> None:
-    """Costs a second copy of the weights, so it is skipped when memory is short."""
-    suits = model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    if not suits or 2 * model.get_memory_footprint() >= available_memory():
-        return
-    on_intel = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
-    batches = BATCHES_ON_INTEL if on_intel else range(1, sys.maxsize)
-    for module in model.modules():
-        parts = dict(module.named_children())
-        if type(module) is nn.Linear and module.weight.numel() >= FEWEST_WEIGHTS:
-            module.forward = _PackedForward(module, batches)  # type: ignore[method-assign, assignment]
-        elif type(module) is nn.Conv2d:
-            module.register_forward_hook(_patch_by_patch)
-        elif parts.keys() == {"fc1", "activation_fn", "fc2"} and type(parts["activation_fn"]) is GELUTanh:
-            module.forward = partial(_fused_mlp, module)

@@ -1,7 +1,7 @@
 """A model whose tower we can run, but not its decoder. Stock `generate` is fed the tokens that a setting lets in."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +11,9 @@ import torch
 from visual_depth.backends.backend import Timing
 from visual_depth.backends.engine.chat import Inputs
 from visual_depth.backends.engine.encoder import Prompt, VisionCache
+from visual_depth.backends.engine.feature_check import on_our_features
 from visual_depth.backends.engine.instruments import timed
+from visual_depth.backends.engine.tuning import tune_tower
 from visual_depth.backends.stock.fewer_tokens import FewerTokens, LetIn
 from visual_depth.backends.stock.whole import Row, StockModel
 from visual_depth.families.flops import Trace
@@ -27,6 +29,7 @@ class FedRow(Row):
 class FedModel(StockModel):
     def take_apart(self) -> None:
         super().take_apart()
+        tune_tower(self.model, self.family)
         self._fewer = FewerTokens(self.model, self.processor, self.family)
         self.layers = len(self._fewer.decoder.layers)
 
@@ -57,6 +60,9 @@ class FedModel(StockModel):
         columns = [torch.arange(longest - row.tokens, longest) for row in rows]
         with self._fewer.hooked(), self._fewer.feeding([row.let_in for row in rows], columns, longest):
             yield
+
+    def checking_features(self, row: FedRow) -> AbstractContextManager[object]:
+        return on_our_features(self.model, row.let_in.tokens)
 
     def costs(self, trace: Trace, new_tokens: int) -> Mapping[str, float]:
         return self._fewer.decoder.shape.costs(trace, new_tokens, self.model.dtype.itemsize)

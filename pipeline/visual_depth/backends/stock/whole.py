@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from visual_depth.backends.backend import Timing, billed_tokens
+from visual_depth.backends.engine.attention import without_cudnn
 from visual_depth.backends.engine.chat import Inputs, batched
 from visual_depth.backends.engine.generate import likeliest_letters
 from visual_depth.backends.engine.instruments import check_finite
@@ -127,8 +128,14 @@ class StockModel(LocalModel):
     def difference_from_stock(self, turn: Turn) -> float:
         """Of base's logits from those that `generate` gives for the processor's own output."""
         request = Request(turn, Method(), Greedy(2))
-        plain = StockModel.row(self, request)
-        return _difference(self._early_logits([self.row(request)]), self._early_logits([plain]))
+        own, plain = self.row(request), StockModel.row(self, request)
+        with self.checking_features(own):
+            expected = self._early_logits([plain])
+        return _difference(self._early_logits([own]), expected)
+
+    def checking_features(self, row: Any) -> AbstractContextManager[object]:
+        """Is open while the self-check runs the stock model on the prompt of this row."""
+        return nullcontext()
 
     def _early_logits(self, rows: Sequence[Row]) -> Tensor:
         """[rows, 2, vocabulary]. The second step follows a fixed token, so that a near tie does no harm."""
@@ -150,7 +157,7 @@ class StockModel(LocalModel):
     def _generate(self, rows: Sequence[Row], watcher: Callable[[Tensor, Tensor], Tensor], **lengths: int) -> Tensor:
         side = "right" if self.model.config.is_encoder_decoder else "left"
         inputs = batched([row.inputs for row in rows], self.processor.tokenizer, side)
-        with self.feeding(rows):
+        with self.feeding(rows), without_cudnn():
             return self.model.generate(
                 **inputs.to(self.model.device, self.model.dtype), **lengths, logits_processor=[watcher]
             )

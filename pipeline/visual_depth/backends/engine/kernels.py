@@ -1,0 +1,187 @@
+"""The fastest matrix product and attention that torch has for this CPU, in float32 and in bfloat16.
+
+The choice follows from what the CPU reports and never from a timing, so a machine always rounds alike.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad, scaled_dot_product_attention
+from torch.overrides import wrap_torch_function
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+# Under this many rows, reading the weights takes most of a product's time, and packed ones are read faster.
+FEW_ROWS = 128
+# oneDNN picks a packed layout for about this many rows. It serves any other number too.
+TYPICAL_ROWS = 32
+# In smaller layers, and over fewer patches, oneDNN's overhead outweighs its speed.
+FEWEST_WEIGHTS, FEWEST_PATCHES = 1 << 16, 256
+# The scores of so many heads and queries stay in the CPU's cache between attention's two products.
+HEADS_AT_ONCE, QUERIES_AT_ONCE = 2, 1024
+
+# An activation that oneDNN applies to a product's result, by its name and its variant.
+Activation = tuple[str, str]
+NO_ACTIVATION: Activation = ("none", "")
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """The facts about a CPU that decide which kernels are fastest on it."""
+
+    has_onednn: bool = False
+    has_bfloat16: bool = False
+    """Whether it multiplies bfloat16 natively. Torch's emulation takes eight times as long as float32."""
+    has_avx512: bool = False
+    """Without AVX-512, oneDNN's activations are slower than torch's."""
+    is_amd: bool = False
+
+    @property
+    def has_slow_blas(self) -> bool:
+        """Whether torch's default kernels run at half speed or less, as MKL's do, which ignore AMD's AVX-512."""
+        return self.has_onednn and self.is_amd and self.has_avx512
+
+
+@cache
+def this_cpu() -> Cpu:
+    """Describes the CPU that this process runs on."""
+    reported, has_onednn = torch.cpu.get_capabilities(), torch.backends.mkldnn.is_available()
+    has_instructions = any(map(reported.get, ("avx512_bf16", "amx_bf16", "bf16")))
+    return Cpu(
+        has_onednn=has_onednn,
+        has_bfloat16=has_onednn and has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        has_avx512=has_onednn and bool(reported.get("avx512_f")),
+        is_amd="AMD" in reported.get("cpu_name", ""),
+    )
+
+
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype in which this CPU is fastest at multiplying values of `dtype`."""
+    return dtype if this_cpu().has_bfloat16 else torch.float32
+
+
+class Product:
+    """A frozen linear layer, computed by the kernel that suits the CPU and the number of rows.
+
+    It computes in `dtype`, and its result has the dtype of its input. If it `packs`, it keeps a copy of the weights in
+    oneDNN's layout from the first time that this pays.
+    """
+
+    def __init__(self, layer: nn.Linear, dtype: torch.dtype, packs: bool) -> None:
+        cpu, self._layer, self._dtype = this_cpu(), layer, dtype
+        suits_onednn = cpu.has_onednn and layer.weight.numel() >= FEWEST_WEIGHTS
+        self._packs = packs and suits_onednn
+        self.fuses = suits_onednn and cpu.has_avx512
+        """Whether `onednn` with an activation is faster than this product and torch's activation."""
+        is_widened = self._packs and dtype != layer.weight.dtype
+        self._always_onednn = is_widened or (suits_onednn and (dtype == torch.bfloat16 or cpu.has_slow_blas))
+        self._few_rows = range(2, FEW_ROWS if self._packs else 0)
+        self._splits = cpu.is_amd and suits_onednn and dtype == layer.weight.dtype == torch.float32
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        count = rows.numel() // rows.shape[-1]
+        if count == 1 and self._splits and not rows.requires_grad:
+            return self._split_among_threads(rows)
+        if not self._always_onednn and count not in self._few_rows:
+            return linear(rows.to(self._dtype), *self._plain()).to(rows.dtype)
+        return _Differentiable.apply(rows, self) if rows.requires_grad else self.onednn(rows)
+
+    def _split_among_threads(self, row: Tensor) -> Tensor:
+        """Multiplies one row at the speed of the memory. On AMD's CPUs, MKL would read the weights on one thread."""
+        weight, bias = self._layer.weight, self._layer.bias
+        parts = math.gcd(weight.shape[0], torch.get_num_threads())
+        result = torch.bmm(weight.view(parts, -1, weight.shape[1]), row.reshape(1, -1, 1).expand(parts, -1, 1))
+        result = result.view(*row.shape[:-1], -1)
+        return result if bias is None else result.add_(bias)
+
+    def onednn(self, rows: Tensor, activation: Activation = NO_ACTIVATION) -> Tensor:
+        """Returns the layer's output after `activation`, with no gradient."""
+        return _onednn(rows, *(self._packed if self._packs else self._plain()), activation)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        """Returns the gradient of the layer's input, given that of its output."""
+        weight, _ = self._plain()
+        if self._dtype == torch.float32 and this_cpu().has_slow_blas:
+            return _onednn(gradient, weight.T, None)
+        return (gradient.to(self._dtype) @ weight).to(gradient.dtype)
+
+    def _plain(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self._layer.weight, self._layer.bias
+        return weight.to(self._dtype), None if bias is None else bias.to(self._dtype)
+
+    @cached_property
+    def _packed(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self._plain()
+        return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS), bias
+
+
+class _Differentiable(torch.autograd.Function):
+    """Passes a gradient through oneDNN's product, which has no backward pass of its own."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, product: Product) -> Tensor:
+        context.product = product
+        return product.onednn(rows)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.product.backward(gradient), None
+
+
+def padded_count(rows: int) -> int:
+    """Rounds a number of rows up by at most an eighth, so that only 72 numbers up to 1,024 remain.
+
+    oneDNN compiles a kernel for each shape, which takes as long as a product, and keeps most of a megabyte for it.
+    """
+    return rows + -rows % min(32, 1 << max(0, rows.bit_length() - 4))
+
+
+def _onednn(rows: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation = NO_ACTIVATION) -> Tensor:
+    count, (name, variant) = rows.shape[:-1].numel(), activation
+    given = rows if rows.dtype == weight.dtype else rows.to(weight.dtype)
+    # A counter of FLOPs is a dispatch mode, and must not see the padding.
+    if is_padded := (padding := padded_count(count) - count) and not is_in_torch_dispatch_mode():
+        given = pad(given.reshape(count, -1), (0, 0, 0, padding))
+    result = torch.ops.mkldnn._linear_pointwise.default(given, weight, bias, name, [], variant)
+    result = result[:count].view(*rows.shape[:-1], -1) if is_padded else result
+    return result if result.dtype == rows.dtype else result.to(rows.dtype)
+
+
+@wrap_torch_function(lambda query, *_, **__: (query,))
+def tile_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None, *, scale: float) -> Tensor:
+    """Returns the attention of each tile's patches over each other, as `scaled_dot_product_attention` does.
+
+    The inputs are [tiles, heads, patches, head width], and `bias` is [1, 1, 1, patches].
+    """
+    dtype = query.dtype
+    if not query.is_cpu or dtype == torch.float16 or query.requires_grad:
+        return scaled_dot_product_attention(query, key, value, bias, scale=scale)
+    query, key, value = (part.to(computed_in(dtype)) for part in (query, key, value))
+    bias = None if bias is None else bias.to(query.dtype)
+    if not this_cpu().has_slow_blas or query.shape[2] < FEWEST_PATCHES:
+        return scaled_dot_product_attention(query, key, value, bias, scale=scale).to(dtype)
+
+    # Torch's fused kernel multiplies through MKL, so here two products through oneDNN are several times as fast.
+    queries, keys, values = (part.flatten(0, 1).contiguous() for part in (query * scale, key, value))
+    attend, heads = (_in_bfloat16, HEADS_AT_ONCE) if query.dtype == torch.bfloat16 else (_in_float32, 1)
+    output = torch.empty_like(queries)
+    for first in range(0, len(queries), heads):
+        own = slice(first, first + heads)
+        for start in range(0, queries.shape[1], QUERIES_AT_ONCE):
+            place = own, slice(start, start + QUERIES_AT_ONCE)
+            output[place] = attend(queries[place], keys[own], values[own], None if bias is None else bias.flatten())
+    return output.view(query.shape).to(dtype)
+
+
+def _in_bfloat16(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+    """Attends with a few heads. Torch hands a batched product to oneDNN only in bfloat16."""
+    scores = torch.bmm(queries, keys.mT)
+    return torch.bmm((scores if bias is None else scores.add_(bias)).softmax(-1), values)
+
+
+def _in_float32(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+    """Attends with one head, whose keys and values stand as the weights of two linear layers."""
+    return _onednn(_onednn(queries, keys[0], bias).softmax(-1), values[0].T.contiguous(), None)
