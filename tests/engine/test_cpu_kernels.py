@@ -71,6 +71,15 @@ def test_bfloat16_passes_the_self_check_with_its_states_and_logits_in_float32(fa
         assert values.dtype == torch.float32 and not torch.equal(values, values.bfloat16().float())
 
 
+def test_the_states_of_bfloat16_are_those_that_its_weights_give_in_float32(family, load, tiny_folder):
+    stock = Oracle.load(tiny_folder(family))
+    for weight in stock.model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    own = load(family, "bfloat16").states([], TEXT).text
+    stock.decoder.layers[0].register_forward_pre_hook(lambda _, args: (own[:1], *args[1:]))  # Gemma scales in 16 bits.
+    torch.testing.assert_close(own, stock.states(stock.inputs([], TEXT)), rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize("cpu", CPUS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("packs", [True, False])

@@ -4,6 +4,7 @@ from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import torch
 from torch import Tensor
 
 from visual_depth.backends.engine.attention import Attend
@@ -76,3 +77,15 @@ class Decoder:
     def logits(self, last_state: Tensor) -> Tensor:
         with tuned():
             return self.head(self.module.norm(last_state))
+
+
+class Float32Decoder(Decoder):
+    """A decoder in bfloat16 on a CPU, whose layers compute in float32 all the same, each widened while it runs.
+
+    The attention sink's few huge values are rounded alike in every sample, which would bias the text's entropy by 2%.
+    """
+
+    def run_layer(self, layer: int, hidden: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
+        module = self.layers[layer]
+        widened = {name: each.float() for name, each in module.named_parameters() if each.dtype == torch.bfloat16}
+        return torch.func.functional_call(module, widened, (hidden,), {"position_embeddings": rotary, "attend": attend})

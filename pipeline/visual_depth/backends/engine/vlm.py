@@ -8,6 +8,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from visual_depth.backends.backend import Timing
+from visual_depth.backends.engine.decoder import Float32Decoder
 from visual_depth.backends.engine.engine import Engine
 from visual_depth.backends.engine.generate import generate, replies_to
 from visual_depth.backends.engine.meter import measure
@@ -50,7 +51,8 @@ class VLM(Engine):
     @torch.inference_mode()
     def states_of(self, turn: Turn) -> States:
         prompt, every = self.encode(turn), range(self.layers + 1)
-        (states,) = base_states(self.decoder, [(prompt, every)])
+        decoder = self.decoder if self.decoder.dtype == self.model.dtype else Float32Decoder(self.model, self.family)
+        (states,) = base_states(decoder, [(prompt, every)])
         stack, is_image = torch.stack([states[state].cpu() for state in every]), prompt.tokens.is_image
         return States(stack[:, is_image], stack[:, ~is_image])
 
