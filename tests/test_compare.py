@@ -100,7 +100,7 @@ def test_it_finds_what_the_workflow_finds(vlm, tiny_folder, tmp_path, monkeypatc
     )
     timings = {Method(): Timing(50, 50, 0)} | dict.fromkeys(SETTINGS, Timing(50, 10, 0))
     # Random weights never end a reply, which would withhold the answer.
-    with patch.object(VLM, "time", lambda *_: timings), patch("visual_depth.core.doubts._cut_off", lambda *_: ()):
+    with patch.object(VLM, "time", lambda *_: timings), patch("visual_depth.core.validity._cut_off", lambda *_: ()):
         make(study.config, "tables/methods.parquet", "tables/best_setting.parquet")
         result = compare(vlm, samples(), SETTINGS, retain=0.2, max_new_tokens=5)
     tabled = study.table("methods").filter(metric="exact_match").join(result.table, on="setting")

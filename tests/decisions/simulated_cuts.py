@@ -8,10 +8,10 @@ import polars as pl
 from visual_depth.core.decide import Candidate, Decision
 from visual_depth.core.score import SAID, quality_of
 from visual_depth.names import OUR_RUNTIME
-from visual_depth.stats.promise import Promise, Stake, Totals, is_confirmed
+from visual_depth.stats.noninferiority import AlphaShare, QualityTarget, Totals, is_confirmed
 from visual_depth.stats.summaries import Subsets
 
-PROMISE = Promise(retain=0.95, confidence=0.95)
+TARGET = QualityTarget(retain=0.95, confidence=0.95)
 # Each cut's true share of base's quality. The cut before the true one is just under the bar.
 TRUE_CUT = 4
 RISING = np.array([0.3, 0.6, 0.85, 0.949, 0.98, 0.99, 1, 1])
@@ -25,9 +25,9 @@ def totals_of(kept, base, heaviest=1, samples=None):
     return [Totals(column, base, heaviest, samples, samples) for column in kept.T]
 
 
-def decision_on(totals, promise=PROMISE):
+def decision_on(totals, target=TARGET):
     cuts = [Candidate(str(cut), "Cut", "Cut", OUR_RUNTIME, -cut, 0, 0, 0) for cut in range(len(totals))]
-    return Decision(cuts, {str(cut): each for cut, each in enumerate(totals)}, promise, seed=0)
+    return Decision(cuts, {str(cut): each for cut, each in enumerate(totals)}, target, seed=0)
 
 
 def confirmed_from(totals):
@@ -80,7 +80,7 @@ def confirmed_while_growing(kind, trials):
     rng = np.random.default_rng(0)
     studies = (kind(rng, 2000, JUST_UNDER[:1])[0] for _ in range(trials))
     looks = range(60, 2001, 10)
-    return np.mean([any(is_confirmed(first(each, n), [Stake(1)], PROMISE) for n in looks) for each in studies])
+    return np.mean([any(is_confirmed(first(each, n), [AlphaShare(1)], TARGET) for n in looks) for each in studies])
 
 
 def confirmed_while_questions_are_added(trials):
@@ -93,7 +93,7 @@ def confirmed_while_questions_are_added(trials):
         )
         drawn = (np.bincount(image[:n], minlength=600) * 1.0 for n in range(100, len(image), 20))
         looks = (Totals(count * is_right, count, count.max(), 0, 0) for count in drawn)
-        confirmed.append(any(is_confirmed(each, [Stake(1)], PROMISE) for each in looks))
+        confirmed.append(any(is_confirmed(each, [AlphaShare(1)], TARGET) for each in looks))
     return np.mean(confirmed)
 
 
@@ -128,7 +128,7 @@ def outcomes_of_advice(kind, n, shares, trials):
         decision = decision_on([first(whole, n)])
         (cut,) = decision.assessed
         if cut.promising and not cut.confirmed and (size := decision.samples_needed(cut)):
-            outcomes.append(is_confirmed(first(whole, size), [Stake(1)], PROMISE))
+            outcomes.append(is_confirmed(first(whole, size), [AlphaShare(1)], TARGET))
     return outcomes
 
 

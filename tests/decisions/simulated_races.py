@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from visual_depth.core.race import Race
-from visual_depth.stats.promise import Promise, Stake, Totals, is_confirmed
+from visual_depth.stats.noninferiority import AlphaShare, QualityTarget, Totals, is_confirmed
 
-PROMISE = Promise(retain=0.95, confidence=0.95)
+TARGET = QualityTarget(retain=0.95, confidence=0.95)
 METHODS, STEPS = 10, 6
 LABELS = [f"{method}({step})" for method in range(METHODS) for step in range(STEPS)]
 # Besides its settings, the grid asks base and three controls about every sample.
@@ -80,26 +80,26 @@ class Study(NamedTuple):
 
     def rounds(self, sizes):
         """The race after each round. At each of the `sizes` it is stored, and taken up again with more images."""
-        race = Race(promise=PROMISE, seed=0)
+        race = Race(target=TARGET, seed=0)
         race.enter(dict(zip(LABELS, self.savings, strict=True)))
         for images in sizes:
             race = Race.model_validate_json(race.model_dump_json())
-            race.tell({label: self.totals(LABELS.index(label), own.n) for label, own in race.runners.items() if own.n})
+            race.tell({label: self.totals(LABELS.index(label), own.n) for label, own in race.trials.items() if own.n})
             while reach := race.next_round(images):
                 for label, n in reach.items():
-                    race.runners[label].n = n
+                    race.trials[label].n = n
                 race.tell({label: self.totals(LABELS.index(label), n) for label, n in reach.items()})
                 yield race
 
     def breaks_the_promise(self, sizes):
         """Whether a user who looks after every round ever sees a bad setting confirmed."""
-        bad = {label for label, share in zip(LABELS, self.shares, strict=True) if share < PROMISE.retain}
+        bad = {label for label, share in zip(LABELS, self.shares, strict=True) if share < TARGET.retain}
         return any(bad & race.among("confirmed").keys() for race in self.rounds(sizes))
 
     def best_confirmable(self):
         """The saving of the best good setting that all the images confirm if it alone is tested."""
-        good = np.flatnonzero(self.shares >= PROMISE.retain)
-        passed = [each for each in good if is_confirmed(self.totals(each, len(self.base)), [Stake(1)], PROMISE)]
+        good = np.flatnonzero(self.shares >= TARGET.retain)
+        passed = [each for each in good if is_confirmed(self.totals(each, len(self.base)), [AlphaShare(1)], TARGET)]
         return self.savings[passed].max(initial=0)
 
     def grid_needs(self, saving):
@@ -107,9 +107,9 @@ class Study(NamedTuple):
 
         def confirms(n, column):
             series = range(column - column % STEPS, column + 1)
-            return all(is_confirmed(self.totals(each, n), [Stake(1 / METHODS)], PROMISE) for each in series)
+            return all(is_confirmed(self.totals(each, n), [AlphaShare(1 / METHODS)], TARGET) for each in series)
 
-        enough = np.flatnonzero((self.savings >= saving) & (self.shares >= PROMISE.retain))
+        enough = np.flatnonzero((self.savings >= saving) & (self.shares >= TARGET.retain))
         sizes = range(110, len(self.base), 10)
         return next((n for n in sizes if any(confirms(n, each) for each in enough)), len(self.base))
 
@@ -126,7 +126,7 @@ def efficiency(kind, world, images, trials):
         study = Study.drawn(rng, kind, world, images)
         *_, race = study.rounds([images])
         # The control without the image is settled within 20.
-        replies = sum(runner.n for runner in race.runners.values()) + race.seen + 20
+        replies = sum(trial.n for trial in race.trials.values()) + race.seen + 20
         grid = GRID_REQUESTS * study.grid_needs(race.best_saving)
         sums += race.best_saving, study.best_confirmable(), replies, grid
     return sums[0] / sums[1], sums[2] / sums[3]

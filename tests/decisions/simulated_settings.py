@@ -5,9 +5,9 @@ import numpy as np
 from decisions.simulated_cuts import totals_of
 from visual_depth.core.decide import Candidate, Decision
 from visual_depth.names import ANY_ENGINE, OUR_RUNTIME
-from visual_depth.stats.promise import Promise
+from visual_depth.stats.noninferiority import QualityTarget
 
-PROMISE = Promise(retain=0.95, confidence=0.95)
+TARGET = QualityTarget(retain=0.95, confidence=0.95)
 METHODS, SAVED = 10, (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 # Each method's true shares of base's quality, from its costliest setting to its cheapest.
 WORLDS = {
@@ -44,9 +44,9 @@ def labelled(settings, totals):
 def outcomes(study, world, n, trials):
     """How often any bad setting is confirmed, whether or not it is then picked, and how often a good one is."""
     rng, shares = np.random.default_rng(n), np.tile(WORLDS[world], METHODS)
-    good = {setting for setting, share in zip(SETTINGS, shares, strict=True) if share >= PROMISE.retain}
+    good = {setting for setting, share in zip(SETTINGS, shares, strict=True) if share >= TARGET.retain}
     studies = (
-        Decision(SETTINGS, labelled(SETTINGS, study(rng, n, shares)), PROMISE, seed=0).assessed for _ in range(trials)
+        Decision(SETTINGS, labelled(SETTINGS, study(rng, n, shares)), TARGET, seed=0).assessed for _ in range(trials)
     )
     confirmed = [{each.candidate for each in assessed if each.confirmed} for assessed in studies]
     return np.mean([bool(each - good) for each in confirmed]), np.mean([bool(each & good) for each in confirmed])

@@ -5,13 +5,13 @@ import pytest
 from scipy import stats
 
 from decisions.simulated_cuts import totals_of
-from decisions.simulated_settings import PROMISE, accuracy, agreement, labelled, outcomes
+from decisions.simulated_settings import TARGET, accuracy, agreement, labelled, outcomes
 from visual_depth.core.decide import Candidate, Decision
 from visual_depth.core.verdict import best_settings
 from visual_depth.names import ANY_ENGINE, OUR_RUNTIME
 
 
-def answers(*tried, n=1000, minimise="latency", promise=PROMISE):
+def answers(*tried, n=1000, minimise="latency", target=TARGET):
     """Each of `tried` is a label, its savings in FLOPs and time (perhaps with an interval), and its matches."""
     settings = []
     for label, flops, latency, _ in tried:
@@ -24,7 +24,7 @@ def answers(*tried, n=1000, minimise="latency", promise=PROMISE):
     kept = np.arange(n)[:, None] < np.round([n * each[-1] for each in tried])
     settings = [replace(each, minimise=minimise) for each in settings]
     plain, ours = best_settings(
-        Decision(settings, labelled(settings, totals_of(kept.astype(float), np.ones(n))), promise, 0)
+        Decision(settings, labelled(settings, totals_of(kept.astype(float), np.ones(n))), target, 0)
     )
     assert (plain["runs_in"], ours["runs_in"]) == ("any engine", "visual-depth")
     return plain, ours

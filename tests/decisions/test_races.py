@@ -16,7 +16,7 @@ def test_a_user_who_looks_after_every_round_and_grows_the_study_seldom_sees_a_ba
 
 
 def test_a_race_that_bet_on_the_images_that_chose_its_favourite_would_break_it(monkeypatch):
-    monkeypatch.setattr(races.Race, "next_stake", lambda race: races.Stake(0.6))
+    monkeypatch.setattr(races.Race, "next_stake", lambda race: races.AlphaShare(0.6))
     assert races.broken(races.agreement, races.just_under, [150], 30) > 0.15
 
 

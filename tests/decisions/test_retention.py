@@ -9,8 +9,8 @@ from scipy import stats
 from decisions.simulated_cuts import (
     JUST_UNDER,
     KINDS,
-    PROMISE,
     RISING,
+    TARGET,
     TRUE_CUT,
     agreement,
     anywhere,
@@ -21,11 +21,11 @@ from decisions.simulated_cuts import (
     outcomes_of_advice,
     totals_of,
 )
-from visual_depth.stats.promise import (
+from visual_depth.stats.noninferiority import (
     BETS,
     MIX,
-    Promise,
-    Stake,
+    AlphaShare,
+    QualityTarget,
     Totals,
     fewest_images,
     is_confirmed,
@@ -34,7 +34,7 @@ from visual_depth.stats.promise import (
     samples_needed,
 )
 
-WHOLE = [Stake(1)]
+WHOLE = [AlphaShare(1)]
 
 
 def matching(matches, n):
@@ -44,7 +44,7 @@ def matching(matches, n):
 @pytest.mark.parametrize("share", [1, 0.02])
 @pytest.mark.parametrize(("matches", "n"), [(8, 8), (59, 59), (90, 100), (480, 500)])
 def test_the_bound_is_where_the_wealth_meets_the_goal_and_under_the_one_for_a_single_look(matches, n, share):
-    low = least_kept(matching(matches, n), [Stake(share)], PROMISE)
+    low = least_kept(matching(matches, n), [AlphaShare(share)], TARGET)
     wealth = sum(
         mix * (1 + bet * (1 / low - 1)) ** matches * (1 - bet) ** (n - matches)
         for bet, mix in zip(BETS, MIX, strict=True)
@@ -56,15 +56,15 @@ def test_the_bound_is_where_the_wealth_meets_the_goal_and_under_the_one_for_a_si
 @given(st.lists(st.tuples(st.floats(0, 1), st.floats(0.01, 1)), min_size=1, max_size=60), st.floats(0.3, 1))
 def test_the_bounds_hold_the_estimate_and_the_lower_one_decides(scores, retain):
     kept, base = np.array(scores).T
-    totals, promise = Totals(kept, base, 1, len(kept), len(kept)), Promise(retain, 0.95)
-    low = least_kept(totals, WHOLE, promise)
-    assert low <= totals.retained <= most_kept(totals, 1, promise) * (1 + 1e-9)
-    assert (low >= retain) == is_confirmed(totals, WHOLE, promise)
+    totals, target = Totals(kept, base, 1, len(kept), len(kept)), QualityTarget(retain, 0.95)
+    low = least_kept(totals, WHOLE, target)
+    assert low <= totals.retained <= most_kept(totals, 1, target) * (1 + 1e-9)
+    assert (low >= retain) == is_confirmed(totals, WHOLE, target)
 
 
 def test_a_stake_gains_nothing_from_the_images_before_it():
-    assert is_confirmed(matching(79, 79), [Stake(1, 12)], PROMISE)
-    assert not is_confirmed(matching(78, 78), [Stake(1, 12)], PROMISE)
+    assert is_confirmed(matching(79, 79), [AlphaShare(1, 12)], TARGET)
+    assert not is_confirmed(matching(78, 78), [AlphaShare(1, 12)], TARGET)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -94,10 +94,10 @@ def test_a_study_that_grows_to_the_size_asked_for_mostly_confirms():
 
 
 def test_no_size_is_named_on_few_images_or_at_the_bar():
-    assert samples_needed(matching(49, 49), WHOLE, PROMISE, seed=0) is None
-    assert samples_needed(matching(285, 300), WHOLE, PROMISE, seed=0) is None
+    assert samples_needed(matching(49, 49), WHOLE, TARGET, seed=0) is None
+    assert samples_needed(matching(285, 300), WHOLE, TARGET, seed=0) is None
 
 
 def test_the_fewest_images_that_can_confirm():
-    assert fewest_images(PROMISE) == 67
+    assert fewest_images(TARGET) == 67
     assert [confirmed_from([matching(n, n)]) for n in (66, 67)] == [1, 0]

@@ -163,9 +163,9 @@ def test_other_data_get_a_new_race_and_lost_images_leave_the_old_one(tmp_path):
     compare(Scripted(), samples(60), SETTINGS, search=True, store=tmp_path)
     (path,) = tmp_path.glob("ledgers/*.parquet")
     order = Ledger.read(path).order
-    assert not Ledger.read(path).on(order[:29]).race.runners
-    favourite = Ledger.read(path).on(order[5:]).race.runners["Resolution(0.5)"]
-    assert (favourite.n, [stake.start for stake in favourite.stakes]) == (55, [0, 7])
+    assert not Ledger.read(path).on(order[:29]).race.trials
+    leader = Ledger.read(path).on(order[5:]).race.trials["Resolution(0.5)"]
+    assert (leader.n, [stake.start for stake in leader.alphas]) == (55, [0, 7])
 
 
 def test_the_time_budget_ends_it(monkeypatch):

@@ -94,7 +94,7 @@ def test_best_is_the_confirmed_setting_and_its_card_says_what_was_promised(image
     config = config_for([{"use": "FastV", "share": 1.0}])
     timings = {Method(): Timing(50, 50, 0), FastV(1.0): Timing(50, 10, 0)}
     # Random weights never end a reply, which would withhold the answer.
-    with patch.object(VLM, "time", lambda *_: timings), patch("visual_depth.core.doubts._cut_off", lambda *_: ()):
+    with patch.object(VLM, "time", lambda *_: timings), patch("visual_depth.core.validity._cut_off", lambda *_: ()):
         make(config, "tables/best_setting.parquet", "tables/methods.parquet")
     assert main(["export", "results", "out", "--best"]) == 0
     assert load_cut("out").method == FastV(1.0)

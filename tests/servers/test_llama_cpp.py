@@ -13,7 +13,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from visual_depth import InputError, Options, Sample, Served, connect
-from visual_depth.core.ask import Asking, Case, Outline, Setting, ask, settings_and_controls
+from visual_depth.core.ask import ModelInfo, PromptFormat, SampleContext, Setting, ask, settings_and_controls
 from visual_depth.core.price import counted
 from visual_depth.data.prompts import Wording
 from visual_depth.families.checkpoint import fetch
@@ -65,8 +65,8 @@ def test_the_projectors_key_works_and_a_field_in_the_request_does_not(start, tmp
 
     label = Image.new("RGB", (1200, 300), "ivory")
     ImageDraw.Draw(label).text((60, 100), "LOT 7311", fill="black", font_size=72)
-    draw, asking = [Sample("a", label, "What number is shown?")], Asking("", "short", Wording(), 16)
-    (rows,) = ask(server, [settings_and_controls(Case(draw, 0, asking, Outline(0, {})), settings, ())], 0)
+    draw, asking = [Sample("a", label, "What number is shown?")], PromptFormat("", "short", Wording(), 16)
+    (rows,) = ask(server, [settings_and_controls(SampleContext(draw, 0, asking, ModelInfo(0, {})), settings, ())], 0)
     assert all("7311" in row["text"] and row["log_probability"] > -1 for row in rows)
     base, detail, one_tile = counted(server, draw, asking, rows, settings)
     assert detail["ignored"] and not one_tile["ignored"]

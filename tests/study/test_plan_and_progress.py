@@ -101,9 +101,9 @@ def test_an_images_tower_time_is_the_same_for_every_job_that_is_timed_on_it(tiny
     ("limit", "promise", "needed"),
     [(66, {}, 67), (67, {}, None), (15, {"retain": 0.8}, 16), (16, {"retain": 0.8}, None)],
 )
-def test_too_few_samples_are_told_beforehand(config, limit, promise, needed):
+def test_too_few_samples_are_told_beforehand(config, limit, target, needed):
     charts = {"name": "charts", "format": "demo", "task": "short", "limit": limit}
-    said = list(what_can_be_confirmed(jobs_of(config | {"datasets": [charts], "recommendation": promise}).study))
+    said = list(what_can_be_confirmed(jobs_of(config | {"datasets": [charts], "recommendation": target}).study))
     assert len(said) == bool(needed)
     assert all(f"'charts' has {limit}," in line and f"takes {needed} images" in line for line in said)
 

@@ -144,7 +144,7 @@ def test_gemma_is_taught_the_end_that_base_wrote_and_its_earlier_adapters_are_vo
         )
     assert sorted(taught) == sorted(written) and any(each[-1] in range(100, 112) for each in written)
     job, provenance = jobs_of(config).making(TARGETS[2]), read_footer(Path("results", TARGETS[2])).provenance
-    assert not job.why_void(provenance) and "end token" in job.why_void(provenance | {"format_version": 1})
+    assert not job.stale_reason(provenance) and "end token" in job.stale_reason(provenance | {"format_version": 1})
 
 
 def test_earlier_replies_are_void_if_weights_were_unused_or_their_flops_not_counted(study):
@@ -153,7 +153,7 @@ def test_earlier_replies_are_void_if_weights_were_unused_or_their_flops_not_coun
         jobs_of(study.config).making(shard),
         read_footer(Path("results", shard)).provenance | {"format_version": 1},
     )
-    assert "part of the checkpoint" in job.why_void(earlier | {"models": {"tiny": {"unused_weights": ["head"]}}})
+    assert "part of the checkpoint" in job.stale_reason(earlier | {"models": {"tiny": {"unused_weights": ["head"]}}})
     config = Path("tiny/config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"load_in_4bit": True}}))
-    assert "4-bit" in job.why_void(earlier) and not job.why_void(earlier | {"format_version": 2})
+    assert "4-bit" in job.stale_reason(earlier) and not job.stale_reason(earlier | {"format_version": 2})

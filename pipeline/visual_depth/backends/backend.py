@@ -13,12 +13,14 @@ from visual_depth.store.identity import Identity
 
 @dataclass(frozen=True)
 class Timing:
-    """Of one request that runs alone."""
+    """The time of one whole reply that ran alone, from its encoded images to its text."""
 
-    vision_ms: float
-    first_token_ms: float
-    """It follows `vision_ms`, and includes the method's own steps."""
-    token_ms: float
+    reply: Reply
+    ms: float
+    vision_ms: float = 0
+    """The part of it that the vision tower took, where that can be seen."""
+    decode_ms: float = 0
+    """The part of it that followed the first token, where that can be seen."""
 
 
 class Disturbed(InputError):
@@ -50,7 +52,7 @@ class Backend(Protocol):
         """Whether an export has lines that run it without our runtime."""
 
     def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
-        """It under each setting once: alone, in this order and past every cache. It may raise `Disturbed`."""
+        """Times its whole reply under each setting: alone, in this order and past every cache, or raises `Disturbed`."""
 
 
 def billed_tokens(trace: Trace) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from visual_depth.backends.backend import Timing
 from visual_depth.errors import InputError
 from visual_depth.methods.cuts import Cut
 from visual_depth.requests import Reply, Request
@@ -42,3 +43,15 @@ def answered(
         for wave in answer(unsure):
             replies |= wave
     return [reply for request in requests if (reply := reply_to(request, replies, layers))]
+
+
+def timed_passes(time_pass: Callable[[Request], Timing], request: Request, layers: int) -> Timing:
+    """Times a request as it is deployed, so a cascade's second pass counts only where the first was unsure."""
+    passes: list[Timing] = []
+
+    def answer(requests: list[Request]) -> Iterable[Replies]:
+        passes.extend(map(time_pass, requests))
+        return [{requests[0]: passes[-1].reply}]
+
+    (reply,) = answered(answer, [request], layers)
+    return Timing(reply, *(sum(getattr(each, part) for each in passes) for part in ("ms", "vision_ms", "decode_ms")))

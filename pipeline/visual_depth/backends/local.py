@@ -2,16 +2,20 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from PIL.Image import Image
 
+from visual_depth.backends.backend import Timing
 from visual_depth.backends.cascade import answered
 from visual_depth.backends.engine.chat import Chat, context_of
-from visual_depth.backends.engine.encoder import VisionCache
 from visual_depth.backends.engine.weights import some_signs
+from visual_depth.backends.hooks import Hooks, VisionCache
+from visual_depth.backends.stopwatch import time_replies
 from visual_depth.families.family import Family
 from visual_depth.methods.baselines import Downscale, Resolution
 from visual_depth.methods.method import Method
@@ -38,6 +42,7 @@ class LocalModel:
         self.model, self.processor, self.family = model.eval().requires_grad_(False), processor, family
         self.budget, self.origin, self.options = budget, origin, options
         self.on_progress: Callable[[float], object] = lambda done: None
+        self.hooks, self._warm = Hooks(), set[Method]()
         self.chat = Chat(processor, image_options, family, context_of(model.config))
         self.signature = _signature(model)
         ends = model.generation_config.eos_token_id
@@ -49,10 +54,20 @@ class LocalModel:
         """Sets up whatever a subclass runs the model with."""
 
     def keep_features_in(self, cache: VisionCache) -> None:
-        """The vision tower's output, if it runs the tower apart."""
+        """Has it look up the vision tower's output in `cache`, if it runs the tower apart."""
+        self.hooks.vision_cache = cache
 
     def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
         raise NotImplementedError
+
+    def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
+        methods, text = list(methods), replace(request.turn, images=())
+        # A first reply packs the weights, and may load some. One without its images does that in a moment.
+        with patch.object(self, "on_progress", lambda done: None):
+            for method in set(methods) - self._warm:
+                answered(self.answer, [Request(text, method, Greedy(2))], self.layers)
+                self._warm.add(method)
+            return time_replies(self, request, methods)
 
     def replies(self, requests: Sequence[Request]) -> list[Reply]:
         self.prepare(request.method for request in requests)

@@ -12,7 +12,7 @@ from visual_depth.commands.init import recognised
 from visual_depth.config.entries import Dataset
 from visual_depth.config.files import checked, load_config
 from visual_depth.config.servers import checked_endpoint
-from visual_depth.core.ask import Asking
+from visual_depth.core.ask import PromptFormat
 from visual_depth.data.prompts import Wording
 from visual_depth.data.sample import Sample
 from visual_depth.data.sources import check_samples, read_samples
@@ -40,7 +40,7 @@ def verify(
     record = _at_new_endpoints(read_record(folder), moved or ())
     if not record.get("asking", {}).get("task"):
         raise InputError(f"{folder} holds no dataset's prompt: export again with --dataset")
-    method, (samples, asking) = method_of(record, code or ()), _samples(data, limit, record["asking"])
+    method, (samples, prompt_format) = method_of(record, code or ()), _samples(data, limit, record["asking"])
     trial: Trial = (
         OnServers(record, method) if "endpoint" in record else InProcess(folder, record, method, source, device)
     )
@@ -49,10 +49,10 @@ def verify(
     )
     sides: dict[Method, list[Measured]] = {Method(): [], method: []}
     for side in sides if isinstance(trial, InProcess) else ():  # A server has been warmed up by its probe.
-        trial.measure(asking.request(samples[0], side))
+        trial.measure(prompt_format.request(samples[0], side))
     for index, sample in enumerate(tqdm(samples, leave=False, disable=None)):
         for side in list(sides)[:: (-1) ** index]:
-            sides[side].append(trial.measure(asking.request(sample, side)))
+            sides[side].append(trial.measure(prompt_format.request(sample, side)))
     return _report(method.label, *sides.values())
 
 
@@ -74,15 +74,20 @@ def _at_new_endpoints(record: Any, moved: Sequence[str]) -> Any:
     return replaced(record)
 
 
-def _samples(data: str, limit: int, asking: Mapping[str, Any]) -> tuple[list[Sample], Asking]:
+def _samples(data: str, limit: int, prompt_format: Mapping[str, Any]) -> tuple[list[Sample], PromptFormat]:
     """`data` is what `init` takes, or a config, whose first dataset is used."""
-    own = {"limit": limit, "task": asking["task"], "prompt": asking["prompt"], "template": asking["template"]}
+    own = {
+        "limit": limit,
+        "task": prompt_format["task"],
+        "prompt": prompt_format["prompt"],
+        "template": prompt_format["template"],
+    }
     is_config = Path(data).suffix.lower() in (".yaml", ".yml")
     given = load_config(Path(data)).datasets[0].model_dump() if is_config else recognised(data) | {"name": "data"}
     entry = checked(Dataset, given | own, "verify")
     check_samples(entry, 0, ["evaluation"])
-    return list(read_samples(entry, 0, "evaluation")), Asking(
-        "", asking["task"], Wording.of(asking), asking["max_new_tokens"]
+    return list(read_samples(entry, 0, "evaluation")), PromptFormat(
+        "", prompt_format["task"], Wording.of(prompt_format), prompt_format["max_new_tokens"]
     )
 
 

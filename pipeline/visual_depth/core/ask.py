@@ -29,7 +29,7 @@ CONTROLS = ("noise_floor", "no_image", "wrong_image")
 
 
 @dataclass(frozen=True)
-class Asking:
+class PromptFormat:
     """How a dataset's samples are put to a model."""
 
     dataset: str
@@ -56,7 +56,7 @@ class Asking:
         return replace(self.turn(sample), reply_start="")
 
 
-class Outline(NamedTuple):
+class ModelInfo(NamedTuple):
     """What can be known of a model without loading it."""
 
     layers: int
@@ -69,7 +69,7 @@ class Outline(NamedTuple):
         return self.adapters[adapter_name(setting)]
 
 
-class Asked(NamedTuple):
+class LabeledRequest(NamedTuple):
     sample: Sample
     form: Form
     columns: Mapping[str, Any]
@@ -78,13 +78,13 @@ class Asked(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Case:
+class SampleContext:
     """A sample in its place in the draw, about to be put to a model."""
 
     draw: Sequence[Sample]
     index: int
-    asking: Asking
-    model: Outline
+    prompt_format: PromptFormat
+    model: ModelInfo
 
     @cached_property
     def sample(self) -> Sample:
@@ -105,43 +105,43 @@ class Case:
     @property
     def questions(self) -> list["Question"]:
         """One in each of the sample's forms."""
-        return [Question(self, form) for form in forms_of(self.sample, self.asking.task)]
+        return [Question(self, form) for form in forms_of(self.sample, self.prompt_format.task)]
 
     @property
     def written(self) -> "Question":
         """The one whose reply the model writes out."""
-        return Question(self, written_form(self.asking.task, self.sample))
+        return Question(self, written_form(self.prompt_format.task, self.sample))
 
 
 @dataclass(frozen=True)
 class Question:
     """A case in one form, and the requests that are made of it."""
 
-    case: Case
+    context: SampleContext
     form: Form
 
     @cached_property
     def turn(self) -> Turn:
-        return self.case.asking.turn(self.case.sample, self.form)
+        return self.context.prompt_format.turn(self.context.sample, self.form)
 
-    def ask(self, method: Method, columns: Mapping[str, Any], **changes: Any) -> Asked:
+    def ask(self, method: Method, columns: Mapping[str, Any], **changes: Any) -> LabeledRequest:
         """Its greedy reply, unless `changes` to the request say otherwise."""
-        greedy = likeliest(self.case.sample, self.form, self.case.asking.max_new_tokens)
+        greedy = likeliest(self.context.sample, self.form, self.context.prompt_format.max_new_tokens)
         request = replace(Request(self.turn, method, greedy, reference=self.turn), **changes)
-        return Asked(self.case.sample, self.form, columns, request)
+        return LabeledRequest(self.context.sample, self.form, columns, request)
 
-    def base(self, **columns: Any) -> Asked:
-        layers = self.case.model.layers
+    def base(self, **columns: Any) -> LabeledRequest:
+        layers = self.context.model.layers
         return self.ask(Cut(layers), {"control": BASE, "cut": layers, **columns})
 
-    def controls(self, wanted: Collection[str] = CONTROLS) -> Iterator[Asked]:
+    def controls(self, wanted: Collection[str] = CONTROLS) -> Iterator[LabeledRequest]:
         """Base once more in another batch, base without the image, and base with another sample's."""
-        layers = self.case.model.layers
+        layers = self.context.model.layers
         changes: dict[str, dict[str, Any]] = {
             "noise_floor": {"replica": 1},
             "no_image": {"turn": replace(self.turn, images=())},
         }
-        if "wrong_image" in wanted and (wrong := self.case.wrong_images) is not None:
+        if "wrong_image" in wanted and (wrong := self.context.wrong_images) is not None:
             changes["wrong_image"] = {"turn": replace(self.turn, images=wrong)}
         for control in (control for control in changes if control in wanted):
             yield self.ask(Cut(layers), {"control": control, "cut": layers}, **changes[control])
@@ -164,20 +164,20 @@ class Setting:
 
 
 def settings_and_controls(
-    case: Case, settings: Iterable[Setting], controls: Collection[str] = CONTROLS
-) -> Iterator[Asked]:
+    context: SampleContext, settings: Iterable[Setting], controls: Collection[str] = CONTROLS
+) -> Iterator[LabeledRequest]:
     """What a comparison of settings asks about a sample."""
-    question = case.questions[0]
+    question = context.questions[0]
     yield question.base()
     for setting in settings:
-        adapter = case.model.adapter(setting.method) if setting.adapted else None
+        adapter = context.model.adapter(setting.method) if setting.adapted else None
         yield question.ask(setting.method, setting.columns, adapter=adapter)
     yield from question.controls(controls)
 
 
 def ask(
     backend: Backend | None,
-    samples: Iterable[Iterable[Asked]],
+    samples: Iterable[Iterable[LabeledRequest]],
     layers: int,
     store: ReplyStore | None = None,
 ) -> Iterator[list[Row]]:
@@ -225,7 +225,7 @@ def _with_reads(request: Request, reply: Reply) -> Reply:
     return replace(reply, reads=json.dumps(files_read())) if runs_own_code(request.method) else reply
 
 
-def _rows(asked: Sequence[Asked], answers: Mapping[Request, Reply]) -> Iterator[Row]:
+def _rows(asked: Sequence[LabeledRequest], answers: Mapping[Request, Reply]) -> Iterator[Row]:
     """Of one sample."""
     bases = {each.form: answers[each.request] for each in asked if each.columns.get("control") == BASE}
     image = asked[0].sample.image_key if asked else None

@@ -13,14 +13,14 @@ import pyarrow as pa
 from visual_depth.backends.backend import Backend
 from visual_depth.config import sections
 from visual_depth.config.files import checked
-from visual_depth.core.ask import Asking, Case, Outline, Setting, ask, settings_and_controls
+from visual_depth.core.ask import ModelInfo, PromptFormat, SampleContext, Setting, ask, settings_and_controls
 from visual_depth.core.course import Course
-from visual_depth.core.decide import check_aim, promise_of
-from visual_depth.core.doubts import doubts
+from visual_depth.core.decide import check_aim, target_of
 from visual_depth.core.ledger import LEDGERS, Ledger
 from visual_depth.core.price import price
-from visual_depth.core.score import Judge
+from visual_depth.core.score import Scorer
 from visual_depth.core.search import Search, new_ledger
+from visual_depth.core.validity import doubts
 from visual_depth.core.verdict import Verdict, decide_on_grid, leading
 from visual_depth.data.images import open_image
 from visual_depth.data.prompts import NEW_TOKENS, Wording
@@ -89,8 +89,8 @@ def compare(
     if checked(sections.Search, {"minutes": minutes}, "compare").minutes is not None and not search:
         raise InputError("`minutes` limits a search: give `search=True` too")
     draw, tried = list(samples), _checked_settings(settings, backend.layers or ANY_DEPTH)
-    asking = _asking(draw, task, Wording(prompt, template, system), max_new_tokens)
-    _check_metric(metric, asking.task, any(sample.truth for sample in draw))
+    prompt_format = _prompt_format(draw, task, Wording(prompt, template, system), max_new_tokens)
+    _check_metric(metric, prompt_format.task, any(sample.truth for sample in draw))
     backend.prepare(each.method for each in tried)
     if bar.minimise in ("tokens", "money"):
         check_aim(bar.minimise, [each["prices"] for each in backend.identity.get("servers", {}).values()])
@@ -98,12 +98,12 @@ def compare(
     if search:  # So that a sorted list does no harm.
         draw.sort(key=lambda sample: digest_of([seed, "order", sample.id]))
     weights = pl.DataFrame({"sample": [sample.id for sample in draw]}).with_columns(**UNWEIGHTED)
-    judge = Judge("samples", asking.task, metric, sections.Scoring().embedder, weights, bool(template))
-    model, timed_samples, rounds = Outline(backend.layers, {}), sections.Cost().timed_samples, []
+    judge = Scorer("samples", prompt_format.task, metric, sections.Scoring().embedder, weights, bool(template))
+    model, timed_samples, rounds = ModelInfo(backend.layers, {}), sections.Cost().timed_samples, []
 
     if search:
-        path = kept and kept.folder / LEDGERS / f"{_race_key(backend, asking, tried, bar, metric, seed)}.parquet"
-        course = Course(draw, asking, model, tried, (path and Ledger.read(path)) or new_ledger(bar, seed))
+        path = kept and kept.folder / LEDGERS / f"{_race_key(backend, prompt_format, tried, bar, metric, seed)}.parquet"
+        course = Course(draw, prompt_format, model, tried, (path and Ledger.read(path)) or new_ledger(bar, seed))
         racing = Search(backend, course, judge, bar, timed_samples, kept, minutes)
         for verdict in racing.rounds():  # noqa: B007 - the last one is the answer
             if path:
@@ -111,13 +111,15 @@ def compare(
         prices, replies, rounds = racing.costs.rows, racing.scores, course.ledger.rounds
         tried = list(course.settings.values())
     else:
-        asked = (settings_and_controls(Case(draw, index, asking, model), tried) for index in range(len(draw)))
+        asked = (
+            settings_and_controls(SampleContext(draw, index, prompt_format, model), tried) for index in range(len(draw))
+        )
         rows = [row for rows in ask(backend, asked, backend.layers, kept) for row in rows]
         bases = [row for row in rows if row.get("control") == BASE]
         quality = judge.quality(replies := judge.scores(rows, bases))
-        prices = price(backend, draw, asking, rows, tried, timed_samples)
+        prices = price(backend, draw, prompt_format, rows, tried, timed_samples)
         found = doubts(quality, bar.retain, list(judge.remarks(bases)))
-        verdict = decide_on_grid(quality, prices, found, promise_of(bar), bar.minimise, seed)
+        verdict = decide_on_grid(quality, prices, found, target_of(bar), bar.minimise, seed)
 
     lead = leading(verdict.answers)
     best = next((each.method for each in tried if lead["recommended"] and each.label == lead["setting"]), None)
@@ -127,10 +129,17 @@ def compare(
 
 
 def _race_key(
-    backend: Backend, asking: Asking, tried: Sequence[Setting], bar: sections.Recommendation, metric: object, seed: int
+    backend: Backend,
+    prompt_format: PromptFormat,
+    tried: Sequence[Setting],
+    bar: sections.Recommendation,
+    metric: object,
+    seed: int,
 ) -> str:
     named = getattr(metric, "__name__", metric)
-    return digest_of([dict(backend.identity), repr(asking), [each.label for each in tried], repr(bar), named, seed])
+    return digest_of(
+        [dict(backend.identity), repr(prompt_format), [each.label for each in tried], repr(bar), named, seed]
+    )
 
 
 def _store(folder: Path, backend: Backend) -> ReplyStore:
@@ -138,7 +147,7 @@ def _store(folder: Path, backend: Backend) -> ReplyStore:
     return ReplyStore(
         folder,
         backend.identity,
-        is_void=lambda made: any(each.get("inputs") != inputs for each in made["models"].values()),
+        is_stale=lambda made: any(each.get("inputs") != inputs for each in made["models"].values()),
     )
 
 
@@ -153,7 +162,9 @@ def _checked_settings(settings: Iterable[Method], layers: int) -> list[Setting]:
     return list(by_label.values())
 
 
-def _asking(draw: Sequence[Sample], task: Task | None, wording: Wording, max_new_tokens: int | None) -> Asking:
+def _prompt_format(
+    draw: Sequence[Sample], task: Task | None, wording: Wording, max_new_tokens: int | None
+) -> PromptFormat:
     """The task follows from the samples as it does from a table's rows."""
     if not draw or not all(isinstance(sample, Sample) for sample in draw):
         raise InputError("`samples` is a list of one or more Sample(id=..., images=[...], question=...)")
@@ -178,7 +189,7 @@ def _asking(draw: Sequence[Sample], task: Task | None, wording: Wording, max_new
                 open_image(image)
         except InputError as error:
             raise InputError(f"sample '{sample.id}': {error}") from None
-    return Asking("", chosen, wording, new_tokens if max_new_tokens is None else max_new_tokens)
+    return PromptFormat("", chosen, wording, new_tokens if max_new_tokens is None else max_new_tokens)
 
 
 def _check_metric(metric: Metric | None, task: str, has_truth: bool) -> None:

@@ -5,16 +5,21 @@ from io import BytesIO
 
 from PIL import Image
 
-from visual_depth.core.ask import Asked, Asking, Case, Outline, Setting, settings_and_controls
+from visual_depth.core.ask import LabeledRequest, ModelInfo, PromptFormat, SampleContext, Setting, settings_and_controls
 from visual_depth.core.ledger import Ledger, images_in_order
 from visual_depth.data.sample import Sample
 
 
 class Course:
     def __init__(
-        self, draw: Sequence[Sample], asking: Asking, model: Outline, settings: Sequence[Setting], ledger: Ledger
+        self,
+        draw: Sequence[Sample],
+        prompt_format: PromptFormat,
+        model: ModelInfo,
+        settings: Sequence[Setting],
+        ledger: Ledger,
     ) -> None:
-        self.draw, self.asking, self.model = draw, asking, model
+        self.draw, self.prompt_format, self.model = draw, prompt_format, model
         self.places = images_in_order(draw, ledger.race.seed)
         self.ledger = ledger.on(self.places)
         self.order = list(dict.fromkeys([*self.ledger.order, *self.places]))
@@ -34,15 +39,17 @@ class Course:
     @property
     def reached(self) -> dict[str, int]:
         """The number of images of each setting and control."""
-        return {label: runner.n for label, runner in self.ledger.race.runners.items()} | self.ledger.controls
+        return {label: trial.n for label, trial in self.ledger.race.trials.items()} | self.ledger.controls
 
-    def asked(self, reach: Mapping[str, int], since: Mapping[str, int] = {}) -> Iterator[Iterator[Asked]]:
+    def asked(self, reach: Mapping[str, int], since: Mapping[str, int] = {}) -> Iterator[Iterator[LabeledRequest]]:
         """For each sample that some setting or control has yet to answer. Base is always among them."""
         for index, image in enumerate(self.order[: max(reach.values(), default=0)]):
             if due := [name for name, n in reach.items() if since.get(name, 0) <= index < n]:
                 settings = [self.settings[name] for name in due if name in self.settings]
                 for place in self.places[image]:
-                    yield settings_and_controls(Case(self.draw, place, self.asking, self.model), settings, due)
+                    yield settings_and_controls(
+                        SampleContext(self.draw, place, self.prompt_format, self.model), settings, due
+                    )
 
     def samples(self, images: int) -> Iterator[Sample]:
         return (self.draw[place] for image in self.order[:images] for place in self.places[image])

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from visual_depth.config.sections import Recommendation
 from visual_depth.core.price import work_saved
-from visual_depth.core.race import FEWEST_TO_REJECT, Runner
+from visual_depth.core.race import FEWEST_TO_REJECT, Trial
 from visual_depth.errors import InputError
 from visual_depth.names import Minimise
-from visual_depth.stats.promise import (
-    Promise,
-    Stake,
+from visual_depth.stats.noninferiority import (
+    AlphaShare,
+    QualityTarget,
     Totals,
     least_kept,
     most_kept,
@@ -40,7 +40,7 @@ class Candidate:
     latency_ms: float | None = None
     is_timed: bool = True
     """If not, the three savings in time are what its FLOPs let a search expect."""
-    runner: Runner | None = None
+    trial: Trial | None = None
     """Its part in a race, if it ran in one."""
     is_favourite: bool = False
 
@@ -76,8 +76,8 @@ class Candidate:
         return both[::-1] if self.minimise == "flops" else both
 
 
-def promise_of(bar: Recommendation) -> Promise:
-    return Promise(bar.retain, bar.confidence)
+def target_of(bar: Recommendation) -> QualityTarget:
+    return QualityTarget(bar.retain, bar.confidence)
 
 
 def check_aim(minimise: Minimise, prices: Sequence[object]) -> None:
@@ -135,7 +135,7 @@ def _methods_in(entry: Mapping[str, Any]) -> list[str]:
 class Assessed:
     candidate: Candidate
     totals: Totals
-    stakes: Sequence[Stake]
+    alphas: Sequence[AlphaShare]
     low: float
     """The least of its own bound and those of the costlier settings, all of which must clear the bar."""
     confirmed: bool
@@ -160,51 +160,51 @@ class Decision:
         self,
         candidates: Sequence[Candidate],
         totals: Mapping[str, Totals],
-        promise: Promise,
+        target: QualityTarget,
         seed: int,
         doubts: Sequence[str] = (),
     ) -> None:
         series: dict[str, list[Candidate]] = defaultdict(list)
         # By work, so that the noise of a timing cannot change what is confirmed.
         for each in sorted(candidates, key=lambda each: each.work_saved):
-            series[each.label if each.runner else each.series].append(each)
-        self.promise, self.doubts, self.minimise, self._seed = promise, doubts, candidates[0].minimise, seed
-        self.is_race, self.share = any(each.runner for each in candidates), 1 / len(series)
+            series[each.label if each.trial else each.series].append(each)
+        self.target, self.doubts, self.minimise, self._seed = target, doubts, candidates[0].minimise, seed
+        self.is_race, self.share = any(each.trial for each in candidates), 1 / len(series)
         self.totals = max(totals.values(), key=lambda each: each.images)
         """Those with the most images."""
         self.assessed = [each for own in series.values() for each in reversed(list(self._walk(own, totals)))]
         """Within a series, the cheapest comes first."""
 
     def _walk(self, series: Sequence[Candidate], totals: Mapping[str, Totals]) -> Iterator[Assessed]:
-        retain, low, promising, costlier = self.promise.retain, math.inf, True, list[Totals]()
+        retain, low, promising, costlier = self.target.retain, math.inf, True, list[Totals]()
         for each in series:
-            own, stakes = totals[each.label], each.runner.stakes if each.runner else [Stake(self.share)]
-            low = min(low, least_kept(own, stakes, self.promise))
+            own, alphas = totals[each.label], each.trial.alphas if each.trial else [AlphaShare(self.share)]
+            low = min(low, least_kept(own, alphas, self.target))
             # Of a race's unconfirmed settings, only the favourite has the images to be judged by its mean.
-            promising &= own.retained >= retain - 1e-9 and (each.is_favourite or not each.runner)
+            promising &= own.retained >= retain - 1e-9 and (each.is_favourite or not each.trial)
             passes = low >= retain and not each.ignored
-            yield Assessed(each, own, stakes, low, passes and not self.doubts, promising or passes, tuple(costlier))
+            yield Assessed(each, own, alphas, low, passes and not self.doubts, promising or passes, tuple(costlier))
             costlier.append(own)
 
     def samples_needed(self, assessed: Assessed) -> int | None:
         series = (assessed.totals, *assessed.costlier)
-        needs = [samples_needed(each, assessed.stakes, self.promise, self._seed) for each in series]
+        needs = [samples_needed(each, assessed.alphas, self.target, self._seed) for each in series]
         return max(filter(None, needs)) if all(needs) else None
 
     def rules_out(self, settings: Sequence[Assessed]) -> bool:
         """Whether there is evidence that each falls short, and not only a lack of evidence that it does not."""
 
         def falls_short(each: Assessed) -> bool:
-            if each.candidate.runner:
-                return each.candidate.runner.state != "racing"
-            return most_kept(each.totals, 1 / len(self.assessed), self.promise) < self.promise.retain
+            if each.candidate.trial:
+                return each.candidate.trial.state != "racing"
+            return most_kept(each.totals, 1 / len(self.assessed), self.target) < self.target.retain
 
         return self.totals.images >= FEWEST_TO_REJECT and all(map(falls_short, settings))
 
     def sure_share(self, assessed: Assessed) -> float:
         """It was picked for its scores and no bar was fixed, so no stake can be passed on to it."""
-        stakes = assessed.stakes if self.is_race else [Stake(1 / len(self.assessed))]
-        return least_kept(assessed.totals, stakes, self.promise)
+        alphas = assessed.alphas if self.is_race else [AlphaShare(1 / len(self.assessed))]
+        return least_kept(assessed.totals, alphas, self.target)
 
 
 def pick(preferred_first: Sequence[Assessed]) -> tuple[Assessed | None, Assessed | None]:

@@ -55,10 +55,10 @@ class Ledger(BaseModel):
         for image in self.order:
             before.append(before[-1] + (image in present))
         if 2 * before[-1] < len(self.order):
-            return type(self)(race=Race(promise=self.race.promise, seed=self.race.seed))
-        for runner in self.race.runners.values():
-            runner.n = before[runner.n]
-            runner.stakes = [stake._replace(start=before[stake.start]) for stake in runner.stakes]
+            return type(self)(race=Race(target=self.race.target, seed=self.race.seed))
+        for trial in self.race.trials.values():
+            trial.n = before[trial.n]
+            trial.alphas = [stake._replace(start=before[stake.start]) for stake in trial.alphas]
         self.controls = {control: before[count] for control, count in self.controls.items()}
         self.order = [image for image in self.order if image in present]
         return self

@@ -13,7 +13,7 @@ import numpy as np
 
 from visual_depth.backends.backend import Backend, Timing
 from visual_depth.backends.cascade import answered
-from visual_depth.core.ask import Asking, Setting
+from visual_depth.core.ask import PromptFormat, Setting
 from visual_depth.core.latency import COLUMNS, AskedAgain, latencies
 from visual_depth.data.sample import Sample
 from visual_depth.families.flops import Trace
@@ -39,7 +39,7 @@ MOST_LOOKED_THROUGH = 200
 def price(
     backend: Backend,
     draw: Sequence[Sample],
-    asking: Asking,
+    prompt_format: PromptFormat,
     replies: Iterable[Row],
     settings: Sequence[Setting],
     timed_samples: int,
@@ -49,9 +49,9 @@ def price(
 
     The latency of the `untimed_cuts` is interpolated between the other cuts.
     """
-    rows = dict(zip([UNCHANGED, *settings], counted(backend, draw, asking, replies, settings), strict=True))
+    rows = dict(zip([UNCHANGED, *settings], counted(backend, draw, prompt_format, replies, settings), strict=True))
     timed = [setting for setting, row in rows.items() if row["cut"] not in untimed_cuts and not row.get("ignored")]
-    requests = requests_to_time(islice(draw, rows[UNCHANGED]["n"]), asking, timed_samples)
+    requests = requests_to_time(islice(draw, rows[UNCHANGED]["n"]), prompt_format, timed_samples)
     times = timed_beside(backend, requests, rows[UNCHANGED], {each.method: rows[each] for each in timed})
     curve = dict(sorted({cut: each.method for each in timed if (cut := rows[each]["cut"]) is not None}.items()))
     for setting, row in rows.items():
@@ -71,22 +71,27 @@ def timed_beside(
     return latencies(backend, requests, methods, base["new_tokens"], min(base["n"], len(requests)), again)
 
 
-def requests_to_time(samples: Iterable[Sample], asking: Asking, most: int) -> list[Request]:
+def requests_to_time(samples: Iterable[Sample], prompt_format: PromptFormat, most: int) -> list[Request]:
     first, *_ = samples = list(islice(samples, MOST_LOOKED_THROUGH))
     return [
-        asking.request(each, UNCHANGED.method) for each in [each for each in samples if each.images][:most] or [first]
+        prompt_format.request(each, UNCHANGED.method)
+        for each in [each for each in samples if each.images][:most] or [first]
     ]
 
 
 def counted(
-    backend: Backend, draw: Sequence[Sample], asking: Asking, replies: Iterable[Row], settings: Sequence[Setting]
+    backend: Backend,
+    draw: Sequence[Sample],
+    prompt_format: PromptFormat,
+    replies: Iterable[Row],
+    settings: Sequence[Setting],
 ) -> list[Row]:
     """Base's row, and then each setting's, without times.
 
     `replies` are rows that `ask` gave. A cut needs none of its own, since its trace follows from base's.
     FLOPs are counted at the length of base's reply: a setting that merely says less is no cheaper to run.
     """
-    runs = _Runs(backend, draw, asking, replies)
+    runs = _Runs(backend, draw, prompt_format, replies)
     base = _counted(backend, runs.of(UNCHANGED))
     rows = [UNCHANGED.columns | base | {"method": BASE, "setting": BASE, "cut": backend.layers, "entry": None}]
     for setting in settings:
@@ -137,8 +142,10 @@ def _layer(setting: Setting) -> int | None:
 class _Runs:
     """What each setting ran on each sample, in the sample's first form."""
 
-    def __init__(self, backend: Backend, draw: Sequence[Sample], asking: Asking, replies: Iterable[Row]) -> None:
-        self._backend, self._draw, self._asking = backend, draw, asking
+    def __init__(
+        self, backend: Backend, draw: Sequence[Sample], prompt_format: PromptFormat, replies: Iterable[Row]
+    ) -> None:
+        self._backend, self._draw, self._prompt_format = backend, draw, prompt_format
         self._lengths: dict[str, int] = {}
         self._traces: dict[str, dict[str, str | None]] = defaultdict(dict)
         self.images: dict[str, set[str]] = defaultdict(set)
@@ -179,7 +186,7 @@ class _Runs:
         if lacking := {sample for sample, trace in traces.items() if not trace}:
             for sample in (sample for sample in self._draw if sample.id in lacking):
                 # A cascade's does not, since the whole reply decides whether it asks again.
-                request = self._asking.request(sample, method)
+                request = self._prompt_format.request(sample, method)
                 request = request if method.passes else replace(request, strategy=Greedy(1))
                 (reply,) = answered(self._backend.answer, [request], self._backend.layers)
                 assert reply.trace

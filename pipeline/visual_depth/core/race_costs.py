@@ -28,7 +28,7 @@ class RaceCosts:
     def count(self, replies: Iterable[Row], answered: Mapping[str, int]) -> None:
         """After each round."""
         tried = [setting for label, setting in self.course.settings.items() if answered.get(label)]
-        self._counted = counted(self.backend, self.course.draw, self.course.asking, replies, tried)
+        self._counted = counted(self.backend, self.course.draw, self.course.prompt_format, replies, tried)
 
     @property
     def rows(self) -> list[Row]:
@@ -39,7 +39,7 @@ class RaceCosts:
         """All that may save, if that is quick. In any case, those of which nothing else tells."""
         ledger, (_, *rows) = self.course.ledger, self._counted
         with suppress(Disturbed):
-            request, *_ = requests_to_time(self.course.samples(images), self.course.asking, 1)
+            request, *_ = requests_to_time(self.course.samples(images), self.course.prompt_format, 1)
             (ledger.split,) = self.backend.time(request, [UNCHANGED.method]).values()
         is_quick = ledger.split is not None and FEWEST_ROUNDS * len(rows) * sum(astuple(ledger.split)) < QUICK_TIMING_MS
         return [
@@ -56,7 +56,7 @@ class RaceCosts:
         """Whether the machine let it."""
         course, times, (base, *rows) = self.course, self.course.ledger.times, self._counted
         methods = {label: course.settings[label].method for label in labels}
-        requests = requests_to_time(course.samples(len(course.order)), course.asking, self.timed_samples)
+        requests = requests_to_time(course.samples(len(course.order)), course.prompt_format, self.timed_samples)
         priced = {methods[row["setting"]]: row for row in rows if row["setting"] in methods}
         if found := timed_beside(self.backend, requests, base, priced):
             # On the scale of base's first timing, so that all the times can be compared.
@@ -95,5 +95,5 @@ class RaceCosts:
 
     def _with_benefit_of_the_doubt(self, row: Row, saved: float) -> float:
         """Before the pilot's end, a cascade is priced as if its first reply always stood."""
-        is_early = row["images"] < min(pilot_images(self.course.ledger.race.promise), len(self.course.order))
+        is_early = row["images"] < min(pilot_images(self.course.ledger.race.target), len(self.course.order))
         return float(saved + is_early * min(row["asked_again"], max(0, 1 - LEAST_LATENCY_SAVED - saved)))

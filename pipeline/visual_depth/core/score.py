@@ -13,7 +13,7 @@ from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.scoring.cider import Cider
 from visual_depth.scoring.metric import KEY, Metric, is_own, metric_for, name_of, own_score
 from visual_depth.scoring.replies import Context, scored
-from visual_depth.stats.promise import Totals
+from visual_depth.stats.noninferiority import Totals
 from visual_depth.stats.summaries import SUMS, UNWEIGHTED
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import SCHEMAS
@@ -130,7 +130,7 @@ def _own_values(scores: pl.LazyFrame, metric: Metric) -> tuple[str, pl.LazyFrame
 
 
 @dataclass(frozen=True)
-class Judge:
+class Scorer:
     """Scores the replies to one dataset as they come, without a file in between."""
 
     dataset: str

@@ -13,16 +13,16 @@ from visual_depth.backends.backend import Backend
 from visual_depth.config.sections import Recommendation
 from visual_depth.core.ask import ask
 from visual_depth.core.course import Course
-from visual_depth.core.decide import Candidate, candidates_of, promise_of
-from visual_depth.core.doubts import doubts, needless_image
+from visual_depth.core.decide import Candidate, candidates_of, target_of
 from visual_depth.core.latency import LEAST_LATENCY_SAVED
 from visual_depth.core.ledger import Ledger
-from visual_depth.core.race import Race, Runner, pilot_images
+from visual_depth.core.race import Race, Trial, pilot_images
 from visual_depth.core.race_costs import RaceCosts
-from visual_depth.core.score import Judge, Quality
+from visual_depth.core.score import Quality, Scorer
+from visual_depth.core.validity import doubts, needless_image
 from visual_depth.core.verdict import UNTIMED, Verdict, decide, leading
 from visual_depth.names import BASE
-from visual_depth.stats.promise import Stake, Totals, fewest_images, is_confirmed, most_kept
+from visual_depth.stats.noninferiority import AlphaShare, Totals, fewest_images, is_confirmed, most_kept
 from visual_depth.store.parquet import Row
 from visual_depth.store.replies import ReplyStore
 from visual_depth.store.schemas import TIME_SAVED
@@ -37,14 +37,14 @@ BAD = 0.2
 
 
 def new_ledger(bar: Recommendation, seed: int) -> Ledger:
-    return Ledger(race=Race(promise=promise_of(bar), seed=seed))
+    return Ledger(race=Race(target=target_of(bar), seed=seed))
 
 
 @dataclass
 class Search:
     backend: Backend
     course: Course
-    judge: Judge
+    judge: Scorer
     bar: Recommendation
     timed_samples: int
     store: ReplyStore | None = None
@@ -65,7 +65,7 @@ class Search:
     def rounds(self) -> Iterator[Verdict]:
         """The answer after each round, when the ledger is ready to be stored. The last one is final."""
         began, reach = time.monotonic() - self.ledger.seconds, self.course.reached
-        if self.race.runners:
+        if self.race.trials:
             self._run(reach)
         else:
             self._price_first()
@@ -104,8 +104,8 @@ class Search:
         self.costs.count((row for own in self.replies.values() for row in own), self._has)
         self.ledger.order = course.order[:last]
         for name, n in reach.items():
-            if name in self.race.runners:
-                self.race.runners[name].n = n
+            if name in self.race.trials:
+                self.race.trials[name].n = n
             elif name not in course.settings:
                 self.ledger.controls[name] = n
 
@@ -119,12 +119,14 @@ class Search:
 
     def _controls(self, images: int) -> dict[str, int]:
         """Each control goes on only while its question is open. Base with a wrong image answers none here."""
-        promise, quality, wanted = self.race.promise, self.quality, ["no_image"]
+        target, quality, wanted = self.race.target, self.quality, ["no_image"]
         blind = quality.of_control("no_image")
-        if blind.images and (most_kept(blind, 1, promise) < promise.retain or is_confirmed(blind, [Stake(1)], promise)):
+        if blind.images and (
+            most_kept(blind, 1, target) < target.retain or is_confirmed(blind, [AlphaShare(1)], target)
+        ):
             wanted.clear()
         floor = quality.scores.filter(control="noise_floor")["value"]
-        if quality.against == BASE and (len(floor) < pilot_images(promise) or (floor < 1).any()):
+        if quality.against == BASE and (len(floor) < pilot_images(target) or (floor < 1).any()):
             wanted.append("noise_floor")
         return dict.fromkeys(wanted, images)
 
@@ -137,7 +139,7 @@ class Search:
         self._run(dict.fromkeys([*course.settings, "no_image"], images))
         # A limit may only have had nothing to act on.
         unmoved = [row["setting"] for row in self.costs.rows if row.get("ignored")]
-        if unmoved and (more := course.up_to_the_largest(pilot_images(self.race.promise))) > images:
+        if unmoved and (more := course.up_to_the_largest(pilot_images(self.race.target))) > images:
             self._run(dict.fromkeys(unmoved, more))
         if first := self.costs.to_time_first(images):
             self._time(first)
@@ -145,9 +147,9 @@ class Search:
         savings = {row["setting"]: self.costs.saving(row) for row in rows}
         idle = {row["setting"] for row in rows if self.costs.gain(row) < LEAST_LATENCY_SAVED}
         self.race.enter({label: saving for label, saving in savings.items() if label not in idle})
-        self.race.runners |= {label: Runner(saving=savings[label], state="no effect") for label in sorted(idle)}
-        for label, runner in self.race.runners.items():
-            runner.n = self._has[label]
+        self.race.trials |= {label: Trial(saving=savings[label], state="no effect") for label in sorted(idle)}
+        for label, trial in self.race.trials.items():
+            trial.n = self._has[label]
 
     def _time(self, labels: Sequence[str]) -> bool:
         self.on_round(self.race.seen, self.race.seen, 0)
@@ -157,13 +159,13 @@ class Search:
         """Tells the race its scores, times what is to be named, and notes where each setting stands."""
         race, ledger = self.race, self.ledger
         self.quality: Quality = self.judge.quality(self.scores, ledger.metric)
-        if race.seen >= pilot_images(race.promise) and not self.judge.metric:
+        if race.seen >= pilot_images(race.target) and not self.judge.metric:
             ledger.metric = self.quality.metric
         totals = self._totals()
         self._doubts = doubts(self.quality, self.bar.retain, list(self.judge.remarks(self._bases)))
         base, *rows = self.costs.rows
         for row in (row for row in rows if not row["timings"]):  # What some settings cost depends on the images.
-            race.runners[row["setting"]].saving = self.costs.saving(row)
+            race.trials[row["setting"]].saving = self.costs.saving(row)
         race.tell(totals)
         verdict = self._decide(totals, base, rows)
         named = [] if self._doubts else list(race.among("confirmed"))
@@ -175,7 +177,7 @@ class Search:
             base, *rows = self.costs.rows
         for row in rows:
             if self.costs.gain(row) < LEAST_LATENCY_SAVED and (row["timings"] or self.costs.passes(row)):
-                race.runners[row["setting"]].state = "no effect"
+                race.trials[row["setting"]].state = "no effect"
         race.tell({})
         verdict = self._decide(totals, base, rows)
         self._note(verdict)
@@ -188,8 +190,8 @@ class Search:
         nothing = replace(self.quality.of_control(""), heaviest=self._heaviest)
         return {
             label: replace(own := found.get(label, nothing), heaviest=max(own.heaviest, self._heaviest))
-            for label, runner in self.race.runners.items()
-            if runner.n
+            for label, trial in self.race.trials.items()
+            if trial.n
         }
 
     @cached_property
@@ -203,46 +205,48 @@ class Search:
             if not row["timings"] and not each.ignored:
                 expected: Row = dict.fromkeys(TIME_SAVED, self.costs.time_saved(row))
                 each = replace(each, is_timed=False, **expected)
-            candidates.append(replace(each, runner=race.runners[each.label], is_favourite=each.label == race.favourite))
+            candidates.append(replace(each, trial=race.trials[each.label], is_favourite=each.label == race.leader))
         unsure = any(label not in self.ledger.times for label in race.among("confirmed"))
         all_doubts = [*self._doubts, *[UNTIMED] * (unsure and not self._doubts)]
-        return decide(self.quality, candidates, totals, base, all_doubts, race.promise, self.bar.minimise, race.seed)
+        return decide(self.quality, candidates, totals, base, all_doubts, race.target, self.bar.minimise, race.seed)
 
     def _note(self, verdict: Verdict) -> None:
         """A row for each setting that has moved."""
-        ledger, promise = self.ledger, self.race.promise
+        ledger, target = self.ledger, self.race.target
         last = {row["setting"]: (row["n"], row["state"]) for row in ledger.rounds}
         number, assessed = ledger.rounds[-1]["round"] + 1 if ledger.rounds else 1, verdict.by_label
         tokens = {row["setting"]: row["tokens_saved"] for row in self.costs.rows}
-        for label, runner in self.race.runners.items():
-            if runner.n and last.get(label) != (runner.n, runner.state):
-                row = self.course.settings[label].columns | {"round": number, "n": runner.n, "state": runner.state}
-                row |= {"expected_saving": runner.saving, "staked": sum(stake.share for stake in runner.stakes)}
+        for label, trial in self.race.trials.items():
+            if trial.n and last.get(label) != (trial.n, trial.state):
+                row = self.course.settings[label].columns | {"round": number, "n": trial.n, "state": trial.state}
+                row |= {"expected_saving": trial.saving, "staked": sum(stake.share for stake in trial.alphas)}
                 if (own := assessed.get(label)) and own.totals.base.any():
-                    high = most_kept(own.totals, 1, promise)
+                    high = most_kept(own.totals, 1, target)
                     row |= {"retained": own.retained, "low": own.low, "high": high if high < float("inf") else None}
-                ledger.rounds.append(row | {"retain": promise.retain, "tokens_saved": tokens[label]})
+                ledger.rounds.append(row | {"retain": target.retain, "tokens_saved": tokens[label]})
         ledger.answers = verdict.answers
 
     def _try_between(self, candidates: Sequence[Candidate]) -> None:
         """Halfway from a method's last confirmed setting to its first bad one, if that would be worth a change."""
         race, series = self.race, defaultdict(list)
-        if len(self.course.order) - race.seen < (fewest_images(race.promise) or float("inf")):
+        if len(self.course.order) - race.seen < (fewest_images(race.target) or float("inf")):
             return
         for each in sorted(candidates, key=lambda each: each.work_saved):
             series[each.series].append(each.label)
         for good, bad in (pair for labels in series.values() for pair in pairwise(labels)):
-            saving = (race.runners[good].saving + race.runners[bad].saving) / 2
-            is_gap = race.runners[good].state == "confirmed" and race.hope(bad) < BAD and saving > race.least_saving
+            saving = (race.trials[good].saving + race.trials[bad].saving) / 2
+            is_gap = (
+                race.trials[good].state == "confirmed" and race.p_feasible(bad) < BAD and saving > race.least_saving
+            )
             if is_gap and len(self.ledger.between) < MOST_BETWEEN and (label := self.course.add_between(good, bad)):
                 self.ledger.between.append((good, bad))
                 race.enter({label: saving})
 
     def _is_futile(self) -> bool:
         """The image may only seem needless on few samples, so that doubt must be confirmed."""
-        promise, blind = self.race.promise, self.quality.of_control("no_image")
+        target, blind = self.race.target, self.quality.of_control("no_image")
         unsettled = (
-            [] if is_confirmed(blind, [Stake(1)], promise) else list(needless_image(self.quality, promise.retain))
+            [] if is_confirmed(blind, [AlphaShare(1)], target) else list(needless_image(self.quality, target.retain))
         )
         is_doubted = set(self._doubts) - set(unsettled) or not self.quality.bases["value"].sum()
         return bool(is_doubted) and self.race.seen >= DOUBTED_IMAGES

@@ -11,7 +11,7 @@ from visual_depth.core.price import work_saved
 from visual_depth.core.race import FEWEST_IN_A_ROUND, FEWEST_TO_REJECT, fewest_to_win
 from visual_depth.core.score import Quality
 from visual_depth.names import ANY_ENGINE, BASE, OUR_RUNTIME, Minimise
-from visual_depth.stats.promise import FEWEST_TO_FORECAST, Promise, Totals, fewest_images
+from visual_depth.stats.noninferiority import FEWEST_TO_FORECAST, QualityTarget, Totals, fewest_images
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import TIME_SAVED
 
@@ -39,14 +39,14 @@ def decide(
     totals: Mapping[str, Totals],
     base: Row,
     doubts: Sequence[str],
-    promise: Promise,
+    target: QualityTarget,
     minimise: Minimise,
     seed: int,
 ) -> Verdict:
     """For one model and dataset. `base` is its price."""
     most, assessed = max(totals.values(), key=lambda each: each.images), []
     if most.base.any():
-        decision = Decision([replace(each, minimise=minimise) for each in candidates], totals, promise, seed, doubts)
+        decision = Decision([replace(each, minimise=minimise) for each in candidates], totals, target, seed, doubts)
         assessed = decision.assessed
     if assessed and not doubts:
         answers = best_settings(decision)
@@ -58,25 +58,25 @@ def decide(
         remarks += _where_the_time_goes(base)
     ignored = [each.label for each in candidates if each.ignored]
     others = [_no_effect(ignored, min(totals[label].images for label in ignored), base)] if ignored else []
-    others += [] if doubts else _others(assessed, leading(answers)["setting"], promise)
+    others += [] if doubts else _others(assessed, leading(answers)["setting"], target)
     if base["flops_saved"] is None:  # Not even base's row may claim to know them.
         answers = [row | {"flops_saved": None, "tokens_saved": row.get("tokens_saved", 0.0)} for row in answers]
     shared = {"metric": quality.metric, "against": quality.against, "n": most.samples, "others": others}
-    shared |= {"base_latency_ms": base["latency_ms"], "retain": promise.retain}
+    shared |= {"base_latency_ms": base["latency_ms"], "retain": target.retain}
     return Verdict([shared | row | {"note": row["note"] + remarks} for row in answers], assessed)
 
 
 def decide_on_grid(
-    quality: Quality, prices: Sequence[Row], doubts: Sequence[str], promise: Promise, minimise: Minimise, seed: int
+    quality: Quality, prices: Sequence[Row], doubts: Sequence[str], target: QualityTarget, minimise: Minimise, seed: int
 ) -> Verdict:
     """Where every setting has answered every sample. `prices` are the rows of `price`."""
     (base,), totals = (row for row in prices if row["setting"] == BASE), quality.totals()
     candidates = candidates_of([row for row in prices if row["setting"] in totals])
     doubts = [*doubts, *[UNTIMED] * (base["latency_ms"] is None)]
-    return decide(quality, candidates, totals, base, doubts, promise, minimise, seed)
+    return decide(quality, candidates, totals, base, doubts, target, minimise, seed)
 
 
-def _others(assessed: Sequence[Assessed], named: str | None, promise: Promise) -> Iterator[str]:
+def _others(assessed: Sequence[Assessed], named: str | None, target: QualityTarget) -> Iterator[str]:
     """Why each of the other settings is not the answer. Those that wait share a line, as do the idle."""
     others = [each for each in assessed if each.candidate.label != named and not each.candidate.ignored]
     idle = [each for each in others if not _may_be_faster(each)]
@@ -84,16 +84,16 @@ def _others(assessed: Sequence[Assessed], named: str | None, promise: Promise) -
     for each in sorted(others, key=lambda each: -each.candidate.latency_saved):
         if (
             _may_be_faster(each)
-            and (runner := each.candidate.runner)
-            and runner.state == "racing"
-            and runner.n < FEWEST_IN_A_ROUND
+            and (trial := each.candidate.trial)
+            and trial.state == "racing"
+            and trial.n < FEWEST_IN_A_ROUND
         ):
             waiting.append(each.candidate.label)
         elif _may_be_faster(each):
             own, kept = each.candidate, "nothing to compare" if math.isnan(each.retained) else f"{each.retained:.0%}"
             outcome = "is confirmed too" if each.confirmed else "is not confirmed"
-            if not each.confirmed and own.runner and own.runner.state == "dropped":
-                outcome = "fell short" if each.retained < promise.retain else "saves too little to go on"
+            if not each.confirmed and own.trial and own.trial.state == "dropped":
+                outcome = "fell short" if each.retained < target.retain else "saves too little to go on"
             yield f"{own.label} {outcome}: it {saving(vars(own))}, and kept {kept} on {each.totals.images:,} images."
     if waiting:
         yield f"These were only priced, and wait their turn: {', '.join(waiting)}."
@@ -116,7 +116,7 @@ def _enough(decision: Decision) -> str:
 
 def _may_be_faster(assessed: Assessed) -> bool:
     own = assessed.candidate
-    return own.gain[1] >= LEAST_LATENCY_SAVED and not (own.runner and own.runner.state == "no effect")
+    return own.gain[1] >= LEAST_LATENCY_SAVED and not (own.trial and own.trial.state == "no effect")
 
 
 def too_few(decision: Decision) -> str:
@@ -139,7 +139,7 @@ def outlook(decision: Decision, assessed: Assessed) -> tuple[int | None, str]:
 
 
 def _fewest(decision: Decision) -> int | None:
-    return fewest_to_win(decision.promise) if decision.is_race else fewest_images(decision.promise, decision.share)
+    return fewest_to_win(decision.target) if decision.is_race else fewest_images(decision.target, decision.share)
 
 
 def _sure_share(decision: Decision, assessed: Assessed) -> str:
@@ -201,21 +201,21 @@ def _best_in(place: str, decision: Decision) -> Row:
     if not estimate:
         return _no_setting(_shortfall(tried, faster, decision))
     if best:
-        note = f"Confirmed on {best.totals.images:,} images to keep at least {100 * decision.promise.retain:g}%."
+        note = f"Confirmed on {best.totals.images:,} images to keep at least {100 * decision.target.retain:g}%."
         if estimate is not best:
             note += f" {estimate.candidate.label} saves more and may do as well; {outlook(decision, estimate)[1]}."
         return _row(best) | {"confirmed": True, "note": note}
-    needed, hope = outlook(decision, estimate)
+    needed, p_feasible = outlook(decision, estimate)
     note = (
         f"{TOO_FEW} {NO_SETTING[place]} that {_enough(decision)} is confirmed on {decision.totals.samples:,} samples. "
-        f"{estimate.candidate.label} is the best estimate; {hope}. {_sure_share(decision, estimate)}"
+        f"{estimate.candidate.label} is the best estimate; {p_feasible}. {_sure_share(decision, estimate)}"
     )
     return _row(estimate) | {"n_needed": needed, "note": note}
 
 
 def _shortfall(tried: Sequence[Assessed], faster: Sequence[Assessed], decision: Decision) -> str:
     """Where no setting is known to be faster and also looks good enough."""
-    none, retain = NO_SETTING[tried[0].candidate.runs_in], decision.promise.retain
+    none, retain = NO_SETTING[tried[0].candidate.runs_in], decision.target.retain
     if decision.totals.images < FEWEST_TO_REJECT:
         return too_few(decision)
     if not (possible := list(filter(_may_be_faster, tried))):

@@ -129,6 +129,7 @@ def model_of(
         raise InputError(f"{folder} was made for other weights: the files in {source} are not those that were studied")
     vlm = load_model(source, device=device, **{key: record[key] for key in LOADING if key in record}, **more)
     checked_record(vlm, folder)
+    vlm.hooks.counts_flops = False
     if with_adapter and (folder / "adapter_config.json").exists():
         from visual_depth.backends.engine.merging import merge_adapter
 

@@ -8,7 +8,7 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from visual_depth.core.ask import Asked, Case, Setting
+from visual_depth.core.ask import LabeledRequest, SampleContext, Setting
 from visual_depth.figures.curves import Curve, Curves
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, METRICS, ORANGE, PURPLE, RED, SKY, Look
 from visual_depth.figures.sheet import X_LABELS, Panel, Row, Sheet, block, groups, main_metric, of_pair
@@ -80,13 +80,13 @@ class Cost(AtCuts):
     rule = stage = "cost"
     section = "recovery"
 
-    def requests(self, case: Case) -> Iterator[Asked]:
-        question = case.questions[0]
+    def requests(self, context: SampleContext) -> Iterator[LabeledRequest]:
+        question = context.questions[0]
         yield question.base(method="cut")
-        for cut in dict.fromkeys((case.model.layers, 0, *self.cuts)):
+        for cut in dict.fromkeys((context.model.layers, 0, *self.cuts)):
             yield question.ask(Cut(cut), {"cut": cut, "method": "cut"})
         for cut in self.cuts:
-            yield question.ask(RandomAtCostOf(cut, hash((self.seed, case.index))), {"cut": cut, "method": "random"})
+            yield question.ask(RandomAtCostOf(cut, hash((self.seed, context.index))), {"cut": cut, "method": "random"})
             if cut > FastV.layer:
                 yield question.ask(FastVAtCostOf(cut), {"cut": cut, "method": "fastv"})
 

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from visual_depth.config import sections
-from visual_depth.core.ask import Asked, Case
+from visual_depth.core.ask import LabeledRequest, SampleContext
 from visual_depth.data.sample import Sample
 from visual_depth.figures.curves import Curve, Curves
 from visual_depth.figures.looks import ADAPTED, GREEN, INK, METRICS, ORANGE, PURPLE, SKY, Look
@@ -48,12 +48,12 @@ class Decoding(AtCuts, sections.Decoding):
     def inputs_for(cls, study: Study, pair: Pair) -> dict[str, list[str]]:
         return adapter_files(pair, (adapter_name(Cut(cut)) for cut in study.cuts(pair.model, cls.section)))
 
-    def requests(self, case: Case) -> Iterator[Asked]:
-        question = case.written
+    def requests(self, context: SampleContext) -> Iterator[LabeledRequest]:
+        question = context.written
         yield question.base(adapted=False, strategy="greedy")
         for adapted, cut in product((False, True), self.cuts):
-            adapter = case.model.adapter(Cut(cut)) if adapted else None
-            for name, repeat, strategy in self._strategies(case.sample):
+            adapter = context.model.adapter(Cut(cut)) if adapted else None
+            for name, repeat, strategy in self._strategies(context.sample):
                 columns = {"cut": cut, "adapted": adapted, "strategy": name, "repeat": repeat}
                 yield question.ask(Cut(cut), columns, strategy=strategy, adapter=adapter)
 

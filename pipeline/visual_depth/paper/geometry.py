@@ -59,7 +59,7 @@ class Activations(Shard, Reusable):
     def _states(self, vlm: "VLM") -> Iterator[list[parquet.Row]]:
         for sample in map(self.draw.__getitem__, self.counted(self.indices, "samples")):
             keys = {"sample": sample.id, "image": sample.image_key}
-            for modality, states in vars(vlm.states_of(self.asking.plain_turn(sample))).items():
+            for modality, states in vars(vlm.states_of(self.prompt_format.plain_turn(sample))).items():
                 for layer, state in enumerate(states if states.shape[1] else []):
                     yield [{**keys, "modality": modality, "layer": layer, **parquet.as_row(state)}]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from visual_depth.core.ask import Asked, Case, Question
+from visual_depth.core.ask import LabeledRequest, Question, SampleContext
 from visual_depth.data.prompts import chain_sections
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, INK, METRICS, ORANGE, PURPLE, Look
 from visual_depth.figures.sheet import Lineup, Sheet, block, groups, with_controls, wrapped_rows
@@ -40,13 +40,13 @@ class Reasoning(AtCuts):
     def settings_for(cls, study: Study, pair: Pair) -> dict[str, Any]:
         return study.config.reasoning.model_dump() | super().settings_for(study, pair)
 
-    def requests(self, case: Case) -> Iterator[Asked]:
-        if not case.sample.choices:
+    def requests(self, context: SampleContext) -> Iterator[LabeledRequest]:
+        if not context.sample.choices:
             return
-        for asked in self.cuts_and_controls(Question(case, "letter")):
+        for asked in self.cuts_and_controls(Question(context, "letter")):
             yield asked._replace(columns={**asked.columns, "regime": "direct", "section": "answer"})
         chain = Chain(tuple(chain_sections(self.section_tokens)), TAG.pattern, self.staged)
-        for asked in self.cuts_and_controls(Question(case, "chain")):
+        for asked in self.cuts_and_controls(Question(context, "chain")):
             request = replace(asked.request, strategy=chain, reference=None)
             yield asked._replace(columns={**asked.columns, "regime": "chain"}, request=request)
 

@@ -89,7 +89,7 @@ class Recommend(Decide):
             else:
                 tried = [row for _, row in sorted(prices.items(), reverse=True) if row["setting"] in by_cut]
                 candidates = [Candidate.of(row, "Cut", OUR_RUNTIME) for row in tried]
-                decision = Decision(candidates, by_cut, self.promise, self.seed, doubts)
+                decision = Decision(candidates, by_cut, self.target, self.seed, doubts)
                 cuts = {row["setting"]: row["cut"] for row in tried}
                 choice = _choose(decision, cuts, layers)
                 curve |= {cuts[each.candidate.label]: (each.retained, each.low) for each in decision.assessed}
@@ -118,7 +118,7 @@ def _choose(decision: Decision, cuts: Mapping[str, int], layers: int) -> Row:
         )
         if not decision.rules_out([deepest]):
             return _unconfirmed(layers, f"{too_few(decision)} {found} on them.")
-        bar = f"{100 * decision.promise.retain:g}%"
+        bar = f"{100 * decision.target.retain:g}%"
         return _unconfirmed(layers, f"{NO_CHANGE} {found} on {totals.samples:,} samples, short of {bar}.")
     estimated = cuts[estimate.candidate.label]
     if best:
@@ -126,8 +126,8 @@ def _choose(decision: Decision, cuts: Mapping[str, int], layers: int) -> Row:
         if estimate is not best:
             note += f" Cut {estimated} may do as well; {outlook(decision, estimate)[1]}."
         return {"cut": cuts[best.candidate.label], "confirmed": True, "n_needed": None, "note": note}
-    needed, hope = outlook(decision, estimate)
-    note = f"{TOO_FEW} No cut is confirmed on {totals.samples:,} samples. Cut {estimated} is the best estimate; {hope}."
+    needed, p_feasible = outlook(decision, estimate)
+    note = f"{TOO_FEW} No cut is confirmed on {totals.samples:,} samples. Cut {estimated} is the best estimate; {p_feasible}."
     return {"cut": estimated, "confirmed": False, "n_needed": needed, "note": note}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from visual_depth.core.ask import Asked, Case
+from visual_depth.core.ask import LabeledRequest, SampleContext
 from visual_depth.figures.looks import ADAPTED, AGAINST, GREEN, METRICS, Look
 from visual_depth.figures.sheet import Lineup, Row, Sheet, block, groups, main_metric, with_controls
 from visual_depth.methods.cuts import Cut
@@ -30,12 +30,12 @@ class Recovery(AtCuts):
         cuts = sorted({0, *study.cuts(pair.model, cls.section)})
         return adapter_files(pair, (adapter_name(Cut(cut)) for cut in cuts))
 
-    def requests(self, case: Case) -> Iterator[Asked]:
-        for question in case.questions:
+    def requests(self, context: SampleContext) -> Iterator[LabeledRequest]:
+        for question in context.questions:
             yield question.base(adapted=False)
             # An adapter that never sees the image shows what style alone earns.
             for control, cut in [("style_only", 0), *((None, cut) for cut in self.cuts)]:
-                for adapter in (None, case.model.adapter(Cut(cut))):
+                for adapter in (None, context.model.adapter(Cut(cut))):
                     columns = {"control": control, "cut": cut, "adapted": bool(adapter)}
                     yield question.ask(Cut(cut), columns, adapter=adapter)
 

@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from visual_depth.core.decide import promise_of, series_of
-from visual_depth.core.race import FIRST_STAKE, OPENING_SHARE, pilot_images
+from visual_depth.core.decide import series_of, target_of
+from visual_depth.core.race import FIRST_ALPHA, OPENING_SHARE, pilot_images
 from visual_depth.paper import cost, decoding, geometry, reasoning, recovery, substitution, truncation
-from visual_depth.stats.promise import Stake, fewest_images, most_confirmable
+from visual_depth.stats.noninferiority import AlphaShare, fewest_images, most_confirmable
 from visual_depth.study import layout, methods
 from visual_depth.study.experiment import Experiment
 from visual_depth.study.stage import Figure, Stage, pairs_in
@@ -68,11 +68,11 @@ def notices(study: Study) -> Iterator[str]:
 
 def what_can_be_confirmed(study: Study) -> Iterator[str]:
     """At best, whatever the replies turn out to be. Where that is enough, only a search says so."""
-    promise = promise_of(study.config.recommendation)
+    target = target_of(study.config.recommendation)
     short: dict[tuple[str, int], dict[str, None]] = defaultdict(dict)
     for what, pair, samples, pilot, share in _verdicts(study):
-        stakes = [Stake(share, pilot), *[Stake(OPENING_SHARE)] * bool(pilot)]
-        fewest, most = fewest_images(promise, share), most_confirmable(samples, stakes, promise)
+        alphas = [AlphaShare(share, pilot), *[AlphaShare(OPENING_SHARE)] * bool(pilot)]
+        fewest, most = fewest_images(target, share), most_confirmable(samples, alphas, target)
         at_most = f"'{pair.dataset}' has {samples:,}, which can confirm {math.floor(100 * most)}% at most"
         if fewest and samples < pilot + fewest:
             short[what, pilot + fewest][at_most] = None
@@ -81,7 +81,7 @@ def what_can_be_confirmed(study: Study) -> Iterator[str]:
     for (what, fewest), datasets in short.items():
         yield (
             f"Too few samples to confirm {what}: {'; '.join(datasets)}. Showing that it keeps "
-            f"{100 * promise.retain:g}% of base's quality takes {fewest:,} images even if no reply changes, and more "
+            f"{100 * target.retain:g}% of base's quality takes {fewest:,} images even if no reply changes, and more "
             "if base often answers wrongly. Raise `limit`, or lower `recommendation.retain`."
         )
 
@@ -91,7 +91,7 @@ def _verdicts(study: Study) -> Iterator[tuple[str, Pair, int, int, float]]:
     for pair in methods.STAGE.pairs(study):
         samples = study.datasets[pair.dataset].count("methods")
         if study.config.search:
-            yield "a setting", pair, samples, pilot_images(promise_of(study.config.recommendation)), FIRST_STAKE
+            yield "a setting", pair, samples, pilot_images(target_of(study.config.recommendation)), FIRST_ALPHA
         else:
             series = series_of([(each.entry, bool(each.adapter)) for each in study.methods(pair).settings])
             yield "a setting", pair, samples, 0, 1 / len(set(series))

@@ -9,7 +9,7 @@ import polars as pl
 from matplotlib.axes import Axes
 
 from visual_depth.config import sections
-from visual_depth.core.ask import Asked, Case
+from visual_depth.core.ask import LabeledRequest, SampleContext
 from visual_depth.figures.curves import Curve, Curves
 from visual_depth.figures.looks import METRICS, MODALITIES, ORANGE, PURPLE, SKY, Look
 from visual_depth.figures.sheet import Panel, Row, Sheet, block, groups, main_metric, of_pair
@@ -41,17 +41,17 @@ class Substitution(Experiment, sections.Substitution):
     def settings_for(cls, study: Study, pair: Pair) -> dict[str, Any]:
         return study.config.substitution.model_dump()
 
-    def requests(self, case: Case) -> Iterator[Asked]:
-        question = case.questions[0]
+    def requests(self, context: SampleContext) -> Iterator[LabeledRequest]:
+        question = context.questions[0]
         yield question.base(cut=None)
         for modality, controls in CONTROLS.items():
             for control in (None, *(controls if self.controls else ())):
                 turn = question.turn
                 if control == "wrong_donor":
-                    if not case.wrong_images:
+                    if not context.wrong_images:
                         continue
-                    turn = replace(turn, donor=case.wrong_images)
-                for source, target in substitution_pairs(case.model.layers, self.step):
+                    turn = replace(turn, donor=context.wrong_images)
+                for source, target in substitution_pairs(context.model.layers, self.step):
                     method = Substitute(modality, source, target, control)
                     yield question.ask(method, vars(method), turn=turn)
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import polars as pl
 
-from visual_depth.core.ask import Asked, Case, Question
+from visual_depth.core.ask import LabeledRequest, Question, SampleContext
 from visual_depth.figures.curves import Curves
 from visual_depth.figures.looks import AGAINST, METRICS, Look
 from visual_depth.figures.sheet import NO_TITLE, X_TICKS, Lineup, Row, Sheet, block, groups, with_controls
@@ -35,7 +35,7 @@ class AtCuts(Experiment):
     def settings_for(cls, study: Study, pair: Pair) -> dict[str, Any]:
         return {"cuts": study.cuts(pair.model, cls.section)}
 
-    def cuts_and_controls(self, question: Question) -> Iterator[Asked]:
+    def cuts_and_controls(self, question: Question) -> Iterator[LabeledRequest]:
         yield question.base()
         for cut in self.cuts:
             yield question.ask(Cut(cut), {"cut": cut})
@@ -45,8 +45,8 @@ class AtCuts(Experiment):
 class Truncation(AtCuts):
     rule = stage = section = "truncation"
 
-    def requests(self, case: Case) -> Iterator[Asked]:
-        for question in case.questions:
+    def requests(self, context: SampleContext) -> Iterator[LabeledRequest]:
+        for question in context.questions:
             yield from self.cuts_and_controls(question)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
-from visual_depth.core.doubts import LOW_LETTER_MASS
+from visual_depth.core.validity import LOW_LETTER_MASS
 from visual_depth.core.verdict import leading, saving
 from visual_depth.names import ANY_ENGINE, BASE, PROSE_METRICS
 from visual_depth.store.parquet import Footer, Row

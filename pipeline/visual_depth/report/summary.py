@@ -89,7 +89,7 @@ class Summary:
             else f"It kept {row['retained']:.1%} of base's quality on {row['n']:,} samples"
         )
         bar = f"at least {100 * self.retain:g}% of base's quality"
-        promise = f"It keeps {bar}, with {100 * self.confidence:g}% confidence."
+        target = f"It keeps {bar}, with {100 * self.confidence:g}% confidence."
         note = note.replace(NO_ANSWER, "But there is a doubt.")
         measured = [f"{kept}, by {row['metric'].replace('_', ' ')} against {against}."] * bool(kept)
         facts = {
@@ -97,7 +97,7 @@ class Summary:
             "What it saves": f"It {advice.savings(row)}."
             if row["flops_saved"] is not None or row.get("tokens_saved") is not None
             else "",
-            "What is promised": promise if is_confirmed else f"Nothing yet. It is not shown to keep {bar}.",
+            "What is promised": target if is_confirmed else f"Nothing yet. It is not shown to keep {bar}.",
             "The evidence": " ".join([*measured, *advice.from_and_to(row), note]),
         }
         return {name: text for name, text in facts.items() if text}

@@ -43,7 +43,7 @@ class ReplyStore:
     """Until the model is loaded, its `dtype` and `device` may be `auto`."""
     made_by: Mapping[str, Any] = field(default_factory=dict)
     """The provenance of the job that adds replies."""
-    is_void: Callable[[Mapping[str, Any]], object] = lambda provenance: False
+    is_stale: Callable[[Mapping[str, Any]], object] = lambda provenance: False
     """Whether a file's replies no longer hold, for a reason that their keys cannot show."""
 
     def held(self, keys: Collection[str]) -> tuple[Identity | None, set[str]]:
@@ -82,7 +82,7 @@ class ReplyStore:
     def holds(self, provenance: Mapping[str, Any]) -> bool:
         """Whether a file of this folder is this model's, in any arithmetic, and from today's engine."""
         key, version = provenance["settings"].get("model"), provenance["stage_version"]
-        return (key, version) == (model_key(self.identity), parquet.CACHE_VERSIONS["replies"]) and not self.is_void(
+        return (key, version) == (model_key(self.identity), parquet.CACHE_VERSIONS["replies"]) and not self.is_stale(
             provenance
         )
 

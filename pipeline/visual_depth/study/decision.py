@@ -8,16 +8,16 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from visual_depth.config import sections
-from visual_depth.core.ask import Asking, Setting
-from visual_depth.core.decide import promise_of
-from visual_depth.core.doubts import doubts
+from visual_depth.core.ask import PromptFormat, Setting
+from visual_depth.core.decide import target_of
 from visual_depth.core.latency import FEWEST_ROUNDS, USUAL_ROUNDS
 from visual_depth.core.price import price
 from visual_depth.core.score import Quality, default_metric, quality_of
+from visual_depth.core.validity import doubts
 from visual_depth.core.verdict import UNTIMED
 from visual_depth.files import fingerprint
 from visual_depth.scoring.metric import metric_files, named_metric
-from visual_depth.stats.promise import Promise
+from visual_depth.stats.noninferiority import QualityTarget
 from visual_depth.store.parquet import Row
 from visual_depth.study.job import Job
 from visual_depth.study.reuse import Reusable
@@ -47,13 +47,13 @@ class Price(Reusable, sections.Cost):
         return [self.columns | row for row in rows], provenance
 
     @property
-    def _asking_in_full(self) -> Asking:
+    def _asking_in_full(self) -> PromptFormat:
         """With the replies' own limit, since a server is timed on whole replies."""
         (first, *_) = self.paths("generations")
-        return replace(self.asking, max_new_tokens=self.footers[first].provenance["settings"]["max_new_tokens"])
+        return replace(self.prompt_format, max_new_tokens=self.footers[first].provenance["settings"]["max_new_tokens"])
 
-    def why_void(self, provenance: Mapping[str, Any]) -> str | None:
-        return "the machine was too busy to time it" if provenance.get("untimed") else super().why_void(provenance)
+    def stale_reason(self, provenance: Mapping[str, Any]) -> str | None:
+        return "the machine was too busy to time it" if provenance.get("untimed") else super().stale_reason(provenance)
 
     def _replies(self) -> Iterator[Row]:
         for path in self.paths("generations"):
@@ -79,8 +79,8 @@ class Decide(Job, sections.Recommendation):
         return section.model_dump() | own | {"inputs": inputs}
 
     @property
-    def promise(self) -> Promise:
-        return promise_of(self)
+    def target(self) -> QualityTarget:
+        return target_of(self)
 
     def weighted(self, name: str, stage: str) -> pl.LazyFrame:
         """The inputs of this name, which are the stage's scores."""

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from visual_depth.config import sections
 from visual_depth.config.entries import Dataset
-from visual_depth.core.ask import Asked, Asking, Case, Outline, ask, keyed_passes
+from visual_depth.core.ask import LabeledRequest, ModelInfo, PromptFormat, SampleContext, ask, keyed_passes
 from visual_depth.core.score import score, unreadable
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
@@ -89,7 +89,7 @@ class Experiment(Shard):
 
     max_new_tokens: int
 
-    def requests(self, case: Case) -> Iterator[Asked]:
+    def requests(self, context: SampleContext) -> Iterator[LabeledRequest]:
         raise NotImplementedError
 
     @classmethod
@@ -97,22 +97,22 @@ class Experiment(Shard):
         return {"max_new_tokens": study.datasets[dataset].max_new_tokens} | super().plan(study, model, dataset, shard)
 
     @property
-    def asking(self) -> Asking:
-        return replace(super().asking, max_new_tokens=self.max_new_tokens)
+    def prompt_format(self) -> PromptFormat:
+        return replace(super().prompt_format, max_new_tokens=self.max_new_tokens)
 
     @property
-    def outline(self) -> Outline:
+    def model_info(self) -> ModelInfo:
         layers = pq.read_table(self.input("models"), columns=["layers"])["layers"][0].as_py()
-        return Outline(
+        return ModelInfo(
             layers, dict(map(stored_adapter, self.paths("adapters"))), layer_order(self.paths("calibration"))
         )
 
-    def asked(self, draw: Sequence[Sample], model: Outline) -> Iterator[Iterator[Asked]]:
+    def asked(self, draw: Sequence[Sample], model: ModelInfo) -> Iterator[Iterator[LabeledRequest]]:
         """For each of its samples."""
-        asking = self.asking
-        return (self.requests(Case(draw, index, asking, model)) for index in self.indices_in(draw))
+        prompt_format = self.prompt_format
+        return (self.requests(SampleContext(draw, index, prompt_format, model)) for index in self.indices_in(draw))
 
-    def keys(self, draw: Sequence[Sample], model: Outline) -> list[str]:
+    def keys(self, draw: Sequence[Sample], model: ModelInfo) -> list[str]:
         """One for each generation and each of its passes, so equal requests repeat theirs."""
         keyed = (keyed_passes(each.request, model.layers) for asked in self.asked(draw, model) for each in asked)
         return [key for passes in keyed for key in passes.values()]
@@ -123,12 +123,12 @@ class Experiment(Shard):
 
     def store(self, weights: Identity) -> ReplyStore:
         """Of these weights, loaded as the config says."""
-        return ReplyStore(self.reply_folder, {**weights, **self.loading.model_dump()}, is_void=self.why_void)
+        return ReplyStore(self.reply_folder, {**weights, **self.loading.model_dump()}, is_stale=self.stale_reason)
 
-    def why_void(self, provenance: Mapping[str, Any]) -> str | None:
+    def stale_reason(self, provenance: Mapping[str, Any]) -> str | None:
         if provenance["format_version"] == 1 and _was_saved_in_4_bits(self.source, self.weights["revision"]):
             return "the FLOPs of its 4-bit weights were not counted"
-        return super().why_void(provenance)
+        return super().stale_reason(provenance)
 
     def made_with(self, store: ReplyStore, keys: Collection[str], is_adding: bool = False) -> list[dict[str, str]]:
         """The versions behind its replies, which may be older than the job."""
@@ -138,25 +138,25 @@ class Experiment(Shard):
     def needs_model(self) -> bool:
         if not self.reply_folder.is_dir():
             return True
-        keys = set(self.keys(self.draw, self.outline))
+        keys = set(self.keys(self.draw, self.model_info))
         return keys != self.store(self.weights).held(keys)[1]
 
     def run(self) -> None:
-        draw, outline, weights, backend = self.draw, self.outline, self.weights, None
-        keys = set(self.keys(draw, outline))
+        draw, model_info, weights, backend = self.draw, self.model_info, self.weights, None
+        keys = set(self.keys(draw, model_info))
         identity, stored = self.store(weights).held(keys)
         if keys - stored:
             backend = self.backend(draw[self.samples[0]])
             identity = backend.identity
         identity = {**(identity or self.loading.model_dump()), **weights}
         provenance = self.provenance(**self.made_by(identity if keys else weights))
-        store = ReplyStore(self.reply_folder, identity, provenance, self.why_void)
+        store = ReplyStore(self.reply_folder, identity, provenance, self.stale_reason)
         new = len(plain(keys - store.held(keys)[1])) if backend else 0
         self.note(f"{len(plain(keys)) - new:,} replies stored, {new:,} new")
         provenance["made_with"] = self.made_with(store, keys, is_adding=bool(backend))
         if backend:
             backend.on_progress = self.counter(new, "replies")
-        answered = ask(backend, self.asked(draw, outline), outline.layers, store)
+        answered = ask(backend, self.asked(draw, model_info), model_info.layers, store)
         if self.runs_own_code:  # The footer comes first, and must name every file that its replies depend on.
             answered = iter(list(answered))
             provenance["reads"] = store.files_read_for(keys)

@@ -88,7 +88,7 @@ class Job(BaseModel):
         """Whether it runs a method or a metric of the user's."""
         return False
 
-    def why_void(self, provenance: Mapping[str, Any]) -> str | None:
+    def stale_reason(self, provenance: Mapping[str, Any]) -> str | None:
         """Why a result does not hold, though its settings and inputs are this job's."""
         file = changed_file(provenance.get("reads", {}))
         return file and f"{file}, which your code reads, has changed"

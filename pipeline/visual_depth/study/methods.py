@@ -117,7 +117,7 @@ class BestSetting(Decide):
         for model, dataset, task in costs.select(PAIR).unique().sort(pl.all()).iter_rows():
             pair, (quality, doubts) = {"model": model, "dataset": dataset}, self.judged(scores, model, dataset, task)
             prices = costs.filter(**pair).to_dicts()
-            verdict = decide_on_grid(quality, prices, doubts, self.promise, self.minimise, self.seed)
+            verdict = decide_on_grid(quality, prices, doubts, self.target, self.minimise, self.seed)
             rows += [pair | row | {"task": task} for row in verdict.answers]
         self.write(self.output(), "best_setting", [rows])
 

@@ -13,7 +13,7 @@ from pydantic import Field
 from visual_depth.backends.backend import Backend
 from visual_depth.config.entries import Model
 from visual_depth.config.sections import Section
-from visual_depth.core.ask import Asking
+from visual_depth.core.ask import PromptFormat
 from visual_depth.data.prompts import Wording
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
@@ -85,7 +85,7 @@ class Pin(Job):
             _served[key] = server.identity
         return _served[key]
 
-    def why_void(self, provenance: Mapping[str, Any]) -> str | None:
+    def stale_reason(self, provenance: Mapping[str, Any]) -> str | None:
         with suppress(InputError):  # Results stand while their server is down. A job that needs it says so.
             if self.served and self.served_today() != provenance["models"][self.model]:
                 return "an endpoint serves another model than it did"
@@ -155,8 +155,8 @@ class OnModel(OnPair):
         }
 
     @property
-    def asking(self) -> Asking:
-        return Asking(self.dataset, self.task, Wording(self.prompt, self.template, self.system))
+    def prompt_format(self) -> PromptFormat:
+        return PromptFormat(self.dataset, self.task, Wording(self.prompt, self.template, self.system))
 
     @property
     def draw(self) -> StoredSamples:
@@ -167,14 +167,14 @@ class OnModel(OnPair):
         """As they were pinned."""
         return parquet.read_footer(self.input("models")).provenance["models"][self.model]
 
-    def why_void(self, provenance: Mapping[str, Any]) -> str | None:
+    def stale_reason(self, provenance: Mapping[str, Any]) -> str | None:
         (ran_as,), then, now = provenance["models"].values(), provenance["packages"], package_versions()
         if "unused_weights" in ran_as:
             return "it was made with only part of the checkpoint"
         upgraded = [name for name in PROCESSING_PACKAGES if name in then and then[name] != now.get(name)]
         if upgraded and "endpoint" not in ran_as and ran_as.get("inputs", "unknown") != self._inputs_today():
             return f"with today's {upgraded[0]}, the model may be given other pixels or tokens"
-        return super().why_void(provenance)
+        return super().stale_reason(provenance)
 
     def _inputs_today(self) -> str:
         """`Chat.fingerprint`. It takes torch, so it is kept for as long as the packages stay."""
@@ -276,7 +276,7 @@ class _SharedByJobs:
 
         def checked() -> list[Row]:
             found, allowed = largest_difference(
-                self._vlm, self._job.asking.plain_turn(sample), f"model '{self._job.model}'"
+                self._vlm, self._job.prompt_format.plain_turn(sample), f"model '{self._job.model}'"
             )
             return [{"sample": sample.id, "difference": found, "tolerance": allowed}]
 

@@ -78,7 +78,7 @@ class Reusable(OnModel):
 
     def _seen(self) -> Iterator[str]:
         for sample in map(self.draw.__getitem__, self.indices):
-            yield digest_of([sample.id, [turn.content for turn in self.asking.turns(sample)]])
+            yield digest_of([sample.id, [turn.content for turn in self.prompt_format.turns(sample)]])
         if order := layer_order(self.paths("calibration")):
             yield str(order)
         for path in sorted(self.paths("generations")):
@@ -98,7 +98,7 @@ class Reusable(OnModel):
             for path in (self._place / key).glob("*.parquet"):
                 provenance = parquet.read_footer(path).provenance
                 ran_in = provenance["models"][self.model].get("dtype")
-                if not self.why_void(provenance) and (key == self.content_key or ran_in == self.loading.dtype):
+                if not self.stale_reason(provenance) and (key == self.content_key or ran_in == self.loading.dtype):
                     return path
         return None
 

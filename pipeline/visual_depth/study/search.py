@@ -12,11 +12,11 @@ from pydantic import Field
 
 from visual_depth.config import sections
 from visual_depth.core import search
-from visual_depth.core.ask import Asked, Case, Outline, settings_and_controls
+from visual_depth.core.ask import LabeledRequest, ModelInfo, SampleContext, settings_and_controls
 from visual_depth.core.course import Course
 from visual_depth.core.latency import FEWEST_ROUNDS
 from visual_depth.core.ledger import LEDGERS, Ledger
-from visual_depth.core.score import Judge
+from visual_depth.core.score import Scorer
 from visual_depth.core.verdict import UNTIMED, leading
 from visual_depth.data.sample import Sample
 from visual_depth.files import digest_of, fingerprint
@@ -54,8 +54,8 @@ class OnSettings(Experiment):
         adapters = adapter_files(pair, (each.adapter for each in settings if each.adapter))
         return adapters | Calibration.needed_by(study, pair, settings)
 
-    def requests(self, case: Case) -> Iterator[Asked]:
-        return settings_and_controls(case, (each.rebuilt(case.model.layer_order) for each in self.methods))
+    def requests(self, context: SampleContext) -> Iterator[LabeledRequest]:
+        return settings_and_controls(context, (each.rebuilt(context.model.layer_order) for each in self.methods))
 
 
 class Search(OnSettings, sections.Cost, sections.Scoring):
@@ -105,12 +105,12 @@ class Search(OnSettings, sections.Cost, sections.Scoring):
     def ledger(self) -> Ledger | None:
         return Ledger.read(self.ledger_path(self.weights)) if self.input("models").exists() else None
 
-    def course(self, draw: Sequence[Sample], model: Outline) -> Course:
+    def course(self, draw: Sequence[Sample], model: ModelInfo) -> Course:
         settings = [each.rebuilt(model.layer_order) for each in self.methods]
         so_far = self.ledger or search.new_ledger(self.bar, self.seed)
-        return Course(_First(draw, self.samples[1]), self.asking, model, settings, so_far)
+        return Course(_First(draw, self.samples[1]), self.prompt_format, model, settings, so_far)
 
-    def asked(self, draw: Sequence[Sample], model: Outline) -> Iterator[Iterator[Asked]]:
+    def asked(self, draw: Sequence[Sample], model: ModelInfo) -> Iterator[Iterator[LabeledRequest]]:
         """So far."""
         course = self.course(draw, model)
         return course.asked(course.reached)
@@ -118,16 +118,16 @@ class Search(OnSettings, sections.Cost, sections.Scoring):
     def needs_model(self) -> bool:
         return True
 
-    def why_void(self, provenance: Any) -> str | None:
-        return "the machine was too busy to time it" if provenance.get("untimed") else super().why_void(provenance)
+    def stale_reason(self, provenance: Any) -> str | None:
+        return "the machine was too busy to time it" if provenance.get("untimed") else super().stale_reason(provenance)
 
     def run(self) -> None:
-        course, weights = self.course(self.draw, self.outline), self.weights
+        course, weights = self.course(self.draw, self.model_info), self.weights
         vlm = self.backend(course.draw[0])
         provenance, so_far = self.provenance(**self.made_by(vlm.identity)), course.ledger
         if so_far.timed_on != (machine := f"{vlm.identity['device']} {vlm.identity['dtype']}"):
             so_far.times, so_far.timed_on = {}, machine
-        store = ReplyStore(self.reply_folder, vlm.identity, provenance, self.why_void)
+        store = ReplyStore(self.reply_folder, vlm.identity, provenance, self.stale_reason)
         progress = _Progress(self, course)
         racing = search.Search(
             vlm, course, self._judge(course), self.bar, self.timed_samples, store, self.limit_minutes, progress.begin
@@ -160,10 +160,10 @@ class Search(OnSettings, sections.Cost, sections.Scoring):
             rows = ([self.columns | row for row in batch] for batch in batches)
             parquet.write(self.output(name), kind, rows, provenance)
 
-    def _judge(self, course: Course) -> Judge:
+    def _judge(self, course: Course) -> Scorer:
         names = pl.scan_parquet(self.input("samples"), glob=False).select("sample").head(len(course.draw))
         weights = subsets_of(self).weigh(names.with_columns(model=pl.lit(self.model), dataset=pl.lit(self.dataset)))
-        return Judge(
+        return Scorer(
             self.dataset,
             self.task,
             named_metric(self.bar.metric, self.task),
@@ -189,7 +189,7 @@ class _First(Sequence[Sample]):
 
 def standing(so_far: Ledger) -> str:
     lead, racing = leading(so_far.answers), so_far.race.among("racing")
-    names = sorted(racing, key=lambda label: (label != so_far.race.favourite, -racing[label].saving))
+    names = sorted(racing, key=lambda label: (label != so_far.race.leader, -racing[label].saving))
     more = f" and {len(names) - NAMES_SHOWN} more" * (len(names) > NAMES_SHOWN)
     best = f"the best confirmed setting is {lead['setting']}" if lead["recommended"] else "nothing is confirmed"
     return f"{best}; still racing: {', '.join(names[:NAMES_SHOWN]) or 'none'}{more}"

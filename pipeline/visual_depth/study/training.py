@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow.parquet as pq
 
 from visual_depth.config import sections
-from visual_depth.core.ask import Asked, Case
+from visual_depth.core.ask import LabeledRequest, SampleContext
 from visual_depth.data.prompts import written_form
 from visual_depth.files import atomic, file_digest, remove_drafts
 from visual_depth.methods.cuts import Cut
@@ -62,8 +62,8 @@ class Teacher(Experiment):
         longest = study.datasets[pair.dataset].max_new_tokens
         return {"max_new_tokens": min(longest, study.config.recovery.max_target_tokens)}
 
-    def requests(self, case: Case) -> Iterator[Asked]:
-        yield case.written.base()
+    def requests(self, context: SampleContext) -> Iterator[LabeledRequest]:
+        yield context.written.base()
 
 
 class Calibration(Experiment):
@@ -85,9 +85,9 @@ class Calibration(Experiment):
     def needed_by(cls, study: Study, pair: Pair, settings: Iterable[StoredSetting]) -> dict[str, list[str]]:
         return {"calibration": cls.files(study, pair)} if any(each.calibrated for each in settings) else {}
 
-    def requests(self, case: Case) -> Iterator[Asked]:
-        if case.sample.images:
-            question, layers = case.questions[0], case.model.layers
+    def requests(self, context: SampleContext) -> Iterator[LabeledRequest]:
+        if context.sample.images:
+            question, layers = context.questions[0], context.model.layers
             yield question.ask(Cut(layers), {"control": BASE}, strategy=Greedy(1))
             for layer in range(1, layers + 1):
                 yield question.ask(ShortV(1, (layer,)), {"target": layer}, strategy=Greedy(1))
@@ -113,10 +113,10 @@ class Distil(Reusable, sections.Training):
     def runs_own_code(self) -> bool:
         return bool(self.setting and self.setting.runs_own_code)
 
-    def why_void(self, provenance: Mapping[str, Any]) -> str | None:
+    def stale_reason(self, provenance: Mapping[str, Any]) -> str | None:
         if provenance["format_version"] == 1 and self.read("models", "model")["family"].item() == "gemma3":
             return "it was taught another end token than base writes"
-        return super().why_void(provenance)
+        return super().stale_reason(provenance)
 
     @classmethod
     def plan(cls, study: Study, model: str, dataset: str, adapter: str) -> dict[str, Any]:
@@ -191,7 +191,7 @@ class Distil(Reusable, sections.Training):
 
         def processed(index: int) -> tuple[ExampleInputs, list[int]]:
             sample = draw[index]
-            turn = self.asking.turn(sample, written_form(self.task, sample))
+            turn = self.prompt_format.turn(sample, written_form(self.task, sample))
             return example_inputs(vlm, self.method, turn), targets[sample.id]
 
         for batch in one_ahead(list(map(processed, batch)) for batch in batches):
@@ -208,7 +208,9 @@ class Distil(Reusable, sections.Training):
         for sample in self.draw:
             written = targets[sample.id] = replies[sample.id]["token_ids"]
             if len(written) < replies[sample.id]["new_tokens"]:
-                written.append(end_token(vlm, self.asking.turn(sample, written_form(self.task, sample)), written))
+                written.append(
+                    end_token(vlm, self.prompt_format.turn(sample, written_form(self.task, sample)), written)
+                )
         return targets
 
 

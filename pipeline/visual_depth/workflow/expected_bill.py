@@ -26,8 +26,8 @@ def expected_bill(planned: Sequence[tuple[OnModel, Work]], left: WorkLeft, may_a
     totals: dict[str, float] = {"requests": likely}
     if may_ask:
         servers = left.jobs.making(layout.path(layout.MODEL, model=first.model)).served_today()["servers"]
-        asking = {job.dataset: job for job, _ in reversed(planned) if isinstance(job, Experiment)}
-        each = {name: _of_one_request(job, left, servers) for name, job in asking.items()}
+        prompt_format = {job.dataset: job for job, _ in reversed(planned) if isinstance(job, Experiment)}
+        each = {name: _of_one_request(job, left, servers) for name, job in prompt_format.items()}
         for (job, _), (count, _) in zip(planned, counts, strict=True):
             for key, amount in each.get(job.dataset, {}).items():
                 totals[key] = totals.get(key, 0) + count * amount
@@ -59,7 +59,8 @@ def _of_one_request(job: Experiment, left: WorkLeft, servers: dict[str, object])
     samples = read_samples(left.study.datasets[job.dataset].entry, left.study.config.seed, "evaluation")
     sample = max(islice(samples, LOOKED_THROUGH), key=lambda each: sum(map(len, each.images)))
     server = job.server(servers)
-    reply, milliseconds = server.timed_reply(job.asking.request(sample, Method()))
+    (timing,) = server.time(job.prompt_format.request(sample, Method()), [Method()]).values()
+    reply, milliseconds = timing.reply, timing.ms
     assert reply.trace
     costs = dict(server.costs(reply.trace, 1))
     return {"tokens": costs.pop("prompt_tokens") + costs.pop("output_tokens"), "seconds": milliseconds / 1000, **costs}

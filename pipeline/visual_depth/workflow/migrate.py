@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from visual_depth.core.ask import Asked
+from visual_depth.core.ask import LabeledRequest
 from visual_depth.errors import InputError
 from visual_depth.requests import Chain, Reply, key_of
 from visual_depth.store import parquet
@@ -76,7 +76,7 @@ def _take_in(job: Experiment) -> None:
     for row in pq.read_table(job.output()).to_pylist():
         named[_name(row)].append(row)
     replies: dict[str, Reply] = {}
-    for each in (each for asked in job.asked(job.draw, job.outline) for each in asked):
+    for each in (each for asked in job.asked(job.draw, job.model_info) for each in asked):
         if rows := named.get(_name({"sample": each.sample.id, "form": each.form, **each.columns})):
             replies.setdefault(key_of(each.request), _reply(each, rows))
     if replies:
@@ -87,7 +87,7 @@ def _name(row: Mapping[str, Any]) -> tuple[object, ...]:
     return tuple(map(row.get, NAMING_COLUMNS))
 
 
-def _reply(asked: Asked, rows: list[Row]) -> Reply:
+def _reply(asked: LabeledRequest, rows: list[Row]) -> Reply:
     """From its row, or a chain from the row of each section."""
     parts, texts = [row["token_ids"] for row in rows], [row["text"] for row in rows]
     if isinstance(strategy := asked.request.strategy, Chain) and not strategy.staged:

@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from visual_depth.config.entries import Model
-from visual_depth.core.ask import Asking
+from visual_depth.core.ask import PromptFormat
 from visual_depth.data.sample import Sample
 from visual_depth.data.sources import check_samples
 from visual_depth.errors import InputError
@@ -41,7 +41,7 @@ EXTREMES: tuple[Callable[[int, int], float], ...] = (
     lambda width, height: min(width / height, height / width),
 )
 # What reads a draw's samples, and how they are asked.
-Prompts = tuple[Callable[[], Iterable[Sample]], Asking]
+Prompts = tuple[Callable[[], Iterable[Sample]], PromptFormat]
 
 
 def check_config(study: Study) -> None:
@@ -72,12 +72,12 @@ def before_running(jobs: Jobs, to_run: Sequence[Job], workers: Workers) -> None:
     _check_folder(jobs.root, sum(disk_gb(study, job) for job in on_model if not job.output().exists()))
     if any(isinstance(job, Score | Search) for job in to_run):
         _check_embedder(study, workers)
-    asking = (
+    prompt_format = (
         job
         for job in to_run
         if isinstance(job, Pin) or (isinstance(job, OnModel) and (not job.served or needs_model(job)))
     )
-    for name in dict.fromkeys(job.model for job in asking):
+    for name in dict.fromkeys(job.model for job in prompt_format):
         entry = study.models[name].entry
         if entry.endpoint:
             jobs.making(layout.path(layout.MODEL, model=name)).served_today()
@@ -124,7 +124,7 @@ def _prompts(jobs: Jobs, on_model: Sequence[OnModel], drawn: Sequence[Samples]) 
     for path, job in {job.inputs["samples"][0]: job for job in on_model}.items():
         samples, longest = jobs.making(path), jobs.study.datasets[job.dataset].max_new_tokens
         read = samples.drawn if samples.output() in remade else partial(StoredSamples, samples.output())
-        found.append((read, replace(job.asking, max_new_tokens=longest)))
+        found.append((read, replace(job.prompt_format, max_new_tokens=longest)))
     return found
 
 
@@ -136,14 +136,16 @@ def _check_prompts(model: Model, prompts: Sequence[Prompts]) -> None:
     from visual_depth.backends.engine.chat import load_chat
 
     chat = load_chat(model.source, model.revision, model.processor)
-    for samples, asking in prompts:
-        probes = (Turn((image,), "", name=f"an image of '{asking.dataset}'") for image in _extreme_images(samples()))
+    for samples, prompt_format in prompts:
+        probes = (
+            Turn((image,), "", name=f"an image of '{prompt_format.dataset}'") for image in _extreme_images(samples())
+        )
         image_tokens = max((chat(probe)["input_ids"].shape[1] for probe in probes), default=0)
-        for turn in (turn for sample in samples() for turn in asking.turns(sample)):
+        for turn in (turn for sample in samples() for turn in prompt_format.turns(sample)):
             # No token is shorter than a byte.
             text_tokens = len(chat.text(replace(turn, images=())).encode())
-            if 2 * image_tokens * len(turn.images) + text_tokens + asking.max_new_tokens > chat.context:
-                chat(turn, new_tokens=asking.max_new_tokens)
+            if 2 * image_tokens * len(turn.images) + text_tokens + prompt_format.max_new_tokens > chat.context:
+                chat(turn, new_tokens=prompt_format.max_new_tokens)
 
 
 def _extreme_images(samples: Iterable[Sample]) -> set[bytes]:

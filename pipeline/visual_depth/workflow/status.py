@@ -193,7 +193,7 @@ class Freshness:
                 yield f"{path} is outdated"
             elif self._stored(path).checksum != provenance["inputs"][path]:
                 yield f"{path} has changed"
-        if reason := job.why_void(provenance):
+        if reason := job.stale_reason(provenance):
             yield reason
 
     def _without_activations(self, gone: Activations, job: Job, provenance: Mapping[str, Any]) -> Iterator[str]:
@@ -209,7 +209,7 @@ class Freshness:
         ran_as = provenance["models"].get(model, {})
         if any(ran_as.get(key) != value for key, value in expected.items()):
             yield "the model changed"
-        if reason := gone.why_void(provenance):
+        if reason := gone.stale_reason(provenance):
             yield reason
         if provenance["datasets"] != self._stored(samples).provenance["datasets"]:
             yield "the data changed"

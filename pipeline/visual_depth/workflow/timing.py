@@ -21,7 +21,7 @@ from visual_depth.backends.engine.instruments import timed
 from visual_depth.backends.loading import load_model
 from visual_depth.backends.local import LocalModel
 from visual_depth.core.ask import CONTROLS
-from visual_depth.core.decide import promise_of
+from visual_depth.core.decide import target_of
 from visual_depth.core.latency import USUAL_ROUNDS
 from visual_depth.core.race import fewest_to_win, pilot_images
 from visual_depth.core.search import PRICED_IMAGES
@@ -105,9 +105,9 @@ class _Timer:
 
     def _of_search(self, job: Search) -> Expected:
         """If its first favourite is confirmed. Those that race are taken to cost as much together as base does."""
-        promise, seen = promise_of(job.bar), len(job.ledger.order) if job.ledger else 0
-        base, most, pilot = self._part(job, BASE).whole, max(0, job.samples[1] - seen), pilot_images(promise)
-        images, is_new = min(most, fewest_to_win(promise) or most), not seen
+        target, seen = target_of(job.bar), len(job.ledger.order) if job.ledger else 0
+        base, most, pilot = self._part(job, BASE).whole, max(0, job.samples[1] - seen), pilot_images(target)
+        images, is_new = min(most, fewest_to_win(target) or most), not seen
         pricing = max(0, self._rate(job, job.rule, self._requests).whole - base) * PRICED_IMAGES
         parts = {
             BASE: images * base,
@@ -191,7 +191,7 @@ class _Timer:
         return [replace(each, adapter=None, replica=2) if each.adapter else each for each in requests]
 
     def _prefills(self, job: OnModel, sample: Sample) -> list[Request]:
-        return [Request(job.asking.plain_turn(sample), Method(), Greedy(1))]
+        return [Request(job.prompt_format.plain_turn(sample), Method(), Greedy(1))]
 
     def _vision_features(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
         if key not in self._features:

@@ -10,8 +10,8 @@ from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
-from visual_depth.core.ask import Asked, Case, Outline
-from visual_depth.core.decide import promise_of
+from visual_depth.core.ask import LabeledRequest, ModelInfo, SampleContext
+from visual_depth.core.decide import target_of
 from visual_depth.core.latency import FEWEST_ROUNDS
 from visual_depth.core.race import fewest_to_win
 from visual_depth.core.search import PRICED_IMAGES
@@ -117,11 +117,11 @@ class WorkLeft:
         return 7 * MODEL_JOB
 
     def keys(self, job: Experiment) -> list[str]:
-        return job.keys(self._draw(job.inputs["samples"][0]), self._outline(job))
+        return job.keys(self._draw(job.inputs["samples"][0]), self._model_info(job))
 
-    def asked_by(self, job: Experiment, draw: Sequence[Sample]) -> list[Asked]:
+    def asked_by(self, job: Experiment, draw: Sequence[Sample]) -> list[LabeledRequest]:
         """What it would ask about the first of these samples."""
-        return list(job.requests(Case(draw, 0, job.asking, self._outline(job))))
+        return list(job.requests(SampleContext(draw, 0, job.prompt_format, self._model_info(job))))
 
     def weights(self, job: OnModel) -> Identity:
         (card,) = job.inputs["models"]
@@ -151,10 +151,10 @@ class WorkLeft:
         choices = ("one", "another") if job.task == "choice" else ()
         return len(self.asked_by(job, [Sample(str(index), (bytes([index]),), "", choices) for index in range(2)]))
 
-    def _outline(self, job: Experiment) -> Outline:
+    def _model_info(self, job: Experiment) -> ModelInfo:
         layers, ranking = self.study.models[job.model].layers, tuple(job.inputs.get("calibration", ()))
         order = (self._layer_order(ranking) or range(1, layers + 1)) if ranking else ()
-        return Outline(layers, dict(map(self._adapter, job.inputs.get("adapters", ()))), order)
+        return ModelInfo(layers, dict(map(self._adapter, job.inputs.get("adapters", ()))), order)
 
     def _samples(self, path: str) -> Sequence[Sample]:
         job = self.jobs.making(path)
@@ -173,7 +173,7 @@ class WorkLeft:
         """An adapter is, if its settings stand and its teacher has nothing new to say."""
         try:
             provenance = parquet.read_footer(job.output()).provenance
-            stored = None if job.why_void(provenance) else job.stored(provenance)
+            stored = None if job.stale_reason(provenance) else job.stored(provenance)
         except (InputError, OSError):
             return False
         taught_by = [*job.inputs["generations"], *job.inputs.get("calibration", ())]
@@ -190,7 +190,7 @@ class WorkLeft:
 
 
 def _images_to_win(job: Search) -> int:
-    return min(job.samples[1], fewest_to_win(promise_of(job.bar)) or job.samples[1])
+    return min(job.samples[1], fewest_to_win(target_of(job.bar)) or job.samples[1])
 
 
 _needs_model: dict[tuple[object, ...], bool] = {}

@@ -12,13 +12,12 @@ from torch import Tensor
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.tower import Loop, Trunk
 from visual_depth.backends.engine.vision import TowerPass
+from visual_depth.backends.hooks import Hooks, VisionCache, uncached
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.methods.method import STOCK_VIEW, View
 from visual_depth.methods.tokens import Tokens
 
-# (key, compute) -> a tensor of three dimensions, such as features of [main and late, image tokens, width]
-VisionCache = Callable[[str, Callable[[], Tensor]], Tensor]
 FLOPS_KEY = "-operations"  # Ends the key of a count, which is cached as the features are.
 
 
@@ -73,8 +72,8 @@ class Prompt:
 
 
 class Encoder:
-    def __init__(self, model: Any, processor: Any, family: Family, decoder: Decoder) -> None:
-        self.vision_cache: VisionCache = _uncached
+    def __init__(self, model: Any, processor: Any, family: Family, decoder: Decoder, hooks: Hooks) -> None:
+        self._hooks = hooks
         self._model = model
         self._processor = processor
         self._family = family
@@ -99,10 +98,10 @@ class Encoder:
         if not is_image.any():
             return Prompt(_text(states, positions, 0), opening)
         tower, pixels = ran or self._tower(inputs, view, trunk), self._digest(inputs)
-        cached = self.vision_cache if all(step.trusted for step in view.tower_steps) and not ran else _uncached
+        cached = self._hooks.vision_cache if all(step.trusted for step in view.tower_steps) and not ran else uncached
 
         def counted(view: View, count: Callable[[], int]) -> int:
-            if ran:
+            if ran or not self._hooks.counts_flops:
                 return 0
             if view.tower_steps:  # What it takes depends on the image.
                 return _count(cached, view.key(pixels), count)
@@ -159,7 +158,7 @@ class Encoder:
         layout = [part.shape if "pixel" in name else part.tolist() for name, part in self._pixels(inputs).items()]
         key = view.key(hashlib.sha256(str(layout).encode()).hexdigest()[:24])
         if key not in self._known_flops:
-            self._known_flops[key] = _count(self.vision_cache, key, count)
+            self._known_flops[key] = _count(self._hooks.vision_cache, key, count)
         return self._known_flops[key]
 
     def on_device(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -179,10 +178,6 @@ class Encoder:
             digest.update(str(tensor.shape).encode())
             digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:24]
-
-
-def _uncached(key: str, compute: Callable[[], Tensor]) -> Tensor:
-    return compute()
 
 
 def _count(cached: VisionCache, key: str, count: Callable[[], int]) -> int:

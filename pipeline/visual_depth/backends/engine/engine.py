@@ -4,7 +4,7 @@ import torch
 
 from visual_depth.backends.engine.attention import IMPLEMENTATION
 from visual_depth.backends.engine.decoder import Decoder
-from visual_depth.backends.engine.encoder import Encoder, Prompt, VisionCache
+from visual_depth.backends.engine.encoder import Encoder, Prompt
 from visual_depth.backends.engine.tuning import tune_decoder, tune_tower
 from visual_depth.backends.engine.writers import Writers
 from visual_depth.backends.local import LocalModel
@@ -16,7 +16,7 @@ class Engine(LocalModel):
 
     def take_apart(self) -> None:
         self.decoder = Decoder(self.model, self.family)
-        self.encoder = Encoder(self.model, self.processor, self.family, self.decoder)
+        self.encoder = Encoder(self.model, self.processor, self.family, self.decoder, self.hooks)
         self.layers = len(self.decoder.layers)
         self.decoder.module.set_attn_implementation(IMPLEMENTATION)
         tune_tower(self.model, self.family)
@@ -25,9 +25,6 @@ class Engine(LocalModel):
     @property
     def residual_dtype(self) -> torch.dtype:
         return self.decoder.dtype
-
-    def keep_features_in(self, cache: VisionCache) -> None:
-        self.encoder.vision_cache = cache
 
     def encode(self, turn: Turn) -> Prompt:
         return self.encoder(self.chat(turn))

@@ -90,8 +90,9 @@ class _WaveRunner:
             request: numbers.setdefault(Path(prompts[processed], request.method), len(numbers))
             for request, processed in wave
         }
-        prefilled = prefill(engine.decoder, list(numbers), traced=True)
+        prefilled = prefill(engine.decoder, list(numbers), counted=engine.hooks.counts_flops)
         logits = first_logits(engine.decoder, prefilled)
+        engine.hooks.on_first_token()
         asked = [(path, request.strategy) for request, path in path_of.items()]
         written = search(engine.decoder, engine.writers, prefilled, logits, asked)
 

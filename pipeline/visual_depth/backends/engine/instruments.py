@@ -67,13 +67,14 @@ Result = TypeVar("Result")
 
 def timed(work: Callable[[], Result]) -> tuple[Result, float]:
     """The result, and the milliseconds that it took."""
-    _wait_for_gpus()
+    wait_for_gpus()
     start = time.perf_counter()
     result = work()
-    _wait_for_gpus()
+    wait_for_gpus()
     return result, 1000 * (time.perf_counter() - start)
 
 
-def _wait_for_gpus() -> None:
+def wait_for_gpus() -> None:
+    """Returns once every GPU has finished what it was given."""
     for gpu in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
         torch.cuda.synchronize(gpu)

@@ -54,17 +54,17 @@ class Prefilled:
     scoring_flops: np.ndarray | None  # For each path.
 
     def trace(self, path: int) -> Trace:
-        assert self.scoring_flops is not None, "the prefill was not traced"
+        scoring = 0 if self.scoring_flops is None else int(self.scoring_flops[path])
         keys, queries, images = self.counts[path].tolist()
-        return Trace(keys, queries, images, self.paths[path].prompt.vision_flops, int(self.scoring_flops[path]))
+        return Trace(keys, queries, images, self.paths[path].prompt.vision_flops, scoring)
 
 
 def prefill(
-    decoder: Decoder, paths: Sequence[Path], *, decoding: bool = True, recompute: bool = False, traced: bool = False
+    decoder: Decoder, paths: Sequence[Path], *, decoding: bool = True, recompute: bool = False, counted: bool = False
 ) -> Prefilled:
     """Keys and values are kept only for `decoding`. `recompute` saves memory in training.
 
-    If it is `traced`, the steps' FLOPs are counted, which takes time that a latency must not include.
+    If it is `counted`, the steps' FLOPs are counted, which takes time that a latency must not include.
     """
     layers = len(decoder.layers)
     steps = {method: steps_of(method, layers) for method in dict.fromkeys(path.method for path in paths)}
@@ -73,7 +73,7 @@ def prefill(
         roots[path.prompt][number] = steps[path.method]
     nodes = [Node(prompt, prompt.tokens, waiting, prompt.opening) for prompt, waiting in roots.items()]
     cache, counts = PromptCache(layers, len(paths)), np.zeros((len(paths), 3, layers), np.int64)
-    scoring = np.array([_tower_scoring(path.prompt, steps[path.method]) for path in paths]) if traced else None
+    scoring = np.array([_tower_scoring(path.prompt, steps[path.method]) for path in paths]) if counted else None
 
     for layer in range(layers):
         parted = [branch for node in nodes for branch in _branches(decoder, paths, scoring, node, layer)]

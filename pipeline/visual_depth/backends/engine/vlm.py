@@ -7,14 +7,11 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from visual_depth.backends.backend import Timing
 from visual_depth.backends.engine.decoder import Float32Decoder
 from visual_depth.backends.engine.engine import Engine
 from visual_depth.backends.engine.generate import generate, replies_to
-from visual_depth.backends.engine.meter import measure
 from visual_depth.backends.engine.states import base_states
 from visual_depth.families.flops import Trace
-from visual_depth.methods.method import Method
 from visual_depth.methods.shortv import ShortV, ranked_layers
 from visual_depth.requests import Greedy, Reply, Request, Turn
 
@@ -61,8 +58,3 @@ class VLM(Engine):
 
     def costs(self, trace: Trace, new_tokens: int) -> Mapping[str, float]:
         return self.decoder.shape.costs(trace, new_tokens, self.model.dtype.itemsize)
-
-    def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
-        timings = measure(self, request.turn, methods)
-        self.on_progress(1)
-        return timings

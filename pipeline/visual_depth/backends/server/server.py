@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from PIL import Image
 
 from visual_depth.backends.backend import Disturbed, Timing, billed_tokens
+from visual_depth.backends.cascade import timed_passes
 from visual_depth.backends.server import wire
 from visual_depth.backends.server.connection import Connection
 from visual_depth.backends.server.spending import Spending
@@ -222,13 +223,11 @@ class Server:
         return not runs_own_code(method)
 
     def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
-        timings = {each: Timing(0, self._timed(replace(request, method=each))[1], 0) for each in methods}
-        self.on_progress(1)
-        return timings
+        return {each: timed_passes(self._time_pass, replace(request, method=each), self.layers) for each in methods}
 
-    def timed_reply(self, request: Request) -> tuple[Reply, float]:
+    def _time_pass(self, request: Request) -> Timing:
         answer, milliseconds = self._timed(request)
-        return self._read(answer, request, call_for(request.method, self._base)), milliseconds
+        return Timing(self._read(answer, request, call_for(request.method, self._base)), milliseconds)
 
     def _timed(self, request: Request) -> tuple[Any, float]:
         """The whole reply as the client sees it, with the client's own work on the images, past every cache."""

@@ -3,16 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 
-from visual_depth.backends.backend import Timing
-from visual_depth.backends.engine.chat import Inputs
-from visual_depth.backends.engine.encoder import Prompt, VisionCache
 from visual_depth.backends.engine.feature_check import on_our_features
-from visual_depth.backends.engine.instruments import timed
 from visual_depth.backends.engine.tuning import tune_tower
 from visual_depth.backends.stock.fewer_tokens import FewerTokens, LetIn
 from visual_depth.backends.stock.whole import Row, StockModel
@@ -30,20 +25,14 @@ class FedModel(StockModel):
     def take_apart(self) -> None:
         super().take_apart()
         tune_tower(self.model, self.family)
-        self._fewer = FewerTokens(self.model, self.processor, self.family)
+        self._fewer = FewerTokens(self.model, self.processor, self.family, self.hooks)
         self.layers = len(self._fewer.decoder.layers)
 
-    def keep_features_in(self, cache: VisionCache) -> None:
-        self._fewer.encoder.vision_cache = cache
-
+    @torch.inference_mode()
     def row(self, request: Request) -> FedRow:
         inputs = super().row(request).inputs
         prompt = self._fewer.encoder(inputs, view_of(request.method, self.layers))
-        return self._fed(request, inputs, prompt, counted=True)
-
-    @torch.inference_mode()
-    def _fed(self, request: Request, inputs: Inputs, prompt: Prompt, counted: bool) -> FedRow:
-        let_in = self._fewer.let_in(prompt, request.method, counted)
+        let_in = self._fewer.let_in(prompt, request.method, self.hooks.counts_flops)
         tokens, images = [len(let_in.tokens)] * self.layers, [int(let_in.tokens.is_image.sum())] * self.layers
         by_token = ("input_ids", "attention_mask", "mm_token_type_ids")
         shortened = {name: inputs[name][:, let_in.tokens.order] for name in by_token if name in inputs}
@@ -66,12 +55,3 @@ class FedModel(StockModel):
 
     def costs(self, trace: Trace, new_tokens: int) -> Mapping[str, float]:
         return self._fewer.decoder.shape.costs(trace, new_tokens, self.model.dtype.itemsize)
-
-    @torch.inference_mode()
-    def timing(self, request: Request) -> Timing:
-        encoder, view = self._fewer.encoder, view_of(request.method, self.layers)
-        inputs = super().row(request).inputs
-        seen, vision_ms = timed(partial(encoder.see, inputs, view)) if request.turn.images else (None, 0)
-        row, steps_ms = timed(partial(self._fed, request, inputs, encoder(inputs, view, seen), counted=False))
-        first, further = self.token_times(row)
-        return Timing(vision_ms, steps_ms + first, further)

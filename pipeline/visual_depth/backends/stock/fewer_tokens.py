@@ -20,6 +20,7 @@ from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.encoder import Encoder, Prompt
 from visual_depth.backends.engine.guard import guarded
 from visual_depth.backends.engine.seen import SeenInPrefill
+from visual_depth.backends.hooks import Hooks
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.families.flops import DecoderShape
@@ -57,10 +58,10 @@ class LetIn(NamedTuple):
 
 
 class FewerTokens:
-    def __init__(self, model: Any, processor: Any, family: Family) -> None:
+    def __init__(self, model: Any, processor: Any, family: Family, hooks: Hooks) -> None:
         self._model, self._family = model, family
         self.decoder = Decoder(model, family)
-        self.encoder = Encoder(model, processor, family, self.decoder)
+        self.encoder = Encoder(model, processor, family, self.decoder, hooks)
         self._entering: ContextVar[_Entering | None] = ContextVar("entering", default=None)
 
     def let_in(self, prompt: Prompt, setting: Method, counted: bool = False) -> LetIn:

@@ -1,23 +1,20 @@
 """Any model that transformers can load, run whole, in batches."""
 
-import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import pairwise
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from visual_depth.backends.backend import Timing, billed_tokens
+from visual_depth.backends.backend import billed_tokens
 from visual_depth.backends.engine.attention import without_cudnn
 from visual_depth.backends.engine.chat import Inputs, batched
 from visual_depth.backends.engine.generate import likeliest_letters
 from visual_depth.backends.engine.instruments import check_finite
-from visual_depth.backends.engine.meter import TIMED_STEPS, undisturbed
 from visual_depth.backends.local import LocalModel
 from visual_depth.data.images import pattern
 from visual_depth.errors import InputError
@@ -54,15 +51,15 @@ class Row:
 class _Steps:
     """Sees each step's logits, before anything is chosen, and keeps little of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_first_token: Callable[[], object]) -> None:
         self.log_probabilities: list[Tensor] = []
-        self.times: list[float] = []
+        self._on_first_token = on_first_token
 
     def __call__(self, written: Tensor, logits: Tensor) -> Tensor:
-        if not self.times:
+        if not self.log_probabilities:
+            self._on_first_token()
             self.first = logits.clone()
         self.log_probabilities.append(logits.log_softmax(-1).amax(-1).cpu())
-        self.times.append(time.perf_counter())
         return logits
 
 
@@ -163,8 +160,9 @@ class StockModel(LocalModel):
             )
 
     def _replies(self, rows: Sequence[Row]) -> dict[Request, Reply]:
-        output = self._generate(rows, steps := _Steps(), max_new_tokens=max(_longest(row.request) for row in rows))
-        written = output[:, -len(steps.times) :].tolist()  # Not every model repeats the prompt.
+        steps = _Steps(self.hooks.on_first_token)
+        output = self._generate(rows, steps, max_new_tokens=max(_longest(row.request) for row in rows))
+        written = output[:, -len(steps.log_probabilities) :].tolist()  # Not every model repeats the prompt.
         replies = {}
         for row, tokens, sureness, first in zip(
             rows, written, torch.stack(steps.log_probabilities, 1), steps.first, strict=True
@@ -190,22 +188,6 @@ class StockModel(LocalModel):
 
     def costs(self, trace: Trace, new_tokens: int) -> Mapping[str, float]:
         return billed_tokens(trace)
-
-    def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
-        threads = torch.get_num_threads() if self.model.device.type == "cpu" else 1
-        timings = {each: undisturbed(partial(self.timing, replace(request, method=each)), threads) for each in methods}
-        self.on_progress(1)
-        return timings
-
-    def timing(self, request: Request) -> Timing:
-        return Timing(0, *self.token_times(self.row(request)))
-
-    def token_times(self, row: Row) -> tuple[float, float]:
-        """The milliseconds of the first token and of each further one. The fastest step leaves out warming up."""
-        steps, started = _Steps(), time.perf_counter()
-        self._generate([row], steps, max_new_tokens=1 + TIMED_STEPS, min_new_tokens=1 + TIMED_STEPS)
-        first, *further = (1000 * (end - start) for start, end in pairwise([started, *steps.times]))
-        return first, min(further)
 
 
 def _difference(logits: Tensor, reference: Tensor) -> float:

@@ -24,7 +24,7 @@ MIX = np.array([0.45, 0.2, 0.12, 0.1, 0.08, 0.05])
 
 
 @dataclass(frozen=True)
-class Promise:
+class QualityTarget:
     """That a confirmed setting keeps `retain` of base's quality."""
 
     retain: float
@@ -36,7 +36,7 @@ class Promise:
         return -math.log(1 - self.confidence)
 
 
-class Stake(NamedTuple):
+class AlphaShare(NamedTuple):
     """A share of the error rate. One that was placed after seeing `start` images is bet only on the later ones."""
 
     share: float
@@ -71,51 +71,51 @@ class Totals:
         return replace(self, kept=self.base, base=self.kept)
 
 
-def _wealths(totals: Totals, stakes: Sequence[Stake], retain: float) -> Floats:
+def _wealths(totals: Totals, alphas: Sequence[AlphaShare], retain: float) -> Floats:
     """The logarithm of each bet's."""
     growth = np.log1p(np.outer(totals.returns(retain), BETS))
-    grown = [math.log(stake.share) + growth[stake.start :].sum(0) for stake in stakes]
+    grown = [math.log(stake.share) + growth[stake.start :].sum(0) for stake in alphas]
     return np.logaddexp.reduce([np.full(len(BETS), -np.inf), *grown]) + np.log(MIX)
 
 
-def is_confirmed(totals: Totals, stakes: Sequence[Stake], promise: Promise) -> bool:
-    return bool(np.logaddexp.reduce(_wealths(totals, stakes, promise.retain)) >= promise.goal)
+def is_confirmed(totals: Totals, alphas: Sequence[AlphaShare], target: QualityTarget) -> bool:
+    return bool(np.logaddexp.reduce(_wealths(totals, alphas, target.retain)) >= target.goal)
 
 
-def least_kept(totals: Totals, stakes: Sequence[Stake], promise: Promise) -> float:
+def least_kept(totals: Totals, alphas: Sequence[AlphaShare], target: QualityTarget) -> float:
     """The largest `retain` that would be confirmed: a lower bound on the share that the setting keeps."""
     low, high = 0.0, 0.0 if math.isnan(totals.retained) else totals.retained
-    if is_confirmed(totals, stakes, promise):
-        low, high = promise.retain, max(high, promise.retain)
+    if is_confirmed(totals, alphas, target):
+        low, high = target.retain, max(high, target.retain)
     else:
-        high = min(high, promise.retain)
+        high = min(high, target.retain)
     while high - low > 1e-4 * max(high, 1):
         middle = (low + high) / 2
-        low, high = (middle, high) if is_confirmed(totals, stakes, replace(promise, retain=middle)) else (low, middle)
+        low, high = (middle, high) if is_confirmed(totals, alphas, replace(target, retain=middle)) else (low, middle)
     return low
 
 
-def most_kept(totals: Totals, share: float, promise: Promise) -> float:
+def most_kept(totals: Totals, share: float, target: QualityTarget) -> float:
     """An upper bound, from the same test with base and the setting in each other's place."""
     swapped = totals.swapped()
     if not totals.kept.any():  # Base's share of nothing has no estimate to search under.
         swapped = replace(swapped, base=totals.base * 1e-6)
-    least = least_kept(swapped, [Stake(share)], promise)
+    least = least_kept(swapped, [AlphaShare(share)], target)
     return 1 / least if least else math.inf
 
 
 @cache
-def fewest_images(promise: Promise, share: float = 1) -> int | None:
+def fewest_images(target: QualityTarget, share: float = 1) -> int | None:
     """That confirm a setting which matches base every time, where base scores in full."""
-    if promise.retain == 1:
+    if target.retain == 1:
         return None
-    growth = np.log1p(BETS * (1 / promise.retain - 1))
-    return bisect_left(range(10**9), promise.goal, key=lambda images: logsumexp(images * growth, b=share * MIX))
+    growth = np.log1p(BETS * (1 / target.retain - 1))
+    return bisect_left(range(10**9), target.goal, key=lambda images: logsumexp(images * growth, b=share * MIX))
 
 
-def most_confirmable(images: int, stakes: Sequence[Stake], promise: Promise) -> float:
+def most_confirmable(images: int, alphas: Sequence[AlphaShare], target: QualityTarget) -> float:
     """The `retain` that so many images could confirm at best."""
-    return least_kept(Totals(np.ones(images), np.ones(images), 1, images, images), stakes, promise)
+    return least_kept(Totals(np.ones(images), np.ones(images), 1, images, images), alphas, target)
 
 
 FUTURES = 400
@@ -130,14 +130,14 @@ class Forecast:
     Each future gives random weights to the images so far, and draws its own from them. So it allows for their luck.
     """
 
-    def __init__(self, totals: Totals, promise: Promise, seed: int) -> None:
-        self._totals, self._promise, self._seed = totals, promise, seed
-        returns, scored = totals.returns(promise.retain), totals.base[totals.base > 0]
+    def __init__(self, totals: Totals, target: QualityTarget, seed: int) -> None:
+        self._totals, self._promise, self._seed = totals, target, seed
+        returns, scored = totals.returns(target.retain), totals.base[totals.base > 0]
         _, bins, counts = np.unique(np.round(returns * BINS_PER_UNIT), return_inverse=True, return_counts=True)
         usual = scored.mean() / totals.heaviest if len(scored) else 1.0
-        imagined = {-usual: LOST, usual * (1 / promise.retain - 1): UNCHANGED}
+        imagined = {-usual: LOST, usual * (1 / target.retain - 1): UNCHANGED}
         if totals.base.sum() < totals.weight * (1 - 1e-9):
-            imagined[usual / promise.retain] = MENDED
+            imagined[usual / target.retain] = MENDED
         self._returns = np.concatenate([np.bincount(bins, returns, len(counts)) / counts, list(imagined)])
         self._futures = np.random.default_rng(seed).dirichlet([*counts, *imagined.values()], FUTURES)
 
@@ -146,30 +146,30 @@ class Forecast:
         """The chance that it keeps enough."""
         return float((self._futures @ self._returns > 0).mean())
 
-    def chance(self, stakes: Sequence[Stake], more: int) -> float:
+    def chance(self, alphas: Sequence[AlphaShare], more: int) -> float:
         """That `more` images confirm it."""
         counts = np.random.default_rng(self._seed).multinomial(more, self._futures)
-        now = _wealths(self._totals, stakes, self._promise.retain)
+        now = _wealths(self._totals, alphas, self._promise.retain)
         grown = now + counts @ np.log1p(np.outer(self._returns, BETS))
         return float((np.logaddexp.reduce(grown, 1) >= self._promise.goal).mean())
 
-    def images_needed(self, stakes: Sequence[Stake], chance: float, most: int) -> int | None:
+    def images_needed(self, alphas: Sequence[AlphaShare], chance: float, most: int) -> int | None:
         """How many more give that chance of confirming it. None if `most` do not."""
-        if self.chance(stakes, most) < chance:
+        if self.chance(alphas, most) < chance:
             return None
-        return bisect_left(range(most), True, key=lambda more: self.chance(stakes, more) >= chance)
+        return bisect_left(range(most), True, key=lambda more: self.chance(alphas, more) >= chance)
 
 
 FEWEST_TO_FORECAST, MOST_SAMPLES = 50, 10_000
 PROBABLY = 0.75
 
 
-def samples_needed(totals: Totals, stakes: Sequence[Stake], promise: Promise, seed: int) -> int | None:
+def samples_needed(totals: Totals, alphas: Sequence[AlphaShare], target: QualityTarget, seed: int) -> int | None:
     """About how many in all would probably confirm it, rounded up. None if that cannot be told."""
     if totals.images < FEWEST_TO_FORECAST:
         return None
     per_image = totals.samples / totals.images
-    more = Forecast(totals, promise, seed).images_needed(stakes, PROBABLY, round(MOST_SAMPLES / per_image))
+    more = Forecast(totals, target, seed).images_needed(alphas, PROBABLY, round(MOST_SAMPLES / per_image))
     if more is None:
         return None
     samples = totals.samples + more * per_image
