@@ -17,7 +17,7 @@ OPTIONS = {"do_image_splitting": False}
 @pytest.fixture(scope="module")
 def vlm():
     vlm, seen = load_model(SOURCE, dtype="float32", device="cpu", processor=OPTIONS), {}
-    vlm.encoder.vision_cache = lambda key, compute: seen[key] if key in seen else seen.setdefault(key, compute())
+    vlm.hooks.vision_cache = lambda key, compute: seen[key] if key in seen else seen.setdefault(key, compute())
     return vlm
 
 

@@ -21,7 +21,7 @@ def test_the_formula_agrees_with_a_counter(vlm, images, cut, monkeypatch):
 
 def test_the_cache_really_shrinks_with_the_cut(vlm, images):
     prompt = vlm.encode(Turn(tuple(images), TEXT))
-    prefills = [prefill(vlm.decoder, [Path(prompt, Cut(cut))], traced=True) for cut in range(LAYERS + 1)]
+    prefills = [prefill(vlm.decoder, [Path(prompt, Cut(cut))], counted=True) for cut in range(LAYERS + 1)]
     held = [each.cache.nbytes for each in prefills]
     assert held == [vlm.costs(each.trace(0), 1)["cache_bytes"] for each in prefills]
     assert held == sorted(set(held))

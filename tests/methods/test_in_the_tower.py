@@ -95,7 +95,7 @@ def test_settings_share_the_layers_before_they_differ_and_are_priced_as_if_alone
 
 def test_the_cache_tells_settings_apart_and_holds_nothing_of_a_users_code(llava, monkeypatch):
     kept = {}
-    monkeypatch.setattr(llava.encoder, "vision_cache", lambda key, compute: kept.setdefault(key, compute()))
+    monkeypatch.setattr(llava.hooks, "vision_cache", lambda key, compute: kept.setdefault(key, compute()))
     half, less = llava.sweep([chart(1)], TEXT, [ToMe(0.5), ToMe(0.2)], 1)
     assert not torch.allclose(half.first_logits, less.first_logits) and (count := len(kept))
     llava.sweep([chart(1)], TEXT, [Longest(layer=1)], 1)

@@ -65,7 +65,7 @@ def test_the_tower_runs_once_and_a_cached_image_still_costs_what_it_did(tiny_fol
     stored, runs, traces = {}, [], []
     for _ in range(2):
         vlm = load_model(tiny_folder("qwen2_vl"))
-        vlm.encoder.vision_cache = lambda key, compute: (
+        vlm.hooks.vision_cache = lambda key, compute: (
             stored[key] if key in stored else stored.setdefault(key, compute())
         )
         vlm.model.model.visual.register_forward_hook(lambda *_: runs.append(1))

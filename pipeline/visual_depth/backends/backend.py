@@ -52,7 +52,7 @@ class Backend(Protocol):
         """Whether an export has lines that run it without our runtime."""
 
     def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
-        """Times its whole reply under each setting: alone, in this order and past every cache, or raises `Disturbed`."""
+        """Times its whole reply under each setting: alone, in order and past every cache, or raises `Disturbed`."""
 
 
 def billed_tokens(trace: Trace) -> dict[str, float]:

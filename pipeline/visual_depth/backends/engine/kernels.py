@@ -93,7 +93,8 @@ class Product:
         """Multiplies one row at the speed of the memory. On AMD's CPUs, MKL would read the weights on one thread."""
         weight, bias = self._layer.weight, self._layer.bias
         parts = math.gcd(weight.shape[0], torch.get_num_threads())
-        result = torch.bmm(weight.view(parts, -1, weight.shape[1]), row.reshape(1, -1, 1).expand(parts, -1, 1))
+        # With the row on the right, as a column, this takes four times as long.
+        result = torch.bmm(row.reshape(1, 1, -1).expand(parts, 1, -1), weight.view(parts, -1, weight.shape[1]).mT)
         result = result.view(*row.shape[:-1], -1)
         return result if bias is None else result.add_(bias)
 
