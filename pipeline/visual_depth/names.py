@@ -22,6 +22,8 @@ ALL_TASKS = "all tasks"
 ANY_ENGINE, OUR_RUNTIME = "any engine", "visual-depth"
 # The unchanged model, as a control and among settings.
 BASE = "base"
+# Where a figure for the time saved comes from: timed replies, the timed cuts around it, or its FLOPs or tokens alone.
+TIMED, INTERPOLATED, NOT_TIMED = "timed", "interpolated", "not timed"
 
 MAIN_METRIC = {
     "caption": "semantic_similarity",

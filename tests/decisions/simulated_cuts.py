@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import polars as pl
-
 from visual_depth.core.decide import Candidate, Decision
+
 from visual_depth.core.score import SAID, quality_of
 from visual_depth.names import OUR_RUNTIME
 from visual_depth.stats.noninferiority import AlphaShare, QualityTarget, Totals, is_confirmed

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-
 from visual_depth.core.race import Race
+
 from visual_depth.stats.noninferiority import AlphaShare, QualityTarget, Totals, is_confirmed
 
 TARGET = QualityTarget(retain=0.95, confidence=0.95)

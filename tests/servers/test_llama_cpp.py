@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 from PIL import Image, ImageDraw
+from visual_depth.core.price import counted
 
 from visual_depth import InputError, Options, Sample, Served, connect
 from visual_depth.core.ask import ModelInfo, PromptFormat, SampleContext, Setting, ask, settings_and_controls
-from visual_depth.core.price import counted
 from visual_depth.data.prompts import Wording
 from visual_depth.families.checkpoint import fetch
 

@@ -8,10 +8,8 @@ from threading import Lock
 
 from visual_depth.paper.geometry import Activations
 from visual_depth.study import layout
-from visual_depth.study.experiment import Score
 from visual_depth.study.job import DETAIL
 from visual_depth.study.model import OnModel
-from visual_depth.study.search import Search
 from visual_depth.workflow import gpus
 from visual_depth.workflow.jobs import RULES, WILDCARDS
 from visual_depth.workflow.work import needs_model
@@ -107,7 +105,7 @@ def make(output, threads, resources, log):
         if resources.gpu or not site.gpus or needs_model(job):
             loads = {"model": job.model, "gpus": resources.gpu if site.local else 0}
     files = {"making": job.output(), "log": Path(log.text), "usage": Path(log.usage)}
-    kind = {"borrows": job.cores != "one", "embeds": isinstance(job, Score | Search)}
+    kind = {"borrows": job.cores != "one", "embeds": job.embeds}
     shown = DETAIL if workflow.output_settings.verbose else logging.INFO
     workers().run(Task(job.make, threads, shown=shown, **kind, **loads, **files))
 

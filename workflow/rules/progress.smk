@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-from visual_depth.study.search import Search
 from visual_depth.workflow.progress import OverallProgress, answers_so_far, closing_lines, wipe
 from visual_depth.workflow.work import WorkLeft
 
@@ -29,7 +28,7 @@ def the_answer():
 def what_is_kept():
     run = (job_of(job.output[0]) for job in workflow.dag.jobs if job.output)
     kept = f"Finished files and replies are kept in {jobs.root}. The same command goes on from there."
-    return [*answers_so_far(job for job in run if isinstance(job, Search)), kept]
+    return [*answers_so_far(jobs.root, run), kept]
 
 
 logger.addFilter(worth_saying)

@@ -1,6 +1,7 @@
 """Times an export beside base on this machine or its servers, and compares their replies."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +10,27 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from visual_depth.commands.init import recognised
+from visual_depth.config import sections
 from visual_depth.config.entries import Dataset
 from visual_depth.config.files import checked, load_config
 from visual_depth.config.servers import checked_endpoint
-from visual_depth.core.ask import PromptFormat
+from visual_depth.core.ask import ModelInfo, PromptFormat, Setting
+from visual_depth.core.evaluate import evaluate
+from visual_depth.core.evidence import Collector
+from visual_depth.core.savings import Goal
+from visual_depth.core.schedules.grid import Grid
+from visual_depth.core.score import Scorer
+from visual_depth.core.verdict import Verdict
+from visual_depth.core.wording import speed_up
+from visual_depth.core.workload import Workload
 from visual_depth.data.prompts import Wording
 from visual_depth.data.sample import Sample
 from visual_depth.data.sources import check_samples, read_samples
 from visual_depth.errors import InputError
+from visual_depth.export.deployed import Deployed, InProcess, Measured, OnServers
 from visual_depth.export.exported import method_of
-from visual_depth.export.trial import InProcess, Measured, OnServers, Trial
 from visual_depth.methods.method import Method
 from visual_depth.scoring.answers import normalised
-from visual_depth.stats.bounds import TAIL, student_interval
 from visual_depth.store.identity import read_record
 
 HEADERS = ("", "median s", "95th percentile s", "replies a minute", "prompt tokens", "peak memory GB")
@@ -36,28 +45,34 @@ def verify(
     device: str,
     code: list[str] | None,
 ) -> int:
-    """Exits with 1 if the setting is ignored here, or is shown to be slower."""
+    """Times an export beside base. It exits with 1 if the setting is ignored here, or is shown to be slower."""
     record = _at_new_endpoints(read_record(folder), moved or ())
     if not record.get("asking", {}).get("task"):
         raise InputError(f"{folder} holds no dataset's prompt: export again with --dataset")
     method, (samples, prompt_format) = method_of(record, code or ()), _samples(data, limit, record["asking"])
-    trial: Trial = (
-        OnServers(record, method) if "endpoint" in record else InProcess(folder, record, method, source, device)
-    )
+    backend = OnServers(record, method) if "endpoint" in record else InProcess(folder, record, method, source, device)
     print(
-        f"{method.label} beside base, on {len(samples):,} samples, one request at a time.\n{trial.place}.\n", flush=True
+        f"{method.label} beside base, on {len(samples):,} samples, one request at a time.\n{backend.place}.\n",
+        flush=True,
     )
-    sides: dict[Method, list[Measured]] = {Method(): [], method: []}
-    for side in sides if isinstance(trial, InProcess) else ():  # A server has been warmed up by its probe.
-        trial.measure(prompt_format.request(samples[0], side))
-    for index, sample in enumerate(tqdm(samples, leave=False, disable=None)):
-        for side in list(sides)[:: (-1) ** index]:
-            sides[side].append(trial.measure(prompt_format.request(sample, side)))
-    return _report(method.label, *sides.values())
+    workload = Workload.of(
+        [replace(each, truth=()) for each in samples], prompt_format, ModelInfo(backend.layers, {}), 0
+    )
+    scorer = Scorer("data", prompt_format.task, equals_base, sections.Scoring().embedder)
+    collector = Collector(backend, workload, {method.label: Setting(method)}, scorer, len(samples))
+    with tqdm(total=2 * len(samples), leave=False, disable=None) as bar:
+        backend.on_progress = bar.update
+        verdict = evaluate(collector, Grid(Goal.of(sections.Recommendation()), controls=()))
+    return _report(verdict, collector, backend, method)
+
+
+def equals_base(text: str, references: list[str]) -> float:
+    """Scores a reply by whether it is base's, but for case, spaces and end punctuation."""
+    return float(normalised(text) == normalised(references[0]))
 
 
 def _at_new_endpoints(record: Any, moved: Sequence[str]) -> Any:
-    """Each of `moved` is OLD=NEW, or base's new endpoint alone."""
+    """Returns the record with its servers moved. Each of `moved` is OLD=NEW, or base's new endpoint alone."""
     if moved and "endpoint" not in record:
         raise InputError("--endpoint is for the export of a served model")
     known = [name.rpartition(" at ")[2] for name in record.get("servers", ())]
@@ -75,7 +90,7 @@ def _at_new_endpoints(record: Any, moved: Sequence[str]) -> Any:
 
 
 def _samples(data: str, limit: int, prompt_format: Mapping[str, Any]) -> tuple[list[Sample], PromptFormat]:
-    """`data` is what `init` takes, or a config, whose first dataset is used."""
+    """Reads the samples from `data`, which is what `init` takes, or a config, whose first dataset is used."""
     own = {
         "limit": limit,
         "task": prompt_format["task"],
@@ -91,42 +106,29 @@ def _samples(data: str, limit: int, prompt_format: Mapping[str, Any]) -> tuple[l
     )
 
 
-def _report(label: str, base: Sequence[Measured], own: Sequence[Measured]) -> int:
-    print(
-        tabulate(
-            [_line("base", base), _line(label, own)],
-            HEADERS,
-            floatfmt=("", ".3g", ".3g", ".3g", ",.0f", ".2f"),
-            missingval="not seen",
-        )
-    )
-    same = sum(normalised(one.reply.text) == normalised(other.reply.text) for one, other in zip(base, own, strict=True))
-    print(f"\n{same:,} of {len(base):,} replies equal base's ({same / len(base):.0%}).")
-    before, after = (np.array([[each.seconds] for each in side]) for side in (base, own))
-    speed = before.sum() / after.sum()
-    least, most = (end.item() for end in student_interval(before, after, TAIL)) if len(base) > 1 else (0, np.inf)
-    print(
-        f"It is {speed:.2f} times as fast"
-        + (f" (95% interval {max(least, 0):.2f} to {most:.2f})." if len(base) > 1 else ".")
-    )
-    bills = [
-        [each.reply.trace.bills[0] for each in side if each.reply.trace and each.reply.trace.bills]
-        for side in (base, own)
+def _report(verdict: Verdict, collector: Collector, backend: Deployed, method: Method) -> int:
+    """Prints what was measured, and returns the exit status."""
+    (own,), (base_costs, costs) = verdict.assessments, verdict.costs
+    # A cascade's passes are asked apart, so its whole replies are those of the rounds of timing.
+    rounds = [each[method.label].ms / 1000 for each in collector.meter.rounds if method.label in each]
+    passes = [each for part in (method.passes or (method,))[:2] for each in backend.measured[part or Method()]]
+    lines = [
+        _line("base", backend.measured[Method()], base_costs),
+        _line(method.label, passes, costs, rounds * bool(method.passes)),
     ]
-    is_ignored = (
-        bool(bills[0])
-        and bills[0][0].server is not None
-        and all(
-            (one.prompt_tokens, one.ran) == (other.prompt_tokens, other.ran) for one, other in zip(*bills, strict=True)
-        )
+    print(tabulate(lines, HEADERS, floatfmt=("", ".3g", ".3g", ".3g", ",.0f", ".2f"), missingval="not seen"))
+    same = [equals_base(each["text"], [base["text"]]) for base, each in collector.replies.values()]
+    print(f"\n{sum(same):,.0f} of {len(same):,} replies equal base's ({np.mean(same):.0%}).\n{speed_up(own.savings)}")
+    return int(bool(own.savings.ignored) or own.savings.latency_saved_high < 0)
+
+
+def _line(
+    name: str, passes: Sequence[Measured], costs: Mapping[str, Any], whole: Sequence[float] = ()
+) -> tuple[object, ...]:
+    seconds, memory = (
+        whole or [each.timing.ms / 1000 for each in passes],
+        [each.memory / 1e9 for each in passes if each.memory],
     )
-    if is_ignored:
-        print("The setting has no effect here: its prompts have just as many tokens as base's.")
-    return int(is_ignored or most < 1)
-
-
-def _line(name: str, side: Sequence[Measured]) -> tuple[object, ...]:
-    seconds, memory = [each.seconds for each in side], [each.memory / 1e9 for each in side if each.memory]
-    traces = [trace for each in side if (trace := each.reply.trace)]
-    tokens = [sum(bill.prompt_tokens for bill in trace.bills) or trace.keys[0] for trace in traces]
-    return name, *np.percentile(seconds, [50, 95]), 60 / np.mean(seconds), np.mean(tokens), max(memory, default=None)
+    traces = [trace for each in passes if (trace := each.timing.reply.trace) and trace.keys]
+    tokens = costs.get("prompt_tokens") or np.mean([trace.keys[0] for trace in traces])
+    return name, *np.percentile(seconds, [50, 95]), 60 / np.mean(seconds), tokens, max(memory, default=None)

@@ -176,7 +176,7 @@ class Decoding(Section):
 
 class Cost(Section):
     timed_samples: PositiveInt = 30
-    """The most samples that latency is measured on. The timing stops earlier once its intervals are narrow."""
+    """The most timed replies for a setting, or four times as many while it is unclear whether it saves enough."""
 
 
 class Reasoning(Section):

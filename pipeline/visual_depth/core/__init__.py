@@ -1,1 +1,1 @@
-"""Ask, score, price and decide: plain functions over a backend, samples and settings. They need no workflow."""
+"""The evaluation loop, from samples and settings to a verdict. `evaluate.py` is the place to start reading."""

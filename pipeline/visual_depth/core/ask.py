@@ -1,13 +1,12 @@
 """From samples to requests, and from requests to rows of replies."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
-from visual_depth.backends.backend import Backend
 from visual_depth.backends.cascade import passes_of, reply_to
 from visual_depth.config.reads import files_read
 from visual_depth.data.prompts import Wording, forms_of, likeliest, written_form
@@ -17,20 +16,20 @@ from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method
 from visual_depth.methods.registry import adapter_name, has_known_code, runs_own_code
 from visual_depth.names import BASE, SECTIONS, Form
-from visual_depth.requests import Adapter, Chain, Greedy, Reply, Request, Turn, key_of
+from visual_depth.requests import Adapter, Chain, Greedy, Reply, Request, Strategy, Turn, key_of
 from visual_depth.scoring.answers import before_any_tag, section_of
 from visual_depth.store import replies
 from visual_depth.store.parquet import Row
 from visual_depth.store.replies import WEIGHED, ReplyStore
 
-# Their images are held at once. It is more than any wave takes, and bounds the memory of a very large shard.
+# The images of so many samples are held at once. No batch takes more, and it bounds the memory of a large shard.
 SAMPLES_IN_MEMORY = 256
 CONTROLS = ("noise_floor", "no_image", "wrong_image")
 
 
 @dataclass(frozen=True)
 class PromptFormat:
-    """How a dataset's samples are put to a model."""
+    """How a dataset's samples are turned into prompts, and how long a reply may be."""
 
     dataset: str
     task: str
@@ -38,7 +37,7 @@ class PromptFormat:
     max_new_tokens: int = 1
 
     def turn(self, sample: Sample, form: Form | None = None) -> Turn:
-        """By default in the sample's first form."""
+        """Returns the sample's prompt, by default in its first form."""
         name = f"sample '{sample.id}'" + f" of '{self.dataset}'" * bool(self.dataset)
         return self.wording.turn(sample, form or forms_of(sample, self.task)[0], name)
 
@@ -46,13 +45,13 @@ class PromptFormat:
         return [self.turn(sample, form) for form in forms_of(sample, self.task)]
 
     def request(self, sample: Sample, method: Method) -> Request:
-        """For its likeliest reply, in its first form."""
+        """Returns the request for the sample's greedy reply, in its first form."""
         return Request(
             self.turn(sample), method, likeliest(sample, forms_of(sample, self.task)[0], self.max_new_tokens)
         )
 
     def plain_turn(self, sample: Sample) -> Turn:
-        """With no start of a reply: the prompt whose states are measured."""
+        """Returns the prompt with no start of a reply, which is the one whose states are measured."""
         return replace(self.turn(sample), reply_start="")
 
 
@@ -61,9 +60,9 @@ class ModelInfo(NamedTuple):
 
     layers: int
     adapters: Mapping[str, Adapter]
-    """By the name of each one's folder."""
+    """The model's adapters, by the name of each one's folder."""
     layer_order: Sequence[int] = ()
-    """For the methods that need the layers ranked."""
+    """The ranking of the layers, for the methods that need one."""
 
     def adapter(self, setting: Method) -> Adapter:
         return self.adapters[adapter_name(setting)]
@@ -73,13 +72,13 @@ class LabeledRequest(NamedTuple):
     sample: Sample
     form: Form
     columns: Mapping[str, Any]
-    """What tells its row from the sample's others."""
+    """The columns that tell its row from the sample's other rows."""
     request: Request
 
 
 @dataclass(frozen=True)
 class SampleContext:
-    """A sample in its place in the draw, about to be put to a model."""
+    """A sample in its place among the drawn samples, with what it takes to ask a model about it."""
 
     draw: Sequence[Sample]
     index: int
@@ -92,7 +91,7 @@ class SampleContext:
 
     @cached_property
     def wrong_images(self) -> tuple[bytes, ...] | None:
-        """As many images as the sample has, from the next sample of the whole draw that shows none of them."""
+        """As many images as the sample has, taken from the next drawn sample that shows none of its own."""
         own = self.sample.images
         if not own:
             return ()
@@ -104,18 +103,18 @@ class SampleContext:
 
     @property
     def questions(self) -> list["Question"]:
-        """One in each of the sample's forms."""
+        """The sample as a question in each of its forms."""
         return [Question(self, form) for form in forms_of(self.sample, self.prompt_format.task)]
 
     @property
     def written(self) -> "Question":
-        """The one whose reply the model writes out."""
+        """The form of the sample whose reply the model writes out."""
         return Question(self, written_form(self.prompt_format.task, self.sample))
 
 
 @dataclass(frozen=True)
 class Question:
-    """A case in one form, and the requests that are made of it."""
+    """A sample in one form, and the requests that are made of it."""
 
     context: SampleContext
     form: Form
@@ -125,7 +124,7 @@ class Question:
         return self.context.prompt_format.turn(self.context.sample, self.form)
 
     def ask(self, method: Method, columns: Mapping[str, Any], **changes: Any) -> LabeledRequest:
-        """Its greedy reply, unless `changes` to the request say otherwise."""
+        """Returns the request for the greedy reply, with any `changes` to its fields."""
         greedy = likeliest(self.context.sample, self.form, self.context.prompt_format.max_new_tokens)
         request = replace(Request(self.turn, method, greedy, reference=self.turn), **changes)
         return LabeledRequest(self.context.sample, self.form, columns, request)
@@ -135,7 +134,7 @@ class Question:
         return self.ask(Cut(layers), {"control": BASE, "cut": layers, **columns})
 
     def controls(self, wanted: Collection[str] = CONTROLS) -> Iterator[LabeledRequest]:
-        """Base once more in another batch, base without the image, and base with another sample's."""
+        """Yields base once more in another batch, base without the image, and base with another sample's image."""
         layers = self.context.model.layers
         changes: dict[str, dict[str, Any]] = {
             "noise_floor": {"replica": 1},
@@ -149,7 +148,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Setting:
-    """A method with its parameters filled in, and perhaps an adapter that was distilled for it."""
+    """A candidate is a method, with the model variant that it names, and perhaps an adapter distilled for it."""
 
     method: Method
     adapted: bool = False
@@ -166,7 +165,7 @@ class Setting:
 def settings_and_controls(
     context: SampleContext, settings: Iterable[Setting], controls: Collection[str] = CONTROLS
 ) -> Iterator[LabeledRequest]:
-    """What a comparison of settings asks about a sample."""
+    """Yields the requests that a comparison of settings makes about one sample."""
     question = context.questions[0]
     yield question.base()
     for setting in settings:
@@ -175,49 +174,66 @@ def settings_and_controls(
     yield from question.controls(controls)
 
 
+# A backend's `answer`. It may stop early, as it does when a search's time is up.
+Answer = Callable[[list[Request]], Iterable[Mapping[Request, Reply]]]
+
+
+class RepliesInMemory(dict[str, Reply]):
+    """Stands in for the reply store where no file may be written, so that no request is sent twice."""
+
+    def read(self, keys: Collection[str]) -> dict[str, Reply]:
+        return {key: reply for key in keys if (reply := self.get(key.removesuffix(WEIGHED)))}
+
+    def add(self, new: Mapping[str, Reply]) -> None:
+        self.update({key.removesuffix(WEIGHED): reply for key, reply in new.items()})
+
+
 def ask(
-    backend: Backend | None,
+    answer: Answer | None,
     samples: Iterable[Iterable[LabeledRequest]],
     layers: int,
-    store: ReplyStore | None = None,
+    store: ReplyStore | RepliesInMemory,
 ) -> Iterator[list[Row]]:
-    """Each sample's rows. The backend answers what the store lacks; there need be none if it lacks nothing."""
+    """Yields each sample's rows, up to the first sample that `answer` left unfinished.
+
+    `answer` is called for what the store lacks, and may be None if it lacks nothing.
+    """
     pending = map(list, samples)
     while part := list(islice(pending, SAMPLES_IN_MEMORY)):
-        requests = [each.request for asked in part for each in asked]
-        passes = _answers(backend, requests, layers, store)
-        answers = {request: reply for request in requests if (reply := reply_to(request, passes, layers))}
-        yield from (list(_rows(asked, answers)) for asked in part)
+        passes = _answers(answer, [each.request for asked in part for each in asked], layers, store)
+        for asked in part:
+            requests = [each.request for each in asked]
+            if not all(each in passes for request in requests for each in passes_of(request, layers)):
+                return
+            yield list(_rows(asked, {each: reply for each in requests if (reply := reply_to(each, passes, layers))}))
 
 
 def keyed_passes(request: Request, layers: int) -> dict[Request, str]:
-    """What a backend answers for it, with the keys in a store. Both passes of a cascade, so any threshold is free."""
+    """Returns a request's passes with their keys in a store. A cascade has both, so that any threshold is free."""
     first, *second = passes_of(request, layers)
     return {each: key_of(each) for each in second} | {first: key_of(first) + WEIGHED * bool(second)}
 
 
 def _answers(
-    backend: Backend | None, asked: list[Request], layers: int, store: ReplyStore | None
+    answer: Answer | None, asked: list[Request], layers: int, store: ReplyStore | RepliesInMemory
 ) -> dict[Request, Reply]:
-    """Each wave is stored as it finishes, so a killed job loses at most one."""
+    """Returns the replies to the requests' passes. Each batch is stored as it ends, so a killed job loses only one."""
     requests, keys = [each for request in asked for each in passes_of(request, layers)], dict[Request, str]()
-    for request in asked if store else ():
+    for request in asked:
         for each, key in keyed_passes(request, layers).items():
             if has_known_code(each.method):
                 keys[each] = max(key, keys.get(each, key))
-    stored = store.read(set(keys.values())) if store else {}
+    stored = store.read(set(keys.values()))
     answers = {request: stored[key] for request, key in keys.items() if key in stored}
-    if missing := [request for request in requests if request not in answers]:
-        if not backend:
+    if missing := [request for request in dict.fromkeys(requests) if request not in answers]:
+        if not answer:
             raise InputError("replies vanished from the store while they were read: run again")
-        pieces = []
-        for wave in backend.answer(missing):
-            answers |= wave
-            if store and (
-                new := {keys[each]: _with_reads(each, reply) for each, reply in wave.items() if each in keys}
-            ):
-                pieces.append(store.add(new))
-        replies.merge(pieces)
+        files = []
+        for batch in answer(missing):
+            answers |= batch
+            if new := {keys[each]: _with_reads(each, reply) for each, reply in batch.items() if each in keys}:
+                files.append(store.add(new))
+        replies.merge([file for file in files if file])
     return answers
 
 
@@ -226,7 +242,7 @@ def _with_reads(request: Request, reply: Reply) -> Reply:
 
 
 def _rows(asked: Sequence[LabeledRequest], answers: Mapping[Request, Reply]) -> Iterator[Row]:
-    """Of one sample."""
+    """Yields the rows of one sample's replies."""
     bases = {each.form: answers[each.request] for each in asked if each.columns.get("control") == BASE}
     image = asked[0].sample.image_key if asked else None
     for sample, form, columns, request in asked:
@@ -237,17 +253,22 @@ def _rows(asked: Sequence[LabeledRequest], answers: Mapping[Request, Reply]) -> 
         if isinstance(strategy, Chain):
             yield from (row | section for section in _sections(reply, strategy))
             continue
-        is_priced = reply is bases[form] or "setting" in columns
+        has_trace = reply is bases[form] or "setting" in columns
         yield row | {
             "text": reply.text,
             "token_ids": reply.token_ids,
-            "new_tokens": min(len(reply.token_ids) + 1, strategy.max_new_tokens if isinstance(strategy, Greedy) else 1),
+            "new_tokens": written_tokens(reply, strategy),
             "logged_limit": isinstance(strategy, Greedy) and strategy.max_new_tokens == sample.max_new_tokens,
             "first_token_kl": reply.first_token_kl,
             "letter_mass": reply.letter_mass,
             "log_probability": reply.log_probability,
-            "trace": reply.trace.to_json() if reply.trace and is_priced else None,
+            "trace": reply.trace.to_json() if reply.trace and has_trace else None,
         }
+
+
+def written_tokens(reply: Reply, strategy: Strategy) -> int:
+    """Returns how many tokens were generated for a reply, with its end token if it has one."""
+    return min(len(reply.token_ids) + 1, strategy.max_new_tokens if isinstance(strategy, Greedy) else 1)
 
 
 def _sections(reply: Reply, chain: Chain) -> Iterator[Row]:

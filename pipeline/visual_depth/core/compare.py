@@ -1,4 +1,4 @@
-"""The whole path in one call, for a notebook or a script: ask, score, price, decide."""
+"""The evaluation loop in one call, for a notebook or a script."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,33 +13,36 @@ import pyarrow as pa
 from visual_depth.backends.backend import Backend
 from visual_depth.config import sections
 from visual_depth.config.files import checked
-from visual_depth.core.ask import ModelInfo, PromptFormat, SampleContext, Setting, ask, settings_and_controls
-from visual_depth.core.course import Course
-from visual_depth.core.decide import check_aim, target_of
-from visual_depth.core.ledger import LEDGERS, Ledger
-from visual_depth.core.price import price
+from visual_depth.core.answer_table import answer_rows
+from visual_depth.core.ask import ModelInfo, PromptFormat, RepliesInMemory, Setting
+from visual_depth.core.evaluate import evaluate
+from visual_depth.core.evidence import Collector
+from visual_depth.core.savings import Goal, check_aim
+from visual_depth.core.schedules.grid import Grid
+from visual_depth.core.schedules.schedule import Schedule
+from visual_depth.core.schedules.search import Search
+from visual_depth.core.schedules.search_state import LEDGERS, SearchKey, StateFile, metric_identity
 from visual_depth.core.score import Scorer
-from visual_depth.core.search import Search, new_ledger
-from visual_depth.core.validity import doubts
-from visual_depth.core.verdict import Verdict, decide_on_grid, leading
+from visual_depth.core.verdict import Verdict
+from visual_depth.core.wording import StoredAnswer
+from visual_depth.core.workload import Workload
 from visual_depth.data.images import open_image
 from visual_depth.data.prompts import NEW_TOKENS, Wording
 from visual_depth.data.sample import Sample
 from visual_depth.data.tasks import check_one_kind_of_answer, check_question, defaults_for, implied_task
 from visual_depth.errors import InputError
-from visual_depth.files import digest_of
 from visual_depth.methods.method import Method
 from visual_depth.methods.suits import ANY_DEPTH, steps_of
 from visual_depth.names import BASE, Minimise, Task
 from visual_depth.scoring.metric import Metric, check_metric, check_signature, name_of
-from visual_depth.stats.summaries import PAIR, UNWEIGHTED
+from visual_depth.stats.summaries import PAIR
 from visual_depth.store.parquet import Row
 from visual_depth.store.replies import ReplyStore
 from visual_depth.store.schemas import SCHEMAS, TIME_SAVED
 
 TABLE = {"setting": pl.String, "n": pl.Int64, "retained": pl.Float64, "low": pl.Float64, "confirmed": pl.Boolean}
 TABLE |= {"flops_saved": pl.Float64, **dict.fromkeys(TIME_SAVED, pl.Float64), "runs_in": pl.String}
-TABLE |= {"tokens_saved": pl.Float64, "money_saved": pl.Float64, "ignored": pl.Boolean}
+TABLE |= {"tokens_saved": pl.Float64, "money_saved": pl.Float64, "ignored": pl.Boolean, "latency_source": pl.String}
 
 
 @dataclass(frozen=True)
@@ -47,15 +50,15 @@ class Comparison:
     """What `compare` found."""
 
     table: pl.DataFrame
-    """By `setting`: `n`, `retained`, `low`, `confirmed`, `flops_saved`, `latency_saved`, `tokens_saved`, and more."""
+    """A row for each `setting`, with `n`, `retained`, `low`, `confirmed`, `flops_saved`, `latency_saved` and more."""
     best: Method | None
     """The confirmed setting to use, or None. As in a study, it must save at least 5% of the time."""
     note: str
-    """The answer in words: what it was measured by, and why it is the answer or why there is none."""
+    """The answer in words: base's own score, and why this is the answer or why there is none."""
     replies: pl.DataFrame
     """Every reply with its scores, base's and the controls' too."""
     rounds: pl.DataFrame
-    """Of a search, as in `tables/search.parquet`."""
+    """The rounds of a search, as in `tables/search.parquet`."""
 
 
 def compare(
@@ -88,58 +91,30 @@ def compare(
     )
     if checked(sections.Search, {"minutes": minutes}, "compare").minutes is not None and not search:
         raise InputError("`minutes` limits a search: give `search=True` too")
-    draw, tried = list(samples), _checked_settings(settings, backend.layers or ANY_DEPTH)
-    prompt_format = _prompt_format(draw, task, Wording(prompt, template, system), max_new_tokens)
-    _check_metric(metric, prompt_format.task, any(sample.truth for sample in draw))
-    backend.prepare(each.method for each in tried)
+    given, tried = list(samples), _checked_settings(settings, backend.layers or ANY_DEPTH)
+    prompt_format = _prompt_format(given, task, Wording(prompt, template, system), max_new_tokens)
+    _check_metric(metric, prompt_format.task, any(sample.truth for sample in given))
+    backend.prepare(each.method for each in tried.values())
     if bar.minimise in ("tokens", "money"):
         check_aim(bar.minimise, [each["prices"] for each in backend.identity.get("servers", {}).values()])
-    kept = None if store is None else _store(Path(store).expanduser(), backend)
-    if search:  # So that a sorted list does no harm.
-        draw.sort(key=lambda sample: digest_of([seed, "order", sample.id]))
-    weights = pl.DataFrame({"sample": [sample.id for sample in draw]}).with_columns(**UNWEIGHTED)
-    judge = Scorer("samples", prompt_format.task, metric, sections.Scoring().embedder, weights, bool(template))
-    model, timed_samples, rounds = ModelInfo(backend.layers, {}), sections.Cost().timed_samples, []
+    folder, goal = None if store is None else Path(store).expanduser(), Goal.of(bar, seed)
+    workload = Workload.of(given, prompt_format, ModelInfo(backend.layers, {}), seed)
 
+    schedule: Schedule = Grid(goal)
     if search:
-        path = kept and kept.folder / LEDGERS / f"{_race_key(backend, prompt_format, tried, bar, metric, seed)}.parquet"
-        course = Course(draw, prompt_format, model, tried, (path and Ledger.read(path)) or new_ledger(bar, seed))
-        racing = Search(backend, course, judge, bar, timed_samples, kept, minutes)
-        for verdict in racing.rounds():  # noqa: B007 - the last one is the answer
-            if path:
-                course.ledger.write(path, {})
-        prices, replies, rounds = racing.costs.rows, racing.scores, course.ledger.rounds
-        tried = list(course.settings.values())
-    else:
-        asked = (
-            settings_and_controls(SampleContext(draw, index, prompt_format, model), tried) for index in range(len(draw))
-        )
-        rows = [row for rows in ask(backend, asked, backend.layers, kept) for row in rows]
-        bases = [row for row in rows if row.get("control") == BASE]
-        quality = judge.quality(replies := judge.scores(rows, bases))
-        prices = price(backend, draw, prompt_format, rows, tried, timed_samples)
-        found = doubts(quality, bar.retain, list(judge.remarks(bases)))
-        verdict = decide_on_grid(quality, prices, found, target_of(bar), bar.minimise, seed)
+        key = SearchKey.of([dict(backend.identity), repr(prompt_format)], goal, metric_identity(metric), list(tried))
+        schedule = Search(goal, workload, tried, StateFile(folder and folder / LEDGERS, key), minutes=minutes)
+    scorer = Scorer("samples", prompt_format.task, metric, sections.Scoring().embedder, bool(template))
+    replies = _store(folder, backend) if folder else RepliesInMemory()
+    collector = Collector(backend, workload, tried, scorer, sections.Cost().timed_samples, replies)
+    verdict = evaluate(collector, schedule)
 
-    lead = leading(verdict.answers)
-    best = next((each.method for each in tried if lead["recommended"] and each.label == lead["setting"]), None)
-    note = f"By {lead['metric']} against {'the truth' if lead['against'] == 'truth' else BASE}. {lead['note']}"
-    race = pl.DataFrame(pa.Table.from_pylist(rounds, SCHEMAS["search"])).drop(PAIR)
-    return Comparison(_table(prices[1:], verdict), best, note, replies, race)
-
-
-def _race_key(
-    backend: Backend,
-    prompt_format: PromptFormat,
-    tried: Sequence[Setting],
-    bar: sections.Recommendation,
-    metric: object,
-    seed: int,
-) -> str:
-    named = getattr(metric, "__name__", metric)
-    return digest_of(
-        [dict(backend.identity), repr(prompt_format), [each.label for each in tried], repr(bar), named, seed]
-    )
+    lead, answer = verdict.lead, StoredAnswer(answer_rows(verdict))
+    best = tried[lead.best.label].method if lead.best and lead.is_recommended else None
+    places = {sample.id: place for place, sample in enumerate(given)}
+    scores = collector.scores.sort(pl.col("sample").replace_strict(places), maintain_order=True)
+    rounds = pl.DataFrame(pa.Table.from_pylist(list(schedule.history), SCHEMAS["search"])).drop(PAIR)
+    return Comparison(_table(verdict), best, f"{answer.about_base} {answer.lead['note']}", scores, rounds)
 
 
 def _store(folder: Path, backend: Backend) -> ReplyStore:
@@ -151,7 +126,7 @@ def _store(folder: Path, backend: Backend) -> ReplyStore:
     )
 
 
-def _checked_settings(settings: Iterable[Method], layers: int) -> list[Setting]:
+def _checked_settings(settings: Iterable[Method], layers: int) -> dict[str, Setting]:
     by_label: dict[str, Setting] = {}
     for method in [settings] if isinstance(settings, Method) else settings:
         steps_of(method, layers)
@@ -159,13 +134,13 @@ def _checked_settings(settings: Iterable[Method], layers: int) -> list[Setting]:
             raise InputError(f"{method} and {other.method} would both be called {method.label}")
     if not by_label:
         raise InputError("there are no settings to compare: give some, such as [Resolution(0.5)]")
-    return list(by_label.values())
+    return by_label
 
 
 def _prompt_format(
     draw: Sequence[Sample], task: Task | None, wording: Wording, max_new_tokens: int | None
 ) -> PromptFormat:
-    """The task follows from the samples as it does from a table's rows."""
+    """Checks the samples and returns how they are asked. The task follows from them as from a table's rows."""
     if not draw or not all(isinstance(sample, Sample) for sample in draw):
         raise InputError("`samples` is a list of one or more Sample(id=..., images=[...], question=...)")
     name, count = Counter(sample.id for sample in draw).most_common(1)[0]
@@ -203,11 +178,11 @@ def _check_metric(metric: Metric | None, task: str, has_truth: bool) -> None:
         raise InputError(f"the metric '{metric}' needs samples with a `truth`")
 
 
-def _table(prices: Sequence[Row], verdict: Verdict) -> pl.DataFrame:
-    rows = []
-    for row in prices:
-        found: Row = {"confirmed": False}
-        if own := verdict.by_label.get(row["setting"]):
-            found = {"n": own.totals.samples, "retained": own.retained, "low": own.low, "confirmed": own.confirmed}
+def _table(verdict: Verdict) -> pl.DataFrame:
+    rows, assessed = [], {each.label: each for each in verdict.assessments}
+    for row in verdict.costs[1:]:
+        own = assessed[row["setting"]]
+        found: Row = {"n": own.totals.samples, "retained": own.retained, "low": own.low}
+        found |= {"confirmed": verdict.confirms(own), "latency_source": own.savings.latency_source}
         rows.append({column: (row | found).get(column) for column in TABLE})
     return pl.DataFrame(rows, TABLE).fill_nan(None)

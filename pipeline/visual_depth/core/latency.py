@@ -1,114 +1,206 @@
-"""What share of base's time each setting saves, with its 95% interval.
+"""Timing settings beside base until it is clear what share of the time each saves.
 
-In each round, base and the settings answer one sample in a new order. A setting is compared with base's time in the
-same round, so a machine that drifts slows both. It stays in the rounds until its interval is useful.
+In a round, base and some settings each give one whole reply to one sample, in a random order. A setting is compared
+with base in the same rounds, so a machine that drifts slows both. `stats/time_saved.py` makes the estimate.
 """
 
 import math
 import random
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple
-from itertools import cycle
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from visual_depth.backends.backend import Backend, Disturbed, Timing
+from visual_depth.core.ask import Setting, written_tokens
+from visual_depth.core.costs import Costs, later_tokens, work_saved
+from visual_depth.core.workload import Workload
 from visual_depth.methods.method import Method
+from visual_depth.names import BASE, TIMED
 from visual_depth.requests import Request
-from visual_depth.stats.bounds import student_interval
+from visual_depth.stats.time_saved import Timed, TimeSaved, beyond_the_timed, mean_ms, sample_to_time, time_saved
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import TIME_SAVED
 
-COLUMNS = ("vision_ms", "first_token_ms", "token_ms", "latency_ms", *TIME_SAVED, "timings", "fastest_ms", "slowest_ms")
+COLUMNS = (
+    *("vision_ms", "first_token_ms", "token_ms", "latency_ms", *TIME_SAVED),
+    *("timings", "fastest_ms", "slowest_ms", "latency_source"),
+)
 # A smaller share of the time is not worth a change.
 LEAST_LATENCY_SAVED = 0.05
-FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 5, 8, 30
-# An interval is narrow enough within this many points of the saving, or within this share of it.
-POINTS, SHARE = 0.025, 0.1
-DISTURBED_ROUNDS_IN_A_ROW = 3
-# On each side. It is under 2.5% since stopping when an interval is narrow favours those that are narrow by luck.
-TAIL = 0.0125
+FEWEST_ROUNDS, USUAL_ROUNDS = 5, 8
+# A setting that may or may not save enough gets this many times the usual limit of rounds.
+PATIENCE = 4
+# An estimate is precise enough within this many points of the saving, or within this share of it.
+POINTS, SHARE = 0.025, 0.05
+DISTURBED_ROUNDS_IN_A_ROW, BUSY_SPELLS = 3, 2
+UNCHANGED = Setting(Method())
 
 
-class AskedAgain(NamedTuple):
-    share: float
-    images: int
-    """That it was counted on."""
+class TimedReply(NamedTuple):
+    """One timed reply, as a search stores it."""
+
+    sample: str
+    ms: float
+    work: float
+    later_tokens: float
+    vision_ms: float
+    decode_ms: float
 
 
-def latencies(
-    backend: Backend,
-    requests: Sequence[Request],
-    methods: Sequence[Method],
-    new_tokens: float,
-    samples: int,
-    asked_again: Mapping[Method, AskedAgain] = {},
-) -> dict[Method, Row]:
-    """The COLUMNS of each of `methods`, of which base is the first. Empty if the machine stayed too busy.
-
-    A study of few `samples` can confirm nothing, so it gets no more rounds than it has samples.
-    A cascade takes the time of its first pass, and that of its second as often as it `asked_again`.
-    """
-    (base, *wanted), shuffler, disturbed = methods, random.Random(0), 0
-    most, rounds = min(max(samples, FEWEST_ROUNDS), MOST_ROUNDS), list[dict[Method, Timing]]()
-    for request in cycle(requests):
-        try:
-            mixes = {each: _mix(each, base, asked_again) for each in (base, *wanted)}
-            run = list(dict.fromkeys(part for mix in mixes.values() for part, _ in mix))
-            timings = backend.time(request, shuffler.sample(run, len(run)))
-            rounds.append({each: _mixed(mix, timings) for each, mix in mixes.items()})
-            disturbed = 0
-        except Disturbed:
-            disturbed += 1
-        if len(rounds) >= FEWEST_ROUNDS:
-            wanted = [each for each in wanted if not _is_useful(_compared(rounds, each, base, new_tokens))]
-        if len(rounds) >= (most if wanted else FEWEST_ROUNDS) or disturbed == DISTURBED_ROUNDS_IN_A_ROW:
-            break
-    if len(rounds) < FEWEST_ROUNDS:
-        return {}
-    found = {method: _compared(rounds, method, base, new_tokens) for method in methods}
-    return {method: _widened(row, asked_again[method]) if method.passes else row for method, row in found.items()}
+# The replies of one round, by the label of their setting. Base is always among them.
+Round = dict[str, TimedReply]
 
 
-def _mix(method: Method, base: Method, asked_again: Mapping[Method, AskedAgain]) -> list[tuple[Method, float]]:
-    if not (passes := method.passes):
-        return [(method, 1)]
-    return [(passes.first, 1), (passes.second or base, asked_again[method].share)]
+@dataclass
+class LatencyMeter:
+    """Times settings on the samples that they have answered, and keeps the rounds so that timing can go on later."""
+
+    backend: Backend
+    workload: Workload
+    costs: Costs
+    timed_samples: int
+    """The most rounds that a setting gets, once it is clear whether it saves enough."""
+    rounds: list[Round] = field(default_factory=list)
+    on_round: Callable[[], object] = lambda: None
+    busy_spells: int = 0
+    """How often other work has made it give up."""
+
+    def __post_init__(self) -> None:
+        self._fresh: dict[str, int] = {}
+        self._estimates: dict[tuple[str, int, int], tuple[TimeSaved | None, str | None]] = {}
+
+    def measure(self, settings: Sequence[Setting], seconds_left: Callable[[], float] = lambda: math.inf) -> None:
+        """Times them until each estimate is clear, the time is up, or the machine has stayed too busy."""
+        disturbed = 0
+        while pending := [each for each in settings if self.needs_timing(each)]:
+            if seconds_left() <= 0:
+                return
+            try:
+                self._time(*self._next_round(pending, seconds_left()))
+                disturbed = 0
+            except Disturbed:
+                if (disturbed := disturbed + 1) == DISTURBED_ROUNDS_IN_A_ROW:
+                    self.busy_spells += 1
+                    return
+
+    def needs_timing(self, setting: Setting) -> bool:
+        """Says whether another round would help. Base alone needs one, which tells where its time goes."""
+        if self.busy_spells >= BUSY_SPELLS:
+            return False
+        if setting == UNCHANGED:
+            return not self.rounds
+        saved, outlier = self._estimate(setting)
+        if not saved:
+            return True
+        # A study of few samples can confirm nothing, so it gets no more rounds than it has samples.
+        samples, fresh = len(self.costs.samples_of(UNCHANGED)), self._fresh.get(setting.label, 0)
+        most = max(FEWEST_ROUNDS, min(samples, PATIENCE * self.timed_samples))
+        if outlier:
+            return fresh < most + FEWEST_ROUNDS
+        if self.is_unclear(setting):
+            return fresh < most
+        is_rough = saved.high >= LEAST_LATENCY_SAVED and saved.timing_error > max(POINTS, SHARE * saved.share)
+        return is_rough and len(self._rounds_of(setting.label)) < min(most, self.timed_samples)
+
+    def is_unclear(self, setting: Setting) -> bool:
+        """Says whether the clock's noise leaves it open if the setting saves enough."""
+        saved, _ = self._estimate(setting)
+        if not saved or not saved.low < LEAST_LATENCY_SAVED <= saved.high:
+            return False
+        return saved.timing_error > max(POINTS, (saved.high - saved.low) / 4)
+
+    def _next_round(self, pending: Sequence[Setting], seconds: float) -> tuple[str, list[Setting]]:
+        """Chooses a sample for one of the settings, and the others that it serves too and that there is time for."""
+        outliers = {each.label: self._estimate(each)[1] for each in pending}
+        first = next((each for each in pending if outliers[each.label]), pending[len(self.rounds) % len(pending)])
+        samples = self.costs.samples_of(first)
+        sample = outliers[first.label] or samples[sample_to_time(self.costs.mix(first), len(self.rounds))]
+        joining = [
+            each
+            for each in pending
+            if each != first and outliers[each.label] in (None, sample) and sample in self.costs.samples_of(each)
+        ]
+        slowest = max((reply.ms / 1000 for each in self.rounds for reply in each.values()), default=0)
+        # Base and the first setting take two of the replies that there is time for.
+        return sample, [first, *(each for index, each in enumerate(joining) if (index + 3) * slowest < seconds)]
+
+    def _time(self, sample: str, settings: Sequence[Setting]) -> None:
+        """An adapter is merged where it is deployed, so its setting is timed without it."""
+        methods = list(dict.fromkeys(each.method for each in (UNCHANGED, *settings)))
+        request = self.workload.request(sample, Method())
+        timings = self.backend.time(request, random.Random(len(self.rounds)).sample(methods, len(methods)))
+        labelled = {BASE: UNCHANGED} | {each.label: each for each in settings if each != UNCHANGED}
+        self.rounds.append(
+            {label: self._as_stored(each, sample, request, timings[each.method]) for label, each in labelled.items()}
+        )
+        self._fresh |= {label: self._fresh.get(label, 0) + 1 for label in labelled}
+        self.on_round()
+
+    def _as_stored(self, setting: Setting, sample: str, request: Request, timing: Timing) -> TimedReply:
+        tokens = later_tokens(timing.reply.trace, written_tokens(timing.reply, request.strategy))
+        work, _ = self.costs.size(setting, sample)
+        return TimedReply(sample, timing.ms, work, tokens, timing.vision_ms, timing.decode_ms)
+
+    def _rounds_of(self, label: str) -> list[Round]:
+        return [each for each in self.rounds if label in each]
+
+    def _estimate(self, setting: Setting) -> tuple[TimeSaved | None, str | None]:
+        """Returns its saving if it has had enough rounds, and any sample that is unlike all that it was timed on."""
+        rounds, samples = self._rounds_of(setting.label), self.costs.samples_of(setting)
+        if len(rounds) < FEWEST_ROUNDS:
+            return None, None
+        if (key := (setting.label, len(rounds), len(samples))) not in self._estimates:
+            own, base, mix = _timed(rounds, setting.label), _timed(rounds, BASE), self.costs.mix(setting)
+            # A reply that came out otherwise when it was timed still counts as tried.
+            timed = {each[BASE].sample for each in rounds}
+            tried = np.hstack([mix.own, mix.base])[[name in timed for name in samples]]
+            outlier = beyond_the_timed(np.vstack([np.hstack([own.sizes, base.sizes]), tried]), mix)
+            self._estimates[key] = time_saved(own, base, mix), None if outlier is None else samples[outlier]
+        return self._estimates[key]
+
+    def rows(self, settings: Sequence[Setting]) -> list[Row]:
+        """Returns the rows of `Costs`, with the COLUMNS of time. Those are null for a setting that was not timed."""
+        base, *rows = (row | dict.fromkeys(COLUMNS) for row in self.costs.rows(settings))
+        if self.rounds:
+            mix = self.costs.mix(UNCHANGED)
+            whole = mean_ms(_timed(self.rounds, BASE), mix.base, mix.weights)
+            base |= self._columns(BASE, whole, TimeSaved(0, 0, 0, 0))
+            for setting, row in zip(settings, rows, strict=True):
+                if saved := self._estimate(setting)[0]:
+                    row |= self._columns(setting.label, whole * (1 - saved.share), saved)
+        return [base, *rows]
+
+    def _columns(self, label: str, whole_ms: float, saved: TimeSaved) -> Row:
+        """The parts are those of the timed replies, scaled to `whole_ms`."""
+        replies = [each[label] for each in self._rounds_of(label)]
+        spent, tokens = [each.ms for each in replies], sum(each.later_tokens for each in replies)
+        vision, decode = (sum(getattr(each, part) for each in replies) for part in ("vision_ms", "decode_ms"))
+        parts = [whole_ms * ms / sum(spent) for ms in (vision, sum(spent) - vision - decode)]
+        values = (*parts, decode / tokens if tokens else 0, whole_ms, *saved[:3], len(spent), min(spent), max(spent))
+        return dict(zip(COLUMNS, (*values, TIMED), strict=True))
 
 
-def _mixed(mix: Sequence[tuple[Method, float]], timings: Mapping[Method, Timing]) -> Timing:
-    parts, shares = zip(*mix, strict=True)
-    return Timing(*np.dot(shares, [astuple(timings[part]) for part in parts]).tolist())
-
-
-def _widened(row: Row, again: AskedAgain) -> Row:
-    """How often a cascade asks again is uncertain too. Its second pass is taken to cost as much as base."""
-    from scipy.stats import binomtest  # It is slow to import.
-
-    saved, least, most = (row[key] for key in TIME_SAVED)
-    fewest, oftenest = binomtest(round(again.share * again.images), again.images).proportion_ci(1 - 2 * TAIL)
-    ends = (
-        saved - math.hypot(saved - least, oftenest - again.share),
-        saved + math.hypot(most - saved, again.share - fewest),
+def _timed(rounds: Iterable[Round], label: str) -> Timed:
+    replies = [each[label] for each in rounds]
+    return Timed(
+        np.array([(each.work, each.later_tokens) for each in replies]), np.array([each.ms for each in replies])
     )
-    return row | dict(zip(TIME_SAVED, (saved, *ends), strict=True))
 
 
-def _compared(rounds: Sequence[dict[Method, Timing]], method: Method, base: Method, new_tokens: float) -> Row:
-    own, beside, all_of_base = (
-        np.array([list(vars(each[whose]).values()) for each in rounds if among in each])
-        for whose, among in ((method, method), (base, method), (base, base))
+def expected_time_saved(row: Mapping[str, float], base: Mapping[str, float]) -> float:
+    """Returns what a setting would save if each part of base's time shrank as its FLOPs do, at base's reply length."""
+    if not base.get("vision_ms") or row["flops_saved"] is None or "vision_gflops" not in row:
+        return work_saved(row)
+    spent = {
+        ("vision_gflops",): base["vision_ms"],
+        ("prefill_gflops", "scoring_gflops"): base["first_token_ms"],
+        ("decode_gflops",): base["latency_ms"] - base["vision_ms"] - base["first_token_ms"],
+    }
+    saved = (
+        ms * (1 - sum(row[key] for key in keys) / whole)
+        for keys, ms in spent.items()
+        if (whole := sum(base[key] for key in keys))
     )
-    counts = np.array([1, 1, new_tokens - 1])
-    spent, of_base = own @ counts, beside @ counts
-    most, least = (1 - end.item() for end in student_interval(spent[:, None], of_base[:, None], TAIL))
-    # On the scale of all of base's rounds, so that the times of different settings can be compared.
-    parts = own.mean(0) * (all_of_base @ counts).mean() / of_base.mean()
-    values = (*parts.tolist(), float(parts @ counts), float(1 - spent.sum() / of_base.sum()), least, most, len(own))
-    return dict(zip(COLUMNS, (*values, float(spent.min()), float(spent.max())), strict=True))
-
-
-def _is_useful(row: Row) -> bool:
-    saved, least, most = (row[key] for key in TIME_SAVED)
-    return most < LEAST_LATENCY_SAVED or saved - least <= max(POINTS, SHARE * saved)
+    return float(sum(saved) / base["latency_ms"])

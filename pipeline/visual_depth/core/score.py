@@ -1,12 +1,15 @@
 """From replies to scores, and from scores to the quality that a setting is judged by."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
 import polars as pl
 import pyarrow as pa
 
+from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.names import BASE, Form
 from visual_depth.scoring.benchmark import BenchmarkScores
@@ -14,12 +17,14 @@ from visual_depth.scoring.cider import Cider
 from visual_depth.scoring.metric import KEY, Metric, is_own, metric_for, name_of, own_score
 from visual_depth.scoring.replies import Context, scored
 from visual_depth.stats.noninferiority import Totals
-from visual_depth.stats.summaries import SUMS, UNWEIGHTED
+from visual_depth.stats.summaries import SUMS, UNWEIGHTED, weighted_mean
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import SCHEMAS
 
 KEYS = ("stage", "sample", "image", *UNWEIGHTED, "control", "setting", "cut", "adapted")
 SAID = ("form", "text", "truth", "token_ids", "new_tokens", "logged_limit", "letter_mass")
+# This share of the images count for all their samples.
+TYPICAL_IMAGES = 0.9
 
 
 def score(
@@ -29,14 +34,14 @@ def score(
     benchmark: BenchmarkScores | None = None,
     templated: bool = False,
 ) -> Iterator[list[Row]]:
-    """Each batch of whole samples, scored against base and the truth. `bases` are base's rows of all the batches."""
+    """Yields each batch of whole samples, scored against base and the truth. `bases` are base's rows of all."""
     references = [row["truth"] for row in _in_form(bases, "caption", "open") if row["truth"]]
     context = Context(Cider(references) if len(references) > 1 else None, benchmark, templated)
     return (scored(rows, embedder, context) for rows in batches)
 
 
 def unreadable(bases: Sequence[Row], embedder: str) -> Iterator[str]:
-    """Why the embedder may say little. Told from base's replies, as a shallow cut writes nonsense in any language."""
+    """Yields why the embedder may say little. It reads base's replies, as a shallow cut writes nonsense anyway."""
     if described := _in_form(bases, "caption", "open"):
         from visual_depth.scoring.text import embedder_warnings  # Takes seconds, which answers need not wait for.
 
@@ -46,41 +51,69 @@ def unreadable(bases: Sequence[Row], embedder: str) -> Iterator[str]:
 
 
 def _in_form(bases: Sequence[Row], *forms: Form) -> list[Row]:
-    """One for each sample that was asked in one of these forms."""
+    """Returns one row for each sample that was asked in one of these forms."""
     return list({row["sample"]: row for row in bases if row["form"] in forms}.values())
 
 
 @dataclass(frozen=True)
 class Quality:
+    """The scores by which the settings of one model on one dataset are judged."""
+
     metric: str
     against: str
     scores: pl.DataFrame
-    """Columns: the KEYS, `value` and, beside each value, the `reference`."""
+    """The KEYS of each scored reply, its `value`, the `reference` beside it, and whether its sample `has_image`."""
     bases: pl.DataFrame
     """Base's scored reply to each sample, with the columns of SAID."""
 
-    def totals(self, *where: pl.Expr, order: Sequence[str] | None = None, **equal: object) -> dict[str, Totals]:
-        """Of each setting whose rows these conditions pick, on the images that it has answered."""
-        rows = self.scores.filter(pl.col("control").is_null(), *where, **equal).sort("setting")
-        return {own["setting"][0]: _totals(own, order) for own in rows.partition_by("setting")}
+    def totals(self, orders: Mapping[str, Sequence[str]] = {}, most_rows: int | None = None) -> dict[str, Totals]:
+        """Returns each setting's scores by image, in the order that `orders` gives for it, if any.
+
+        A sample without an image counts only if the setting changed its score. An image with over `most_rows` samples
+        weighs no more than that many. By default that follows from these scores.
+        """
+        most_rows = most_rows or row_limit(self.bases.filter("has_image")["image"])
+        rows = self.scores.filter(pl.col("control").is_null()).sort("setting")
+        counts = pl.col("has_image") | (pl.col("value") != pl.col("reference"))
+        return {
+            (label := own["setting"][0]): _totals(own.filter(counts), most_rows, orders.get(label))
+            for own in rows.partition_by("setting")
+        }
 
     def of_control(self, control: str) -> Totals:
-        return _totals(self.scores.filter(control=control), None)
+        """Returns a control's scores on the samples that have an image."""
+        pictured = self.bases.filter("has_image")["image"]
+        return _totals(self.scores.filter("has_image", control=control), row_limit(pictured), None)
+
+    @property
+    def base_score(self) -> float | None:
+        """Base's mean score on all the samples that it has answered."""
+        return self.bases.select(weighted_mean(pl.col("value"))).item()
 
 
-def _totals(rows: pl.DataFrame, order: Sequence[str] | None) -> Totals:
-    """In a race the images keep their places in its `order`, so one without a score counts for nothing."""
+def row_limit(images: Iterable[str]) -> int:
+    """Returns the most samples that an image counts for, given the image of each sample.
+
+    Bets are sized for the heaviest image, so without a limit one image with many samples would slow the whole test.
+    """
+    counts = sorted(Counter(images).values())
+    return counts[math.ceil(TYPICAL_IMAGES * len(counts)) - 1] if counts else 1
+
+
+def _totals(rows: pl.DataFrame, most_rows: int, order: Sequence[str] | None) -> Totals:
+    """Sums the rows of each image. Images keep their places in an `order`, so one with no row counts for nothing."""
+    scale = (most_rows / pl.len().over("image")).clip(upper_bound=1)
     base = (pl.col("reference") * pl.col("weight")).sort().sum()
-    images = rows.group_by("image").agg(**SUMS, base=base).sort("image")
+    images = rows.with_columns(pl.col(*UNWEIGHTED) * scale).group_by("image").agg(**SUMS, base=base).sort("image")
     if order is not None:
-        placed = pl.DataFrame({"image": order}).join(images, on="image", how="left", maintain_order="left")
-        images = placed.head(1 + placed["total"].is_not_null().arg_true().to_list()[-1]).fill_null(0)
-    kept, of_base, heaviest, sizes = images["total", "base", "heaviest", "size"].to_numpy().T
-    return Totals(kept, of_base, heaviest.max(initial=0), len(rows), sizes.sum())
+        places = pl.DataFrame({"image": order}, {"image": pl.String})
+        images = places.join(images, on="image", how="left", maintain_order="left")
+    kept, of_base, heaviest, sizes = images["total", "base", "heaviest", "size"].fill_null(0).to_numpy().T
+    return Totals(kept, of_base, heaviest.max(initial=0) or 1, len(rows), sizes.sum(), images["total"].null_count())
 
 
 def default_metric(scores: pl.LazyFrame, task: str, format: str | None = None) -> str:
-    """It is told from base and the truths, and from no setting."""
+    """Returns the metric that base's replies and the truths call for. No setting has a part in the choice."""
     bases = scores.filter(pl.col("form").ne_missing("index_answer"), control=BASE)
     has_truth = pl.col("truth").list.len() > 0
     parsed = pl.when(has_truth.any()).then(pl.col("json_fields_truth").count() / has_truth.sum())
@@ -90,11 +123,12 @@ def default_metric(scores: pl.LazyFrame, task: str, format: str | None = None) -
 
 
 def quality_of(scores: pl.LazyFrame, metric: Metric, dataset: str) -> Quality:
-    """`scores` holds weighted rows, and a column `stage` that says where each is from."""
+    """Returns the quality of weighted `scores`, whose column `stage` says where each row is from."""
     scores = scores.with_columns(pl.col("adapted").fill_null(False))
     against, scored = _own_values(scores, metric) if is_own(metric) else _stored_values(scores, str(metric))
     # A cosine can dip below 0, and the bound needs a floor.
     values = scored.select(*KEYS, pl.col("value").clip(0, 1)).drop_nulls("value").collect()
+    values = values.with_columns(has_image=_has_image(values))
     if values.is_empty():
         raise InputError(f"{KEY}: dataset '{dataset}' has no '{metric}' scores; does it have answers?")
     said = scores.filter(pl.col("form").ne_missing("index_answer"), control="base").select("stage", "sample", *SAID)
@@ -106,6 +140,11 @@ def quality_of(scores: pl.LazyFrame, metric: Metric, dataset: str) -> Quality:
     # Recovery does not measure the noise floor; truncation's serves its samples too.
     floor = values.filter(control="noise_floor").select("sample", reference="value")
     return quality(values.join(floor, on="sample", how="left").with_columns(pl.col("reference").fill_null(1)))
+
+
+def _has_image(rows: pl.DataFrame) -> pl.Expr:
+    """Tells the rows apart by their image's key, which for a sample without one follows from its name alone."""
+    return ~pl.col("image").is_in([Sample(name, ()).image_key for name in rows["sample"].unique()])
 
 
 def _stored_values(scores: pl.LazyFrame, metric: str) -> tuple[str, pl.LazyFrame]:
@@ -136,16 +175,14 @@ class Scorer:
     dataset: str
     task: str
     metric: Metric | None
-    """None for the default."""
+    """The metric that the user chose, or None for the default."""
     embedder: str
-    weights: pl.DataFrame
-    """For each `sample` of the draw in turn, the columns of `Subsets.weigh`."""
     templated: bool = False
     format: str | None = None
     benchmark: Callable[[list[Row]], BenchmarkScores | None] = lambda replies: None
 
     def scores(self, replies: Iterable[Row], bases: Sequence[Row]) -> pl.DataFrame:
-        """Base's reply to each sample must be among `replies`. A user's function needs no embedder."""
+        """Scores `replies`, among which is base's to each sample. A user's function needs no embedder."""
         rows = [{"task": self.task, "control": None, "section": None} | row for row in replies]
         if callable(self.metric):
             texts = {row["sample"]: row["text"] for row in bases}
@@ -154,8 +191,9 @@ class Scorer:
             (rows,) = score([rows], bases, self.embedder, self.benchmark(rows), self.templated)
         return pl.DataFrame(pa.Table.from_pylist(rows, SCHEMAS["scores"])).drop("model", "dataset")
 
-    def quality(self, scores: pl.DataFrame, default: str | None = None) -> Quality:
-        weighted = scores.lazy().join(self.weights.lazy(), on="sample").with_columns(stage=pl.lit(""))
+    def quality(self, scores: pl.DataFrame, weights: pl.DataFrame, default: str | None = None) -> Quality:
+        """Returns the quality of these scores by its own metric, or else by the `default` or the one they imply."""
+        weighted = scores.lazy().join(weights.lazy(), on="sample").with_columns(stage=pl.lit(""))
         metric = self.metric or default or default_metric(weighted, self.task, self.format)
         return quality_of(weighted, metric, self.dataset)
 

@@ -1,6 +1,8 @@
-"""What would make a promise empty even if its test passed. Any of these withholds it, for settings and cuts alike."""
+"""The validity checks: signs that a passed test would say nothing about the task. Any of them withholds the answer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -15,47 +17,59 @@ TOLERATED_SENTENCES = 0.2
 LOW_LETTER_MASS = 0.5
 
 
-def doubts(quality: Quality, retain: float, of_the_embedder: Sequence[str] = ()) -> list[str]:
-    """Each is a clause that ends in its mend. They are told from base and its controls, and from no setting."""
-    found = [*needless_image(quality, retain), *_cut_off(quality, retain), *_misread(quality)]
-    return [*found, *of_the_embedder] if quality.metric == "semantic_similarity" else found
+class Check(Enum):
+    """The ways in which base or its controls can show that the scores are not to be trusted."""
+
+    NO_IMAGES = auto()
+    BASE_SCORES_NOTHING = auto()
+    IMAGE_IS_NEEDLESS = auto()
+    REPLIES_ARE_CUT_OFF = auto()
+    ANSWERS_ARE_SENTENCES = auto()
+    LETTERS_ARE_UNLIKELY = auto()
+    EMBEDDER_CANNOT_READ = auto()
 
 
-def needless_image(quality: Quality, retain: float) -> Iterator[str]:
-    blind = quality.scores.filter(control="no_image")
-    value, reference = blind.select(pl.col("value", "reference") * pl.col("weight")).sum().row(0)
-    if reference and value / reference >= retain:
-        yield (
-            f"with no image the model keeps {value / reference:.0%} of base's quality, so by this metric the task "
-            "does not need the image; use questions or a `recommendation.metric` that do"
-        )
+class FailedCheck(NamedTuple):
+    """A check that failed, with the figures that its wording needs."""
+
+    check: Check
+    facts: Mapping[str, Any]
 
 
-def _cut_off(quality: Quality, retain: float) -> Iterator[str]:
-    """More of them than the loss that is allowed could hide it. A log's own limit is part of its request."""
+def failed_checks(quality: Quality, retain: float, embedder_warnings: Sequence[str] = ()) -> list[FailedCheck]:
+    """Runs every check. They read base and its controls, and no setting."""
+    pictured = quality.bases.filter("has_image")
+    if pictured.is_empty():
+        return [FailedCheck(Check.NO_IMAGES, {})]
+    found = [] if pictured["value"].sum() else [FailedCheck(Check.BASE_SCORES_NOTHING, {"metric": quality.metric})]
+    found += [*_needless_image(quality, retain), *_cut_off(quality, retain), *_misread(quality)]
+    warnings = embedder_warnings if quality.metric == "semantic_similarity" else ()
+    return [*found, *(FailedCheck(Check.EMBEDDER_CANNOT_READ, {"warning": each}) for each in warnings)]
+
+
+def _needless_image(quality: Quality, retain: float) -> Iterator[FailedCheck]:
+    if (kept := quality.of_control("no_image").retained) >= retain:
+        yield FailedCheck(Check.IMAGE_IS_NEEDLESS, {"kept": kept})
+
+
+def _cut_off(quality: Quality, retain: float) -> Iterator[FailedCheck]:
+    """Fails if more replies were cut off than the loss that is allowed. A log's own limit is part of its request."""
     written = quality.bases.filter(pl.col("form") != "letter", pl.col("logged_limit").ne_missing(True))
     unfinished = written.filter(pl.col("token_ids").list.len() >= pl.col("new_tokens"))
     if quality.against == "truth":
         unfinished = unfinished.filter(pl.col("value") < 1)
     if len(unfinished) > (1 - retain) * len(quality.bases) + 1e-9:
-        yield (
-            f"{len(unfinished):,} of base's {len(quality.bases):,} replies were cut off at "
-            f"{unfinished['new_tokens'].item(0)} tokens, any thinking included; raise `max_new_tokens`"
-        )
+        facts = {"count": len(unfinished), "replies": len(quality.bases), "tokens": unfinished["new_tokens"].item(0)}
+        yield FailedCheck(Check.REPLIES_ARE_CUT_OFF, facts)
 
 
-def _misread(quality: Quality) -> Iterator[str]:
+def _misread(quality: Quality) -> Iterator[FailedCheck]:
     bases = quality.bases
     if quality.metric in WHOLE_REPLY_METRICS and quality.against == "truth":
         longest = pl.col("truth").list.eval(pl.element().str.count_matches(r"\S+")).list.max()
         sentences = len(bases.filter(pl.col("text").str.count_matches(r"\S+") > longest + SPARE_WORDS))
         if sentences > TOLERATED_SENTENCES * len(bases):
-            yield (
-                f"base answers {sentences:,} of {len(bases):,} questions in a sentence, which {quality.metric} counts "
-                "as wrong; use the metric `answer_match`, or a `template` that gets short replies"
-            )
+            facts = {"count": sentences, "replies": len(bases), "metric": quality.metric}
+            yield FailedCheck(Check.ANSWERS_ARE_SENTENCES, facts)
     if (mass := bases.select(weighted_mean(pl.col("letter_mass"))).item()) is not None and mass < LOW_LETTER_MASS:
-        yield (
-            f"base puts only {mass:.0%} of its probability on the options' letters; "
-            "give the dataset a `template` that gets a letter, or `task: short`"
-        )
+        yield FailedCheck(Check.LETTERS_ARE_UNLIKELY, {"mass": mass})

@@ -94,7 +94,7 @@ def _drawn(results: Results, run: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 
 def verdict(results: Results, choice: Choice) -> Row | None:
-    """The study's row that confirms it, with the promise that was asked for."""
+    """Returns the study's row that confirms the setting, with the guarantee that was asked for."""
     table = table_path("best_setting" if choice.stage == "methods" else "recommendation")
     if not results.is_sound(table):
         return None
@@ -120,10 +120,8 @@ def _scores(results: Results, choice: Choice) -> list[Row]:
 
 
 def _costs(results: Results, choice: Choice) -> tuple[list[Row], str | None]:
-    """Base's and then the setting's, if both were timed, and the machine that timed them."""
-    outputs = layout.METHOD_COSTS if choice.stage == "methods" else layout.CUT_COSTS
-    if choice.stage == "methods" and results.was_searched(results.dataset):
-        outputs = {"costs": layout.SEARCH["costs"]}
+    """Returns base's costs and the setting's, if both were timed, and the machine that timed them."""
+    outputs = {"costs": results.settings_job(results.dataset).costs} if choice.stage == "methods" else layout.CUT_COSTS
     if not results.is_sound(path := layout.path(outputs, model=results.model, dataset=results.dataset)):
         return [], None
     timed = {row["setting"]: row for row in results.rows(path).drop_nulls("token_ms").to_dicts()}
@@ -139,7 +137,7 @@ def _example_turn(asking: Mapping[str, Any], asks: bool) -> Turn:
 
 
 def _code_files(entry: Any) -> list[str]:
-    """The user's own, as the config named them."""
+    """Returns the user's own files of code, as the config named them."""
     if not isinstance(entry, dict | list):
         return []
     own = [entry.get("use", "").rpartition(":")[0]] if isinstance(entry, dict) else []
@@ -148,7 +146,7 @@ def _code_files(entry: Any) -> list[str]:
 
 
 def _code(text: str) -> str:
-    """A span in which Markdown leaves a user's text alone."""
+    """Returns a span in which Markdown leaves a user's text alone."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " * ("`" in text)
     return f"{fence}{space}{' '.join(text.splitlines())}{space}{fence}"

@@ -16,6 +16,7 @@ from visual_depth.store import parquet
 from visual_depth.store.identity import read_record
 from visual_depth.study import layout
 from visual_depth.study.layout import table_path
+from visual_depth.study.schedules import SCHEDULE_JOBS, OnSettings
 from visual_depth.study.settings import StoredSetting, layer_order
 from visual_depth.workflow.status import Audit, Finding
 
@@ -27,7 +28,7 @@ NO_METHODS = "give the config `methods: auto`, and run the study"
 
 
 class Results:
-    """Those of one model, and of one dataset if it is named or the only one."""
+    """The results of one model, and of one dataset if it is named or the only one."""
 
     def __init__(self, root: Path, model: str | None, dataset: str | None) -> None:
         self.root, self._of_findings, self._of_the_model = root, Audit(root), Audit(root, any_version=True)
@@ -61,7 +62,7 @@ class Results:
         return finding.provenance
 
     def _finding(self, name: str) -> Finding:
-        """Scores and costs must be this release's. What a model was given and what it learnt stay true."""
+        """Audits a file. Scores and costs must be this release's, but what a model was given and learnt stays true."""
         return (self._of_findings if name.startswith(("tables/", "costs/", "searches/")) else self._of_the_model).of(
             name
         )
@@ -70,12 +71,12 @@ class Results:
         return (self.root / name).exists() and self._finding(name).state == "sound"
 
     def rows(self, name: str, if_absent: str = "finish the study") -> pl.DataFrame:
-        """The model's."""
+        """Returns the model's rows of a file."""
         self.provenance(name, if_absent)
         return parquet.read(self.root / name).filter(model=self.model)
 
     def runs(self, stage: str) -> list[dict[str, Any]]:
-        """For each dataset, the provenance of some replies, which says how the model ran and what it was asked.
+        """Returns for each dataset the provenance of some replies, which says how the model ran and what it was asked.
 
         Those of `stage` come first. Those of a stage or a dataset that has left the study may be stale.
         """
@@ -88,15 +89,16 @@ class Results:
         sound = [name for names in shards if (name := next(filter(self.is_sound, names), ""))]
         return list(map(self.provenance, sound or next(filter(None, shards))[:1]))
 
-    def was_searched(self, dataset: str | None) -> bool:
-        """Whether its settings were last scored from a search, and not from the grid."""
+    def settings_job(self, dataset: str | None) -> type[OnSettings]:
+        """Returns the kind of job whose replies the dataset's settings were last scored from."""
         scores = self.root / layout.path(layout.SCORES, stage="methods", model=self.model, dataset=dataset)
-        raced = layout.path(layout.SEARCH, model=self.model, dataset=dataset)
-        return raced in parquet.read_footer(scores).provenance["inputs"] if scores.exists() else False
+        scored = parquet.read_footer(scores).provenance["inputs"] if scores.exists() else ()
+        first = {layout.path(job.generations, model=self.model, dataset=dataset, shard=0): job for job in SCHEDULE_JOBS}
+        return next((job for path, job in first.items() if path in scored), SCHEDULE_JOBS[0])
 
     def first_shard(self, stage: str, dataset: str) -> str:
-        stage = "search" if stage == "methods" and self.was_searched(dataset) else stage
-        return layout.path(layout.generations(stage), model=self.model, dataset=dataset, shard=0)
+        outputs = self.settings_job(dataset).generations if stage == "methods" else layout.generations(stage)
+        return layout.path(outputs, model=self.model, dataset=dataset, shard=0)
 
 
 def _chosen(kind: str, name: str | None, names: set[str]) -> str:
@@ -111,9 +113,9 @@ def _chosen(kind: str, name: str | None, names: set[str]) -> str:
 class Choice:
     setting: StoredSetting
     stage: str
-    """The one that tried it."""
+    """The stage that tried it."""
     keys: dict[str, Any]
-    """Of its rows in that stage's table."""
+    """The keys of its rows in that stage's table."""
 
     @property
     def label(self) -> str:
@@ -133,7 +135,7 @@ def best_setting(results: Results) -> Choice:
 
 
 def named_setting(results: Results, label: str) -> Choice:
-    """From the footer of the job that tried it."""
+    """Returns a setting from the footer of the job that tried it."""
     provenance = results.provenance(results.first_shard("methods", results.one_dataset()), NO_METHODS)
     tried = {
         each["label"]: StoredSetting(**each) for each in provenance.get("tried", provenance["settings"]["methods"])
@@ -151,7 +153,7 @@ def named_setting(results: Results, label: str) -> Choice:
 
 
 def _ranked(entry: Any, order: Sequence[int]) -> Any:
-    """With ShortV's `order` filled in. The entry is not rebuilt, since an export runs no code of the user's."""
+    """Fills in ShortV's `order`. The entry is not rebuilt, since an export runs no code of the user's."""
     if not isinstance(entry, dict):
         return [_ranked(each, order) for each in entry] if isinstance(entry, list) else entry
     waits = entry.get("frozen") and entry.get("order") == []
@@ -159,7 +161,7 @@ def _ranked(entry: Any, order: Sequence[int]) -> Any:
 
 
 def a_cut(results: Results, cut: int | None, with_adapter: bool) -> Choice:
-    """By default the recommended one."""
+    """Returns the choice of a cut, by default the recommended one."""
     with_adapter &= results.dataset is not None
     if cut is None:
         cut, with_adapter = _recommended_cut(results, with_adapter)
@@ -172,7 +174,7 @@ def a_cut(results: Results, cut: int | None, with_adapter: bool) -> Choice:
 
 
 def _recommended_cut(results: Results, with_adapter: bool) -> tuple[int, bool]:
-    """The shallowest confirmed cut, and whether it needs its adapter."""
+    """Returns the shallowest confirmed cut, and whether it needs its adapter."""
     dataset = results.dataset or ALL_TASKS
     rows = results.rows(table_path("recommendation"), "finish the study, or give --cut, --best or --setting")
     rows = rows.filter(with_adapter | ~pl.col("adapted"), dataset=dataset)
@@ -203,7 +205,7 @@ def record_of(results: Results, choice: Choice) -> dict[str, Any]:
 
 
 def _asking(runs: list[dict[str, Any]]) -> dict[str, Any]:
-    """How the datasets put their samples to the model, as far as they agree."""
+    """Returns how the datasets put their samples to the model, as far as they agree."""
     first, *others = ({key: run["settings"].get(key) for key in ASKING} for run in runs)
     if any(other["system"] != first["system"] for other in others):
         raise InputError("the datasets have different system prompts, and an export has one: choose a --dataset")

@@ -11,7 +11,7 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from visual_depth.core.decide import series_of
+from visual_depth.core.savings import series_of
 from visual_depth.figures.curves import say_no_values
 from visual_depth.figures.labels import Label, place_labels
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, GREY, INK, METRIC_LABELS, ORANGE, PURPLE, RED, SKY, Look

@@ -21,7 +21,7 @@ from visual_depth.methods.tokens import Seen, Tokens
 from visual_depth.paper import recovery, truncation
 from visual_depth.paper.truncation import AtCuts
 from visual_depth.study import layout
-from visual_depth.study.decision import Price
+from visual_depth.study.decision import MeasureCosts
 from visual_depth.study.job import Rule
 from visual_depth.study.stage import Figure, Gather, Stage, Tables, pairs_in
 from visual_depth.study.study import Pair, Study
@@ -37,7 +37,7 @@ METHODS = {
     "fastv": Look("FastV", GREEN, "--", "^"),
     "random": Look("Random keep", PURPLE, ":", "D"),
 }
-# Of the range of costs. Equal scores at one cost would otherwise hide each other.
+# Curves are moved apart by this share of the range of costs. Equal scores at one cost would otherwise hide each other.
 APART = 0.014
 PARTS = {
     "vision_gflops": Look("Vision", "#cccccc", filled=True),
@@ -65,7 +65,7 @@ class FastVAtCostOf(Method):
 
 @dataclass(frozen=True)
 class KeepAtCostOf(Step):
-    """As many tokens as a cut's prefill cost buys, which depends on the prompt."""
+    """Keeps as many tokens as a cut's prefill cost buys, which depends on the prompt."""
 
     cut: int
     score: Score
@@ -97,30 +97,30 @@ class CostTables(Tables):
         return ["frontier", *super().names(stage)[1:]]
 
 
-class CutCosts(Price):
-    """The price of every cut. Cut 0, the full depth and the `cuts` are timed."""
+class CutCosts(MeasureCosts):
+    """Measures the cost of every cut. Cut 0, the full depth and the `cuts` are timed, and the rest interpolated."""
 
     rule = "cut_costs"
     stage = "cost"
-    version = 2
+    version = 3
 
     cuts: list[int]
 
     @classmethod
     def plan(cls, study: Study, model: str, dataset: str) -> dict[str, Any]:
         pair = Pair(model, dataset)
-        stage = next(stage for stage in PRICED_FROM if stage.takes_part(study, pair))
+        stage = next(stage for stage in COSTED_FROM if stage.takes_part(study, pair))
         own = study.config.cost.model_dump() | Cost.settings_for(study, pair)
         return cls.on(study, pair, generations=stage.job.files(study, pair)) | own
 
     def run(self) -> None:
         cuts = range(self.read("models", "model")["layers"].item())
-        (base, *rows), provenance = self.priced([Setting(Cut(cut)) for cut in cuts], set(cuts) - {0, *self.cuts})
+        (base, *rows), provenance = self.measured([Setting(Cut(cut)) for cut in cuts], set(cuts) - {0, *self.cuts})
         self.write(self.output(), "cost", [[*rows, base]], **provenance)
 
 
 def cut_costs(study: Study, *stages: Stage) -> list[str]:
-    """The files of those that take part in any of the stages."""
+    """Returns the files of costs of the models and datasets that take part in any of the stages."""
     return [layout.path(layout.CUT_COSTS, **pair._asdict()) for pair in pairs_in(study, *stages)]
 
 
@@ -150,7 +150,7 @@ class CostSplit:
 @dataclass(frozen=True)
 class Frontier(Curves):
     cuts: Mapping[float, int] = field(default_factory=dict)
-    """By their cost."""
+    """The cuts, by their cost."""
 
     def draw(self, axes: Axes) -> None:
         step, middle = APART * (max(self.cuts) - min(self.cuts)), (len(self.drawn) - 1) / 2
@@ -180,14 +180,14 @@ def sheet(cost: pl.DataFrame, frontier: pl.DataFrame, recovered: pl.DataFrame) -
     for costs in groups(cost, "dataset", "model"):
         metric = main_metric(costs)
         # Every method's `cut` names the cut whose cost it matches.
-        priced = of_pair(quality, costs).filter(metric=metric).join(costs.select("cut", *PARTS), on="cut")
-        looks, untrained = dict(METHODS), priced.filter(pl.col("method") != "adapted")
+        costed = of_pair(quality, costs).filter(metric=metric).join(costs.select("cut", *PARTS), on="cut")
+        looks, untrained = dict(METHODS), costed.filter(pl.col("method") != "adapted")
         # `stage_limits` can give recovery other samples than the rest, which the heading counts.
-        if (count := priced.filter(method="adapted").select(pl.max("n")).item()) not in (None, untrained["n"].max()):
+        if (count := costed.filter(method="adapted").select(pl.max("n")).item()) not in (None, untrained["n"].max()):
             looks["adapted"] = replace(looks["adapted"], label=f"Cut + adapter (n = {count:,})")
         panels: list[Panel] = []
         for against, title in AGAINST.items():
-            rows = priced.filter(against=against)
+            rows = costed.filter(against=against)
             curves = [Curve.of(look, rows.filter(method=name), decoder_gflops) for name, look in looks.items()]
             if not rows.is_empty():
                 xlabel = "Decoder GFLOPs per sample"
@@ -206,5 +206,5 @@ STAGE = Stage(
         Rule("table_of_costs", Gather, layout.tables("cost"), (_own_cut_costs,), local=True),
     ),
 )
-# The stages whose replies of base can give a pair's prices, the preferred one first.
-PRICED_FROM = (STAGE, truncation.STAGE, recovery.STAGE)
+# The stages whose replies of base can give a pair's costs, the preferred one first.
+COSTED_FROM = (STAGE, truncation.STAGE, recovery.STAGE)

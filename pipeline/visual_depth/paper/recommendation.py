@@ -3,18 +3,25 @@
 It is decided as any setting is, with the cuts as one series. Beside it stand the cuts that two predictors would give.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import polars as pl
 
-from visual_depth.core.decide import Candidate, Decision, pick
-from visual_depth.core.verdict import NO_CHANGE, TOO_FEW, measured_against, no_quality, outlook, too_few, withheld
-from visual_depth.names import ALL_TASKS, OUR_RUNTIME
+from visual_depth.core import wording
+from visual_depth.core.answer_table import outcome_columns
+from visual_depth.core.evaluate import evaluate
+from visual_depth.core.evidence import Stored
+from visual_depth.core.schedules.grid import Ladder
+from visual_depth.core.verdict import Outcome
+from visual_depth.methods.cuts import Cut
+from visual_depth.methods.registry import as_entry
+from visual_depth.names import ALL_TASKS, INTERPOLATED, OUR_RUNTIME, TIMED
 from visual_depth.paper import geometry, recovery, truncation
 from visual_depth.paper.cost import cut_costs
-from visual_depth.stats.summaries import PAIR, weighted_mean
+from visual_depth.stats.summaries import weighted_mean
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import TIME_SAVED
 from visual_depth.study import layout
@@ -28,23 +35,25 @@ SAVINGS = ("flops_saved", *TIME_SAVED, "cache_saved")
 
 @dataclass(frozen=True)
 class Advice:
-    """For one dataset, adapted or not: its row, the `retained` and `low` of each cut tried, and every cut's price."""
+    """The advice for one dataset, adapted or not: its row, each tried cut's `retained` and `low`, and every cost."""
 
     row: Row
     curve: dict[int, tuple[float, float]]
-    prices: dict[int, Row]
+    costs: dict[int, Row]
 
     @property
     def layers(self) -> int:
-        return max(self.prices)
+        return max(self.costs)
 
     def at(self, cut: int | None) -> tuple[float, float] | tuple[None, None]:
         return (None, None) if cut is None else self.curve.get(cut, (None, None))
 
 
 class Recommend(Decide):
+    """Writes the recommended cut of each model, for each dataset and for all of them."""
+
     rule = "recommendation"
-    version = 5
+    version = 6
 
     @classmethod
     def plan(cls, study: Study) -> dict[str, Any]:
@@ -59,76 +68,47 @@ class Recommend(Decide):
         rows = []
         for of_model in self.read("costs", "cost").sort("model", "dataset").partition_by("model"):
             advice: list[Advice] = []
-            for prices in of_model.partition_by("dataset"):
-                pair = prices.select("model", "dataset").row(0, named=True)
+            for costs in of_model.partition_by("dataset"):
+                pair = costs.select("model", "dataset").row(0, named=True)
                 shared = pair | {
-                    "task": prices["task"][0],
+                    "task": costs["task"][0],
                     "stabilisation_cut": settled.filter(**pair)["layer"].first(),
                 }
-                advice += self._advise(shared, scores.filter(**pair), {row["cut"]: row for row in prices.to_dicts()})
+                advice += self._advise(shared, scores.filter(**pair), {row["cut"]: row for row in costs.to_dicts()})
             rows += [each.row for each in advice]
             rows += [_for_all_tasks(advice, adapted) for adapted in sorted({each.row["adapted"] for each in advice})]
         self.write(self.output(), "recommendation", [rows])
 
-    def _advise(self, shared: Row, scores: pl.LazyFrame, prices: dict[int, Row]) -> Iterator[Advice]:
-        (quality, doubts), layers = self.judged(scores, *(shared[key] for key in PAIR)), max(prices)
-        stages = set(quality.scores["stage"].unique())
+    def _advise(self, shared: Row, scores: pl.LazyFrame, costs: dict[int, Row]) -> Iterator[Advice]:
+        layers = max(costs)
+        as_settings = [
+            row | {"method": "Cut", "entry": json.dumps(as_entry(Cut(cut))), "adapted": False, "runs_in": OUR_RUNTIME}
+            for cut, row in sorted(costs.items(), reverse=True)
+        ]
+        evidence = self.stored_evidence(scores, as_settings)
+        stages = set(evidence.quality.scores["stage"].unique())
         sources = {False: "truncation" if "truncation" in stages else "recovery"}
         if "recovery" in stages:
             sources[True] = "recovery"
         vtw_cut = _vtw_cut(scores.filter(stage=sources[False]), self.vtw_threshold, layers)
-
         for adapted, stage in sources.items():
-            by_cut = quality.totals(pl.col("cut") < layers, stage=stage, adapted=adapted)
-            totals = next(iter(by_cut.values()), None)
-            curve = {layers: (1.0, 1.0)}
-            if not totals:
-                choice = _unconfirmed(layers, "No cut short of the full depth was scored.")
-            elif not totals.base.any():
-                choice, curve = _unconfirmed(layers, withheld([no_quality(quality), *doubts], totals)), {}
-            else:
-                tried = [row for _, row in sorted(prices.items(), reverse=True) if row["setting"] in by_cut]
-                candidates = [Candidate.of(row, "Cut", OUR_RUNTIME) for row in tried]
-                decision = Decision(candidates, by_cut, self.target, self.seed, doubts)
-                cuts = {row["setting"]: row["cut"] for row in tried}
-                choice = _choose(decision, cuts, layers)
-                curve |= {cuts[each.candidate.label]: (each.retained, each.low) for each in decision.assessed}
-                if adapted and choice["note"].startswith(NO_CHANGE):
-                    choice["note"] += " Or add a deeper cut to recovery.cuts: this row knows only the trained ones."
-            choice["note"] += measured_against(quality)
-            described = {"adapted": adapted, "metric": quality.metric, "against": quality.against}
-            described["n"] = totals.samples if totals else 0
-            advice = Advice(shared | described | choice | {"vtw_cut": vtw_cut}, curve, prices)
+            is_tried = (pl.col("cut") < layers) & (pl.col("stage") == stage) & (pl.col("adapted") == adapted)
+            own = evidence.quality.scores.filter(pl.col("control").is_not_null() | is_tried)
+            choice, curve = self._chosen(replace(evidence, quality=replace(evidence.quality, scores=own)), adapted)
+            advice = Advice(shared | choice | {"adapted": adapted, "vtw_cut": vtw_cut}, curve, costs)
             advice.row.update(_outcome([advice], advice.row))
             yield advice
 
-
-def _unconfirmed(cut: int, note: str) -> Row:
-    return {"cut": cut, "confirmed": False, "n_needed": None, "note": note}
-
-
-def _choose(decision: Decision, cuts: Mapping[str, int], layers: int) -> Row:
-    """The shallowest cut that is confirmed, or else the best estimate."""
-    (best, estimate), totals, deepest = pick(decision.assessed), decision.totals, decision.assessed[-1]
-    if decision.doubts:
-        return _unconfirmed(cuts[estimate.candidate.label] if estimate else layers, withheld(decision.doubts, totals))
-    if not estimate:
-        found = (
-            f"The deepest cut tried, {cuts[deepest.candidate.label]}, keeps {deepest.retained:.1%} of base's quality"
-        )
-        if not decision.rules_out([deepest]):
-            return _unconfirmed(layers, f"{too_few(decision)} {found} on them.")
-        bar = f"{100 * decision.target.retain:g}%"
-        return _unconfirmed(layers, f"{NO_CHANGE} {found} on {totals.samples:,} samples, short of {bar}.")
-    estimated = cuts[estimate.candidate.label]
-    if best:
-        note = f"Confirmed on {totals.images:,} images."
-        if estimate is not best:
-            note += f" Cut {estimated} may do as well; {outlook(decision, estimate)[1]}."
-        return {"cut": cuts[best.candidate.label], "confirmed": True, "n_needed": None, "note": note}
-    needed, p_feasible = outlook(decision, estimate)
-    note = f"{TOO_FEW} No cut is confirmed on {totals.samples:,} samples. Cut {estimated} is the best estimate; {p_feasible}."
-    return {"cut": estimated, "confirmed": False, "n_needed": needed, "note": note}
+    def _chosen(self, evidence: Stored, adapted: bool) -> tuple[Row, dict[int, tuple[float, float]]]:
+        """Returns the columns of the shallowest confirmed cut, or of the best estimate, and what each cut keeps."""
+        verdict, cuts = evaluate(evidence, Ladder(self.goal)), {row["setting"]: row["cut"] for row in evidence.costs}
+        (_, answer), layers = verdict.answers, evidence.costs[0]["cut"]
+        named, row = answer.best or answer.estimate, outcome_columns(answer, verdict)
+        if adapted and answer.outcome is Outcome.KEEP_BASE:
+            row |= {key: f"{row[key]} {wording.ONLY_TRAINED_CUTS}" for key in ("note", "explanation")}
+        row |= {"cut": cuts[named.label] if named else layers, "n": verdict.samples}
+        curve = {layers: (1.0, 1.0)} | {cuts[each.label]: (each.retained, each.low) for each in verdict.assessments}
+        return row | {"metric": verdict.metric, "against": verdict.against}, curve if verdict.base_score else {}
 
 
 def _vtw_cut(scores: pl.LazyFrame, threshold: float, layers: int) -> int | None:
@@ -144,15 +124,17 @@ def _vtw_cut(scores: pl.LazyFrame, threshold: float, layers: int) -> int | None:
 
 
 def _outcome(served: list[Advice], row: Row) -> Row:
-    """What the row's cut and the predictors' cuts keep and save, on the dataset where that is least."""
+    """Returns what the row's cut and the predictors' cuts keep and save, on the dataset where that is least."""
     outcomes = {
         "retained": [each.at(row["cut"])[0] for each in served],
         "low": [each.at(row["cut"])[1] for each in served],
         "stabilisation_retained": [each.at(row["stabilisation_cut"])[0] for each in served],
         "vtw_retained": [each.at(row["vtw_cut"])[0] for each in served],
-        **{name: [each.prices[row["cut"]][name] for each in served] for name in SAVINGS},
+        **{name: [each.costs[row["cut"]][name] for each in served] for name in SAVINGS},
     }
-    return {name: min(_if_all_known(values), default=None) for name, values in outcomes.items()}
+    sources = {each.costs[row["cut"]].get("latency_source") for each in served}
+    least = {name: min(_if_all_known(values), default=None) for name, values in outcomes.items()}
+    return least | {"latency_source": INTERPOLATED if INTERPOLATED in sources else None if None in sources else TIMED}
 
 
 def _if_all_known(values: list[Any]) -> list[Any]:
@@ -160,7 +142,7 @@ def _if_all_known(values: list[Any]) -> list[Any]:
 
 
 def _for_all_tasks(advice: list[Advice], adapted: bool) -> Row:
-    """The shallowest cut that every dataset was tried at and is served by."""
+    """Returns the row of the shallowest cut that every dataset was tried at and is served by."""
     # A dataset's adapted advice follows its unadapted one, and so replaces it.
     served = list({a.row["dataset"]: a for a in advice if adapted or not a.row["adapted"]}.values())
     rows, layers = [each.row for each in served], served[0].layers
@@ -169,23 +151,21 @@ def _for_all_tasks(advice: list[Advice], adapted: bool) -> Row:
     cut = min((cut for cut in common if cut >= hardest["cut"]), default=layers)
     unconfirmed = [row for row in rows if not row["confirmed"]]
 
-    notes = [f"The deepest cut is needed by {hardest['dataset']}."]
-    if unconfirmed:
-        notes = [f"{row['dataset']}: {row['note']}" for row in unconfirmed]
-    elif cut == layers:
-        notes.append("No cut was tried that serves every task.")
-    if adapted:
-        notes.append("Each dataset uses its own adapter, or none if none was trained.")
+    is_confirmed = cut < layers and not unconfirmed
+    outcome = Outcome.CONFIRMED if is_confirmed else min(map(wording.outcome_of, rows), key=list(Outcome).index)
+    note = wording.for_all_tasks(hardest["dataset"], unconfirmed, cut < layers, adapted)
     row = {
         "model": hardest["model"],
         "dataset": ALL_TASKS,
         "task": None,
         "cut": cut,
         "adapted": adapted,
-        "confirmed": cut < layers and not unconfirmed,
+        "confirmed": is_confirmed,
+        "outcome": Outcome.KEEP_BASE if outcome is Outcome.CONFIRMED and not is_confirmed else outcome,
         "n": sum(row["n"] for row in rows),
         "n_needed": None,
-        "note": " ".join(notes),
+        "note": note,
+        "explanation": note,
     }
     if unconfirmed and all(each["n_needed"] for each in unconfirmed):
         row["n_needed"] = sum(each["n_needed"] or each["n"] for each in rows)

@@ -4,12 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from visual_depth.core.decide import series_of, target_of
-from visual_depth.core.race import FIRST_ALPHA, OPENING_SHARE, pilot_images
+from visual_depth.core.savings import Goal, series_of
+from visual_depth.core.schedules.grid import Ladder
 from visual_depth.paper import cost, decoding, geometry, reasoning, recovery, substitution, truncation
-from visual_depth.stats.noninferiority import AlphaShare, fewest_images, most_confirmable
+from visual_depth.stats.noninferiority import AlphaShare, QualityTarget, fewest_images, most_confirmable
 from visual_depth.study import layout, methods
 from visual_depth.study.experiment import Experiment
+from visual_depth.study.schedules import job_of_schedule
 from visual_depth.study.stage import Figure, Stage, pairs_in
 from visual_depth.study.study import Pair, Study
 
@@ -28,7 +29,7 @@ def figures_of(study: Study) -> list[Figure]:
         figure
         for stage in stages_of(study)
         for figure in stage.figures
-        if study.config.search or not figure.is_of_a_search
+        if not figure.is_of_a_schedule or figure.name in job_of_schedule(study).tables
     ]
 
 
@@ -42,7 +43,7 @@ def model_cards(study: Study) -> list[str]:
 
 
 def notices(study: Study) -> Iterator[str]:
-    """What a study will and will not do, for before it starts."""
+    """Yields what a study will and will not do, to be said before it starts."""
     for name, dataset in study.datasets.items():
         yield dataset.survey.describe(name)
         for stage in (stage for stage in PAPER_STAGES if stage.name in (dataset.entry.stages or ())):
@@ -67,34 +68,35 @@ def notices(study: Study) -> Iterator[str]:
 
 
 def what_can_be_confirmed(study: Study) -> Iterator[str]:
-    """At best, whatever the replies turn out to be. Where that is enough, only a search says so."""
-    target = target_of(study.config.recommendation)
+    """Yields what the images can confirm at best, whatever the replies turn out to be."""
+    target = Goal.of(study.config.recommendation).target
     short: dict[tuple[str, int], dict[str, None]] = defaultdict(dict)
-    for what, pair, samples, pilot, share in _verdicts(study):
-        alphas = [AlphaShare(share, pilot), *[AlphaShare(OPENING_SHARE)] * bool(pilot)]
-        fewest, most = fewest_images(target, share), most_confirmable(samples, alphas, target)
-        at_most = f"'{pair.dataset}' has {samples:,}, which can confirm {math.floor(100 * most)}% at most"
-        if fewest and samples < pilot + fewest:
+    for what, pair, images, alphas in _verdicts(study, target):
+        fewest, pilot = fewest_images(target, alphas[0].share), alphas[0].start
+        most = math.floor(100 * most_confirmable(images, alphas, target))
+        at_most = f"'{pair.dataset}' has {images:,} images, which can confirm {most}% at most"
+        if fewest and images < pilot + fewest:
             short[what, pilot + fewest][at_most] = None
         elif fewest and pilot:
             yield f"The search needs {pilot + fewest:,} images if no reply changes; {at_most}."
     for (what, fewest), datasets in short.items():
         yield (
-            f"Too few samples to confirm {what}: {'; '.join(datasets)}. Showing that it keeps "
+            f"Too few images to confirm {what}: {'; '.join(datasets)}. Showing that it keeps "
             f"{100 * target.retain:g}% of base's quality takes {fewest:,} images even if no reply changes, and more "
             "if base often answers wrongly. Raise `limit`, or lower `recommendation.retain`."
         )
 
 
-def _verdicts(study: Study) -> Iterator[tuple[str, Pair, int, int, float]]:
-    """What may be confirmed, for which pair, on how many samples, after how many of them, and with what stake."""
+def _verdicts(study: Study, target: QualityTarget) -> Iterator[tuple[str, Pair, int, list[AlphaShare]]]:
+    """Yields what may be confirmed, for which pair, on how many images, and with what shares of the error rate."""
+
+    def images(pair: Pair, *stages: str) -> int:
+        dataset = study.datasets[pair.dataset]
+        return min(dataset.survey.images, max(map(dataset.count, stages)))
+
     for pair in methods.STAGE.pairs(study):
-        samples = study.datasets[pair.dataset].count("methods")
-        if study.config.search:
-            yield "a setting", pair, samples, pilot_images(target_of(study.config.recommendation)), FIRST_ALPHA
-        else:
-            series = series_of([(each.entry, bool(each.adapter)) for each in study.methods(pair).settings])
-            yield "a setting", pair, samples, 0, 1 / len(set(series))
+        series = len(set(series_of([(each.entry, bool(each.adapter)) for each in study.methods(pair).settings])))
+        yield "a setting", pair, images(pair, "methods"), job_of_schedule(study).schedule.opening_alphas(target, series)
     for pair in pairs_in(study, truncation.STAGE, recovery.STAGE):
         stages = [stage.name for stage in (truncation.STAGE, recovery.STAGE) if stage.takes_part(study, pair)]
-        yield "a cut", pair, max(map(study.datasets[pair.dataset].count, stages)), 0, 1
+        yield "a cut", pair, images(pair, *stages), Ladder.opening_alphas(target, 1)

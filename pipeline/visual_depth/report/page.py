@@ -56,7 +56,7 @@ class Invocation(Section):
 
 class Report(Job):
     rule = "report"
-    version = 4
+    version = 5
 
     stages: list[str]
     left_out: list[str]

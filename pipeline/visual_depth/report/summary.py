@@ -8,19 +8,21 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from visual_depth.core.latency import LEAST_LATENCY_SAVED
-from visual_depth.core.verdict import NO_ANSWER
+from visual_depth.core.verdict import Outcome
+from visual_depth.core.wording import StoredAnswer, all_savings, base_to_setting, explanation_of, outcome_of
 from visual_depth.methods.words import in_words
 from visual_depth.names import ANY_ENGINE, BASE
-from visual_depth.report import advice
 from visual_depth.store.parquet import Row
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Entry:
+    """One model's and dataset's answer, as the summary shows it."""
+
     model: str
     dataset: str
     status: str
-    """`confirmed`, `unconfirmed` or `unchanged`."""
+    """Its badge: `confirmed`, `unconfirmed` or `unchanged`."""
     headline: str
     setting: str | None = None
     facts: dict[str, str] = field(default_factory=dict)
@@ -39,36 +41,38 @@ class Summary:
     results: str
     """The folder, as a command names it."""
 
-    def outcomes(self, pairs: Sequence[tuple[str, str]]) -> Iterator[Outcome]:
-        """A cut that the paper's stages found is the answer only where no comparison of methods has a better one."""
-        answers = {(each.lead["model"], each.lead["dataset"]): each for each in advice.answers(self.best_setting)}
+    def outcomes(self, pairs: Sequence[tuple[str, str]]) -> Iterator[Entry]:
+        """Yields each pair's answer. A cut from the paper's stages is it only if no comparison has a better one."""
+        answers = {(each.lead["model"], each.lead["dataset"]): each for each in StoredAnswer.all_in(self.best_setting)}
         for model, dataset in pairs:
             cuts = self.recommendation.filter(model=model, dataset=dataset)
             cuts = cuts.sort(~pl.col("confirmed"), pl.when("confirmed").then("cut"), "adapted")
             found = [self._of_methods(answers[model, dataset])] if (model, dataset) in answers else []
             found += map(self._of_cuts, cuts.head(1).to_dicts())
-            untried = Outcome(model, dataset, "unchanged", "No saving was tried.")
+            untried = Entry(model, dataset, "unchanged", "No saving was tried.")
             yield max(found, key=lambda each: each.status == "confirmed", default=untried)
 
-    def _of_methods(self, answer: advice.Answer) -> Outcome:
+    def _of_methods(self, answer: StoredAnswer) -> Entry:
         row = answer.lead
         pair, label = (row["model"], row["dataset"]), row["setting"]
         others = [self._in_short(each) for each in answer.rows if each is not row and each["setting"]] + answer.others
-        note = row["note"].removeprefix(answer.headline).strip()
+        note, of_base = explanation_of(row), {"Base": answer.about_base} if answer.about_base else {}
         if not label:
-            status = "unchanged" if answer.headline.startswith("Change") else "unconfirmed"
-            return Outcome(*pair, status, answer.headline, facts={"Why": note}, others=others)
+            status = "unchanged" if outcome_of(row) is Outcome.KEEP_BASE else "unconfirmed"
+            return Entry(*pair, status, answer.headline, facts=of_base | {"Why": note}, others=others)
         entry = self.costs.filter(model=pair[0], dataset=pair[1], setting=label)["entry"]
-        facts = self._facts(row, " ".join(in_words(json.loads(each)) for each in entry), row["recommended"], note)
+        facts = of_base | self._facts(
+            row, " ".join(in_words(json.loads(each)) for each in entry), row["recommended"], note
+        )
         if row["recommended"]:
-            return Outcome(*pair, "confirmed", answer.headline, label, facts, self._export(row, "--best"), others)
+            return Entry(*pair, "confirmed", answer.headline, label, facts, self._export(row, "--best"), others)
         headline = f"Nothing is confirmed yet. The best estimate is {label}."
-        return Outcome(*pair, "unconfirmed", headline, label, facts, self._export(row, "--setting", label), others)
+        return Entry(*pair, "unconfirmed", headline, label, facts, self._export(row, "--setting", label), others)
 
-    def _of_cuts(self, row: Row) -> Outcome:
+    def _of_cuts(self, row: Row) -> Entry:
         pair, cut = (row["model"], row["dataset"]), row["cut"]
         if cut == self.layers[row["model"]]:
-            return Outcome(*pair, "unconfirmed", "No cut is confirmed.", facts={"Why": row["note"]})
+            return Entry(*pair, "unconfirmed", "No cut is confirmed.", facts={"Why": explanation_of(row)})
         label = f"Cut({cut})" + "+adapter" * row["adapted"]
         meaning = in_words({"use": "Cut", "layer": cut}) + " An adapter makes up for that." * row["adapted"]
         status, headline = "unconfirmed", f"Nothing is confirmed yet. The best estimate is {label}."
@@ -77,8 +81,8 @@ class Summary:
         elif row["confirmed"]:
             status, headline = "unchanged", f"Change nothing. {label} keeps the quality, but is not shown to be faster."
         command = self._export(row, "--cut", str(cut), *["--no-adapter"] * (not row["adapted"]))
-        return Outcome(
-            *pair, status, headline, label, self._facts(row, meaning, row["confirmed"], row["note"]), command
+        return Entry(
+            *pair, status, headline, label, self._facts(row, meaning, row["confirmed"], explanation_of(row)), command
         )
 
     def _facts(self, row: Row, meaning: str, is_confirmed: bool, note: str) -> dict[str, str]:
@@ -90,21 +94,20 @@ class Summary:
         )
         bar = f"at least {100 * self.retain:g}% of base's quality"
         target = f"It keeps {bar}, with {100 * self.confidence:g}% confidence."
-        note = note.replace(NO_ANSWER, "But there is a doubt.")
         measured = [f"{kept}, by {row['metric'].replace('_', ' ')} against {against}."] * bool(kept)
         facts = {
             "What it does": meaning,
-            "What it saves": f"It {advice.savings(row)}."
+            "What it saves": f"It {all_savings(row)}."
             if row["flops_saved"] is not None or row.get("tokens_saved") is not None
             else "",
-            "What is promised": target if is_confirmed else f"Nothing yet. It is not shown to keep {bar}.",
-            "The evidence": " ".join([*measured, *advice.from_and_to(row), note]),
+            "What is guaranteed": target if is_confirmed else f"Nothing yet. It is not shown to keep {bar}.",
+            "The evidence": " ".join([*measured, *base_to_setting(row), note]),
         }
         return {name: text for name, text in facts.items() if text}
 
     def _in_short(self, row: Row) -> str:
         place = "with nothing of ours" if row["runs_in"] == ANY_ENGINE else "in visual-depth's runtime"
-        return f"The best that runs {place} is {row['setting']}, which {advice.savings(row)}. {row['note']}"
+        return f"The best that runs {place} is {row['setting']}, which {all_savings(row)}. {row['note']}"
 
     def _export(self, row: Row, *which: str) -> str:
         pair = [f"--{key}={row[key]}" for key in ("model", "dataset")]

@@ -1,7 +1,7 @@
-"""The test behind a confirmation, which holds however often it is looked at, and how many images it needs.
+"""The sequential non-inferiority test behind a confirmation, and how many images it needs.
 
 It tests by betting (Waudby-Smith and Ramdas, arXiv 2010.09686). Each image pays what the setting scored beyond `retain`
-of base's score. If the setting breaks the promise, no way of betting gains on average, so by Ville's inequality a
+of base's score. If the setting keeps too little, no way of betting gains on average, so by Ville's inequality a
 wealth of 1 ever grows to 1 / error with a chance of at most `error`. A setting whose wealth does is confirmed.
 """
 
@@ -17,15 +17,15 @@ from scipy.special import logsumexp
 
 from visual_depth.stats.bounds import Floats
 
-# The shares of the wealth that the worst image would take, and how a stake is divided among them. A bold bet suits a
-# setting that changes few replies, and a timid one a setting that reshuffles them.
+# The shares of the wealth that the worst image would take, and how a share of alpha is divided among them. A bold bet
+# suits a setting that changes few replies, and a timid one a setting that reshuffles them.
 BETS = np.array([0.999, 0.9, 0.7, 0.45, 0.2, 0.08])
 MIX = np.array([0.45, 0.2, 0.12, 0.1, 0.08, 0.05])
 
 
 @dataclass(frozen=True)
 class QualityTarget:
-    """That a confirmed setting keeps `retain` of base's quality."""
+    """The guarantee to give: with this `confidence`, a confirmed setting keeps `retain` of base's quality."""
 
     retain: float
     confidence: float
@@ -53,18 +53,20 @@ class Totals:
     """The most that one image could add to either."""
     samples: int
     weight: float
-    """Of all the samples."""
+    """The weight of all the samples together."""
+    uncounted: int = 0
+    """How many of the entries only keep a place in the order, as those of samples without an image do."""
 
     @property
     def images(self) -> int:
-        return len(self.base)
+        return len(self.base) - self.uncounted
 
     @property
     def retained(self) -> float:
         return float(self.kept.sum() / self.base.sum()) if self.base.any() else math.nan
 
     def returns(self, retain: float) -> Floats:
-        """What each image pays for a bet of 1. None takes more than that."""
+        """Returns what each image pays for a bet of 1. None takes more than that."""
         return (self.kept / retain - self.base) / self.heaviest
 
     def swapped(self) -> Self:
@@ -72,9 +74,9 @@ class Totals:
 
 
 def _wealths(totals: Totals, alphas: Sequence[AlphaShare], retain: float) -> Floats:
-    """The logarithm of each bet's."""
+    """Returns the logarithm of each bet's wealth."""
     growth = np.log1p(np.outer(totals.returns(retain), BETS))
-    grown = [math.log(stake.share) + growth[stake.start :].sum(0) for stake in alphas]
+    grown = [math.log(alpha.share) + growth[alpha.start :].sum(0) for alpha in alphas]
     return np.logaddexp.reduce([np.full(len(BETS), -np.inf), *grown]) + np.log(MIX)
 
 
@@ -83,7 +85,7 @@ def is_confirmed(totals: Totals, alphas: Sequence[AlphaShare], target: QualityTa
 
 
 def least_kept(totals: Totals, alphas: Sequence[AlphaShare], target: QualityTarget) -> float:
-    """The largest `retain` that would be confirmed: a lower bound on the share that the setting keeps."""
+    """Returns the largest `retain` that would be confirmed: a lower bound on the share that the setting keeps."""
     low, high = 0.0, 0.0 if math.isnan(totals.retained) else totals.retained
     if is_confirmed(totals, alphas, target):
         low, high = target.retain, max(high, target.retain)
@@ -96,7 +98,7 @@ def least_kept(totals: Totals, alphas: Sequence[AlphaShare], target: QualityTarg
 
 
 def most_kept(totals: Totals, share: float, target: QualityTarget) -> float:
-    """An upper bound, from the same test with base and the setting in each other's place."""
+    """Returns an upper bound, from the same test with base and the setting in each other's place."""
     swapped = totals.swapped()
     if not totals.kept.any():  # Base's share of nothing has no estimate to search under.
         swapped = replace(swapped, base=totals.base * 1e-6)
@@ -106,7 +108,7 @@ def most_kept(totals: Totals, share: float, target: QualityTarget) -> float:
 
 @cache
 def fewest_images(target: QualityTarget, share: float = 1) -> int | None:
-    """That confirm a setting which matches base every time, where base scores in full."""
+    """Returns the fewest images that confirm a setting which matches base every time, where base scores in full."""
     if target.retain == 1:
         return None
     growth = np.log1p(BETS * (1 / target.retain - 1))
@@ -114,18 +116,18 @@ def fewest_images(target: QualityTarget, share: float = 1) -> int | None:
 
 
 def most_confirmable(images: int, alphas: Sequence[AlphaShare], target: QualityTarget) -> float:
-    """The `retain` that so many images could confirm at best."""
+    """Returns the `retain` that so many images could confirm at best."""
     return least_kept(Totals(np.ones(images), np.ones(images), 1, images, images), alphas, target)
 
 
 FUTURES = 400
-# Imagined images, for what a few real ones may have missed: base's score is lost or stays, or an error is mended.
-LOST, UNCHANGED, MENDED = 0.3, 2.0, 0.3
+# Imagined images, for what a few real ones may have missed: base's score is lost or stays, or an error is fixed.
+LOST, UNCHANGED, FIXED = 0.3, 2.0, 0.3
 BINS_PER_UNIT = 20
 
 
 class Forecast:
-    """How a setting may fare on more images. It only guides and advises: no promise rests on it.
+    """How a setting may fare on more images. It only guides and advises: no guarantee rests on it.
 
     Each future gives random weights to the images so far, and draws its own from them. So it allows for their luck.
     """
@@ -137,24 +139,24 @@ class Forecast:
         usual = scored.mean() / totals.heaviest if len(scored) else 1.0
         imagined = {-usual: LOST, usual * (1 / target.retain - 1): UNCHANGED}
         if totals.base.sum() < totals.weight * (1 - 1e-9):
-            imagined[usual / target.retain] = MENDED
+            imagined[usual / target.retain] = FIXED
         self._returns = np.concatenate([np.bincount(bins, returns, len(counts)) / counts, list(imagined)])
         self._futures = np.random.default_rng(seed).dirichlet([*counts, *imagined.values()], FUTURES)
 
     @cached_property
     def is_good(self) -> float:
-        """The chance that it keeps enough."""
+        """The probability that the setting keeps enough."""
         return float((self._futures @ self._returns > 0).mean())
 
     def chance(self, alphas: Sequence[AlphaShare], more: int) -> float:
-        """That `more` images confirm it."""
+        """Returns the probability that `more` images confirm the setting."""
         counts = np.random.default_rng(self._seed).multinomial(more, self._futures)
         now = _wealths(self._totals, alphas, self._promise.retain)
         grown = now + counts @ np.log1p(np.outer(self._returns, BETS))
         return float((np.logaddexp.reduce(grown, 1) >= self._promise.goal).mean())
 
     def images_needed(self, alphas: Sequence[AlphaShare], chance: float, most: int) -> int | None:
-        """How many more give that chance of confirming it. None if `most` do not."""
+        """Returns how many more images give that chance of a confirmation, or None if `most` do not."""
         if self.chance(alphas, most) < chance:
             return None
         return bisect_left(range(most), True, key=lambda more: self.chance(alphas, more) >= chance)
@@ -165,7 +167,7 @@ PROBABLY = 0.75
 
 
 def samples_needed(totals: Totals, alphas: Sequence[AlphaShare], target: QualityTarget, seed: int) -> int | None:
-    """About how many in all would probably confirm it, rounded up. None if that cannot be told."""
+    """Returns about how many samples in all would probably confirm a setting, or None if that cannot be told."""
     if totals.images < FEWEST_TO_FORECAST:
         return None
     per_image = totals.samples / totals.images

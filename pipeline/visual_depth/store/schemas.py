@@ -116,6 +116,7 @@ _COLUMNS = {
         **BILLED,
         "ignored": BOOL,
         **_each(FLOAT, "fastest_ms", "slowest_ms", "new_tokens"),
+        "latency_source": TEXT,
     },
     **{f"{stage}_samples": {**SAMPLE, **keys, **OUTPUT, **SCORES} for stage, keys in VARIANT_KEYS.items()},
     "controls": {**PAIR, "stage": TEXT, **ANY_VARIANT, "against": TEXT, **SUMMARY, **GAIN},
@@ -131,6 +132,7 @@ _COLUMNS = {
         "cache_saved": FLOAT,
         "timings": INT,
         **_each(FLOAT, "fastest_ms", "slowest_ms"),
+        "latency_source": TEXT,
     },
     "recommendation": {
         **PAIR,
@@ -144,7 +146,7 @@ _COLUMNS = {
         "stabilisation_retained": FLOAT,
         "vtw_cut": INT,
         "vtw_retained": FLOAT,
-        "note": TEXT,
+        **_each(TEXT, "note", "outcome", "explanation", "latency_source"),
     },
     "best_setting": {
         **PAIR,
@@ -156,7 +158,9 @@ _COLUMNS = {
         "note": TEXT,
         **_each(FLOAT, "base_quality", "quality", "base_latency_ms", "latency_ms"),
         "others": TEXTS,
-        **_each(FLOAT, "tokens_saved", "money_saved", "retain"),
+        **_each(FLOAT, "tokens_saved", "money_saved", "retain", "base_score"),
+        **_each(TEXT, "outcome", "explanation", "latency_source", "source"),
+        **_each(INT, "images", "total_images"),
     },
     "search": {
         **PAIR,

@@ -1,67 +1,104 @@
-"""The two jobs that lead from any settings' scores to an answer: one prices them, and one decides among them."""
+"""What the jobs share that measure settings' costs, and those that decide among settings from stored scores."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
 from visual_depth.config import sections
-from visual_depth.core.ask import PromptFormat, Setting
-from visual_depth.core.decide import target_of
-from visual_depth.core.latency import FEWEST_ROUNDS, USUAL_ROUNDS
-from visual_depth.core.price import price
-from visual_depth.core.score import Quality, default_metric, quality_of
-from visual_depth.core.validity import doubts
-from visual_depth.core.verdict import UNTIMED
+from visual_depth.core.ask import ModelInfo, PromptFormat, Setting
+from visual_depth.core.costs import Costs
+from visual_depth.core.evidence import Stored
+from visual_depth.core.latency import FEWEST_ROUNDS, UNCHANGED, USUAL_ROUNDS, LatencyMeter
+from visual_depth.core.savings import Goal
+from visual_depth.core.score import default_metric, quality_of
+from visual_depth.core.workload import Workload
 from visual_depth.files import fingerprint
+from visual_depth.names import INTERPOLATED
 from visual_depth.scoring.metric import metric_files, named_metric
-from visual_depth.stats.noninferiority import QualityTarget
 from visual_depth.store.parquet import Row
+from visual_depth.store.schemas import TIME_SAVED
 from visual_depth.study.job import Job
+from visual_depth.study.model import OnModel
 from visual_depth.study.reuse import Reusable
 from visual_depth.study.samples import subsets_of
 from visual_depth.study.study import Study
 
-PRICED_COLUMNS = {"sample", "image", "form", "control", "setting", "trace", "new_tokens"}
+COUNTED_COLUMNS = {"sample", "image", "form", "control", "setting", "method", "cut", "adapted", "trace", "new_tokens"}
+# A footer has this key if its job should run again when the machine is quieter.
+UNTIMED = "untimed"
+UNTIMED_REASON = "the machine was too busy or too noisy to time it"
 
 
-class Price(Reusable, sections.Cost):
-    """It runs alone, so that no other job disturbs its timing."""
+def workload_of(job: OnModel, count: int, prompt_format: PromptFormat, model: ModelInfo) -> Workload:
+    """Returns the first `count` samples of a job's dataset, weighted by their subsets."""
+    names = pl.scan_parquet(job.input("samples"), glob=False).select("sample").head(count)
+    names = names.with_columns(model=pl.lit(job.model), dataset=pl.lit(job.dataset))
+    weights = subsets_of(job).weigh(names).drop("model", "dataset").collect()
+    return Workload(job.draw, weights, prompt_format, model, job.seed, source_of(job, job.dataset))
+
+
+def source_of(job: Job, dataset: str) -> str:
+    """Returns the name of a dataset's file or folder, or else of the dataset."""
+    return Path(job.provenance()["datasets"].get(dataset, {}).get("source") or dataset).name
+
+
+def needs_another_try(meter: LatencyMeter, settings: Sequence[Setting]) -> bool:
+    """Says whether a later run should time again, since other work or noise has left a saving open."""
+    return bool(meter.busy_spells) or any(map(meter.is_unclear, settings))
+
+
+class MeasureCosts(Reusable, sections.Cost):
+    """Counts and times the costs of settings whose replies are stored. It runs alone, so that no job disturbs it."""
 
     cores = "all"
 
-    def priced(
+    def measured(
         self, settings: Sequence[Setting], untimed_cuts: Collection[int] = ()
     ) -> tuple[list[Row], dict[str, Any]]:
-        """Base's row and the settings', and what their footer must say."""
-        draw = self.draw
-        vlm = self.backend(draw[0])
-        vlm.on_progress = self.counter(min(USUAL_ROUNDS, max(FEWEST_ROUNDS, self.timed_samples)), "timings")
-        rows = price(vlm, draw, self._asking_in_full, self._replies(), settings, self.timed_samples, untimed_cuts)
-        provenance = self.made_by(vlm.identity)
-        if rows[0]["latency_ms"] is None:
-            self.say(UNTIMED)
-            provenance["untimed"] = True
+        """Returns base's row and the settings', and what their footer must say.
+
+        The latency of the `untimed_cuts` is interpolated between the other cuts.
+        """
+        (first, *_), replies = self.paths("generations"), list(self._replies())
+        backend, longest = self.backend(self.draw[0]), self.footers[first].provenance["settings"]["max_new_tokens"]
+        samples, whole = len({row["sample"] for row in replies}), replace(self.prompt_format, max_new_tokens=longest)
+        workload = workload_of(self, samples, whole, ModelInfo(backend.layers, {}))
+        (costs := Costs(backend, workload)).add(replies)
+        advance = self.counter(min(USUAL_ROUNDS, max(FEWEST_ROUNDS, self.timed_samples)), "timings")
+        meter = LatencyMeter(backend, workload, costs, self.timed_samples, on_round=lambda: advance(1))
+        counted = zip(settings, costs.rows(settings)[1:], strict=True)
+        timed = [each for each, row in counted if row["cut"] not in untimed_cuts and not row["ignored"]]
+        meter.measure([*timed, UNCHANGED])
+        rows = meter.rows(settings)
+        _interpolate(rows, untimed_cuts)
+        provenance = self.made_by(backend.identity) | {UNTIMED: needs_another_try(meter, timed)}
         return [self.columns | row for row in rows], provenance
 
-    @property
-    def _asking_in_full(self) -> PromptFormat:
-        """With the replies' own limit, since a server is timed on whole replies."""
-        (first, *_) = self.paths("generations")
-        return replace(self.prompt_format, max_new_tokens=self.footers[first].provenance["settings"]["max_new_tokens"])
-
     def stale_reason(self, provenance: Mapping[str, Any]) -> str | None:
-        return "the machine was too busy to time it" if provenance.get("untimed") else super().stale_reason(provenance)
+        return UNTIMED_REASON if provenance.get(UNTIMED) else super().stale_reason(provenance)
 
     def _replies(self) -> Iterator[Row]:
         for path in self.paths("generations"):
-            columns = PRICED_COLUMNS.intersection(self.footers[path].schema.names)
+            columns = COUNTED_COLUMNS.intersection(self.footers[path].schema.names)
             yield from pq.read_table(path, columns=list(columns)).to_pylist()
 
 
+def _interpolate(rows: Sequence[Row], cuts: Collection[int]) -> None:
+    known = sorted((row for row in rows if row["cut"] is not None and row["timings"]), key=lambda row: row["cut"])
+    for row in (row for row in rows if row["cut"] in cuts and len(known) > 1):
+        for key in ("vision_ms", "latency_ms", *TIME_SAVED):
+            row[key] = float(np.interp(row["cut"], [each["cut"] for each in known], [each[key] for each in known]))
+        row["latency_source"] = INTERPOLATED
+
+
 class Decide(Job, sections.Recommendation):
+    """Runs the evaluation loop on the scores and costs that other jobs have stored."""
+
     fingerprinted = "the metric"
     megabytes = 8000
 
@@ -79,18 +116,18 @@ class Decide(Job, sections.Recommendation):
         return section.model_dump() | own | {"inputs": inputs}
 
     @property
-    def target(self) -> QualityTarget:
-        return target_of(self)
+    def goal(self) -> Goal:
+        return Goal.of(self, self.seed)
 
     def weighted(self, name: str, stage: str) -> pl.LazyFrame:
-        """The inputs of this name, which are the stage's scores."""
+        """Returns the inputs of this name, which are a stage's scores, with their weights."""
         return subsets_of(self).weigh(self.scan(name, "scores")).with_columns(stage=pl.lit(stage))
 
-    def judged(self, scores: pl.LazyFrame, model: str, dataset: str, task: str) -> tuple[Quality, list[str]]:
-        """The quality of one model's scores on a dataset, and the doubts about it."""
+    def stored_evidence(self, scores: pl.LazyFrame, costs: Sequence[Row]) -> Stored:
+        """Returns the evidence about the model and dataset of these `costs`, of which base's come first."""
+        model, dataset, task = (costs[0][key] for key in ("model", "dataset", "task"))
         scores, origin = scores.filter(model=model, dataset=dataset), self.provenance()["datasets"].get(dataset, {})
         metric = named_metric(self.metric, task) or default_metric(scores, task, origin.get("format"))
-        quality = quality_of(scores, metric, dataset)
         own = (footer for path, footer in self.footers.items() if (path.parent.name, path.stem) == (model, dataset))
-        warned = [each for footer in own for each in footer.provenance.get("warnings", ())]
-        return quality, doubts(quality, self.retain, list(dict.fromkeys(warned)))
+        warnings = dict.fromkeys(each for footer in own for each in footer.provenance.get("warnings", ()))
+        return Stored(quality_of(scores, metric, dataset), costs, list(warnings), source_of(self, dataset))

@@ -49,6 +49,8 @@ class Job(BaseModel):
     minutes: ClassVar[int] = 60
     cores: ClassVar[Cores] = "one"
     priority: ClassVar[int] = 0
+    embeds: ClassVar[bool] = False
+    """Whether it may load the sentence embedder."""
 
     # Excluded fields are no settings: they change no result, so they rerun nothing.
     root: Path = Field(default=Path(), exclude=True)

@@ -1,40 +1,32 @@
 """The stage `methods`: every setting of every method beside base and its controls, their costs, and the best one."""
 
-from functools import partial
 from typing import Any
 
 import polars as pl
 
-from visual_depth.core.verdict import decide_on_grid
+from visual_depth.core.answer_table import answer_rows
+from visual_depth.core.evaluate import evaluate
+from visual_depth.core.schedules.grid import Grid
 from visual_depth.errors import InputError
 from visual_depth.figures import race, tradeoff
 from visual_depth.stats import comparisons
 from visual_depth.stats.summaries import PAIR
 from visual_depth.study import layout
-from visual_depth.study.decision import Decide, Price
+from visual_depth.study.decision import Decide, MeasureCosts
 from visual_depth.study.job import Rule
-from visual_depth.study.layout import Outputs
-from visual_depth.study.search import OnSettings, Search
+from visual_depth.study.schedules import GridShard, SearchJob, job_of_schedule
 from visual_depth.study.settings import StoredSetting, layer_order
 from visual_depth.study.stage import Batches, Figure, Gather, Stage, Tables
 from visual_depth.study.study import Pair, Study
 from visual_depth.study.training import Calibration
 
 
-class Methods(OnSettings):
-    rule = "methods"
-    minutes = 120
+class MethodCosts(MeasureCosts):
+    """Measures the costs of a grid's settings."""
 
-    @classmethod
-    def files(cls, study: Study, pair: Pair, outputs: Outputs | None = None) -> list[str]:
-        """With a search, its replies take the grid's place."""
-        return Search.files(study, pair) if study.config.search else super().files(study, pair, outputs)
-
-
-class MethodCosts(Price):
     rule = "method_costs"
     stage = "methods"
-    version = 2
+    version = 3
 
     methods: list[StoredSetting]
 
@@ -46,7 +38,7 @@ class MethodCosts(Price):
     def plan(cls, study: Study, model: str, dataset: str) -> dict[str, Any]:
         pair = Pair(model, dataset)
         settings = study.methods(pair).settings
-        inputs = {"generations": Methods.files(study, pair), **Calibration.needed_by(study, pair, settings)}
+        inputs = {"generations": GridShard.files(study, pair), **Calibration.needed_by(study, pair, settings)}
         return cls.on(study, pair, **inputs) | study.config.cost.model_dump() | {"methods": settings}
 
     def run(self) -> None:
@@ -55,22 +47,20 @@ class MethodCosts(Price):
                 raise InputError(f"a method's code was edited after {path} was made: run again")
         order = layer_order(self.paths("calibration"))
         settings = [each.rebuilt(order) for each in self.methods]
-        rows, provenance = self.priced(settings)
+        rows, provenance = self.measured(settings)
         for row, setting, stored in zip(rows[1:], settings, self.methods, strict=True):
             row |= stored.cost_columns(setting, self.model, self.dataset)
         self.write(self.output(), "method_costs", [rows], **provenance)
 
 
-def _searched(name: str, study: Study) -> list[str]:
-    if not study.config.search:
+def _of_each_pair(path: str, study: Study) -> list[str]:
+    return [path.format(**pair._asdict()) for pair in STAGE.pairs(study)]
+
+
+def _rounds(study: Study) -> list[str]:
+    if "search" not in job_of_schedule(study).tables:
         raise InputError("the config has no search; add `search: {}`")
-    return [layout.SEARCH[name].format(**pair._asdict()) for pair in STAGE.pairs(study)]
-
-
-def _costs(study: Study) -> list[str]:
-    if study.config.search:
-        return _searched("costs", study)
-    return [layout.path(layout.METHOD_COSTS, **pair._asdict()) for pair in STAGE.pairs(study)]
+    return _of_each_pair(layout.SEARCH["rounds"], study)
 
 
 class MethodsTables(Tables):
@@ -80,7 +70,8 @@ class MethodsTables(Tables):
 
     @classmethod
     def plan(cls, study: Study, stage: Stage) -> dict[str, Any]:
-        return super().plan(study, stage) | {"inputs": {"results": stage.scores(study), "costs": _costs(study)}}
+        costs = _of_each_pair(job_of_schedule(study).costs, study)
+        return super().plan(study, stage) | {"inputs": {"results": stage.scores(study), "costs": costs}}
 
     def variants(self) -> pl.DataFrame:
         return comparisons.priced(self.summary, self.read("costs", "method_costs"), pl.concat(self.by_pair))
@@ -96,29 +87,23 @@ class MethodsTables(Tables):
 
 
 class BestSetting(Decide):
-    """Two rows for each model and dataset: the best setting for any engine, and for our runtime."""
+    """Writes two rows for each model and dataset: the best setting for any engine, and for our runtime."""
 
     rule = "best_setting"
-    version = 4
+    version = 5
 
     @classmethod
     def plan(cls, study: Study) -> dict[str, Any]:
         STAGE.check_runs(study)
-        if study.config.search:  # It decides as it goes.
-            return cls.on(study, results=_searched("answers", study))
-        return cls.on(study, scores=STAGE.scores(study), costs=_costs(study))
+        deciding = job_of_schedule(study).deciding
+        return cls.on(study, **{name: _of_each_pair(path, study) for name, path in deciding.items()})
 
     def run(self) -> None:
-        if self.paths("results"):
-            answers = self.read("results", "best_setting").with_columns(retain=pl.lit(self.retain))
-            self.write(self.output(), "best_setting", [answers.to_arrow()])
-            return
-        scores, costs, rows = self.weighted("scores", "methods"), self.read("costs", "method_costs"), []
-        for model, dataset, task in costs.select(PAIR).unique().sort(pl.all()).iter_rows():
-            pair, (quality, doubts) = {"model": model, "dataset": dataset}, self.judged(scores, model, dataset, task)
-            prices = costs.filter(**pair).to_dicts()
-            verdict = decide_on_grid(quality, prices, doubts, self.target, self.minimise, self.seed)
-            rows += [pair | row | {"task": task} for row in verdict.answers]
+        """Gathers the answers that jobs have reached already, and decides on the stored scores and costs."""
+        rows, scores = self.read("answers", "best_setting").to_dicts(), self.weighted("scores", "methods")
+        for costs in self.read("costs", "method_costs").sort(PAIR, maintain_order=True).partition_by(PAIR):
+            verdict = evaluate(self.stored_evidence(scores, costs.to_dicts()), Grid(self.goal))
+            rows += [costs.select(PAIR).row(0, named=True) | row for row in answer_rows(verdict)]
         self.write(self.output(), "best_setting", [rows])
 
 
@@ -129,7 +114,7 @@ def _has_no_settings(study: Study, pair: Pair) -> str | None:
 
 
 STAGE = Stage(
-    Methods,
+    GridShard,
     Figure(
         "methods", tradeoff.sheet, ("methods", "method_costs", "controls/methods", "best_setting"), tradeoff.CAPTION
     ),
@@ -138,8 +123,8 @@ STAGE = Stage(
     (
         Rule.of(MethodCosts, layout.METHOD_COSTS),
         Rule.of(BestSetting, layout.tables("best_setting")),
-        Rule.of(Search, layout.SEARCH),
-        Rule("table_of_search", Gather, layout.tables("search"), (partial(_searched, "rounds"),), local=True),
+        Rule.of(SearchJob, layout.SEARCH),
+        Rule("table_of_search", Gather, layout.tables("search"), (_rounds,), local=True),
     ),
-    (Figure("search", race.sheet, ("search",), race.CAPTION, is_of_a_search=True),),
+    (Figure("search", race.sheet, ("search",), race.CAPTION, is_of_a_schedule=True),),
 )

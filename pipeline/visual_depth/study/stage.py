@@ -111,7 +111,8 @@ class Figure:
     """How to read it."""
     optional: Mapping[str, "Stage"] = field(default_factory=dict)
     """The tables that it is drawn without where their stage does not run."""
-    is_of_a_search: bool = False
+    is_of_a_schedule: bool = False
+    """Whether it is drawn only if the study's schedule fills its tables."""
 
 
 class Draw(Job):

@@ -15,7 +15,7 @@ from visual_depth.config.entries import Dataset, Model
 from visual_depth.config.files import Config
 from visual_depth.config.sections import AUTO, DISTIL, resolve_cuts
 from visual_depth.core.ask import Setting
-from visual_depth.core.decide import check_aim
+from visual_depth.core.savings import check_aim
 from visual_depth.data.prompts import Wording
 from visual_depth.data.records import Survey
 from visual_depth.data.sources import local_tables, survey

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from visual_depth.core.ask import CONTROLS
-from visual_depth.core.latency import FEWEST_ROUNDS, MOST_ROUNDS
+from visual_depth.core.latency import FEWEST_ROUNDS, PATIENCE
 from visual_depth.data.sources import read_samples
 from visual_depth.methods.method import Method
 from visual_depth.study import layout
 from visual_depth.study.experiment import Experiment
 from visual_depth.study.model import OnModel
-from visual_depth.study.search import Search
+from visual_depth.study.schedules import OnSettings
 from visual_depth.study.study import Pair
 from visual_depth.workflow.progress import duration
 from visual_depth.workflow.work import Work, WorkLeft
@@ -19,7 +19,7 @@ LOOKED_THROUGH = 20
 
 
 def expected_bill(planned: Sequence[tuple[OnModel, Work]], left: WorkLeft, may_ask: bool) -> Iterator[str]:
-    """Every request is taken to cost what base's does, on the largest of its dataset's first samples."""
+    """Yields the bill, taking each request to cost what base's does on the largest of its dataset's first samples."""
     first, counts = planned[0][0], [_requests(job, work, left) for job, work in planned]
     entry, (likely, most) = left.study.models[first.model].entry, map(sum, zip(*counts, strict=True))
     yield f"\nModel '{first.model}' will get about {likely:,} requests, with its timing, and {most:,} at most."
@@ -44,15 +44,16 @@ def expected_bill(planned: Sequence[tuple[OnModel, Work]], left: WorkLeft, may_a
 
 
 def _requests(job: OnModel, work: Work, left: WorkLeft) -> tuple[int, int]:
-    """The likely number, and the most."""
+    """Returns the likely number of a job's requests, and the most."""
     settings = len(left.study.methods(Pair(job.model, job.dataset)).settings)
-    if isinstance(job, Search):
-        grid = (1 + settings + len(CONTROLS)) * job.samples[1] - work.stored
-        likely = work.new + 1 + 2 * FEWEST_ROUNDS
-        return likely, max(likely, grid + 1 + 2 * MOST_ROUNDS * settings)
+    most_rounds = max(FEWEST_ROUNDS, PATIENCE * left.study.config.cost.timed_samples) + FEWEST_ROUNDS
+    if isinstance(job, OnSettings):
+        size = left.size_of_schedule(job)
+        likely, timed = work.new + 2 * size.timed_rounds, 2 * most_rounds * settings * bool(size.timed_rounds)
+        return likely, max(likely, (1 + settings + len(CONTROLS)) * len(range(*job.samples)) - work.stored + timed)
     if isinstance(job, Experiment):
         return work.new, work.new
-    return FEWEST_ROUNDS * (1 + settings), MOST_ROUNDS * (1 + settings)
+    return FEWEST_ROUNDS * (1 + settings), most_rounds * 2 * settings
 
 
 def _of_one_request(job: Experiment, left: WorkLeft, servers: dict[str, object]) -> dict[str, float]:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from visual_depth.families.checkpoint import has_weights_here
 from visual_depth.machine import available_memory
-from visual_depth.study.search import Search
 from visual_depth.study.study import StudyModel
 from visual_depth.workflow.expected_bill import expected_bill
 from visual_depth.workflow.progress import duration
@@ -18,10 +17,10 @@ SMALL_BILLIONS = 1
 
 
 def expected_time(left: WorkLeft, may_ask: bool = True) -> Iterator[str]:
-    """Unless it `may_ask` a model, it gives only the requests of those that are served."""
+    """Yields the expected time of each model. Unless it `may_ask` them, it gives only a served one's requests."""
     site, by_model = Site(local=True), defaultdict(list)
     for job, work in left.of_model_jobs:
-        if work.new if work.generations and not isinstance(job, Search) else not left.freshness.is_settled(job):
+        if work.new if work.generations and job.cores != "all" else not left.freshness.is_settled(job):
             by_model[job.model].append((job, work))
     if not by_model and may_ask:
         yield "\nNo model has anything left to do."
@@ -40,13 +39,13 @@ def expected_time(left: WorkLeft, may_ask: bool = True) -> Iterator[str]:
         began = time.perf_counter()
         from visual_depth.workflow.timing import seconds_of  # It brings torch, as a run's workers must.
 
-        is_search = any(isinstance(job, Search) for job, _ in own)
-        start_up, timings = time.perf_counter() - began, seconds_of(own, left, site.threads(model, alone=is_search))
+        is_alone = any(job.cores == "all" and work.generations for job, work in own)
+        start_up, timings = time.perf_counter() - began, seconds_of(own, left, site.threads(model, alone=is_alone))
         parts: dict[str, float] = defaultdict(float)
         for part, seconds in (part for each in timings for part in each.parts.items()):
             parts[part] += seconds
         # A job that runs alone is lent the other jobs' cores.
-        at_once = 1 if is_search else site.jobs_at_once(model)
+        at_once = 1 if is_alone else site.jobs_at_once(model)
         whole, more = start_up + sum(parts.values()) / at_once, sum(each.more_at_most for each in timings)
         at_most = f" if its search confirms a setting early, and {duration(whole + more)} at most" * (more > 1)
         yield f"Expected time for '{name}' on this machine: about {duration(whole)}{at_most}."

@@ -21,11 +21,9 @@ from visual_depth.requests import Turn
 from visual_depth.scoring.metric import check_metric
 from visual_depth.store.identity import weights_fingerprint
 from visual_depth.study import layout
-from visual_depth.study.experiment import Score
 from visual_depth.study.job import Job
 from visual_depth.study.model import OnModel, Pin
 from visual_depth.study.samples import Samples, StoredSamples
-from visual_depth.study.search import Search
 from visual_depth.study.stage import pairs_in
 from visual_depth.study.study import Study
 from visual_depth.workflow.jobs import Jobs
@@ -70,7 +68,7 @@ def before_running(jobs: Jobs, to_run: Sequence[Job], workers: Workers) -> None:
         splits = sorted(draw.split for draw in drawn if draw.entry.name == name)
         check_samples(study.datasets[name].entry, study.config.seed, splits)
     _check_folder(jobs.root, sum(disk_gb(study, job) for job in on_model if not job.output().exists()))
-    if any(isinstance(job, Score | Search) for job in to_run):
+    if any(job.embeds for job in to_run):
         _check_embedder(study, workers)
     prompt_format = (
         job

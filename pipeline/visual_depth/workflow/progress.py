@@ -13,12 +13,14 @@ from pathlib import Path
 import polars as pl
 from tqdm import tqdm
 
-from visual_depth.core.verdict import leading
+from visual_depth.core.wording import StoredAnswer
 from visual_depth.errors import InputError
 from visual_depth.report import advice
+from visual_depth.report.interim import write_interim_report
 from visual_depth.study import layout
+from visual_depth.study.job import Job
 from visual_depth.study.layout import table_path
-from visual_depth.study.search import Search
+from visual_depth.study.schedules import OnSettings
 from visual_depth.workflow.work import MODEL_JOB
 from visual_depth.workflow.workers import WIPE
 
@@ -32,7 +34,7 @@ MOST_OTHERS = 8
 
 
 class OverallProgress:
-    """Jobs count by the `work` in them, and the time left follows from the pace so far.
+    """A run's progress bar. Jobs count by the `work` in them, and the time left follows from the pace so far.
 
     A job is known by its log. `state` gives the jobs that have finished, and those that are running.
     """
@@ -75,7 +77,7 @@ class OverallProgress:
         return str(tqdm.format_meter(done, total, gone, width, ascii=" #", bar_format=bar))
 
     def _show(self) -> None:
-        """A terminal gets one bar, redrawn in place, and a file gets a line now and then."""
+        """Redraws one bar in a terminal, or writes a line to a file now and then."""
         redrawn = sys.stderr.isatty()
         while not self._stopped.wait(SECONDS_BETWEEN_BARS if redrawn else SECONDS_BETWEEN_LINES):
             line = self.line(min(100, shutil.get_terminal_size().columns - 1))
@@ -89,7 +91,7 @@ def wipe() -> None:
 
 
 def share_done(log: Path) -> float:
-    """By the last count in a running job's log."""
+    """Returns the share that a running job has done, by the last count in its log."""
     try:
         counts = COUNTED.findall(log.read_bytes()[-LOG_TAIL:])
     except OSError:  # It has not started.
@@ -104,10 +106,10 @@ def duration(seconds: float) -> str:
 
 
 def closing_lines(root: Path, current: Collection[str]) -> list[str]:
-    """`current` holds the files under `root` that this run made or found up to date. Others may be stale."""
+    """Returns a run's last lines. `current` holds the files that it made or found up to date; others may be stale."""
     lines, steps = [], []
     if (table := table_path("best_setting")) in current:
-        answers = advice.answers(pl.read_parquet(root / table, glob=False))
+        answers = StoredAnswer.all_in(pl.read_parquet(root / table, glob=False))
         lines = [line for answer in answers for line in _in_lines(answer)]
         steps = list(_after_best_setting(root, answers))
     elif (table := table_path("recommendation")) in current:
@@ -123,24 +125,26 @@ def closing_lines(root: Path, current: Collection[str]) -> list[str]:
     return lines + [f"Next: {step}" for step in steps]
 
 
-def _in_lines(answer: advice.Answer) -> list[str]:
-    head = f"{answer.lead['model']} on {answer.lead['dataset']}: {answer.headline}"
+def _in_lines(answer: StoredAnswer) -> list[str]:
     others = answer.others
     if len(others) > MOST_OTHERS:
-        others[MOST_OTHERS - 1 :] = [f"The report has the other {len(others) - MOST_OTHERS + 1}."]
-    return [head, *(f"  {each}" for each in answer.sentences), *(f"  - {each}" for each in others)]
+        others[MOST_OTHERS - 1 :] = [f"The report has {len(others) - MOST_OTHERS + 1} more lines."]
+    head, sentences = f"{answer.lead['model']} on {answer.lead['dataset']}:", [answer.headline, *answer.details]
+    return [f"{head} {answer.about_base}", *(f"  {each}" for each in sentences), *(f"  - {each}" for each in others)]
 
 
-def answers_so_far(searches: Iterable[Search]) -> Iterator[str]:
-    """Of the searches in a run that was stopped."""
-    for job in searches:
-        with suppress(InputError):  # A damaged ledger is told of by its job.
-            if so_far := job.ledger:
-                rows = [job.columns | row for row in so_far.answers]
-                yield f"The answer so far, after {len(so_far.order):,} images:"
-                yield from _in_lines(advice.Answer(lead := leading(rows), rows))
-                if lead["recommended"]:
-                    yield "To settle for it, give the config `search: {minutes: 0}` and run again."
+def answers_so_far(root: Path, unfinished: Iterable[Job]) -> Iterator[str]:
+    """Yields the answers that the jobs of a stopped run have reached, and writes them into a report."""
+    answers = []
+    for job in (job for job in unfinished if isinstance(job, OnSettings)):
+        with suppress(InputError):  # A damaged state is reported by its job.
+            answers += [StoredAnswer(rows)] if (rows := job.answer_so_far()) else []
+    for answer in answers:
+        yield from ("The answer so far:", *_in_lines(answer))
+    if any(answer.lead["recommended"] for answer in answers):
+        yield "To settle for it, give the config `search: {minutes: 0}` and run again."
+    if answers:
+        yield f"Report: {write_interim_report(root, answers)}"
 
 
 def _shown(current: Collection[str]) -> Iterator[tuple[str, str]]:
@@ -150,7 +154,7 @@ def _shown(current: Collection[str]) -> Iterator[tuple[str, str]]:
         yield "Report", layout.REPORT["page"]
 
 
-def _after_best_setting(root: Path, answers: list[advice.Answer]) -> Iterator[str]:
+def _after_best_setting(root: Path, answers: list[StoredAnswer]) -> Iterator[str]:
     leads = [answer.lead for answer in answers]
     several = [key for key in ("model", "dataset") if len({row[key] for row in leads}) > 1]
     for row in leads:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import pyarrow.parquet as pq
 
-from visual_depth.core.ledger import LEDGERS
+from visual_depth.core.schedules.search_state import LEDGERS
 from visual_depth.errors import InputError
 from visual_depth.paper.geometry import Activations, Geometry
 from visual_depth.store import parquet

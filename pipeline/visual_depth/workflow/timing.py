@@ -1,7 +1,6 @@
 """How long a study's model jobs will take here, from running their own requests on the first few samples."""
 
 import json
-import math
 import os
 import platform
 from collections import defaultdict
@@ -21,10 +20,7 @@ from visual_depth.backends.engine.instruments import timed
 from visual_depth.backends.loading import load_model
 from visual_depth.backends.local import LocalModel
 from visual_depth.core.ask import CONTROLS
-from visual_depth.core.decide import target_of
 from visual_depth.core.latency import USUAL_ROUNDS
-from visual_depth.core.race import fewest_to_win, pilot_images
-from visual_depth.core.search import PRICED_IMAGES
 from visual_depth.data.sample import Sample
 from visual_depth.data.sources import read_samples
 from visual_depth.files import atomic, cache_folder, digest_of, stamp
@@ -36,7 +32,7 @@ from visual_depth.study.experiment import Experiment, Shard
 from visual_depth.study.job import package_versions
 from visual_depth.study.methods import MethodCosts
 from visual_depth.study.model import OnModel
-from visual_depth.study.search import OnSettings, Search
+from visual_depth.study.schedules import OnSettings
 from visual_depth.study.training import Distil
 from visual_depth.workflow.work import Work, WorkLeft
 
@@ -45,11 +41,13 @@ BATCHES, QUICK = (1, 4, 16), 1.5
 MOST_REQUESTS = 36
 # A training example's two passes, in prefills.
 TRAINING = 3
+# A whole reply's time in the decoder, in prefills.
+WHOLE_REPLY = 3
 
 
 @dataclass(frozen=True)
 class Seconds:
-    """Of one job's time, the part that it shares with the other jobs on its samples, and the rest."""
+    """The part of a job's time that it shares with the other jobs on its samples, and the rest."""
 
     tower: float
     decoder: float
@@ -61,13 +59,13 @@ class Seconds:
 
 class Expected(NamedTuple):
     parts: dict[str, float]
-    """Seconds, by the stage, or by what a comparison of settings spends them on."""
+    """The seconds, by the stage, or by what a comparison of settings spends them on."""
     more_at_most: float = 0
-    """What a search would take beyond them if it used all its samples."""
+    """The seconds that a search would take beyond them if it used all its samples."""
 
 
 def seconds_of(planned: Sequence[tuple[OnModel, Work]], left: WorkLeft, threads: int) -> list[Expected]:
-    """For each of one model's jobs, run on `threads` with the model loaded."""
+    """Returns the expected time of each of one model's jobs, run on `threads` with the model loaded."""
     torch.set_num_threads(threads)
     first = planned[0][0]
     entry = left.study.models[first.model].entry
@@ -93,32 +91,24 @@ class _Timer:
         return vlm
 
     def expected(self, job: OnModel, work: Work) -> Expected:
-        if isinstance(job, Search):
-            return self._of_search(job)
-        whole = self.seconds(job, work)
-        if not isinstance(job, OnSettings):
-            return Expected({"timing" if isinstance(job, MethodCosts) else job.stage: whole})
-        base, controls = self._part(job, BASE), self._part(job, *CONTROLS).decoder
-        each = self._rate(job, job.rule, self._requests).whole
-        shares = {BASE: base.whole, "controls": controls, "settings": max(0, each - base.whole - controls)}
-        return Expected({part: whole * share / sum(shares.values()) for part, share in shares.items()})
+        if isinstance(job, OnSettings):
+            return self._of_schedule(job, work)
+        return Expected({"timing" if isinstance(job, MethodCosts) else job.stage: self.seconds(job, work)})
 
-    def _of_search(self, job: Search) -> Expected:
-        """If its first favourite is confirmed. Those that race are taken to cost as much together as base does."""
-        target, seen = target_of(job.bar), len(job.ledger.order) if job.ledger else 0
-        base, most, pilot = self._part(job, BASE).whole, max(0, job.samples[1] - seen), pilot_images(target)
-        images, is_new = min(most, fewest_to_win(target) or most), not seen
-        pricing = max(0, self._rate(job, job.rule, self._requests).whole - base) * PRICED_IMAGES
+    def _of_schedule(self, job: OnSettings, work: Work) -> Expected:
+        """Takes a setting that goes on alone to cost half as much as base, and the stored replies to cost nothing."""
+        size, base, controls = self._left.size_of_schedule(job), self._part(job, BASE).whole, self._part(job, *CONTROLS)
+        every_setting = max(0, self._rate(job, job.rule, self._requests).whole - base - controls.decoder)
         parts = {
-            BASE: images * base,
-            "controls": is_new * min(images, 2 * pilot) * self._part(job, "no_image").whole,
-            "settings": is_new * (pricing + min(images, pilot) * base) + images * base / 2,
-            "timing": USUAL_ROUNDS * base * 1.5,
+            BASE: size.base * base,
+            "controls": size.controls * controls.decoder / len(CONTROLS),
+            "settings": size.every_setting * every_setting + size.one_setting * base / 2,
+            "timing": size.timed_rounds * base * 1.5,
         }
-        limit = math.inf if job.limit_minutes is None else 60 * job.limit_minutes
-        share = min(1, limit / sum(parts.values()))
-        more = min((most - images) * base * 2, limit - share * sum(parts.values()))
-        return Expected({part: seconds * share for part, seconds in parts.items()}, more)
+        unstored = min(1, work.new / max(1, size.replies(len(job.methods))))
+        whole = min(job.most_seconds, sum(parts.values()) * max(unstored, bool(size.timed_rounds)))
+        more = min((size.most - size.base) * base * 2, job.most_seconds - whole)
+        return Expected({part: whole * each / sum(parts.values()) for part, each in parts.items() if each}, more)
 
     def _part(self, job: OnSettings, *controls: str) -> Seconds:
         def requests(job: OnSettings, sample: Sample) -> list[Request]:
@@ -144,10 +134,10 @@ class _Timer:
             return TRAINING * job.epochs * examples * rate.decoder
         assert isinstance(job, CutCosts | MethodCosts)
         variants = 1 + len(job.cuts if isinstance(job, CutCosts) else job.methods)
-        return USUAL_ROUNDS * (rate.tower + variants * rate.decoder)
+        return USUAL_ROUNDS * (rate.tower + variants * rate.decoder * WHOLE_REPLY)
 
     def _rate(self, job: OnModel, kind: str, ask: Callable[[Any, Sample], list[Request]]) -> Seconds:
-        """Of one sample. It is kept for the next plan of the same work on this machine."""
+        """Returns the seconds of one sample. They are kept for the next plan of the same work on this machine."""
         study = self._left.study
         asked = job.model_dump(mode="json", exclude={"samples", "bar", "limit_minutes"}) if kind == job.rule else {}
         data, model = study.datasets[job.dataset], study.models[job.model]
@@ -177,7 +167,7 @@ class _Timer:
         return Seconds(tower / len(asked), decoder * sum(map(len, asked)) / len(tried) / len(asked))
 
     def _run(self, requests: Sequence[Request]) -> tuple[float, float]:
-        """The seconds that the tower takes for their images, whether or not it had to run, and the rest."""
+        """Returns the seconds that the tower takes for their images, whether or not it had to run, and the rest."""
         self._seen.clear()
         known, vlm = set(self._features), self._vlm
         seconds = timed(lambda: answered(vlm.answer, requests, vlm.layers))[1] / 1000
@@ -185,7 +175,7 @@ class _Timer:
         return tower, seconds - ran
 
     def _requests(self, job: Experiment, sample: Sample) -> list[Request]:
-        """Adapters may not be trained yet, so a replica stands in: it is computed apart, too."""
+        """Returns a sample's requests. Adapters may not be trained yet, so a replica stands in for each."""
         layers, asked = self._left.study.models[job.model].layers, self._left.asked_by(job, [sample])
         requests = dict.fromkeys(own for each in asked for own in passes_of(each.request, layers))
         return [replace(each, adapter=None, replica=2) if each.adapter else each for each in requests]
@@ -206,7 +196,7 @@ class _Timer:
 
 
 def _spread(requests: Sequence[Request]) -> list[Request]:
-    """Evenly spaced ones, and one for each way in which the tower sees the image."""
+    """Returns evenly spaced requests, and one for each way in which the tower sees the image."""
     spaced = requests[:: -(-len(requests) // MOST_REQUESTS)]
     views = {_steps_to_the_decoder(each.method) for each in spaced}
     others = {_steps_to_the_decoder(each.method): each for each in requests}

@@ -11,10 +11,8 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from visual_depth.core.ask import LabeledRequest, ModelInfo, SampleContext
-from visual_depth.core.decide import target_of
-from visual_depth.core.latency import FEWEST_ROUNDS
-from visual_depth.core.race import fewest_to_win
-from visual_depth.core.search import PRICED_IMAGES
+from visual_depth.core.savings import Goal
+from visual_depth.core.schedules.schedule import Size
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.families.flops import TRAINING_STATES
@@ -29,7 +27,7 @@ from visual_depth.study.job import Job
 from visual_depth.study.model import OnModel
 from visual_depth.study.reuse import Reusable
 from visual_depth.study.samples import StoredSamples
-from visual_depth.study.search import Search
+from visual_depth.study.schedules import OnSettings
 from visual_depth.study.settings import layer_order
 from visual_depth.study.study import Study, StudyModel
 from visual_depth.study.training import Distil
@@ -48,8 +46,6 @@ ADAPTER_BYTES = 4 * 20
 LINES = (*(stage.name for stage in STAGES), Distil.stage, "vision cache")
 # For a progress bar, work is counted in samples seen by a model.
 SMALL_JOB, MODEL_JOB, REQUESTS_PER_SAMPLE = 0.5, 2, 15
-# For each image, usually: base, the favourite, and a rival or a control.
-REPLIES_IN_A_RACE = 3
 
 
 @dataclass(frozen=True)
@@ -100,15 +96,17 @@ class WorkLeft:
         ]
 
     def size_of(self, job: Job) -> float:
-        """For a progress bar."""
+        """Returns a job's weight in a progress bar."""
         if not isinstance(job, OnModel):
             return SMALL_JOB
         tokens = {name: model.entry.image_tokens or USUAL_IMAGE_TOKENS for name, model in self.study.models.items()}
         return self._samples_worth(job) * tokens[job.model] / min(tokens.values())
 
     def _samples_worth(self, job: OnModel) -> float:
-        if isinstance(job, Search):
-            return MODEL_JOB + 2 * (_images_to_win(job) + FEWEST_ROUNDS)
+        if isinstance(job, OnSettings):
+            size = self.size_of_schedule(job)
+            others = size.replies(len(job.methods)) - size.base - size.one_setting
+            return MODEL_JOB + size.base + size.one_setting / 2 + 2 * size.timed_rounds + others / REQUESTS_PER_SAMPLE
         if isinstance(job, Distil):
             return MODEL_JOB + job.epochs * self.study.datasets[job.dataset].survey.training
         if isinstance(job, Shard):
@@ -116,11 +114,15 @@ class WorkLeft:
             return MODEL_JOB + len(range(*job.samples)) * (1 + requests / REQUESTS_PER_SAMPLE)
         return 7 * MODEL_JOB
 
+    def size_of_schedule(self, job: OnSettings) -> Size:
+        """Returns the work that a job's schedule expects. Every estimate of its requests and its time starts here."""
+        return job.size(Goal.of(self.study.config.recommendation).target)
+
     def keys(self, job: Experiment) -> list[str]:
         return job.keys(self._draw(job.inputs["samples"][0]), self._model_info(job))
 
     def asked_by(self, job: Experiment, draw: Sequence[Sample]) -> list[LabeledRequest]:
-        """What it would ask about the first of these samples."""
+        """Returns what a job would ask about the first of these samples."""
         return list(job.requests(SampleContext(draw, 0, job.prompt_format, self._model_info(job))))
 
     def weights(self, job: OnModel) -> Identity:
@@ -134,20 +136,18 @@ class WorkLeft:
         return job.weights
 
     def _generations(self, job: Experiment) -> tuple[int, int]:
-        """How many the job asks for, and how many of those are stored."""
-        if isinstance(job, Search) and not self.freshness.is_settled(job):
-            so_far = len(self.keys(job)) if job.ledger else 0
-            return max(so_far, PRICED_IMAGES * len(job.methods) + REPLIES_IN_A_RACE * _images_to_win(job)), so_far
-        if not job.reply_folder.is_dir():
-            return self._requests_per_sample(job) * len(range(*job.samples)), 0
-        keys = self.keys(job)
-        if self.freshness.is_settled(job):
+        """Returns how many replies the job asks for, and how many of those are stored."""
+        keys = self.keys(job) if job.reply_folder.is_dir() else None
+        if keys is not None and self.freshness.is_settled(job):
             return len(keys), len(keys)
-        stored = job.store(self.weights(job)).held(set(keys))[1]
-        return len(keys), sum(key in stored for key in keys)
+        held = job.store(self.weights(job)).held(set(keys))[1] if keys else set()
+        stored = sum(key in held for key in keys or ())
+        if isinstance(job, OnSettings):
+            return max(len(keys or ()), self.size_of_schedule(job).replies(len(job.methods))), stored
+        return self._requests_per_sample(job) * len(range(*job.samples)) if keys is None else len(keys), stored
 
     def _requests_per_sample(self, job: Experiment) -> int:
-        """Told without the real samples, which may have to be downloaded."""
+        """Counts a sample's requests without the real samples, which may have to be downloaded."""
         choices = ("one", "another") if job.task == "choice" else ()
         return len(self.asked_by(job, [Sample(str(index), (bytes([index]),), "", choices) for index in range(2)]))
 
@@ -170,7 +170,7 @@ class WorkLeft:
         return job.output().parent.name, Adapter(job.output().parent, "not trained yet")
 
     def _will_be_kept(self, job: Distil) -> bool:
-        """An adapter is, if its settings stand and its teacher has nothing new to say."""
+        """Says whether an adapter will be kept, as it is while its settings and its teacher's replies stand."""
         try:
             provenance = parquet.read_footer(job.output()).provenance
             stored = None if job.stale_reason(provenance) else job.stored(provenance)
@@ -180,7 +180,7 @@ class WorkLeft:
         return bool(stored and stored.settings == job.settings) and self._are_stored(taught_by)
 
     def _known_layer_order(self, shards: Sequence[str]) -> Sequence[int]:
-        """Empty if it is still to be found."""
+        """Returns the ranking of the layers, which is empty if it is still to be found."""
         paths = [self.jobs.root / path for path in shards]
         return layer_order(paths) if all(map(Path.exists, paths)) and self._are_stored(shards) else ()
 
@@ -189,15 +189,11 @@ class WorkLeft:
         return all((keys := set(self.keys(job))) == job.store(self.weights(job)).held(keys)[1] for job in jobs)
 
 
-def _images_to_win(job: Search) -> int:
-    return min(job.samples[1], fewest_to_win(target_of(job.bar)) or job.samples[1])
-
-
 _needs_model: dict[tuple[object, ...], bool] = {}
 
 
 def keep_what_still_serves(to_run: Sequence[Job], freshness: Freshness) -> None:
-    """Comes before a run's first job, since Snakemake deletes an output before it remakes it."""
+    """Sets reusable results aside before a run's first job, since Snakemake deletes an output to remake it."""
     for root in {job.root for job in to_run}:
         migrate(root)
     for job in to_run:
@@ -207,7 +203,7 @@ def keep_what_still_serves(to_run: Sequence[Job], freshness: Freshness) -> None:
 
 
 def needs_model(job: OnModel) -> bool:
-    """False only if the job's inputs are there, and all that it will ask for is stored."""
+    """Says whether a job loads its model. It does unless its inputs are there and all its replies are stored."""
     try:
         key = (job.output(), *(stamp(job.root / path) for path in job.all_inputs))
         if key not in _needs_model:
@@ -218,7 +214,7 @@ def needs_model(job: OnModel) -> bool:
 
 
 def disk_gb(study: Study, job: OnModel) -> float:
-    """Of what stays on disk, but for generations, which have to be counted."""
+    """Returns the gigabytes that a job leaves on disk, but for generations, which have to be counted."""
     model = study.models[job.model]
     if isinstance(job, Distil):
         return ADAPTER_BYTES * job.rank * model.width * model.layers / 1e9
@@ -234,11 +230,11 @@ def _device_gb(study: Study, job: OnModel) -> float:
     if isinstance(job, Distil):
         states = job.micro_batch_size * (model.layers + TRAINING_STATES * (job.gradient_checkpointing or model.layers))
     else:
-        states = 3 * (model.layers + 1)  # One sample's states, keys and values. A wave fills whatever else is free.
+        states = 3 * (model.layers + 1)  # One sample's states, keys and values. A batch fills whatever else is free.
     return weights_gb(model, on_gpu=True) + states * _state_gb(model)
 
 
 def _state_gb(model: StudyModel) -> float:
-    """One state of a prompt with one image."""
+    """Returns the gigabytes of one state of a prompt with one image."""
     tokens = (model.entry.image_tokens or USUAL_IMAGE_TOKENS) + TEXT_TOKENS
     return tokens * model.width * (4 if model.entry.dtype == "float32" or model.entry.device == "cpu" else 2) / 1e9

@@ -1,0 +1,198 @@
+"""The replies, scores and costs on which a verdict rests: gathered as a schedule asks, or read from a study's files."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
+
+import polars as pl
+
+from visual_depth.backends.backend import Backend
+from visual_depth.core.ask import Answer, RepliesInMemory, Setting, ask
+from visual_depth.core.costs import Costs
+from visual_depth.core.latency import UNCHANGED, LatencyMeter
+from visual_depth.core.savings import Savings, savings_of
+from visual_depth.core.score import Quality, Scorer
+from visual_depth.core.workload import Workload
+from visual_depth.names import BASE
+from visual_depth.requests import Reply, Request
+from visual_depth.stats.noninferiority import Totals
+from visual_depth.store.parquet import Row
+from visual_depth.store.replies import ReplyStore
+
+
+class Round(NamedTuple):
+    """One step of a schedule."""
+
+    images: Mapping[str, int] = {}
+    """How many entries of the order each of some settings and controls is to have answered."""
+    timed: Sequence[str] = ()
+    """The settings that are then timed."""
+
+
+class Coverage(NamedTuple):
+    """Which data a verdict is about."""
+
+    images: int
+    """How many images base has answered."""
+    total_images: int
+    source: str | None
+    ran_out_of_time: bool = False
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that is known of the settings at one moment."""
+
+    quality: Quality
+    totals: Mapping[str, Totals]
+    costs: Sequence[Row]
+    """Base's row of costs, and then that of each setting that has answered."""
+    coverage: Coverage
+    embedder_warnings: Sequence[str] = ()
+    was_busy: bool = False
+    """Whether other work on the machine kept a setting from being timed."""
+
+    @cached_property
+    def savings(self) -> dict[str, Savings]:
+        base, *rows = self.costs
+        return {each.label: each for each in savings_of(base, [row for row in rows if row["setting"] in self.totals])}
+
+
+@dataclass
+class Stored:
+    """The evidence that a study's jobs have gathered beforehand, which leaves a round nothing to do."""
+
+    quality: Quality
+    costs: Sequence[Row]
+    embedder_warnings: Sequence[str] = ()
+    source: str | None = None
+
+    @property
+    def labels(self) -> list[str]:
+        return [row["setting"] for row in self.costs[1:]]
+
+    def collect(self, round: Round) -> Evidence:
+        images = self.quality.bases.filter("has_image")["image"].n_unique()
+        coverage, was_busy = Coverage(images, images, self.source), self.costs[0].get("latency_ms") is None
+        return Evidence(self.quality, self.quality.totals(), self.costs, coverage, self.embedder_warnings, was_busy)
+
+
+@dataclass
+class Collector:
+    """Asks a backend for a round's replies, scores them, and times its settings."""
+
+    backend: Backend
+    workload: Workload
+    settings: dict[str, Setting]
+    """The settings by their labels. A schedule may add to them."""
+    scorer: Scorer
+    timed_samples: int
+    store: ReplyStore | RepliesInMemory = field(default_factory=RepliesInMemory)
+    deadline: float = math.inf
+    """The time of `time.monotonic` after which no reply is begun. The first image is answered in any case."""
+    default_metric: str | None = None
+    """The metric, once base's replies have chosen it and a schedule has fixed it."""
+    on_round: Callable[[int, int, int], object] = lambda first, last, replies: None
+    """Is told how many images base has answered before and after the round that begins, and its number of replies."""
+
+    def __post_init__(self) -> None:
+        self.replies: dict[str, list[Row]] = defaultdict(list)
+        """The rows of each sample, base's first."""
+        self.answered: dict[str, int] = {}
+        """How many entries of the order each setting and control has answered."""
+        self._costs, self._scores = Costs(self.backend, self.workload), list[pl.DataFrame]()
+        self.meter = LatencyMeter(self.backend, self.workload, self._costs, self.timed_samples)
+        self._slowest_seconds, self._sent = 0.0, 0
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self.settings)
+
+    @property
+    def scores(self) -> pl.DataFrame:
+        return pl.concat(self._scores)
+
+    def needs_timing(self, label: str) -> bool:
+        return self.meter.needs_timing(UNCHANGED if label == BASE else self.settings[label])
+
+    def collect(self, round: Round) -> Evidence:
+        """Runs as much of the round as there is time for, and returns all the evidence so far."""
+        order = self.workload.order
+        due = {name: range(self.answered.get(name, 0), min(count, len(order))) for name, count in round.images.items()}
+        if due := {name: own for name, own in due.items() if own}:
+            self._ask(due)
+        tried = [setting for label, setting in self.settings.items() if label in self.answered]
+        ignored = {row["setting"] for row in self._costs.rows(tried) if row.get("ignored")} if round.timed else ()
+        timed = [self.settings.get(label, UNCHANGED) for label in round.timed if label not in ignored]
+        self.meter.measure([each for each in timed if each == UNCHANGED or each in tried], self._seconds_left)
+
+        seen = self.workload.images.intersection(order[: max(self.answered.values())])
+        coverage = Coverage(len(seen), len(self.workload.images), self.workload.source, self._seconds_left() <= 0)
+        quality, totals, warnings = self._scored
+        return Evidence(quality, totals, self.meter.rows(tried), coverage, warnings, bool(self.meter.busy_spells))
+
+    def _seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def _ask(self, due: Mapping[str, range]) -> None:
+        workload, first = self.workload, max(self.answered.values(), default=0)
+        indices = sorted({index for own in due.values() for index in own})
+        sizes = {index: len(workload.places[workload.order[index]]) for index in indices}
+        last = max(first, indices[-1] + 1)
+        self.on_round(first, last, sum(sizes[index] for own in (*due.values(), range(first, last)) for index in own))
+        if not self.answered and math.isfinite(self.deadline):
+            self._take(due, indices[:1], self.backend.answer)
+            indices = indices[1:]
+        self._take(due, indices, self._answer_in_time if math.isfinite(self.deadline) else self.backend.answer)
+        self.__dict__.pop("_scored", None)
+
+    def _take(self, due: Mapping[str, range], indices: Sequence[int], answer: Answer) -> None:
+        """Asks about these entries of the order, and keeps those that were answered in full."""
+        workload, rows, is_new = self.workload, list[Row](), list[bool]()
+        within = (
+            {name: range(max(own.start, indices[0]), min(own.stop, indices[-1] + 1)) for name, own in due.items()}
+            if indices
+            else {}
+        )
+        samples = ask(answer, workload.requests(self.settings, within), workload.model.layers, self.store)
+        for index in indices:
+            count = len(workload.places[workload.order[index]])
+            if len(of_image := list(islice(samples, count))) < count:
+                break
+            for own in of_image:
+                kept = self.replies[own[0]["sample"]]
+                # Base's reply comes again with each later setting, which is scored against it.
+                is_new += [not kept, *[True] * (len(own) - 1)]
+                kept += own[bool(kept) :]
+                rows += own
+            self.answered |= {name: index + 1 for name, own in due.items() if index in own}
+        if rows:
+            self._costs.add(rows)
+            self._scores.append(self.scorer.scores(rows, self._bases).filter(is_new))
+
+    def _answer_in_time(self, requests: list[Request]) -> Iterator[dict[Request, Reply]]:
+        """Answers in batches that shrink as the deadline nears, so that at most one reply runs past it."""
+        while requests and (left := self._seconds_left()) > 0:
+            size = max(1, min(4 * self._sent, int(left / 2 / max(self._slowest_seconds, 1e-9))))
+            batch, requests, started = requests[:size], requests[size:], time.monotonic()
+            yield from self.backend.answer(batch)
+            self._slowest_seconds = max(self._slowest_seconds, (time.monotonic() - started) / len(batch))
+            self._sent += len(batch)
+
+    @property
+    def _bases(self) -> list[Row]:
+        return [rows[0] for rows in self.replies.values()]
+
+    @cached_property
+    def _scored(self) -> tuple[Quality, dict[str, Totals], list[str]]:
+        workload = self.workload
+        quality = self.scorer.quality(self.scores, workload.weights, self.default_metric)
+        orders = {name: workload.order[: min(count, workload.scored_entries)] for name, count in self.answered.items()}
+        totals = quality.totals(orders, workload.most_rows)
+        sized = {label: replace(own, heaviest=max(own.heaviest, workload.heaviest)) for label, own in totals.items()}
+        return quality, sized, list(self.scorer.remarks(self._bases))
