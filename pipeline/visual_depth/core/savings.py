@@ -15,6 +15,8 @@ from visual_depth.stats.noninferiority import QualityTarget
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import TIME_SAVED
 
+OTHER_SAVINGS = ("flops_saved", "tokens_saved", "money_saved")
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -73,7 +75,7 @@ def savings_of(base: Row, rows: Sequence[Row]) -> list[Savings]:
     """Returns the savings in some settings' rows of costs."""
     found, tried = [], [(json.loads(row["entry"]), bool(row["adapted"])) for row in rows]
     for row, series in zip(rows, series_of(tried), strict=True):
-        own = {key: row.get(key) for key in ("flops_saved", "latency_ms", "tokens_saved", "money_saved", "ignored")}
+        own: Row = {key: row.get(key) for key in (*OTHER_SAVINGS, "latency_ms", "ignored")}
         if row["latency_saved"] is None or row.get("ignored"):
             own |= dict.fromkeys(TIME_SAVED, 0.0 if row.get("ignored") else expected_time_saved(row, base))
             own["latency_source"] = NOT_TIMED

@@ -185,8 +185,8 @@ def other_settings(verdict: Verdict) -> Iterator[str]:
     for each in (each for each in saving if each.status is not Status.WAITING):
         outcome = "keeps enough too" if each.passes else fared.get(each.status, "is not confirmed")
         kept = "nothing to compare" if math.isnan(each.retained) else f"{each.retained:.0%}"
-        saving = time_saved(vars(each.savings))
-        yield f"{each.label} {outcome}: it {saving}, and kept {kept} on {each.totals.images:,} images."
+        saves = time_saved(vars(each.savings))
+        yield f"{each.label} {outcome}: it {saves}, and kept {kept} on {each.totals.images:,} images."
     if waiting := [each for each in saving if each.status is Status.WAITING]:
         yield f"These have answered only the images that tell their cost: {_named(waiting)}."
     little = f"Under {LEAST_LATENCY_SAVED:.0%} of the {SPENT[verdict.goal.minimise]}"

@@ -156,7 +156,7 @@ class Experiment(Shard):
         provenance["made_with"] = self.made_with(store, keys, is_adding=bool(backend))
         if backend:
             backend.on_progress = self.counter(new, "replies")
-        answered = ask(backend and backend.answer, self.asked(draw, model_info), model_info.layers, store)
+        answered = ask(backend.answer if backend else None, self.asked(draw, model_info), model_info.layers, store)
         if self.runs_own_code:  # The footer comes first, and must name every file that its replies depend on.
             answered = iter(list(answered))
             provenance["reads"] = store.files_read_for(keys)

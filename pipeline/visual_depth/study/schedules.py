@@ -6,7 +6,7 @@ chooses each round from the last, so it is one job.
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, ClassVar
@@ -222,7 +222,7 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
         provenance[UNTIMED] = not verdict.lead.is_recommended and needs_another_try(collector.meter, passing)
         for row in verdict.costs[1:]:
             row |= tried[row["setting"]].cost_columns(settings[row["setting"]], self.model, self.dataset)
-        outputs = {
+        outputs: dict[str, tuple[str, Iterable[Sequence[Row]]]] = {
             "rounds": ("search", [search.history]),
             "costs": ("method_costs", [verdict.costs]),
             "answers": ("best_setting", [answer_rows(verdict)]),

@@ -98,8 +98,8 @@ class SearchState(BaseModel):
         kept = [image for image in seen if image in present]
         has_grown = not present <= set(self.order) and (data is None or data != self.data)
         if seen and (has_grown or 2 * len(kept) < len(seen)):
-            race, timed = Race(target=self.race.target, seed=self.race.seed), {"timed_on": self.timed_on}
-            return type(self)(key=self.key, race=race, order=list(images), data=data, has_restarted=True, **timed)
+            race = Race(target=self.race.target, seed=self.race.seed)
+            return type(self)(key=self.key, race=race, order=list(images), data=data, has_restarted=True)
         before = [0, *accumulate(image in present for image in seen)]
         for trial in self.race.trials.values():
             trial.n = before[trial.n]
