@@ -130,6 +130,8 @@ def test_the_hub_and_a_local_copy_give_the_same_samples(format, hub_calls):
     assert training == samples(local, "training")
     assert {sample.images for sample in training} == (set() if format == "blink" else {(png(2),), (png(3),)})
     overview = survey(hub, 0)
+    scored = [sample for sample in samples(hub) if sample.truth]
+    assert overview.images == survey(local, 0).images == len({sample.image_key for sample in scored if sample.images})
     assert (overview.evaluation, overview.training, overview.files, overview.hub) == (
         2,
         len(training),

@@ -2,9 +2,9 @@
 
 import os
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
@@ -116,6 +116,18 @@ class ImageSet:
         while unread:
             self._digests.add(_digest(unread.pop()))
         return _digest(image) in self._digests
+
+
+def content_keys(images: Iterable[ImageRef]) -> dict[ImageRef, Hashable]:
+    """Returns a key for each image that is equal for equal content. Only files that share their size are read."""
+    keys: dict[ImageRef, Hashable] = {image: image for image in images}
+    sizes = {image: _size(image) for image in keys if isinstance(image, StoredImage)}
+    counts = Counter(sizes.values())
+    for image, size in sizes.items():
+        if counts[size] > 1:
+            with suppress(InputError):  # `check_samples` reports all the unreadable files together.
+                keys[image] = _digest(image)
+    return keys
 
 
 def _size(image: StoredImage) -> int:

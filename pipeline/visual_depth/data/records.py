@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from visual_depth.data import cells
-from visual_depth.data.image_refs import ImageRef, embedded, image_file
+from visual_depth.data.image_refs import ImageRef, content_keys, embedded, image_file
 from visual_depth.data.rows import Row, Table
 from visual_depth.errors import Faults, InputError, quoted
 from visual_depth.names import Task
@@ -128,8 +128,10 @@ def good_records(tables: list[Table], parse: Callable[[TableRow], Record | None]
 class Survey:
     task: Task
     evaluation: int
-    """Samples after the draw. For a Hub source with `size` or `limit`, both counts are upper bounds."""
+    """The number of evaluation samples. For a Hub source with `size` or `limit`, all three counts are upper bounds."""
     training: int
+    images: int
+    """The number of distinct images among the evaluation samples, which is the amount of evidence that they give."""
     files: list[Path]
     """The local files that the evaluation samples depend on."""
     training_files: list[Path]
@@ -158,6 +160,22 @@ class Survey:
         if self.reading.system:
             lines.append(f"Its chats have the system prompt {self.reading.system!r}.")
         return "\n  ".join(lines + [f"Note: {note}." for note in (*self.reading.notes, *self.remarks)])
+
+
+def distinct_images(records: list[Record]) -> int:
+    """Counts the distinct sets of images by their content. A benchmark's group counts as its first row's images.
+
+    Records with no image are not counted. If some records have a truth, neither are those that have none.
+    """
+    scored = [record for record in records if record.answers] or records
+    first_of_group: dict[str, tuple[ImageRef, ...]] = {}
+    shown = {
+        first_of_group.setdefault(record.group, record.images) if record.group else record.images
+        for record in scored
+        if record.images
+    }
+    keys = content_keys(image for images in shown for image in images)
+    return len({tuple(keys[image] for image in images) for images in shown})
 
 
 def remarks_on(records: list[Record], task: Task) -> Iterator[str]:

@@ -14,7 +14,7 @@ from visual_depth.data.formats import blink, chartqa, demo, flickr8k, folder, lm
 from visual_depth.data.image_refs import ImageRef, image_reader
 from visual_depth.data.images import open_image
 from visual_depth.data.origins import Hub, Origin, local_path, locate
-from visual_depth.data.records import Listing, Part, Record, Survey, remarks_on
+from visual_depth.data.records import Listing, Part, Record, Survey, distinct_images, remarks_on
 from visual_depth.data.sample import Sample
 from visual_depth.errors import Faults, InputError
 from visual_depth.names import Format, Split, Task
@@ -50,7 +50,7 @@ def survey(dataset: Dataset, seed: int) -> Survey:
             if published.subsets is not None:
                 chosen_subsets(dataset.subsets, published.subsets)
             training_size = dataset.train_limit or published.training_size
-            return Survey(task, min(stated), training_size, [], [], hub, *_defaults(dataset, task, []))
+            return Survey(task, min(stated), training_size, min(stated), [], [], hub, *_defaults(dataset, task, []))
         task, (evaluation, training), listing = _select(dataset, seed, "evaluation", "training")
     local = not hub and dataset.format != "demo"
     listed = (*listing.evaluation.records, *training.records)
@@ -58,6 +58,7 @@ def survey(dataset: Dataset, seed: int) -> Survey:
         task,
         len(evaluation.records),
         len(training.records),
+        distinct_images(evaluation.records),
         _files(evaluation) if local else [],
         _files(training) if local else [],
         hub,
