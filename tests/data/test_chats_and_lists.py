@@ -171,7 +171,7 @@ def test_rows_that_share_an_id_are_all_kept_in_their_own_split():
     assert list(by_id(dataset, "training")) == ["7#4"]
 
 
-def test_both_mends_for_a_reply_that_may_be_the_truth_work():
+def test_both_fixes_for_a_reply_that_may_be_the_truth_work():
     row = {"image": "x.png", "question": "Which tool?", "response": "saw"}
     mends = map(yaml.safe_load, re.findall(r"`(columns: .*?)`", refusal(lines(row))))
     assert [samples(lines(row, **mend))[0].truth for mend in mends] == [("saw",), ()]

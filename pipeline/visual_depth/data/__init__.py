@@ -1,1 +1,1 @@
-"""What a model is asked: samples read from each dataset format, their prompts and their answers."""
+"""Reads each dataset format into samples, with their prompts and their answers."""

@@ -1,4 +1,4 @@
-"""A task of lmms-eval: its YAML file, read directly since importing that package loads torch, and then its own code."""
+"""Loads a task of lmms-eval. Its YAML file is read directly, since importing that package loads torch."""
 
 import json
 import re
@@ -23,17 +23,17 @@ JUDGE = re.compile(r"openai|llm_judge|API_KEY|requests\.post", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Traits:
-    """What a task's YAML file leaves to its code, and a sampler must know."""
+    """The facts about a task that sampling needs, and that its YAML file leaves to its code."""
 
     subset: str = ""
-    """The column that tells its categories apart."""
+    """The column that holds each row's category."""
     group: Callable[[Mapping[str, Any]], str] | None = None
-    """Equal for the rows that are scored together."""
+    """A function that gives the same key to the rows that are scored together."""
     of_group: Callable[[list[float]], float] = min
     images: tuple[str, str, str] | None = None
-    """Where the pictures are kept apart: their config, its key, and the questions' column for that key."""
+    """For a task that stores its images separately: their config, its key, and the questions' column for that key."""
     yes_or_no: bool = False
-    """Its code knows only the bare words, though "Yes." and "No, there is none" answer it too."""
+    """Whether the task's code accepts only a bare yes or no, though "Yes." and "No, there is none" answer it too."""
 
 
 _CIRCULAR = Traits(group=lambda doc: str(int(doc["index"]) % 1_000_000))
@@ -143,7 +143,7 @@ def _obstacle(task: Definition) -> str | None:
 
 
 class BenchmarkTask:
-    """Each `doc` is a row of the benchmark without its image, as JSON."""
+    """A wrapper that runs an lmms-eval task's own code. Each `doc` is a benchmark's row without its image, as JSON."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -165,7 +165,7 @@ class BenchmarkTask:
             return self._given(doc).doc_to_text(json.loads(doc))
 
     def truth(self, doc: str) -> tuple[str, ...]:
-        """To show; `score` does not use it."""
+        """Returns the row's accepted answers, for display only: `score` does not use them."""
         fields = json.loads(doc)
         with self._explained():
             target = fields["answers"] if "answers" in fields else self._given(doc).doc_to_target(fields)
@@ -174,7 +174,7 @@ class BenchmarkTask:
     def score(self, doc: str, reply: str) -> float:
         with self._explained():
             task = self._given(doc)
-            # Past its retries, which would wait for minutes on a bad row.
+            # This bypasses its retries, which would wait for minutes on a bad row.
             results = self._class.process_results.__wrapped__(task, json.loads(doc), [reply])
             result = next(results[each["metric"]] for each in task.config.metric_list if each["metric"] in results)
             if self._name.startswith("mmbench"):
@@ -185,7 +185,10 @@ class BenchmarkTask:
         return score
 
     def _given(self, doc: str) -> Any:
-        """The package's task, which wants a dataset to look at. One row serves, so nothing is downloaded."""
+        """Returns lmms-eval's task object.
+
+        It needs a dataset, and is given this one row so that nothing is downloaded.
+        """
         if self._task is None:
             split, row = definition(self._name).split, json.loads(doc)
 
@@ -211,7 +214,7 @@ class BenchmarkTask:
 
 
 def _by_mmbenchs_rules(result: dict[str, Any]) -> int:
-    """As the task `mmbench_en_dev_static`, which asks no paid judge."""
+    """Scores a reply as the task `mmbench_en_dev_static` does, which calls no paid judge."""
     import pandas as pd
     from lmms_eval.tasks.mmbench.mmbench_evals import MMBench_Evaluator
 

@@ -1,4 +1,4 @@
-"""What a table's cell holds: text, a list, an image."""
+"""Reads a table's cell as text, a list or images."""
 
 import ast
 import base64
@@ -28,7 +28,7 @@ def first_filled(row: Row, *columns: str) -> Any:
 
 
 def items(cell: Any) -> list[Any]:
-    """A list, also one written out as JSON or by Python. Any other cell is a list of one."""
+    """Returns the cell as a list, parsing one that is written as JSON or Python. Any other cell is a list of one."""
     if isinstance(cell, str) and re.fullmatch(r"\s*\[.*\]\s*", cell, re.DOTALL):
         with suppress(ValueError):
             return list(parse_json(cell))
@@ -39,7 +39,7 @@ def items(cell: Any) -> list[Any]:
 
 
 def texts(cell: Any) -> tuple[str, ...]:
-    """Accepted answers. Written out, only a list of quoted texts is several: [2013, 2016] is one answer."""
+    """Returns a cell's accepted answers. In a string, only quoted texts make several: [2013, 2016] is one answer."""
     several = not isinstance(cell, str) or re.match(r"\s*\[\s*['\"\]]", cell)
     several = several or re.match(r"""\s*\[\s*\{\s*['"]answer""", cell)
     answers = items(cell) if several else [cell]
@@ -49,13 +49,16 @@ def texts(cell: Any) -> tuple[str, ...]:
 
 
 def _answer_key(item: dict[str, Any]) -> str | None:
-    """VQAv2's answers and Karpathy's captions are objects, with little but ids and tokens beside the text."""
+    """Returns the key of an answer object's text, or None if the object holds more than metadata beside it.
+
+    VQAv2's answers and Karpathy's captions are such objects, with little but ids and tokens beside the text.
+    """
     key = next((name for name in ("answer", "caption", "raw", "text") if name in item), None)
     return key if all(name == key or ABOUT_AN_ANSWER.search(name) for name in item) else None
 
 
 def images(cell: Any) -> list[bytes | str]:
-    """Each image of a cell: its bytes if the table holds them, else the name that the table gives."""
+    """Returns each image of a cell: its bytes if the table holds them, or else the name that the table gives."""
     return [image for image in map(_image, items(cell)) if image]
 
 

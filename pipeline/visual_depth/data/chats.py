@@ -1,4 +1,4 @@
-"""Rows that hold a chat, as LLaVA, ShareGPT and OpenAI write them, as rows with a question and an answer."""
+"""Turns rows that hold a chat, as LLaVA, ShareGPT and OpenAI write them, into rows with a question and an answer."""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +20,10 @@ TEXT_PARTS, IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "imag
 
 
 def unfolded(row: Row, questions: Sequence[str], answers: Sequence[str]) -> Row:
-    """`questions` and `answers` are the headers that may have those roles."""
+    """Returns the row with any chat in it turned into a question and an answer.
+
+    `questions` and `answers` are the headers that may have those roles.
+    """
     column = next((name for name in CHAT_COLUMNS if row.get(name)), None)
     if column and not row.keys() & {"question", "query", "caption", "captions"}:
         turns = cells.items(row[column])
@@ -39,7 +42,7 @@ def unfolded(row: Row, questions: Sequence[str], answers: Sequence[str]) -> Row:
 
 
 def _first_exchange(row: Row, column: str, turns: list[Row]) -> Row:
-    """Of a whole chat, since a later question may lean on what was said before it."""
+    """Returns a row for a chat's first question and answer, since later questions may depend on earlier turns."""
     roles = roles_of(column, turns)
     start = roles.index("user")
     end = roles.index("assistant", start) if "assistant" in roles[start:] else len(turns)
@@ -54,7 +57,10 @@ def _first_exchange(row: Row, column: str, turns: list[Row]) -> Row:
 
 
 def _last_question(row: Row, column: str, turns: list[Row], answered: bool) -> Row:
-    """A row's truth and options belong to its last question, so the turns before that are quoted in front of it."""
+    """Returns a row for the last question, with the earlier turns quoted in front of it.
+
+    A row's truth and options belong to its last question.
+    """
     roles = roles_of(column, turns)
     end = len(roles) - roles[::-1].index("user")
     said = [(role_of(turn), *content_of([turn], tags=not names_images(row))) for turn in turns[:end]]
@@ -67,7 +73,7 @@ def _last_question(row: Row, column: str, turns: list[Row], answered: bool) -> R
 
 
 def _with_chat(row: Row, turns: list[Row], images: list[Any]) -> Row:
-    """With the chat's system prompt and its images in place of the row's."""
+    """Returns the row with the chat's system prompt and images in place of its own."""
     rest = {name: cell for name, cell in row.items() if name != "system" and not (images and name == "images")}
     system = content_of(_of("system", turns))[0] or cells.text(row.get("system"))
     return rest | {SYSTEM: system} | ({"image": images} if images else {})
@@ -83,7 +89,7 @@ def turns_in(cell: Any) -> list[Row]:
 
 
 def _history(cell: Any) -> list[Row] | None:
-    """Earlier turns, or pairs of a question and its reply as ms-swift writes them. None for any other history."""
+    """Returns a history's turns, or None unless it holds turns or ms-swift's pairs of a question and its reply."""
     pairs = cells.items(cell)
     if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         said = (zip(("user", "assistant"), pair, strict=True) for pair in pairs)
@@ -109,7 +115,7 @@ def role_of(turn: Row) -> str:
 
 
 def content_of(turns: list[Row], tags: bool = False) -> tuple[str, list[Any]]:
-    """The text of these turns, marked where each image stands, and the images that they hold or name."""
+    """Returns the text of these turns, with a mark at each image, and the images that they hold or name."""
     texts, images = [], []
     for text, image in (text_and_image(part) for turn in turns for part in parts_of(turn)):
         images += ([image] if image else []) + (QWEN_IMAGE.findall(text) if tags else [])
@@ -128,7 +134,7 @@ def parts_of(turn: Row) -> list[Any]:
 
 
 def text_and_image(part: Any) -> tuple[str, Any]:
-    """Its text and its image, which is None if it has none, and empty if the row lists it."""
+    """Returns a message part's text and image. The image is None if there is none, and empty if the row lists it."""
     if not isinstance(part, dict):
         return cells.text(part), None
     kind, image = part.get("type"), cells.first_filled(part, "image_url", "image", "url", "path")

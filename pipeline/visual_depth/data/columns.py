@@ -1,4 +1,4 @@
-"""Which of a table's columns holds what: as the config says, or else as the headers say."""
+"""Finds the role of each of a table's columns, from the config or else from the headers."""
 
 import json
 import re
@@ -32,7 +32,7 @@ OTHER_ANSWERS = ("correct_answer", "right_answer", "correct_option", "ground_tru
 # Beside a `question`, these are as often some model's replies as the truth.
 REPLIES = ("output", "response", "completion", "target")
 # These may be the truth, a worked solution, or a model's reply.
-DOUBTFUL_ANSWERS = (*REPLIES, "responses", "reply", "solution", "chosen")
+AMBIGUOUS_ANSWERS = (*REPLIES, "responses", "reply", "solution", "chosen")
 OTHER_CAPTIONS = r"caption_?\d+|sentences"
 IMAGE_NAME = re.compile(r"(?i)\.(?:jpe?g|jfif|png|webp|avif|gif|bmp|tiff?)$")
 NUMBERED_IMAGE = re.compile(r"image(?:s|_?(\d+))?")
@@ -42,7 +42,7 @@ NUMBERED_IMAGE = re.compile(r"image(?:s|_?(\d+))?")
 class Columns:
     headers: list[str]
     roles: dict[Role, tuple[str, ...]]
-    """Of several headers for a text, a row's first filled one counts, unless the role is in `joined`."""
+    """The headers of each role. Of several for a text, the first filled one counts, unless the role is in `joined`."""
     joined: frozenset[Role]
     options: tuple[tuple[str, ...], ...]
     """The headers of each option, where options have a column each."""
@@ -95,29 +95,32 @@ def find_columns(table: Table, dataset: Dataset) -> Columns:
 
 
 def possible_headers(role: Role, dataset: Dataset) -> tuple[str, ...]:
-    """Those that the role could have, before the table's own are known."""
+    """Returns the headers that a role could have, before the table's own are known."""
     if role in dataset.columns:
         return tuple(map(column_name, dataset.columns[role] or ()))
-    others = {"question": OTHER_QUESTIONS, "answer": OTHER_ANSWERS + DOUBTFUL_ANSWERS}
+    others = {"question": OTHER_QUESTIONS, "answer": OTHER_ANSWERS + AMBIGUOUS_ANSWERS}
     return HEADERS.get(role, ()) + others.get(role, ())
 
 
 def image_columns(names: Iterable[str]) -> tuple[str, ...]:
-    """`image` and `image_1`, `image_2`, ...; a column such as `path` counts only in their absence."""
+    """Returns the image columns: `image`, `image_1`, `image_2` and so on, or without those, one such as `path`."""
     numbers = {name: match[1] for name in names if (match := NUMBERED_IMAGE.fullmatch(name))}
     others = [name for name in names if re.fullmatch(IMAGE_COLUMNS, name)]
     return tuple(sorted(numbers, key=lambda name: int(numbers[name] or 0)) or others[:1])
 
 
 def columns_line(roles: Mapping[str, str | None]) -> str:
-    """The config's line for these roles and headers."""
+    """Returns the config's `columns:` line for these roles and headers."""
     plain = {role: re.fullmatch(r"[^\W\d]\w{3,}", name or "") for role, name in roles.items()}
     pairs = (f"{role}: {name if plain[role] else json.dumps(name, ensure_ascii=False)}" for role, name in roles.items())
     return f"columns: {{{', '.join(pairs)}}}"
 
 
 def _headers(table: Table) -> list[str]:
-    """A JSON row may leave out the keys that it does not use, and a chat its image or its reply."""
+    """Returns a table's headers, from all its rows if they are JSON or chats.
+
+    A JSON row may leave out the keys that it does not use, and a chat its image or its reply.
+    """
     rows = (row for _, row in table.rows() if isinstance(row, dict))
     first = next(rows, {})
     ragged = first.keys() & {*ADDED} or "json" in table.name.lower().rpartition(".")[2]
@@ -137,7 +140,10 @@ def _stated(table: Table, role: Role, given: Iterable[str], headers: list[str]) 
 
 
 def _text_role(table: Table, roles: Mapping[Role, tuple[str, ...]], headers: list[str]) -> Role | None:
-    """`text` is the question in POPE's and LLaVA's files, and the caption in an image folder's metadata."""
+    """Returns the role of the column `text`, or None if it is unclear.
+
+    It is the question in POPE's and LLaVA's files, and the caption in an image folder's metadata.
+    """
     if "question_id" in headers or set(roles["answer"]) - {"label"}:
         return "question"
     texts = (str(row["text"]) for _, row in table.rows() if isinstance(row, dict) and row.get("text"))
@@ -148,7 +154,7 @@ def _text_role(table: Table, roles: Mapping[Role, tuple[str, ...]], headers: lis
 
 
 def _option_columns(headers: list[str]) -> tuple[tuple[str, ...], ...]:
-    """A, B, ... or option_a, option_b, ... or option1, option2, ..."""
+    """Returns the headers of each option, for columns named like A, B or option_a, option_b or option1, option2."""
     stems = ("option_", "choice_", "option", "choice")
     for marks, prefixes in ((ascii_lowercase, ("", *stems)), (range(100), stems), (range(1, 100), stems)):
         spellings = (_present([f"{prefix}{mark}" for prefix in prefixes], headers) for mark in marks)
@@ -158,7 +164,7 @@ def _option_columns(headers: list[str]) -> tuple[tuple[str, ...], ...]:
 
 
 def _showing_images(table: Table, headers: list[str]) -> str | None:
-    """The first of these columns whose first cells hold an image, or what could be its file's name."""
+    """Returns the first of these columns whose first cells hold an image or what could be an image file's name."""
     for row in islice((row for _, row in table.rows() if isinstance(row, dict)), HEADER_SEARCH_LINES):
         for name in headers:
             with suppress(InputError):
@@ -193,8 +199,8 @@ def _check(table: Table, columns: Columns, dataset: Dataset) -> None:
             )
     unanswered = "question" in used and "answer" not in used and "answer" not in dataset.columns
     is_a_question_file = dataset.task != "caption" and LOGGED not in columns.headers
-    if unanswered and is_a_question_file and (doubtful := _present(DOUBTFUL_ANSWERS, unused)):
+    if unanswered and is_a_question_file and (unclear := _present(AMBIGUOUS_ANSWERS, unused)):
         raise InputError(
-            f"{table.name}: the column '{doubtful[0]}' could be the truth or a model's reply. If it is the truth, add "
-            f"`{columns_line({'answer': doubtful[0]})}` to the config, and otherwise `{columns_line({'answer': None})}`"
+            f"{table.name}: the column '{unclear[0]}' could be the truth or a model's reply. If it is the truth, add "
+            f"`{columns_line({'answer': unclear[0]})}` to the config, and otherwise `{columns_line({'answer': None})}`"
         )

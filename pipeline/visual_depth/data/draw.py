@@ -1,4 +1,4 @@
-"""The seeded draw of evaluation and training samples, which never share an image."""
+"""Selects evaluation and training samples at random from a seed, so that the two never share an image."""
 
 import re
 from collections import defaultdict
@@ -19,7 +19,7 @@ def subset_key(name: str) -> str:
 
 
 def chosen_subsets(wanted: list[str] | None, known: Collection[str]) -> list[str]:
-    """The known subsets that the config names, in any case and with spaces or underscores."""
+    """Returns the known subsets that the config names, in any case and with spaces or underscores."""
     if not wanted:
         return list(known)
     keys = {subset_key(name) for name in wanted}
@@ -31,7 +31,10 @@ def chosen_subsets(wanted: list[str] | None, known: Collection[str]) -> list[str
 
 
 def shuffled(records: Iterable[Record], seed: str) -> list[Record]:
-    """Subsets take turns, so every prefix is spread. Ranks are hashes: a new row moves no other."""
+    """Shuffles the records, interleaving the subsets so that every prefix is spread over them.
+
+    The order comes from hashes, so a new row does not reorder the others of its subset.
+    """
 
     def rank(name: str) -> bytes:
         return sha256(f"{seed}/{name}".encode()).digest()
@@ -47,7 +50,7 @@ def shuffled(records: Iterable[Record], seed: str) -> list[Record]:
 
 
 def _whole_groups(records: list[Record], limit: int | None) -> list[Record]:
-    """The first records, less those of a group that the limit would part."""
+    """Returns the first `limit` records, without those of a group that the limit would split."""
     parted = records[limit].group if limit and limit < len(records) else ""
     if not (kept := [record for record in records[:limit] if not parted or record.group != parted]):
         raise InputError(f"limit {limit} is less than one group of rows that are scored together; raise it")
@@ -63,7 +66,7 @@ def _apart_from(others: list[Record], records: Iterable[Record]) -> Iterator[Rec
 
 
 def _image_by_image(records: list[Record]) -> Iterator[Record]:
-    """Questions on one image together, so that a prefix takes few images away from evaluation."""
+    """Puts the questions on each image together, so that a prefix takes few images away from evaluation."""
     groups: dict[tuple[ImageRef, ...] | str, list[Record]] = defaultdict(list)
     for record in records:
         groups[record.images or record.id].append(record)
@@ -115,7 +118,7 @@ class Draw:
 
     @cached_property
     def pool(self) -> list[Record]:
-        """Every sample that could be evaluated, in draw order."""
+        """Returns every record that could be evaluated, in sampling order."""
         records = self.listing.evaluation.records
         if not records:
             raise InputError(f"{self.dataset.source or 'the source'} has no samples for evaluation")

@@ -1,4 +1,4 @@
-"""Where images lie, so that a dataset can be listed and drawn from without holding any of them."""
+"""Refers to images by their location, so that a dataset can be listed and sampled without holding any of them."""
 
 import os
 import unicodedata
@@ -17,7 +17,7 @@ from visual_depth.errors import InputError, quoted
 
 @dataclass(frozen=True, slots=True)
 class Embedded:
-    """An image inside a table. Two with the same content are equal."""
+    """A reference to an image that is stored inside a table. Two with the same content are equal."""
 
     digest: bytes
     size: int
@@ -36,7 +36,7 @@ def embedded(data: bytes, table: Table, row: int, column: str) -> Embedded:
 
 
 def find_file(folder: Path, name: str) -> Path | None:
-    """Also as Windows writes folders, and as either of macOS and Linux writes accents."""
+    """Returns the named file, or None. It also tries Windows's separators, and macOS's and Linux's forms of accents."""
     portable = name.replace("\\", "/")
     for spelling in (name, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable)):
         # Unlike Path's methods, these do not raise on an overlong name or an unknown user.
@@ -62,7 +62,10 @@ def _read_file(path: Path) -> bytes:
 
 @contextmanager
 def image_reader(images: Iterable[ImageRef]) -> Iterator[Callable[[ImageRef], bytes]]:
-    """Reads these images in any order. Embedded ones go to a scratch file first, in one pass per table."""
+    """Yields a function that reads these images in any order.
+
+    Embedded ones go to a scratch file first, in one pass per table.
+    """
     wanted: dict[Table, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
     for image in images:
         if isinstance(image, Embedded):
@@ -98,7 +101,7 @@ def _embedded_in(table: Table, columns: dict[int, set[str]]) -> Iterator[bytes]:
 
 
 class ImageSet:
-    """Knows its images by content, yet reads a file only when another of the same size is asked about."""
+    """A set of images that compares by content, yet reads a file only when another of the same size is looked up."""
 
     def __init__(self, images: Iterable[ImageRef]) -> None:
         self._images = set(images)

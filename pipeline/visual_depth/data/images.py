@@ -1,4 +1,4 @@
-"""From an encoded file to the picture that a person sees in it."""
+"""Decodes an image file into the picture that a person would see in a viewer."""
 
 import re
 import struct
@@ -55,8 +55,8 @@ def open_image_file(path: Path) -> Image.Image:
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """8-bit RGB, turned as its EXIF tag says, with any transparency laid on white."""
-    image.load()  # A TIFF turns itself as it loads.
+    """Returns the image as 8-bit RGB, rotated as its EXIF tag says, with any transparency laid on white."""
+    image.load()  # A TIFF rotates itself as it loads.
     if (turn := TURNS.get(_orientation(image))) is not None:
         image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):
@@ -64,7 +64,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
-    image.info = {}  # With the tag gone, nothing turns it again.
+    image.info = {}  # With the tag gone, nothing rotates it again.
     return image
 
 
@@ -77,7 +77,7 @@ def _decoded(data: bytes) -> Image.Image:
 
 
 def _decoded_past_metadata(data: bytes) -> Image.Image:
-    """Pillow gives up on sound pixels over a large colour profile or an odd tag, so those are hidden from it."""
+    """Decodes an image with its metadata hidden, since a large colour profile or an odd tag makes Pillow give up."""
     if data.startswith(PNG):
         return _decoded(PNG + b"".join(filter(NEEDED_CHUNK.search, _png_chunks(data))))
     image = _decoded(data.replace(b"Exif", b"Skip", 1))
@@ -96,7 +96,10 @@ def _png_chunks(data: bytes) -> Iterator[bytes]:
 
 
 def _orientation(image: Image.Image) -> int:
-    """Only this tag is read, whatever type it was written as. `exif_transpose` would write all the others back."""
+    """Returns the EXIF orientation, whatever type it was written as.
+
+    Only this tag is read, whereas `exif_transpose` would write all the others back.
+    """
     try:
         value = image.getexif().get(ExifTags.Base.Orientation, 1)
         return int(value[0] if isinstance(value, bytes | tuple) else value)
@@ -105,7 +108,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    """Scales an image to 8 bits. Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
     values = image.convert("I").convert("F") if image.mode.startswith("I") else image
     white = 65535.0
     if not image.mode.startswith("I;16"):
@@ -117,7 +120,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 
 def pattern(width: int, height: int) -> Image.Image:
-    """No two patches are alike, so one that is out of place shows."""
+    """Returns a test image in which no two patches are alike, so that a misplaced patch is noticed."""
     fractal = Image.effect_mandelbrot((width, height), (-2, -1, 1, 1), 30)
     shades = (gradient("L").resize(fractal.size) for gradient in (Image.linear_gradient, Image.radial_gradient))
     return Image.merge("RGB", [fractal, *shades])

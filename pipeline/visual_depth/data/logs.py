@@ -1,4 +1,4 @@
-"""Rows that hold a request as it was sent to a server. It is asked again unchanged, with its turns and limit."""
+"""Reads rows that hold a request as it was sent to a server. It is replayed unchanged, with its turns and limit."""
 
 import re
 from contextlib import suppress
@@ -17,7 +17,7 @@ LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_t
 REQUEST_KEYS = ("model", "temperature", *LIMITS)
 # A server acts on these outside the prompt.
 NOT_REPLAYED = ("temperature", "top_p", "stop", "response_format")
-# The way into a reply, in the responses of the usual APIs.
+# The keys that lead to the reply, in the responses of the usual APIs.
 REPLY_KEYS = ("body", "choices", "output", "message", "content", "text")
 REPLY_COLUMN = "logged_reply"
 
@@ -29,7 +29,7 @@ class Logged(NamedTuple):
     not_replayed: list[str]
 
     def placing(self, images: int) -> Messages:
-        """Images that only the row names, and that have no place in the chat, open its last message."""
+        """Returns the messages with a slot for each image. If the chat has no slots, they open its last message."""
         *earlier, (role, parts) = self.messages
         if (places := sum(parts.count(None) for _, parts in self.messages)) not in (0, images):
             raise InputError(f"its chat has places for {places} images, and the row has {images}")
@@ -37,7 +37,10 @@ class Logged(NamedTuple):
 
 
 def unfolded(row: Row) -> Row | None:
-    """With the request's last question, and all of it under `chats.LOGGED`. None if the row holds no request."""
+    """Returns the row with its request's last question, and the whole request under `chats.LOGGED`.
+
+    It returns None if the row holds no request.
+    """
     request = _request_in(row) or row
     column = next((name for name in (*chats.CHAT_COLUMNS, "input") if chats.turns_in(request.get(name))), None)
     if not column or row.keys() & {"question", "query", "caption", "captions"}:
@@ -75,7 +78,7 @@ def _request_in(row: Row) -> Row | None:
 
 
 def _object(cell: Any) -> Row:
-    """Also one that is written out, as in a CSV file. Empty for any other cell."""
+    """Returns a cell's JSON object, also one that is stored as a string, as in a CSV file. Other cells give {}."""
     if isinstance(cell, str) and cell.lstrip().startswith("{"):
         with suppress(ValueError):
             cell = parse_json(cell)
@@ -83,7 +86,7 @@ def _object(cell: Any) -> Row:
 
 
 def _is_request(row: Row, turns: list[Row], roles: list[str]) -> bool:
-    """Or else it is a training file's chat, whose first exchange has its image and its truth."""
+    """Says whether a chat is a request, and not a training file's chat whose first exchange has its image and truth."""
     parts = [part for turn in turns for part in chats.parts_of(turn)]
     if any(isinstance(part, dict) and part.get("image_url") for part in parts):
         return True
@@ -97,7 +100,10 @@ def _is_request(row: Row, turns: list[Row], roles: list[str]) -> bool:
 
 
 def _messages(turns: list[Row], marks: bool = False) -> tuple[list[tuple[str, tuple[str | None, ...]]], list[Any]]:
-    """And the images that they hold. With `marks`, an <image> in a text stands for one of the row's."""
+    """Returns the turns as messages, and the images that they hold.
+
+    With `marks`, an <image> in a text stands for one of the row's.
+    """
     messages, images = [], []
     for turn in turns:
         parts: list[str | None] = []
@@ -131,7 +137,7 @@ def _is_set(request: Row, key: str) -> bool:
 
 
 def _reply_in(response: Any) -> str:
-    """A reply that is itself JSON has none of the keys that lead into a response."""
+    """Returns the reply's text from an API response. A reply that is itself JSON has none of a response's keys."""
     if isinstance(response, list):
         return _reply_in(response[-1]) if response else ""
     inner = cells.first_filled(_object(response), *REPLY_KEYS)

@@ -1,4 +1,4 @@
-"""The options of a multiple-choice question, and which of them an answer names."""
+"""Parses the options of a multiple-choice question, and finds which of them an answer names."""
 
 import re
 import unicodedata
@@ -31,7 +31,7 @@ def checked_options(options: Sequence[str], *, gaps: bool = False) -> tuple[str,
 
 
 def without_letters(options: Sequence[str]) -> list[str]:
-    """["(A) cat", "(B) dog"] as ["cat", "dog"], since the prompt letters them itself."""
+    """Turns ["(A) cat", "(B) dog"] into ["cat", "dog"], since the prompt adds the letters itself."""
     matches = [LETTERED.fullmatch(option) for option in options]
     bare = [
         match[2]
@@ -42,7 +42,7 @@ def without_letters(options: Sequence[str]) -> list[str]:
 
 
 def named_options(answer: str, options: Sequence[str], style: AnswerStyle) -> tuple[str, ...]:
-    """The letters of the options that `answer` names in this style. A text names every option that has it."""
+    """Returns the letters of the options that `answer` names in this style. A text names every option that has it."""
     if style == "texts":
         return tuple(_having_text(answer, options))
     shown = [letter for letter, option in zip(LETTERS, options, strict=False) if option]
@@ -59,7 +59,7 @@ def is_hidden(answer: str, options: Sequence[str]) -> bool:
 
 
 def answer_letter(answer: str, options: Sequence[str], style: AnswerStyle | None) -> tuple[str, ...]:
-    """The truth. With no `style`, from "B", "b", "(B)", "(B) dog" or "dog"."""
+    """Returns the letters of the right options. With no `style`, it accepts "B", "b", "(B)", "(B) dog" or "dog"."""
     if is_hidden(answer, options):
         return ()
     by_letter, by_text = (named_options(answer, options, each) for each in (style or "letters", style or "texts"))
@@ -79,7 +79,7 @@ def answer_letter(answer: str, options: Sequence[str], style: AnswerStyle | None
 
 
 def style_of(answered: Iterable[tuple[str, Sequence[str]]], *, numbered: bool) -> AnswerStyle | None:
-    """The one style in which all of a file's answers name an option; with none, each row is read by itself."""
+    """Returns the one style in which all of a file's answers name an option. None means that each row is read alone."""
     rows = [(answer, options) for answer, options in answered if not is_hidden(answer, options)]
     truths = {style: [named_options(*row, style) for row in rows] for style in get_args(AnswerStyle)}
     fitting = [style for style, named in truths.items() if all(named)]

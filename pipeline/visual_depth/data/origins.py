@@ -1,4 +1,4 @@
-"""Where a dataset comes from, a local path or the Hub, and the tables of its splits there."""
+"""Locates a dataset, at a local path or on the Hub, and opens the tables of its splits."""
 
 import os
 import re
@@ -29,7 +29,10 @@ def local_path(source: str) -> Path:
 
 
 def locate(source: str, revision: str | None) -> Origin:
-    """A Hub id is `owner/name`, unless `name` ends like a file's or `owner` is a folder here."""
+    """Returns a source as a local path or a Hub dataset.
+
+    A Hub id is `owner/name`, unless `name` ends like a file's or `owner` is a folder here.
+    """
     hub_id = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", source, re.ASCII)
     if hub_id and not Path(source).suffix[1:].isalpha() and not Path(hub_id[1]).is_dir():
         return Hub(source, revision)
@@ -37,7 +40,7 @@ def locate(source: str, revision: str | None) -> Origin:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Every file below a folder, through links too, but for hidden ones and those in hidden folders."""
+    """Returns every file below a folder, following links, except hidden files and those in hidden folders."""
     found, seen = [], set()
     for parent, folders, files in os.walk(folder, onerror=_refuse, followlinks=True):
         if (real := Path(parent).resolve()) in seen:
@@ -54,7 +57,7 @@ def _refuse(error: OSError) -> None:
 
 
 def split_tables(origin: Origin, split: str, config: str | None = None) -> list[Table]:
-    """A split of a Hub dataset, or of a local copy of its Parquet files. Empty if there is no such split."""
+    """Returns a split's tables, from the Hub or a local copy of its Parquet files. A missing split has none."""
     if isinstance(origin, Hub):
         splits = _load(origin, config)
         name = " ".join(filter(None, (origin.id, config, split)))
@@ -76,9 +79,9 @@ def _load(hub: Hub, config: str | None) -> Any:
         return datasets.load_dataset(hub.id, config, revision=hub.revision, cache_dir=str(cache))
     except Exception as error:  # `datasets` and the HTTP clients under it share no base class
         wanted = f"its revision '{hub.revision}'" if hub.revision else "it"
-        mend = ". Run `visual-depth prefetch` where the Hub can be reached" * isinstance(error, ConnectionError)
+        advice = ". Run `visual-depth prefetch` where the Hub can be reached" * isinstance(error, ConnectionError)
         raise InputError(
-            f"'{hub.id}' is no local folder, and the Hub did not provide {wanted}: {error}{mend}"
+            f"'{hub.id}' is no local folder, and the Hub did not provide {wanted}: {error}{advice}"
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""How a sample is put to the model."""
+"""Builds the prompt that the model gets for a sample."""
 
 import re
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ INSTRUCTIONS: dict[Form, str] = {
     "benchmark": "",
     "letter": "Answer with the letter.",
     "index_answer": "Answer with the option's letter in brackets, followed by its text.",
-    # It shows no empty pair of tags, which a small model would copy.
+    # This instruction shows no empty pair of tags, which a small model would copy.
     "chain": (
         "Answer in four parts, and close each with its end tag. After <SUMMARY>, say how you will solve the problem. "
         "After <CAPTION>, describe the image. After <REASONING>, reason step by step. "
@@ -36,14 +36,14 @@ INSTRUCTIONS: dict[Form, str] = {
 REPLY_STARTS: dict[Form, str] = {"letter": "Answer:"}
 AS_ASKED = "{question}"
 CONCLUSION_TOKENS = 8
-# For a logged request that names no limit.
+# The token limit for a logged request that names none.
 UNLIMITED_TOKENS = 512
 NEW_TOKENS = {"caption": 32, "short": 64, "open": 128, "choice": 32}
 
 
 @dataclass(frozen=True)
 class Wording:
-    """A dataset's own words for the model, as the keys of the config name them."""
+    """A dataset's own prompt, template and system prompt, named as the config's keys are."""
 
     prompt: str | None = None
     template: str | None = None
@@ -57,7 +57,7 @@ class Wording:
         return prompt_for(sample, form, self.prompt, self.template)
 
     def turn(self, sample: Sample, form: Form, name: str = "") -> Turn:
-        """For the study, the training of adapters and an export alike."""
+        """Returns the model's input for a sample. Studies, the training of adapters and exports all use this."""
         text, messages = self.text(sample, form), sample.messages
         if messages and text != sample.question:  # Options, or the config's own words, go into the last message.
             *earlier, (role, parts) = messages
@@ -71,13 +71,14 @@ def likeliest(sample: Sample, form: Form, max_new_tokens: int) -> Strategy:
 
 
 def forms_of(sample: Sample, task: str) -> tuple[Form, ...]:
-    """Among questions with options, one that has none is asked for a short answer."""
+    """Returns the forms in which a sample is asked. In a choice task, one without options gets the short form."""
     return FORMS["short" if task == "choice" and not sample.choices else task]
 
 
 def prompt_for(sample: Sample, form: Form, own_prompt: str | None, template: str | None = None) -> str:
-    """`own_prompt` replaces the instruction, except in a choice form, whose instruction scoring relies on.
+    """Returns the text of a sample's prompt in this form.
 
+    `own_prompt` replaces the instruction, except in a choice form, whose instruction scoring relies on.
     `template` replaces the whole prompt, except a chain's, which must ask for its sections.
     """
     label = "({}) {}" if form == "index_answer" and not template else "{}. {}"
@@ -93,7 +94,7 @@ def prompt_for(sample: Sample, form: Form, own_prompt: str | None, template: str
 
 
 def chain_sections(section_tokens: int) -> list[tuple[str, str, int]]:
-    """Each section's forced opening, its closing tag and its token budget."""
+    """Returns the forced opening, the closing tag and the token budget of each section of a reasoning chain."""
     *prose, conclusion = (name.upper() for name in SECTIONS)
     return [
         *((f" <{tag}>", f"</{tag}>", section_tokens) for tag in prose),
@@ -102,7 +103,7 @@ def chain_sections(section_tokens: int) -> list[tuple[str, str, int]]:
 
 
 def written_form(task: str, sample: Sample | None = None) -> Form:
-    """The task's form in which the model writes its reply out: the one to train on and to sample."""
+    """Returns the task's form in which the model writes its reply out: the one to train on and to sample."""
     return (forms_of(sample, task) if sample else FORMS[task])[-1]
 
 
@@ -112,14 +113,14 @@ _NEEDS_A_NOUN = re.compile(r"\b(?:in|of|on|at|from|to|with|about|as|than|between
 
 
 def marked_images(text: str) -> int:
-    """How many images it takes to give each mark its own. Some files number them from 0."""
+    """Returns how many images a text needs for each of its <image> marks to have one. Some files number them from 0."""
     marks = IMAGE_MARK.findall(text)
     numbers = [int(mark) for mark in marks if mark]
     return max(marks.count(""), max(numbers, default=0) + (0 in numbers))
 
 
 def with_marks_numbered(texts: list[str], images: int) -> list[str]:
-    """Bare marks stand for the images in order, through all of a sample's texts. A lone one stands for them all."""
+    """Numbers the bare <image> marks in order, through all of a sample's texts. A lone one stands for all images."""
     bare = sum(IMAGE_MARK.findall(text).count("") for text in texts)
     if not images or bare < 2:
         return texts
@@ -133,7 +134,10 @@ def with_marks_numbered(texts: list[str], images: int) -> list[str]:
 
 
 def without_placeholders(text: str, images: int) -> str:
-    """The model sees the images before the text. Marks that say no more than that go; the others read "image 2"."""
+    """Removes the <image> marks that only place an image, and writes the others out as "image 2".
+
+    The model always sees the images before the text.
+    """
     if not images or not IMAGE_MARK.search(text):
         return text
     if IMAGE_MARK.findall(text).count("") == images:

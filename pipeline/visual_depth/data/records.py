@@ -1,4 +1,4 @@
-"""What a format's reader returns: its samples, with images named but not loaded, and a survey of them."""
+"""Defines what a format's reader returns: records, whose images are named but not loaded, and a survey of them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,23 +18,23 @@ from visual_depth.requests import Messages
 class Record:
     id: str
     where: str
-    """For messages: the file, and the row in it."""
+    """The file and the row that the record came from, for messages."""
     images: tuple[ImageRef, ...]
     question: str = ""
     choices: tuple[str, ...] = ()
     answers: tuple[str, ...] = ()
-    """With `choices`, the right one's letter."""
+    """The accepted answers or, with `choices`, the right option's letter."""
     captions: tuple[str, ...] = ()
     subset: str = ""
     group: str = ""
-    """Equal for a benchmark's rows that are scored together, and so are drawn together."""
+    """A key shared by a benchmark's rows that are scored together, and so are sampled together."""
     doc: str = ""
     """A benchmark's row without its image, as JSON."""
     system: str | None = None
     messages: Messages = ()
     max_new_tokens: int | None = None
     logged_reply: str = ""
-    """It is no truth, but shows what kind of reply is wanted."""
+    """The reply in a request log. It is not a truth, but shows what kind of reply is wanted."""
 
 
 @dataclass(frozen=True)
@@ -47,24 +47,24 @@ class Part:
 
 @dataclass(frozen=True)
 class Reading:
-    """How a user's table was understood."""
+    """A summary of how a user's table was interpreted."""
 
     used: dict[str, list[str]] = field(default_factory=dict)
     """The headers that serve each role."""
     ignored: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     system: str | None = None
-    """The system prompt of its chats, if they all have the same."""
+    """The system prompt of the table's chats, if they all have the same one."""
 
 
 @dataclass(frozen=True)
 class Listing:
     evaluation: Part
     training: Callable[[], Part] = lambda: Part([], [])
-    """Read only when needed. It is empty for a source without a training split."""
+    """A function that reads the training split when it is needed. A source without one gives an empty part."""
     reading: Reading = field(default_factory=Reading)
     completed: Callable[[Record], Record] = lambda record: record
-    """Adds to a drawn record what would be too slow to find for every row."""
+    """A function that adds to a sampled record what would be too slow to compute for every row."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,10 @@ class TableRow:
     table: Table
     number: int
     position: int
-    """Among the rows of all the tables read together, from 1. Titles and empty rows do not count."""
+    """The row's number, from 1, among the rows of all the tables that are read together.
+
+    Titles and empty rows do not count.
+    """
     cells: Row
 
     @property
@@ -85,11 +88,14 @@ class TableRow:
         return cell
 
     def text(self, *columns: str) -> str:
-        """Of the first of these columns that is filled."""
+        """Returns the text of the first of these columns that is filled."""
         return cells.text(cells.first_filled(self.cells, *columns))
 
     def images(self, *columns: str, named: Callable[[str], Iterable[ImageRef]] | None = None) -> tuple[ImageRef, ...]:
-        """`named` finds the images that a cell only names; by default they are files beside the table."""
+        """Returns the images in these columns.
+
+        `named` finds those that a cell only names; by default they are files beside the table.
+        """
         found: list[ImageRef] = []
         for column in columns:
             for image in cells.images(self.cells.get(column)):
@@ -105,7 +111,7 @@ class TableRow:
 
 
 def read_part(tables: Iterable[Table], parse: Callable[[TableRow], Record | None]) -> Part:
-    """One record per row, or one error that lists every bad row."""
+    """Returns one record for each row, or raises one error that lists every bad row."""
     tables = list(tables)
     with Faults() as faults:
         return Part(good_records(tables, parse, faults), [table.file for table in tables if table.file])
@@ -137,13 +143,13 @@ class Survey:
     training_files: list[Path]
     hub: bool
     max_new_tokens: int
-    """Unless the config says otherwise."""
+    """The default limit on a reply's length, which the config may override."""
     template: str | None = None
-    """Unless the config gives a `prompt` or a `template`."""
+    """The default template, which is None if the config gives a `prompt` or a `template`."""
     remarks: list[str] = field(default_factory=list)
     reading: Reading = field(default_factory=Reading)
     self_contained: bool = False
-    """Its tables hold all its images, so nothing else can change what it says."""
+    """Whether the dataset's tables hold all its images, so that no other file can change this survey."""
 
     def describe(self, name: str) -> str:
         at_most = "at most " * self.hub
@@ -179,7 +185,7 @@ def distinct_images(records: list[Record]) -> int:
 
 
 def remarks_on(records: list[Record], task: Task) -> Iterator[str]:
-    """What a user might not expect of these evaluation samples."""
+    """Yields notes on what a user might not expect of these evaluation samples."""
     if task == "benchmark":
         return
     counts = {

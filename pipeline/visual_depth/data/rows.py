@@ -1,4 +1,4 @@
-"""Tables of any file type, as streams of rows. Nothing is converted: "007" and "NA" stay text."""
+"""Reads tables of any file type as streams of rows. Nothing is converted: "007" and "NA" stay text."""
 
 import csv
 import json
@@ -40,11 +40,11 @@ class Table:
     file: Path | None
     rows: Callable[[], Rows]
     headers: Callable[[], list[str]] = list
-    """As they are spelt, for Parquet and the Hub."""
+    """A function that returns the headers as they are spelt, for Parquet and the Hub."""
 
 
 def open_table(path: Path, headers: Collection[str] = ()) -> Table:
-    """`headers` are names that the table is known to have, by which its header row can be found."""
+    """Opens a table by its suffix. `headers` are names that it is known to have, which help find its header row."""
     if (reader := READERS.get(path.suffix.lower())) is None:
         raise InputError(f"{path}: a table's name ends in one of {', '.join(READERS)}")
     rows = partial(reader, path, set(map(column_name, headers)))
@@ -81,7 +81,7 @@ def _known_names(cells: Iterable[str], headers: set[str]) -> int:
 
 
 def _find_header(path: Path, lines: Iterable[str], headers: set[str]) -> tuple[int, str]:
-    """The line and the delimiter that give the most known column names: titles may come above it."""
+    """Returns the line and the delimiter that give the most known column names, since titles may come first."""
     best, most = (0, ","), 0
     for index, line in enumerate(islice(lines, HEADER_SEARCH_LINES)):
         for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
@@ -146,7 +146,7 @@ def _workbook(path: Path, headers: set[str]) -> Rows:
 
 
 def parse_json(text: str) -> Any:
-    """Numbers stay as they are written: an answer of 1.50 is not 1.5."""
+    """Parses JSON, keeping numbers as the text that was written: an answer of 1.50 is not 1.5."""
     return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 

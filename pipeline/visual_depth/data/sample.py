@@ -1,4 +1,4 @@
-"""What every dataset format is read into."""
+"""Defines `Sample`, which every dataset format is read into."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -22,24 +22,24 @@ class Sample:
 
     id: str
     images: tuple[bytes, ...] = field(repr=False)
-    """Encoded files. A PIL image or a path is turned into one."""
+    """The images, as encoded files. A PIL image or a path is turned into one."""
     question: str = ""
-    """With its context, without options or an instruction on how to answer. Empty for a caption."""
+    """The question with its context, without options or an instruction on how to answer. It is empty for a caption."""
     choices: tuple[str, ...] = ()
-    """An empty one is a gap: it is not shown, and the others keep their letters."""
+    """The options. An empty one is a gap: it is not shown, and the others keep their letters."""
     truth: tuple[str, ...] = ()
-    """The right option's letter, or the accepted answers or captions. Empty when hidden or absent."""
+    """The right option's letter, or the accepted answers or captions. It is empty when hidden or absent."""
     subset: str = ""
     group: str | None = None
-    """Equal for a benchmark's samples that are scored together."""
+    """A key shared by a benchmark's samples that are scored together."""
     doc: str | None = field(default=None, repr=False)
     """A benchmark's row without its image, as JSON."""
     system: str | None = None
-    """Its own system prompt."""
+    """The sample's own system prompt."""
     messages: Messages = field(default=(), repr=False)
     """A logged chat, which is sent as it stands: (role, parts) pairs, with None where the next image goes."""
     max_new_tokens: int | None = None
-    """Its own limit on a reply's length."""
+    """The sample's own limit on a reply's length."""
 
     def __post_init__(self) -> None:
         try:
@@ -59,13 +59,16 @@ class Sample:
 
     @property
     def image_key(self) -> str:
-        """Equal for samples that show the same images. A sample with no image has a key of its own."""
+        """Returns a hash that is equal for samples that show the same images.
+
+        A sample with no image has a key of its own.
+        """
         content = b"".join(sha256(image).digest() for image in self.images) or f"id:{self.id}".encode()
         return sha256(content).hexdigest()[:16]
 
 
 def _several(given: Any) -> Iterable[Any]:
-    """A lone value stands for a list of one, so a text is never taken letter by letter."""
+    """Returns the values as an iterable. A lone value is a list of one, so a text is never split into letters."""
     if given is None:
         return ()
     return given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else (given,)

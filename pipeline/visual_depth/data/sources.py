@@ -1,4 +1,4 @@
-"""From an entry of `datasets` to its samples, whatever its format."""
+"""Reads the samples of an entry of `datasets`, whatever its format."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -41,7 +41,7 @@ PUBLISHED: dict[Format, Published] = {
 
 
 def survey(dataset: Dataset, seed: int) -> Survey:
-    """What a dataset holds, found without decoding an image."""
+    """Returns a summary of what a dataset holds, without decoding an image."""
     with _naming(dataset):
         hub = _on_hub(dataset)
         if hub and (stated := [count for count in (dataset.size, dataset.limit) if count]):
@@ -70,7 +70,7 @@ def survey(dataset: Dataset, seed: int) -> Survey:
 
 
 def local_tables(dataset: Dataset) -> list[Path]:
-    """The files of a local source that could hold images, found without reading any."""
+    """Returns the files of a local source that could hold images, without reading any."""
     with _naming(dataset):
         if dataset.format in ("demo", "folder") or _on_hub(dataset):
             return []
@@ -80,7 +80,7 @@ def local_tables(dataset: Dataset) -> list[Path]:
 
 
 def read_samples(dataset: Dataset, seed: int, split: Split) -> Iterator[Sample]:
-    """In draw order, with one sample's images in memory at a time."""
+    """Yields a split's samples in sampling order, with one sample's images in memory at a time."""
     with _naming(dataset):
         _, (part,), listing = _select(dataset, seed, split)
         with image_reader(image for record in part.records for image in record.images) as read:
@@ -92,9 +92,9 @@ def read_samples(dataset: Dataset, seed: int, split: Split) -> Iterator[Sample]:
 
 
 def subset_sizes(dataset: Dataset, seed: int) -> dict[str, int]:
-    """How many samples each subset has in the source. The draw ignores this, so the statistics weigh by it."""
+    """Returns each subset's size in the source. Sampling ignores the sizes, so the statistics weight by them."""
     if dataset.format == "demo":
-        return {}  # Made to order: the samples are all that there is.
+        return {}  # They are generated, so the samples are all that there is.
     with _naming(dataset):
         listing = _listing(dataset)
         task = tasks.settled_task(dataset, tasks.implied_task(listing.evaluation.records))
@@ -139,7 +139,7 @@ def _published(dataset: Dataset) -> Published:
 
 
 def _defaults(dataset: Dataset, task: Task, records: Sequence[Record]) -> tuple[int, str | None]:
-    """Of `max_new_tokens` and `template`."""
+    """Returns the dataset's defaults for `max_new_tokens` and `template`."""
     if task == "benchmark":
         return definition(dataset.benchmark_name).max_new_tokens, None
     new_tokens, template = tasks.defaults_for(records, task)
@@ -163,7 +163,7 @@ def _listing(dataset: Dataset) -> Listing:
 
 
 def _select(dataset: Dataset, seed: int, *splits: Split) -> tuple[Task, list[Part], Listing]:
-    """The task, and the drawn records of these splits as that task poses them."""
+    """Returns the task, the sampled records of these splits as adapted to that task, and the source's listing."""
     if dataset.format == "demo":
         task = dataset.task or "caption"
         chosen_subsets(dataset.subsets, [demo.LABELS] * (task == "short"))

@@ -1,4 +1,4 @@
-"""From a row of a user's table to its record with its images, noting all that the reading of the table must know."""
+"""Parses each row of a user's table into a record with its images, and notes how the table was interpreted."""
 
 import re
 from collections import Counter
@@ -26,8 +26,8 @@ TRAINING_SPLIT = re.compile(r"train(?:ing|set|val)?(?![a-z]).*", re.DOTALL)
 LETTER = re.compile(r"[^\W\d_]")
 # What pandas writes for an empty cell.
 NAN = "nan"
-AS_TRUTH = "so the promise is measured against that model, and not against the truth"
-AS_NO_TRUTH = "and no truth: the promise is measured against base's own reply"
+AS_TRUTH = "so the guarantee is measured against that model, and not against the truth"
+AS_NO_TRUTH = "and no truth: the guarantee is measured against base's own reply"
 
 
 class TableImages:
@@ -69,7 +69,7 @@ class TableImages:
             raise InputError(f"{error}; `images:` in the config names another folder") from None
 
     def _embedded_at(self, index: str) -> tuple[ImageRef, ...]:
-        """VLMEvalKit stores a repeated image once; the other rows give the `index` of the row that has it."""
+        """Returns the images of the row with this `index`, which is how VLMEvalKit refers to a repeated image."""
         if self._by_index is None:
             self._by_index = {}
             for number, fields in self._table.rows():
@@ -94,7 +94,7 @@ class TableParser:
     def __init__(self, columns: Columns, images: TableImages, captions_may_repeat: bool) -> None:
         self.training_ids: set[str] = set()
         self.notes: Counter[str] = Counter()
-        """What was done that the headers do not tell, and to how many rows."""
+        """Each interpretation that the headers do not show, with the number of rows that it applied to."""
         self.used = {role: list(names) for role, names in columns.used.items()} | (
             {"image": images.fields} if images.fields else {}
         )
@@ -109,7 +109,10 @@ class TableParser:
         self._captioned: dict[tuple, str] | None = {} if captions_may_repeat else None
 
     def record(self, row: TableRow) -> Record | None:
-        """Where there are options, `answers` is still as the file gives it."""
+        """Returns a row's record, or None if the row is empty or only adds captions to an earlier one.
+
+        Where there are options, `answers` is still as the file gives it.
+        """
         if all(cell is None or cell == "" for cell in row.cells.values()):
             return None
         self._note_the_rest(row)
@@ -151,7 +154,7 @@ class TableParser:
         return replace(record, system=logged.system or None, logged_reply=row.text(REPLY_COLUMN), **request)
 
     def _new_id(self, row: TableRow) -> str:
-        """Many files name a row after its image, so an id that comes again is counted: 7, 7#2, 7#3."""
+        """Returns a unique id. Many files name a row after its image, so repeats are numbered: 7, 7#2, 7#3."""
         name = given = self._text(row, "id") or f"row-{row.position}"
         while name in self._ids:
             self._ids[given] += 1
@@ -211,7 +214,7 @@ class TableParser:
             options = [cells.text(item) for item in cells.items(cell)]
             if isinstance(cell, str) and len(options) == 1:
                 separator = next((mark for mark in "|\n;" if mark in cell.strip()), "|")
-                # Two separators in a row are likelier a slip than a gap.
+                # Two separators in a row are likelier a typo than a gap.
                 options, gaps = [option.strip() for option in options[0].split(separator)], False
         filled = sum(map(bool, options))
         while options and (not options[-1] or (options[-1] == NAN and NAN not in answers)):

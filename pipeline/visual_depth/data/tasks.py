@@ -1,4 +1,4 @@
-"""Fitting a source's records to the task that a study asks of them."""
+"""Adapts a source's records to the task that a study asks of them."""
 
 import re
 import unicodedata
@@ -32,7 +32,10 @@ def implied_task(records: Sequence[Record | Sample]) -> Task:
 
 
 def check_one_kind_of_answer(records: Sequence[Record | Sample]) -> None:
-    """No metric suits both: a long answer never matches, and two different numbers are similar."""
+    """Raises InputError if many answers are short and many are long.
+
+    No metric suits both: a long answer never matches, and two different numbers are similar.
+    """
     lengths = _answer_lengths(records, logged_too=False)
     short, long = (
         sum(0 < each <= SHORT_ANSWER_WORDS for each in lengths),
@@ -46,7 +49,7 @@ def check_one_kind_of_answer(records: Sequence[Record | Sample]) -> None:
 
 
 def _answer_lengths(records: Sequence[Record | Sample], logged_too: bool = True) -> list[int]:
-    """Of each one's shortest answer, in words. Structured text counts as none, since only a match can judge it."""
+    """Returns the words in each record's shortest answer. Structured text counts as 0, as only a match can score it."""
 
     def words(text: str) -> int:
         wide = sum(unicodedata.east_asian_width(letter) == "W" for letter in text)
@@ -59,7 +62,10 @@ def _answer_lengths(records: Sequence[Record | Sample], logged_too: bool = True)
 
 
 def defaults_for(records: Sequence[Record | Sample], task: str) -> tuple[int, str | None]:
-    """Of `max_new_tokens` and `template`. Nothing is added to a logged request, or to a question that wants JSON."""
+    """Returns the defaults for `max_new_tokens` and `template`.
+
+    Nothing is added to a logged request, or to a question that wants JSON.
+    """
     is_answered = task in ("short", "open")
     wants_json = is_answered and 2 * sum(map(_wants_json, records)) > len(records)
     limits = (
@@ -77,7 +83,7 @@ def _wants_json(record: Record | Sample) -> bool:
 
 
 def settled_task(dataset: Dataset, implied: Task) -> Task:
-    """The stated task if the source can serve it; by default the source's own."""
+    """Returns the config's task, or else the source's own. It raises InputError if the source cannot serve it."""
     if dataset.task == "choice" and implied != "choice":
         raise InputError("task 'choice' needs options (a `choices` column, or A, B, ...); the source has none")
     if dataset.task in ("short", "open") and implied == "caption" and not dataset.own_question:
@@ -92,11 +98,14 @@ def settled_task(dataset: Dataset, implied: Task) -> Task:
 
 
 def posed(records: list[Record], task: Task) -> list[Record]:
-    """With only what the task shows, and its truth in `answers`. A row with no image has no caption."""
-    return [_pose(record, task) for record in records if record.images or task != "caption"]
+    """Returns the records with only what the task shows, and with its truth in `answers`.
+
+    The caption task leaves out rows with no image.
+    """
+    return [_for_task(record, task) for record in records if record.images or task != "caption"]
 
 
-def _pose(record: Record, task: Task) -> Record:
+def _for_task(record: Record, task: Task) -> Record:
     if task == "caption":
         asks = record.question or record.choices
         answers = record.captions or (() if asks else record.answers)
@@ -119,7 +128,7 @@ def check_record(record: Record, task: Task, prompt: str | None) -> None:
 
 
 def check_question(task: Task, wording: Wording, question: str, options: Sequence[str]) -> None:
-    """Refuses what the task's prompt would leave out, or cannot do without."""
+    """Raises InputError for input that the task's prompt would leave out, or that it needs and lacks."""
     if options and task != "choice":
         raise InputError(f"the task '{task}' shows no options")
     if options and (isinstance(options, str) or not 2 <= len(options) <= len(ascii_uppercase)):

@@ -1,4 +1,4 @@
-"""A table whose rows hold chats or several questions, as one with a plain question in each row."""
+"""Flattens a table whose rows hold chats or several questions into one with a plain question in each row."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,13 +11,13 @@ from visual_depth.data.columns import image_columns, possible_headers
 from visual_depth.data.rows import Row, Rows, Table, column_name
 from visual_depth.errors import InputError
 
-# As The Cauldron names the two halves of a pair.
+# The Cauldron's names for the two halves of a pair, and ours.
 PAIR_HEADERS = {"user": "question", "assistant": "answer"}
 QUOTED_LIST = re.compile(r"""\s*\[\s*['"{]""")
 
 
 def unfolded(table: Table, dataset: Dataset) -> Table:
-    """The rows that one row becomes all keep its number."""
+    """Returns the table with one question in each row. Rows that come from the same row all keep its number."""
     questions, answers = possible_headers("question", dataset), possible_headers("answer", dataset)
 
     def rows() -> Rows:
@@ -54,7 +54,7 @@ def _one_by_one(row: Row, questions: Sequence[str], answers: Sequence[str], data
 
 
 def _listed(cell: Any) -> list[Any]:
-    """Empty unless it is a list. Written out, only one of quoted texts or of objects is."""
+    """Returns a cell's items, or [] if it is no list. A string counts only if it lists quoted texts or objects."""
     items = cells.items(cell) if isinstance(cell, list) or (isinstance(cell, str) and QUOTED_LIST.match(cell)) else []
     return [] if items == [cell] else items
 
@@ -65,7 +65,7 @@ def _is_pair(item: Any, questions: Sequence[str], answers: Sequence[str]) -> boo
 
 
 def _paired(row: Row, column: str, answers: Sequence[str], dataset: Dataset) -> dict[str, list[Any]]:
-    """The cells that have an item for each question."""
+    """Returns the cells that have an item for each question."""
     count, options = len(cells.items(row[column])), possible_headers("choices", dataset)
     images = possible_headers("image", dataset) or image_columns(row)
     paired = {}

@@ -1,4 +1,4 @@
-"""An Excel workbook's sheets as rows of text, each cell as it was typed."""
+"""Reads an Excel workbook's sheets as rows of text, each cell as it was typed."""
 
 import re
 import warnings
@@ -67,7 +67,7 @@ def _as_typed(value: Any, number_format: str) -> str:
 
 
 def _number(value: Decimal, number_format: str) -> str:
-    """With the zeros and the percent sign of its format, which never rounds it."""
+    """Formats a number with the zeros and the percent sign of its Excel format, but never rounds it."""
     match = PLAIN_FORMAT.fullmatch(number_format)
     thousands, whole, decimals, percent = match.groups("") if match else ("", "0", "", "")
     value = (value * 100 if percent else value).normalize()

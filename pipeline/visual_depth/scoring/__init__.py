@@ -1,1 +1,1 @@
-"""Metrics: pure functions from texts and states to numbers."""
+"""Holds the metrics, which are pure functions from texts and hidden states to numbers."""

@@ -1,4 +1,4 @@
-"""Reading what a model wrote."""
+"""Parses a model's replies."""
 
 import math
 import re
@@ -46,7 +46,7 @@ def normalised(text: str) -> str:
 
 
 def final_answer(text: str) -> str | None:
-    """What a reply says once it has thought. None if it ends while thinking."""
+    """Returns a reply's answer without its thinking, or None if the reply ends while thinking."""
     said = text.removeprefix(_thought(text))
     if _THINKING.search(said):
         return None
@@ -54,7 +54,7 @@ def final_answer(text: str) -> str | None:
 
 
 def stopped(text: str, until: str | Sequence[str] | None) -> str:
-    """Up to the first of a task's stop strings that is not inside a thought."""
+    """Returns the text up to the first of a task's stop strings that is not inside the model's thinking."""
     thought = _thought(text)
     said = text.removeprefix(thought)
     for stop in [until] if isinstance(until, str) else until or ():
@@ -68,7 +68,10 @@ def _thought(text: str) -> str:
 
 
 def parse_option(text: str, options: int) -> tuple[str, str] | None:
-    """The letter that `text` starts with, or else the last that it states as its answer, and the normalised rest."""
+    """Returns the chosen option's letter and the normalised text after it, or None if no option is named.
+
+    The letter is the one that `text` starts with, or else the last that it states as its answer.
+    """
     text = (final_answer(text) or "").translate(_NARROW)
     if match := _OPTION.match(text):
         letter, rest = match[1] or match[2], match[3]
@@ -80,7 +83,7 @@ def parse_option(text: str, options: int) -> tuple[str, str] | None:
 
 
 def relaxed_match(text: str, truth: str) -> bool:
-    """ChartQA's rule: a number may be 5% off, and anything else must match."""
+    """Says whether a reply is right by ChartQA's rule: a number may be 5% off, and anything else must match."""
     given, expected = _number(text), _number(truth)
     if given is None or expected is None:
         return normalised(text) == normalised(truth)
@@ -98,7 +101,7 @@ def _number(text: str) -> float | None:
 
 
 def is_degenerate(text: str) -> bool:
-    """Empty, or a loop: long, with under half of its three-word runs distinct."""
+    """Says whether a reply is empty or a loop: long, with under half of its three-word runs distinct."""
     words = re.findall(r"\w+|\S", text.casefold())
     runs = list(zip(words, words[1:], words[2:], strict=False))
     return not words or (len(words) >= LOOP_WORDS and len(set(runs)) < len(runs) / 2)
@@ -109,7 +112,7 @@ def before_any_tag(text: str) -> str:
 
 
 def section_of(chain: str, name: str) -> str:
-    """What follows the section's opening tag in a freely written chain; empty if there is no such tag."""
+    """Returns what follows a section's opening tag in a freely written chain, or "" if there is no such tag."""
     _, *rest = re.split(rf"<\s*{name}\s*>", chain, maxsplit=1, flags=re.IGNORECASE)
     return before_any_tag(rest[0]) if rest else ""
 
@@ -128,6 +131,6 @@ def words(text: str) -> list[str]:
 
 
 def caption_words(text: str) -> list[str]:
-    """Near to COCO's tokenizer, which keeps "well-lit" and "2.5" whole, and parts "dog's" and "isn't" in two."""
+    """Tokenizes much as COCO does, keeping "well-lit" and "2.5" whole, and splitting "dog's" and "isn't" in two."""
     parted = regex.sub(r"(?:n't|'(?:s|re|ve|ll|d|m))\b", r" \g<0>", spaced(text.lower()))
     return regex.findall(rf"n't\b|'(?:s|re|ve|ll|d|m)\b|{_WORD}(?:(?:[-/]|(?<=\d)[.,:](?=\d)){_WORD})*", parted)

@@ -1,4 +1,4 @@
-"""A benchmark's own score of each reply, or of each group of replies that it scores together."""
+"""Computes a benchmark's own score of each reply, or of each group of replies that it scores together."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -17,10 +17,13 @@ VARIANT = (*ANY_VARIANT, "repeat")
 
 
 class BenchmarkScores:
-    """A group's score stands on its first sample, so that a mean over rows is the benchmark's mean over groups."""
+    """A scorer that uses a benchmark's own code.
+
+    A group's score is stored on its first sample, so that a mean over rows is the benchmark's mean over groups.
+    """
 
     def __init__(self, name: str, samples: Path, replies: Iterable[Row]) -> None:
-        """`replies` must hold whole groups. They are read only if the benchmark has groups."""
+        """Loads the samples and, if the benchmark has groups, scores `replies`, which must hold whole groups."""
         rows = pq.read_table(samples, columns=["sample", "image", "group", "doc"]).to_pylist()
         self._samples = {row["sample"]: row for row in rows}
         self._first = {row["group"]: row for row in reversed(rows) if row["group"]}
@@ -32,7 +35,7 @@ class BenchmarkScores:
             self._members[self._key(row)].append(self._score(row["sample"], row["text"]))
 
     def answer(self, reply: str) -> str | None:
-        """What the benchmark's code is given. None if the reply ends while thinking."""
+        """Returns the text that the benchmark's code is given, or None if the reply ends while thinking."""
         answer = final_answer(stopped(reply, self._task.until))
         return answer and ((self._task.traits.yes_or_no and yes_or_no(answer)) or answer.strip())
 

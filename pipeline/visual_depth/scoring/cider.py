@@ -1,4 +1,4 @@
-"""CIDEr-D, the form of CIDEr that COCO's server and the papers report. It runs from 0 to 10."""
+"""Computes CIDEr-D, the form of CIDEr that COCO's server and the papers report. It runs from 0 to 10."""
 
 import math
 from collections import Counter
@@ -17,7 +17,7 @@ def _grams(tokens: list[str], length: int) -> Counter[Gram]:
 
 
 class Cider:
-    """Weighs each n-gram by how rare it is among the references of the evaluated images."""
+    """A CIDEr-D scorer, which weights each n-gram by how rare it is among the evaluated images' references."""
 
     def __init__(self, references: Iterable[Sequence[str]]) -> None:
         self.images = 0

@@ -1,4 +1,4 @@
-"""Structured replies, scored field by field."""
+"""Scores JSON replies field by field."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _FENCED = re.compile(r"```[A-Za-z]*\s*(.*?)(?:```|\Z)", re.DOTALL)
 
 
 def fields_of(text: str) -> Fields | None:
-    """None unless the text, or the first code fence in it, is a JSON object or array."""
+    """Returns the fields of the JSON object or array in the text or its first code fence, or None if there is none."""
     for candidate in (text, *_FENCED.findall(text)[:1]):
         try:
             parsed = json.loads(candidate, parse_float=Decimal, parse_int=Decimal)
@@ -35,6 +35,6 @@ def _leaves(value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str
 
 
 def json_fields(text: str, reference: Fields) -> float:
-    """The share of the fields that are equal, among those that either has. A text that does not parse scores 0."""
+    """Returns the share of equal fields, among those that either side has. A text that does not parse scores 0."""
     given = fields_of(text) or {}
     return sum(given.get(path) == value for path, value in reference.items()) / len(given.keys() | reference.keys())

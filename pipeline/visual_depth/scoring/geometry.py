@@ -1,4 +1,4 @@
-"""The geometry of one sample's tokens, state by state, in float64."""
+"""Measures the geometry of one sample's tokens, state by state, in float64."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Measurement(NamedTuple):
 
 
 class Undefined(Exception):
-    """These tokens have no such value; the message says why."""
+    """An error whose message says why a metric is undefined for these tokens."""
 
 
 def entropy(tokens: Tokens) -> float:
@@ -41,7 +41,7 @@ def entropy_unit(tokens: Tokens) -> float:
 
 
 def intrinsic_dimension(tokens: Tokens) -> float:
-    """TwoNN (Facco et al. 2017), from the ratio of each token's distances to its two nearest neighbours."""
+    """Estimates the dimension by TwoNN (Facco et al. 2017), from the ratio of two nearest neighbours' distances."""
     centred = tokens - tokens.mean(0)
     gram = centred @ centred.T
     squared = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
@@ -61,7 +61,7 @@ def intrinsic_dimension(tokens: Tokens) -> float:
 
 
 def mean_angle(first: Tokens, second: Tokens) -> float:
-    """Between corresponding rows, in radians. A row that does not move has no direction, and is left out."""
+    """Returns the mean angle between corresponding rows, in radians. A zero row has no direction, and is left out."""
     lengths = _lengths(first) * _lengths(second)
     if not lengths.any():
         raise Undefined("no token makes two moves")
@@ -79,7 +79,7 @@ def _lengths(tokens: Tokens) -> NDArray[np.float64]:
 
 
 def measure(states: Iterable[Tokens]) -> Iterator[Measurement]:
-    """Every metric at every state. Only the last state and the last move are held, whatever the depth."""
+    """Yields every metric at every state. Only the last state and the last move are held, whatever the depth."""
     previous = last_move = None
     for layer, tokens in enumerate(states):
         yield from _within_state(layer, tokens)
@@ -115,7 +115,7 @@ def _attempt(layer: int, metric: str, function: Callable[..., float], *tokens: T
 
 
 def stabilisation_layer(curve: Mapping[int, float], tolerance: float) -> int | None:
-    """The first state from which `curve` stays within `tolerance` of its median over the remaining states.
+    """Returns the first state from which `curve` stays within `tolerance` of its median over the remaining states.
 
     One or two states are near their own median whatever they hold, so at least three must remain.
     """

@@ -1,4 +1,4 @@
-"""The `recommendation.metric` setting: a built-in metric, or a function of the user's."""
+"""Resolves the `recommendation.metric` setting: a built-in metric, or a function of the user's."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -29,7 +29,10 @@ def named_metric(metric_setting: MetricSetting, task: str) -> str | None:
 
 
 def metric_for(metric_setting: MetricSetting, task: str, has_truth: bool = False, format: str | None = None) -> str:
-    """A short answer's default follows from the data alone: ChartQA has an official metric, and other truths none."""
+    """Returns the metric that the config names for a task, or else the default.
+
+    A short answer's default follows from the data alone: ChartQA has an official metric, and other truths none.
+    """
     if named := named_metric(metric_setting, task):
         return named
     if task == "short" and has_truth:
@@ -52,7 +55,7 @@ def check_metric(metric_setting: MetricSetting, tasks: set[str]) -> None:
         if is_own(metric):
             _load(metric)
         elif metric in ("cider", "precision", "recall", "f1"):
-            raise InputError(f"{KEY}: the promise needs a score from 0 to 1 for each sample, which '{metric}' is not")
+            raise InputError(f"{KEY}: the guarantee needs a score from 0 to 1 for each sample, which '{metric}' is not")
         elif metric not in MATCH_METRICS:
             meant = nearest(metric, TASK_METRICS[task])
             raise InputError(
@@ -67,7 +70,7 @@ def check_metric(metric_setting: MetricSetting, tasks: set[str]) -> None:
 
 
 def metric_files(metric_setting: MetricSetting) -> list[Path]:
-    """The source files of the user's functions."""
+    """Returns the source files of the user's metric functions."""
     named = metric_setting.values() if isinstance(metric_setting, Mapping) else [metric_setting]
     return sorted({file for metric in named if metric and is_own(metric) for file in _load(metric)[1]})
 
@@ -87,7 +90,7 @@ def own_score(metric: Metric, text: str, references: list[str]) -> float:
 
 @cache
 def _load(metric: str) -> tuple[Callable, set[Path]]:
-    """The function that `metric` names, and the user's files behind it."""
+    """Returns the function that `metric` names, and the user's files behind it."""
     source, _, name = metric.rpartition(":")
     try:
         module = plugins.load(source)

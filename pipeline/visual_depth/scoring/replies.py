@@ -1,4 +1,4 @@
-"""The scores of each reply, against base's and against the truth."""
+"""Scores each reply against base's reply and against the truth."""
 
 from dataclasses import dataclass
 from string import ascii_uppercase
@@ -21,7 +21,7 @@ from visual_depth.store.parquet import Row
 
 @dataclass(frozen=True)
 class Context:
-    """What a row's scores depend on beyond its own sample."""
+    """The data that a row's scores depend on beyond its own sample."""
 
     cider: Cider | None = None
     benchmark: BenchmarkScores | None = None
@@ -29,7 +29,10 @@ class Context:
 
 
 def scored(rows: list[Row], embedder: str, context: Context = Context()) -> list[Row]:
-    """Each `text` becomes the answer that is scored. A reply that ends while thinking stays whole, and is wrong."""
+    """Adds the scores to the rows, and returns them.
+
+    Each `text` becomes the answer that is scored. A reply that ends while thinking stays whole, and is wrong.
+    """
 
     def reply_to(row: Row) -> tuple[str, ...]:
         return row["sample"], row["form"], row["section"]
@@ -74,7 +77,7 @@ def scored(rows: list[Row], embedder: str, context: Context = Context()) -> list
 
 
 def _field_scores(row: Row) -> Row:
-    """Against those references that are JSON."""
+    """Returns the `json_fields` scores against those references that are JSON."""
     scores = {}
     for against, texts in (("", [row["base_text"]]), ("_truth", row["truth"] or [])):
         if references := list(filter(None, map(fields_of, texts))):
@@ -106,7 +109,7 @@ def _short_scores(row: Row) -> Row:
 
 
 def _is_yes_or_no(truth: list[str]) -> bool:
-    """After the word may come the file's own way to write it, such as 1."""
+    """Says whether the truth is yes or no. The word may be followed by the file's own spelling of it, such as 1."""
     said = list(map(normalised, truth))
     return any(said[:1] == [word] and set(said) <= {word, *others} for word, others in YES_AND_NO.items())
 

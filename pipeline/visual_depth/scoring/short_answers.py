@@ -1,4 +1,4 @@
-"""The scores of short answers: our own two matches, and those that VQAv2, DocVQA and POPE made standard."""
+"""Scores short answers by our own two matches, and by the metrics that VQAv2, DocVQA and POPE made standard."""
 
 import re
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ _SPELT_NUMBER = re.compile(rf"\b(?:{'|'.join(_SPELT).replace(' ', '[ -]')})\b")
 
 @lru_cache(2**16)
 def plain_answer(answer: str) -> str:
-    """Without what never makes another answer: case, emphasis, quotes, a last full stop, a number's being spelt out."""
+    """Normalises what never changes an answer: case, emphasis, quotes, a last full stop and spelt-out numbers."""
     text = normalised(answer)
     if wrapped := re.fullmatch(r"""(\*+|["'`])(.+?)\1|\u201c(.+)\u201d""", text):
         text = normalised(wrapped[2] or wrapped[3])
@@ -49,7 +49,7 @@ def plain_answer(answer: str) -> str:
 
 
 def answer_match(text: str, truth: str) -> bool:
-    """Whether the reply is the truth, or a sentence that gives it: not denied, compared with, or one of several."""
+    """Says whether the reply is the truth, or a sentence that gives it: not denied, compared, or one of several."""
     said, wanted = (re.sub(r"(?<=\d),(?=\d{3}\b)", "", plain_answer(each)) for each in (text, truth))
     if wanted in ("yes", "no"):
         return said == wanted or yes_or_no(_ANSWER_IS.sub("", said)) == wanted
@@ -85,18 +85,18 @@ def vqa_normalised(answer: str) -> str:
 
 
 def vqa_accuracy(text: str, answers: Sequence[str]) -> float:
-    """Each answer is left out in turn, and three matches among the others give full marks."""
+    """Returns VQA accuracy: each answer is left out in turn, and three matches among the others give full marks."""
     agree = [vqa_normalised(answer) == vqa_normalised(text) for answer in answers]
     return sum(min(1, (sum(agree) - left_out) / 3) for left_out in agree) / len(answers)
 
 
 def anls(text: str, answers: Sequence[str]) -> float:
-    """One less the edit distance to the nearest answer, as a share of the longer text; 0 below a half."""
+    """Returns ANLS: one minus the normalised edit distance to the nearest answer, or 0 if that is below a half."""
     given, *accepted = (" ".join(each.lower().split()) for each in (text, *answers))
     similarity = max(Levenshtein.normalized_similarity(given, answer) for answer in accepted)
     return similarity if similarity >= ANLS_THRESHOLD else 0.0
 
 
 def yes_or_no(text: str) -> str | None:
-    """Which of the two words a reply starts with."""
+    """Returns "yes" or "no" if the reply starts with that word, and otherwise None."""
     return match[1].lower() if (match := re.match(YES_OR_NO, text)) else None

@@ -1,4 +1,4 @@
-"""Scores of a text against its references. Identical texts score 1, and an empty one 0 against any other."""
+"""Scores a text against its references. Identical texts score 1, and an empty one 0 against any other."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -16,12 +16,12 @@ from visual_depth.scoring.answers import spaced, words
 Comparison = tuple[str, tuple[str, ...]]
 # The default embedder gives English words about 1.1 tokens each, and those of other languages 1.6 or more.
 MOST_TOKENS_PER_WORD = 1.5
-# Of the tokens, or of the texts' ends.
+# The largest share of unknown tokens, or of truncated texts, that gives no warning.
 MOST_UNREAD = 0.05
 
 
 class _Words:
-    """As rouge-score's own tokenizer, which however drops every letter outside a-z."""
+    """A tokenizer like rouge-score's own, except that it keeps the letters outside a-z."""
 
     def tokenize(self, text: str) -> list[str]:
         return words(text)
@@ -33,14 +33,14 @@ def load_embedder(source: str) -> Any:
 
 
 def _similarities(comparisons: Sequence[Comparison], embedder: str) -> list[float]:
-    """The cosine to the nearest reference. Each distinct text is embedded once."""
+    """Returns each text's cosine similarity to its nearest reference. Each distinct text is embedded once."""
     texts = sorted({text for given, references in comparisons for text in (given, *references)})
     vectors = dict(zip(texts, load_embedder(embedder).encode(texts, normalize_embeddings=True), strict=True))
     return [max(np.dot(vectors[text], vectors[other]) for other in references) for text, references in comparisons]
 
 
 def embedder_warnings(texts: Sequence[str], embedder: str) -> Iterator[str]:
-    """Why `semantic_similarity` may say little about these texts."""
+    """Yields the reasons why `semantic_similarity` may say little about these texts."""
     model = load_embedder(embedder)
 
     def tokens_of(given: Sequence[str]) -> list[list[int]]:

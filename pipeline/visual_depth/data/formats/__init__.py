@@ -1,1 +1,1 @@
-"""One reader per dataset format. `sources` lists them."""
+"""Holds one reader for each dataset format. The module `sources` lists them."""

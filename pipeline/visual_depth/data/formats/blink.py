@@ -1,4 +1,4 @@
-"""BLINK's validation split, whose answers are public: `<Subtask>/val-*.parquet`."""
+"""Reads BLINK's validation split, whose answers are public: `<Subtask>/val-*.parquet`."""
 
 import re
 
@@ -24,7 +24,7 @@ def read(origin: Origin, dataset: Dataset) -> Listing:
         tables = [table for config in configs for table in split_tables(origin, "val", config)]
     else:
         tables = split_tables(origin, "val")
-        # Where the folders bear the wanted names, the other subtasks need not be read.
+        # Where the folders have the wanted names, the other subtasks need not be read.
         wanted = set(map(subset_key, dataset.subsets or ()))
         folders = {table: subset_key(table.file.parent.name) for table in tables if table.file}
         if wanted and wanted <= set(folders.values()):

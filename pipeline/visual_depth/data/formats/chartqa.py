@@ -1,4 +1,4 @@
-"""ChartQA, as on the Hub or as released: `<split>/<split>_{human,augmented}.json` beside `png/`."""
+"""Reads ChartQA, as on the Hub or as released: `<split>/<split>_{human,augmented}.json` beside `png/`."""
 
 from functools import partial
 

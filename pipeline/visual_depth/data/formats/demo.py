@@ -1,4 +1,4 @@
-"""Data that needs no download: scikit-image's free photos, and drawings plain enough for a very small model to read."""
+"""Makes data that needs no download: scikit-image's free photos, and drawings that a very small model can read."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -44,7 +44,7 @@ TOPICS = {
 
 @dataclass(frozen=True)
 class Scene:
-    """One to four copies of a shape, on white."""
+    """A drawing of one to four copies of a shape, on white."""
 
     shape: str
     colour: str
@@ -55,11 +55,11 @@ class Scene:
     def random(cls, random: Random) -> Self:
         count = random.choice((1, 1, 2, 3, 4))
         if count == 1:
-            radius, places, play = random.randint(120, 170), [(256, 256)], 40
+            radius, places, jitter = random.randint(120, 170), [(256, 256)], 40
         else:
             quarters = [(x, y) for x in (136, 376) for y in (136, 376)]
-            radius, places, play = random.randint(70, 90), random.sample(quarters, count), 14
-        centres = sorted((x + random.randint(-play, play), y + random.randint(-play, play)) for x, y in places)
+            radius, places, jitter = random.randint(70, 90), random.sample(quarters, count), 14
+        centres = sorted((x + random.randint(-jitter, jitter), y + random.randint(-jitter, jitter)) for x, y in places)
         return cls(random.choice(list(SHAPES)), random.choice(list(COLOURS)), radius, tuple(centres))
 
     def png(self) -> bytes:
@@ -74,7 +74,7 @@ class Scene:
 
 @dataclass(frozen=True)
 class Chart:
-    """Three bars, each with its value above it and its name below."""
+    """A chart of three bars, each with its value above it and its name below."""
 
     title: str
     colour: str
@@ -103,7 +103,10 @@ class Chart:
 
 @dataclass(frozen=True)
 class Label:
-    """A lot number on a strip. It is so wide that a model which cuts images into tiles needs only one row of them."""
+    """A drawing of a lot number on a strip.
+
+    It is so wide that a model which cuts images into tiles needs only one row of them.
+    """
 
     number: int
 
@@ -160,7 +163,7 @@ def records(dataset: Dataset, task: Task, seed: int, split: Split) -> list[Recor
 
 
 def _drawings(make: Callable[[Random], Drawing], seed: int, split: Split) -> Iterator[tuple[str, Drawing]]:
-    """The splits take turns at one stream of distinct drawings, so they share none."""
+    """Yields a split's drawings with their names. The splits alternate in one stream, so they share none."""
     random = Random(seed)
     seen: set[Drawing] = set()
     while True:

@@ -1,4 +1,4 @@
-"""Flickr8k, as on the Hub, as released (`Flickr8k.token.txt` and split lists) or as on Kaggle."""
+"""Reads Flickr8k, as on the Hub, as released (`Flickr8k.token.txt` and split lists) or as on Kaggle."""
 
 from collections import defaultdict
 from functools import partial
@@ -42,7 +42,7 @@ def _from_hub(split: str, row: TableRow) -> Record:
 
 
 def _find(folder: Path, *names: str) -> Path | None:
-    """Also one level down, where each of the release's two archives unpacks."""
+    """Returns the first of these names that exists in the folder or one level down, where the archives unpack."""
     inner = sorted(path for path in folder.glob("*/") if not path.name.startswith((".", "__MACOSX")))
     return next((path for name in names for parent in (folder, *inner) if (path := parent / name).exists()), None)
 
@@ -53,7 +53,7 @@ def _lines(path: Path) -> list[tuple[str, str]]:
 
 
 def _read_captions(path: Path) -> dict[str, list[str]]:
-    """Lines are `name#0<tab>caption` in the release, and CSV under a header on Kaggle."""
+    """Reads each image's captions. Lines are `name#0<tab>caption` in the release, and CSV under a header on Kaggle."""
     captions = defaultdict(list)
     with Faults() as faults:
         for where, line in _lines(path):

@@ -1,4 +1,4 @@
-"""A folder of images. Its subfolders are the subsets."""
+"""Reads a folder of images. Its subfolders are the subsets."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A task of lmms-eval, from the Hub or from a local copy of the Hub's files."""
+"""Reads a task of lmms-eval, from the Hub or from a local copy of the Hub's files."""
 
 import json
 from collections import Counter

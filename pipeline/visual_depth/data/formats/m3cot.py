@@ -1,4 +1,4 @@
-"""M3CoT, as on the Hub or as `<split>.jsonl` beside an image folder. Its topics are the subsets."""
+"""Reads M3CoT, as on the Hub or as `<split>.jsonl` beside an image folder. Its topics are the subsets."""
 
 from functools import partial
 
@@ -37,7 +37,7 @@ def _part(origin: Origin, split: str) -> Part:
 
 def _record(row: TableRow) -> Record:
     name = cells.text(row.required("id"))
-    # A blank option keeps its letter: a published row is not the user's to mend.
+    # A blank option keeps its letter: a published row is not the user's to fix.
     choices = checked_options([cells.text(choice) or "-" for choice in cells.items(row.required("choices"))])
     return Record(
         name,

@@ -1,4 +1,4 @@
-"""A user's table of images and questions, in any of the field's usual layouts."""
+"""Reads a user's table of images and questions, in any of the field's usual layouts."""
 
 import re
 from collections.abc import Iterator
@@ -58,7 +58,10 @@ def read(path: Path, dataset: Dataset) -> Listing:
 
 
 def _refuse_to_guess(path: Path, records: list[Record], parser: TableParser, dataset: Dataset) -> None:
-    """With no question, the task would be captions, though an unread column may hold the questions."""
+    """Raises InputError if no question was found, though an ignored column may hold the questions.
+
+    The task would otherwise become captioning without the user's knowing.
+    """
     if (
         not records
         or not (texts := parser.ignored_texts)
@@ -88,7 +91,7 @@ def _refuse_to_guess(path: Path, records: list[Record], parser: TableParser, dat
 def _with_truths(
     path: Path, records: list[Record], columns: Columns, parser: TableParser, dataset: Dataset, faults: Faults
 ) -> Iterator[Record]:
-    """With the letters that the answers name, and the captions of later rows."""
+    """Yields the records with their answers turned into option letters, and with the captions of later rows added."""
     style = dataset.answers_are
     with faults.at(str(path)):
         answered = (("".join(record.answers), record.choices) for record in records if record.choices)
@@ -110,7 +113,7 @@ def _with_truths(
 
 
 def _with_yes_and_no(records: list[Record], prompt: str) -> list[Record]:
-    """Where the truths are all 1 and 0, or true and false, a model says yes and no. Both are then right."""
+    """Also accepts yes and no, which is what a model says, where the truths are all 1 and 0, or true and false."""
     words = {spelling: word for word, spellings in YES_AND_NO.items() for spelling in spellings}
     answered = (record for record in records if record.answers and not record.choices)
     said = {record.id: words.get(" ".join(record.answers).lower()) for record in answered}
