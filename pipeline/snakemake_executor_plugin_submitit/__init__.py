@@ -1,4 +1,4 @@
-"""Snakemake's `submitit` executor. Every start of Snakemake imports this, so submitit is imported late."""
+"""Provides Snakemake's `submitit` executor. Every start of Snakemake imports this, so submitit is imported late."""
 
 from snakemake_interface_executor_plugins.settings import CommonSettings
 

@@ -24,7 +24,7 @@ from snakemake_executor_plugin_submitit.options import ignored_resources, submit
 from snakemake_executor_plugin_submitit.runs import Run
 from snakemake_executor_plugin_submitit.submission import Submission, adopt, describe, leave_record, remove_record
 
-# What sbatch says of a request that it will never accept. Any other failure may pass.
+# What sbatch says of a request that it will never accept. Any other failure may be temporary.
 REFUSAL = re.compile(
     r"invalid|unrecognized|configuration is not available|can ?not be satisfied|more processors"
     r"|permission denied|not permitted|(QOS|Assoc)(Min|Max(?!Submit))",
@@ -108,7 +108,7 @@ class Executor(RemoteExecutor):
             name = self.own_run.new_job_name(job.name)
             submitter.update_parameters(job_name=name, **parameters)
             try:
-                with self._turn():
+                with self._rate_limited():
                     queued = submitter.submit(supervise, command, self.executor_settings.max_requeues)
                 return Submission(job, external_jobid=queued.job_id, name=name, folder=folder, parameters=parameters)
             except (FailedJobError, FailedSubmissionError) as error:
@@ -122,8 +122,8 @@ class Executor(RemoteExecutor):
         raise slurm.SlurmError(reason)
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """The pause starts when sbatch has answered, so a SLURM that is slow gets its rest too."""
+    def _rate_limited(self) -> Iterator[None]:
+        """Limits the rate of sbatch calls. The pause starts when sbatch has answered, so a slow SLURM gets it too."""
         time.sleep(max(0, self.next_sbatch - time.monotonic()))
         try:
             yield
@@ -153,7 +153,7 @@ class Executor(RemoteExecutor):
         return active
 
     def _follow(self, submission: Submission, entry: slurm.QueueEntry | None) -> bool:
-        """Whether the job is still to be waited for."""
+        """Handles a job's latest queue entry, and says whether the job must still be waited for."""
         if entry is None or entry.ended:
             self._finish(submission, entry.state if entry else submission.state_after_leaving())
             return False
@@ -192,13 +192,16 @@ class Executor(RemoteExecutor):
         self.report_job_error(info)
 
     async def sleep(self) -> None:
-        """Unlike Snakemake's own, this pause ends with the run."""
+        """Pauses between polls. Unlike Snakemake's own pause, it stops as soon as the run ends."""
         end = time.monotonic() + self.next_seconds_between_status_checks
         while self.wait and time.monotonic() < end:
             await asyncio.sleep(0.1)
 
     def cancel_jobs(self, active_jobs: list[SubmittedJobInfo]) -> None:
-        """Left to `shutdown`, which follows: this list lacks the jobs being submitted or polled."""
+        """Does nothing, since this list lacks the jobs being submitted or polled.
+
+        `shutdown` follows and cancels all.
+        """
 
     def shutdown(self) -> None:
         super().shutdown()
@@ -207,14 +210,14 @@ class Executor(RemoteExecutor):
 
 
 def _plain(value: Any) -> Any:
-    """Snakemake reads JSON into ordered dictionaries, which YAML's safe writer refuses."""
+    """Converts the ordered dictionaries that Snakemake reads JSON into, which YAML's safe writer refuses."""
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
     return [_plain(each) for each in value] if isinstance(value, list) else value
 
 
 def _forget_own_allocation() -> None:
-    """When Snakemake is itself a SLURM job, its memory and CPU binding must not pass to those it submits."""
+    """Unsets the variables of Snakemake's own SLURM job, so that jobs do not inherit its memory and CPU binding."""
     for name in list(os.environ):
         if name.startswith(("SLURM_", "SRUN_")) and name not in CLUSTER_VARIABLES:
             del os.environ[name]

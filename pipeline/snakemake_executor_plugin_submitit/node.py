@@ -1,4 +1,4 @@
-"""What runs on the compute node: the nested Snakemake, shielded from signals so that its stage can save."""
+"""Runs the nested Snakemake on the compute node, shielded from signals so that its stage can save."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ SNAKEMAKE_GRACE_SECONDS = 10
 
 
 def supervise(command: str, max_requeues: int) -> None:
-    """Returns only if the command succeeds. If it stops on a signal, the job goes back into the queue."""
+    """Runs the command, and exits unless it succeeds. If it stops on a signal, the job is requeued."""
     status, signalled = _run(command)
     if status == 0:
         return

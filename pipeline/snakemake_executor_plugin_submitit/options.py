@@ -1,4 +1,4 @@
-"""From a job's Snakemake resources, named as for the official SLURM executor, to submitit's parameters."""
+"""Translates a job's Snakemake resources, named as for the official SLURM executor, into submitit's parameters."""
 
 import shlex
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ class ExecutorSettings(ExecutorSettingsBase):
         default=None, metadata={"help": "Partition for jobs without a slurm_partition resource.", "type": str}
     )
     gpu_partition: str | None = field(
-        default=None, metadata={"help": "The same, for those that ask for a GPU.", "type": str}
+        default=None, metadata={"help": "Partition for GPU jobs without a slurm_partition resource.", "type": str}
     )
     warning_seconds: int = field(default=90, metadata={"help": "How long before its time limit a job is told to save."})
     max_requeues: int = field(default=20, metadata={"help": "How often a job may requeue itself."})
@@ -79,7 +79,10 @@ def submitit_parameters(resources: Mapping[str, Any], threads: int, settings: Ex
 
 
 def ignored_resources(resources: Mapping[str, Any]) -> list[str]:
-    """Each resource that was meant for SLURM and would not reach it, with the mend. A job that has one is refused."""
+    """Returns a message, with the fix, for each resource that was meant for SLURM and would not reach it.
+
+    A job that has one is refused.
+    """
     given = _given(resources)
     unknown = [name for name in given if name.startswith("slurm_") and name not in SLURM_NAMES]
     advice = dict.fromkeys(unknown, "pass it to sbatch in `slurm_extra`")

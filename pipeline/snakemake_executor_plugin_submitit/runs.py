@@ -1,7 +1,7 @@
-"""Which SLURM jobs belong to which run of Snakemake, also after that run has died.
+"""Tracks which SLURM jobs belong to which run of Snakemake, also after that run has died.
 
 A run's id is part of its jobs' names. Its marker file exists while it may have jobs, and is locked by the
-Snakemake that answers for them: a marker that is not locked belongs to an abandoned run.
+Snakemake that is responsible for them: a marker that is not locked belongs to an abandoned run.
 """
 
 import fcntl
@@ -39,7 +39,10 @@ class Run:
 
     @classmethod
     def abandoned(cls) -> Iterator[Self]:
-        """The runs that a dead Snakemake left in this folder. This process answers for them from now on."""
+        """Yields the runs that a dead Snakemake left in this folder.
+
+        This process is responsible for them from now on.
+        """
         for path in RUNS.absolute().glob(f"*/{MARKER}"):
             try:
                 marker = path.open("r+")
@@ -56,16 +59,16 @@ class Run:
         return f"{rule}.{self.folder.name}.{next(self._numbers)}"
 
     def jobs(self) -> list[slurm.QueueEntry]:
-        """Those that are queued or running."""
+        """Returns the run's jobs that are queued or running."""
         for _ in slurm.attempts(longest_pause=10):
             try:
                 return self._jobs_now()
             except slurm.SlurmError as error:
                 logger.warning(f"Cannot list the jobs of run {self.folder.name} yet: {error}")
-        raise self._unsure()
+        raise self._unknown_state_error()
 
     def cancel(self, sparing: Collection[str] = ()) -> None:
-        """Returns when the jobs have saved and left their nodes."""
+        """Cancels the run's jobs, except those in `sparing`, and waits until they have saved and left their nodes."""
         cancelled: set[str] = set()
         for _ in slurm.attempts(longest_pause=10):
             try:
@@ -78,7 +81,7 @@ class Run:
                 cancelled |= left
             except slurm.SlurmError as error:
                 logger.warning(f"Cannot end the jobs of run {self.folder.name} yet: {error}")
-        raise self._unsure()
+        raise self._unknown_state_error()
 
     def close(self) -> None:
         with self._marker:
@@ -89,7 +92,7 @@ class Run:
         own = (job for job in slurm.queue().values() if f".{self.folder.name}." in job.name)
         return [job for job in own if not job.ended and job.state != "PREEMPTED"]
 
-    def _unsure(self) -> WorkflowError:
+    def _unknown_state_error(self) -> WorkflowError:
         return WorkflowError(
             f"SLURM jobs with {self.folder.name} in their names may still be writing. "
             f"If you know that they have ended, delete {self.folder / MARKER}."

@@ -1,4 +1,4 @@
-"""Asking SLURM about jobs and nodes, and telling it to end or requeue jobs."""
+"""Queries SLURM about jobs and nodes, and cancels or requeues jobs."""
 
 import math
 import os
@@ -39,7 +39,7 @@ class QueueEntry:
 
 @dataclass(frozen=True)
 class NodeKind:
-    """The most that one job can have of a partition's like nodes."""
+    """The most resources that one job can have on one kind of node in a partition."""
 
     partition: str  # The default one ends in *.
     cpus: float
@@ -52,7 +52,7 @@ class NodeKind:
 
 
 def queue() -> dict[str, QueueEntry]:
-    """This user's jobs by id, with those that ended in the last minutes."""
+    """Returns this user's jobs by id, including those that ended in the last minutes."""
     rows = _table("squeue", f"--user={os.getuid()}", "--states=all", fields="iTPSrj")
     return {row[0]: QueueEntry(*("" if field == "N/A" else field for field in row)) for row in rows}
 
@@ -66,13 +66,13 @@ def node_kinds() -> list[NodeKind]:
 
 
 def gpus_in(gres: str) -> int:
-    """Of a list such as `gpu:a100:4(S:0-1),scratch:10G`."""
+    """Counts the GPUs in a GRES list such as `gpu:a100:4(S:0-1),scratch:10G`."""
     entries = (entry.split(":") for entry in re.sub(r"\(.*?\)", "", gres).split(","))
     return sum(int(parts[-1]) if parts[-1].isdecimal() else 1 for parts in entries if parts[0] == "gpu")
 
 
 def recorded_state(job_id: str) -> str | None:
-    """The state of a job that has left the queue, where the cluster keeps accounts."""
+    """Returns the state of a job that has left the queue, or None if the cluster keeps no accounting."""
     with suppress(SlurmError):
         words = _call("sacct", f"--jobs={job_id}", "--allocations", "-nP", "--format=State").split()
         return words[0] if words else None
@@ -88,7 +88,7 @@ def requeue(job_id: str) -> None:
 
 
 def attempts(longest_pause: float) -> Iterator[None]:
-    """Yields at once, then after growing pauses, for as long as a busy SLURM deserves."""
+    """Yields once for each retry: at once, and then after growing pauses until `PATIENCE_SECONDS` have passed."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     pause = 0.5
     while time.monotonic() < deadline:

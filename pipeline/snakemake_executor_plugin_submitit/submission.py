@@ -1,4 +1,4 @@
-"""A Snakemake job that is in SLURM's queue, and taking over a dead run's jobs where they do this run's work."""
+"""Tracks a Snakemake job in SLURM's queue, and adopts a dead run's jobs where they do this run's work."""
 
 import hashlib
 import json
@@ -52,7 +52,7 @@ class Submission(SubmittedJobInfo):
             self.reason, self.reason_since = entry.reason, time.monotonic()
 
     def state_after_leaving(self) -> str:
-        """SLURM forgets a job some minutes after its end."""
+        """Returns the final state of a job that has left the queue, as each does some minutes after its end."""
         with suppress(FileNotFoundError):
             outcome, _ = pickle.loads(self.paths.result_pickle.read_bytes())
             if outcome == "success":
@@ -66,7 +66,7 @@ def describe(job: JobExecutorInterface) -> str:
 
 
 def leave_record(submission: Submission) -> None:
-    """What a later run must know to adopt this job."""
+    """Writes what a later run must know to adopt this job."""
     job: Any = submission.job
     if job.is_group():
         return
@@ -81,7 +81,7 @@ def remove_record(submission: Submission) -> None:
 
 
 def adopt(run: Run, ready_jobs: Iterable[Any], parameters_of: Callable[[Any], dict[str, Any]]) -> dict[Any, Submission]:
-    """The run's SLURM jobs that can stand for some of these Snakemake jobs."""
+    """Returns the run's SLURM jobs that do the work of some of these Snakemake jobs, by Snakemake job."""
     wanted = {_work(job): job for job in ready_jobs if not job.is_group() and not job.is_local}
     adopted = {}
     for entry in run.jobs():
@@ -93,7 +93,7 @@ def adopt(run: Run, ready_jobs: Iterable[Any], parameters_of: Callable[[Any], di
         if not (job := wanted.pop(record["work"], None)):
             continue
         first_attempt, job.attempt = job.attempt, record["attempt"]
-        # Other resources are no reason to stop a job that runs, but may be the cure for one that waits.
+        # Other resources are no reason to stop a job that runs, but may be the fix for one that waits.
         if entry.state == "PENDING" and parameters_of(job) != record["parameters"]:
             job.attempt = first_attempt
             continue
@@ -108,7 +108,7 @@ def _record_path(folder: Path, job_id: str) -> Path:
 
 
 def _work(job: Any) -> str:
-    """A digest of all that decides a job's outputs."""
+    """Returns a digest of all that decides a job's outputs."""
     facts = [
         [sys.executable, str(job.dag.workflow.main_snakefile)],
         [job.rule.name, job.rule.shellcmd, sorted(job.wildcards_dict.items())],

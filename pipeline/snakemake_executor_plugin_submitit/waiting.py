@@ -1,4 +1,4 @@
-"""Why a job waits: whether it can ever start, and what the user can change."""
+"""Explains why a job waits, whether it can ever start, and what the user can change."""
 
 import re
 import time
@@ -32,7 +32,7 @@ HOPELESS = {
 
 
 def why_hopeless(submission: Submission, entry: slurm.QueueEntry, patience_seconds: int) -> str | None:
-    """A reason must last to count, as SLURM's first one can be wrong."""
+    """Returns why a job can never start, or None. A reason must persist to count, as SLURM's first can be wrong."""
     remedy = next((remedy for reason, remedy in HOPELESS.items() if re.search(reason, entry.reason)), None)
     if entry.state != "PENDING" or not remedy or time.monotonic() - submission.reason_since < patience_seconds:
         return None
@@ -45,7 +45,10 @@ def why_hopeless(submission: Submission, entry: slurm.QueueEntry, patience_secon
 
 
 def too_large(parameters: Mapping[str, Any], partitions: str | None) -> str:
-    """What a job asks for that no node of these partitions has. Empty if nothing, or if SLURM does not tell."""
+    """Describes what a job asks for that no node of these partitions has.
+
+    The text is empty if there is nothing, or if SLURM does not tell.
+    """
     nodes = []
     with suppress(slurm.SlurmError):
         nodes = [kind for kind in slurm.node_kinds() if kind.is_in(partitions) and kind.cpus]
@@ -66,7 +69,7 @@ def too_large(parameters: Mapping[str, Any], partitions: str | None) -> str:
 
 
 def long_waits(submissions: list[Submission], queue: Mapping[str, slurm.QueueEntry], seconds: int) -> str | None:
-    """One line on the jobs that have been waiting for this long."""
+    """Returns one line about the jobs that have waited for at least `seconds`, or None if there are none."""
     now = time.monotonic()
     waiting = [each for each in submissions if each.state == "PENDING" and now - each.state_since >= seconds]
     if not waiting:

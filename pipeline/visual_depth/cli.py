@@ -1,4 +1,4 @@
-"""The `visual-depth` command. A subcommand's module is imported when it is asked for."""
+"""Defines the `visual-depth` command. A subcommand's module is imported when it is asked for."""
 
 import argparse
 import os
@@ -155,7 +155,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run(config: Path | None, profile: str | None, for_snakemake: list[str]) -> None:
-    """Becomes Snakemake."""
+    """Replaces this process with Snakemake, which runs the study."""
     # Cluster jobs read the config again when they start. They get a copy, which later edits cannot change.
     settled = load_config(config).model_dump_json(indent=2)
     copy = Path(".snakemake", "configs", f"{digest_of(settled)}.json")

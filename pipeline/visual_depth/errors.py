@@ -1,4 +1,4 @@
-"""The one error that users are meant to read, and a way to report everything that is wrong with a source at once."""
+"""Defines the one error that users are meant to read, and a way to report all of a source's errors at once."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,16 +9,16 @@ MAX_SHOWN = 200
 
 
 class InputError(ValueError):
-    """Bad input, which the user can mend. Commands print its message alone, with no traceback."""
+    """An error in the input, which the user can fix. Commands print its message alone, with no traceback."""
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """What a misspelt name most likely meant."""
+    """Returns the known name that a misspelt one most likely meant."""
     return get_close_matches(name, known, n=1, cutoff=0)[0]
 
 
 class Faults:
-    """Gathers the errors of each `at` block, and raises them together when its own block ends."""
+    """A context manager that gathers the errors of each `at` block, and raises them together when it ends."""
 
     def __init__(self) -> None:
         self._found: list[tuple[str, InputError]] = []
@@ -49,5 +49,5 @@ def _place(fault: tuple[str, InputError]) -> tuple[str, int]:
 
 
 def quoted(text: str) -> str:
-    """A user's value for a message, on one short line."""
+    """Quotes a user's value for a message, on one short line."""
     return repr(text if len(text) <= 200 else f"{text[:80]}...")

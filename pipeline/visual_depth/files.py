@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and hashes of their content."""
+"""Writes files atomically, and hashes their content."""
 
 import fcntl
 import glob
@@ -47,7 +47,7 @@ def _remove(draft: Path) -> None:
 
 
 def fingerprint(files: Sequence[Path]) -> str | None:
-    """Of the files' names and contents. Checkpoints are large, so each hash is kept until its file is written to."""
+    """Hashes the files' names and contents. Checkpoints are large, so each hash is cached until its file changes."""
     if not files:
         return None
     memo = cache_folder() / f"{digest_of([str(file.resolve()) for file in (files[0], files[-1])])}.json"
@@ -78,7 +78,7 @@ def file_digest(path: Path) -> str:
 
 
 def digest_of(value: Any) -> str:
-    """A short, stable hash of anything that JSON can hold."""
+    """Returns a short, stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
 
 
@@ -97,7 +97,7 @@ def lock(results: Path) -> IO[str]:
 
 
 def without_home(value: Any) -> Any:
-    """With ~ for the home folder in all its texts. Results are passed on, and that folder names its owner."""
+    """Replaces the home folder with ~ in all of a value's texts, since results are shared and it names its owner."""
     if isinstance(value, dict):
         return {without_home(key): without_home(each) for key, each in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""What this machine is, and the memory that this process may use.
+"""Describes this machine, and finds how much memory this process may use.
 
 psutil sees the whole machine, and not the limit of SLURM or a container.
 """
@@ -26,7 +26,7 @@ LAYOUTS = {
 
 
 def hardware() -> str:
-    """In words, and without the machine's name."""
+    """Describes the CPU and the memory in words, without the machine's name."""
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     return f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores, {total_memory() / 2**30:.0f} GB"
@@ -41,7 +41,7 @@ def available_memory() -> int:
 
 
 def _limits() -> Iterator[tuple[int, int]]:
-    """Each with the bytes of it that are in use. Some clusters enforce theirs without cgroups."""
+    """Yields each memory limit with the bytes of it that are in use. Some clusters enforce theirs without cgroups."""
     per_node, per_cpu, cpus = (
         int(os.environ.get(f"SLURM_{name}") or 0) for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
     )

@@ -1,4 +1,4 @@
-"""The study's vocabulary."""
+"""Defines the names of the stages, tasks, formats and metrics that the whole package shares."""
 
 from typing import Literal
 
@@ -43,5 +43,5 @@ MATCH_METRICS = (*CHOICE_METRICS, *SHORT_METRICS, "benchmark_score", *PROSE_METR
 OUTPUT_METRICS = ("first_token_kl", "letter_mass", "unparsed_rate")
 
 
-# `visual-depth run` becomes Snakemake, and leaves its own words and its config's path here.
+# `visual-depth run` replaces itself with Snakemake, and leaves its command line and its config's path here.
 COMMAND_VARIABLE, CONFIG_VARIABLE = "VISUAL_DEPTH_COMMAND", "VISUAL_DEPTH_CONFIG"

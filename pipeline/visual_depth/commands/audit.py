@@ -1,4 +1,4 @@
-"""`audit` lists every stored file with its state, and `show` explains one."""
+"""Implements `audit`, which lists every stored file with its state, and `show`, which explains one."""
 
 import json
 import sys
@@ -24,7 +24,7 @@ from visual_depth.workflow.jobs import Jobs
 from visual_depth.workflow.status import CONTENTS, Audit, Finding, Freshness
 
 HEADERS = ("state", "file", "stage", "rows", "size", "made with", "reason")
-MENDS = {
+FIXES = {
     "damaged": "Set it aside with `visual-depth audit RESULTS --repair`, then run the study again.",
     "stale": "Run the study again; what is sound is kept. If the study no longer makes it, use `visual-depth clean`.",
     "missing input": "Run the study again, which remakes the input.",
@@ -48,15 +48,15 @@ def _audit(results: Path, jobs: Jobs | None, as_json: bool, strict: bool, repair
     findings = list(map(Freshness(jobs).applied_to, findings)) if jobs else findings
     states = Counter[str](finding.state for finding in findings)
     if as_json:
-        print(json.dumps([vars(finding) | {"mend": MENDS.get(finding.state)} for finding in findings], indent=2))
+        print(json.dumps([vars(finding) | {"mend": FIXES.get(finding.state)} for finding in findings], indent=2))
     else:
         # Whatever needs attention comes last, where it stays on the screen.
         in_order = sorted(findings, key=lambda finding: finding.state != "sound")
         print(tabulate(map(_line, in_order), HEADERS, disable_numparse=True))
         print(f"\n{len(findings)} files:", ", ".join(f"{count} {state}" for state, count in states.items()))
-        for state, mend in MENDS.items():
+        for state, fix in FIXES.items():
             if states[state] and not (results / CONTENTS).exists() and not (repair and state == "damaged"):
-                print(f"{state}: {mend}")
+                print(f"{state}: {fix}")
     if repair and (damaged := states.pop("damaged", 0)):
         _set_aside(results, [finding.path for finding in findings if finding.state == "damaged"])
         print(f"Moved {damaged} damaged to {results / DAMAGED}. Run the study again to remake them.", file=sys.stderr)

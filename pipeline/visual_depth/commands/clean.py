@@ -44,7 +44,7 @@ class Leftover:
     path: Path
     bytes: int
     kept_keys: frozenset[str] = frozenset()
-    """Of a file of replies, those that are still asked for."""
+    """The keys of the replies that are still needed, if this is a file of replies."""
 
     def free(self) -> None:
         if self.kept_keys:
@@ -63,7 +63,7 @@ def leftovers(jobs: Jobs, scratch: Path, others: Sequence[Needs]) -> list[Leftov
         *_results(jobs, files),
         *_replies(left, asking, pairs),
         *_features(left, pairs),
-        *_remains(left, bool(others)),
+        *_interrupted_and_damaged(left, bool(others)),
     ]
 
 
@@ -113,8 +113,11 @@ def _features(left: WorkLeft, of_others: Pairs) -> Iterator[Leftover]:
             yield _whole("image features and self-checks that it does not read", path)
 
 
-def _remains(left: WorkLeft, is_shared: bool) -> Iterator[Leftover]:
-    """Checkpoints and results that were set aside stay until the jobs that may want them have run."""
+def _interrupted_and_damaged(left: WorkLeft, is_shared: bool) -> Iterator[Leftover]:
+    """Yields damaged files, drafts, checkpoints and results that were set aside.
+
+    The last two stay until the jobs that may want them have run.
+    """
     root, finished = left.jobs.root, all(map(left.freshness.is_settled, left.jobs.of_kind(Reusable)))
     folders = [root / name for name in (DAMAGED, *((EARLIER, UNFINISHED) if finished and not is_shared else ()))]
     for path in [*folders, *root.rglob(".*.draft")]:

@@ -24,13 +24,13 @@ datasets:
   - {dataset}
     limit: {limit}  # the most samples that the search may use
 {longer}    stages: [methods]
-search: {{}}  # races every built-in method that suits the model; {{minutes: 60}} would stop it in an hour
+search: {{}}  # searches every built-in method that suits the model; {{minutes: 60}} would stop it in an hour
 recommendation: {{retain: 0.95}}  # the share of the unchanged model's quality to keep
 """
 # The task's default is the paper's, which cuts off so many captions that no answer would be given.
 LONGER_CAPTIONS = "    max_new_tokens: 128\n"
 # Files that only one public dataset has.
-LANDMARKS = {
+IDENTIFYING_FILES = {
     "chartqa": ("test/test_human.json", "test/test_augmented.json", "ChartQA Dataset/test"),
     "flickr8k": ("Flickr8k.token.txt", "*/Flickr8k.token.txt"),
     "blink": tuple(f"{subset}/val-*.parquet" for subset in PUBLISHED["blink"].subsets or ()),
@@ -76,7 +76,7 @@ def init(
 
 
 def _name(text: str, otherwise: str) -> str:
-    """One that can name a folder."""
+    """Returns the text as a name that is safe for a folder, or `otherwise` if nothing is left of it."""
     letters = (each if each.isalnum() or unicodedata.category(each)[0] == "M" or each in "._" else " " for each in text)
     return re.sub(r"^\W+", "", "-".join("".join(letters).lower().split()))[:60] or otherwise
 
@@ -87,7 +87,7 @@ def _yaml(entry: dict[str, str], on_one_line: bool) -> str:
 
 
 def recognised(data: str) -> dict[str, str]:
-    """The `name`, `format` and `source` of a file, a folder, or a public dataset's or benchmark's name."""
+    """Returns the `name`, `format` and `source` of a file, a folder, or a public dataset's or benchmark's name."""
     if not Path(data).exists():
         if data.lower() in CHECKED:
             return {"name": data.lower(), "format": "lmms-eval"}
@@ -98,7 +98,7 @@ def recognised(data: str) -> dict[str, str]:
     if not path.is_dir():
         return {"name": path.stem, "format": "table", "source": data}
     name = path.resolve().name
-    for known, patterns in LANDMARKS.items():
+    for known, patterns in IDENTIFYING_FILES.items():
         if any(any(path.glob(pattern)) for pattern in patterns):
             return {"name": name, "format": known, "source": data}
     if (path / "captions.txt").is_file() and (path / "Images").is_dir():
@@ -112,7 +112,7 @@ def recognised(data: str) -> dict[str, str]:
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    """Those at its top, or failing that one level down. A .txt file there is likelier to be a note."""
+    """Returns the tables at a folder's top, or else one level down. A .txt file is skipped as a likely note."""
     for pattern in ("[!.~]*", "[!.]*/[!.~]*"):
         files = (file for file in sorted(folder.glob(pattern)) if file.suffix.lower() in READERS.keys() - {".txt"})
         if tables := [file.relative_to(folder) for file in files]:

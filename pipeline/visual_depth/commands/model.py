@@ -1,4 +1,4 @@
-"""On a model alone: `check` holds the engine against the stock model, and `try` prints an answer at every cut."""
+"""Implements `check`, which compares the engine with the stock model, and `try`, which answers at every cut."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ def check(
         turns = [Turn((wide,), PROMPT, name="one image"), Turn((tall, wide), PROMPT, name="two images")]
 
     from visual_depth.backends.checking import largest_difference
-    from visual_depth.backends.loading import load_model  # After the images, whose faults should show at once.
+    from visual_depth.backends.loading import load_model  # After the images, whose errors should show at once.
 
     vlm = load_model(model, revision=revision, dtype=dtype, device=device, quantization=quantization)
     precision, why = dtype_name(vlm.model.dtype), vlm.family.why_no_decoder_steps
@@ -36,7 +36,7 @@ def check(
 def try_cuts(image: Path, prompt: str, model: str, max_new_tokens: int) -> None:
     picture = open_image_file(image)
 
-    from visual_depth.backends.loading import load_model  # After the image, whose faults should show at once.
+    from visual_depth.backends.loading import load_model  # After the image, whose errors should show at once.
 
     vlm = load_model(model)
     if reason := vlm.family.why_no_decoder_steps:

@@ -21,7 +21,7 @@ KEPT_ANYWAY = ("tables/geometry_samples.parquet",)
 # The dataset's own content, and what would give it away.
 WITHHELD = ("images", "question", "choices", "truth", "prompt", "doc", "system", "messages")
 # These name files on the author's disk.
-PLACES = ("source", "images", "embedder")
+PATH_KEYS = ("source", "images", "embedder")
 
 
 def pack(results: Path, folder: Path) -> None:
@@ -36,7 +36,7 @@ def pack(results: Path, folder: Path) -> None:
         raise InputError(f"{results} holds no scores or tables: name the `results` folder of a study that has run")
     for each in (each for each in found.values() if each.state != "sound"):
         raise InputError(
-            f"{results / each.path} is {each.state}: {each.reason}. `visual-depth audit` says how to mend it"
+            f"{results / each.path} is {each.state}: {each.reason}. `visual-depth audit` says how to fix it"
         )
     with atomic(folder.resolve()) as draft:
         checksums: dict[str, str] = {}
@@ -52,7 +52,7 @@ def pack(results: Path, folder: Path) -> None:
 
 
 def _copy(name: str, found: Mapping[str, Finding], results: Path, draft: Path, checksums: dict[str, str]) -> None:
-    """After its inputs, since it must name their new checksums."""
+    """Copies a file into the pack after its inputs, since it must record their new checksums."""
     if name in checksums:
         return
     provenance, table = found[name].provenance, pq.read_table(results / name)
@@ -65,16 +65,16 @@ def _copy(name: str, found: Mapping[str, Finding], results: Path, draft: Path, c
     own = {key: value for key, value in provenance.items() if key != "reads"} | {"replies": made_by, "packed": True}
     table = table.drop_columns([column for column in WITHHELD if column in table.column_names])
     if provenance["kind"] == "model":
-        table = pa.Table.from_pylist(_without_places(table.to_pylist()), table.schema)
-    packed = _without_places(own) | {"inputs": {each: checksums[each] for each in inputs}}
+        table = pa.Table.from_pylist(_without_paths(table.to_pylist()), table.schema)
+    packed = _without_paths(own) | {"inputs": {each: checksums[each] for each in inputs}}
     parquet.write(draft / name, provenance["kind"], [table], packed)
     checksums[name] = parquet.read_footer(draft / name).checksum
 
 
-def _without_places(value: Any, key: str = "") -> Any:
+def _without_paths(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
-        return {name: _without_places(each, name) for name, each in value.items()}
+        return {name: _without_paths(each, name) for name, each in value.items()}
     if isinstance(value, list):
-        return [_without_places(each, key) for each in value]
-    is_path = key in PLACES and isinstance(value, str) and value.startswith(("/", "~", "."))
+        return [_without_paths(each, key) for each in value]
+    is_path = key in PATH_KEYS and isinstance(value, str) and value.startswith(("/", "~", "."))
     return f"(local) {Path(value).name}" if is_path else without_home(value)

@@ -56,13 +56,13 @@ def _read(results: Path, name: str) -> pl.DataFrame:
 
 
 def _best_setting(results: Path) -> pl.DataFrame:
-    """Empty if the run stopped short of it."""
+    """Returns the table `best_setting`, which is empty if the run stopped before making it."""
     is_stored = (results.expanduser() / table_path("best_setting")).exists()
     return _read(results, "best_setting") if is_stored else pl.DataFrame(SCHEMAS["best_setting"].empty_table())
 
 
 def _filtered(table: pl.DataFrame, conditions: Sequence[str]) -> pl.DataFrame:
-    """A row stays if it has one of the values that are given for each column."""
+    """Returns the rows that have, in each named column, one of the values that are given for it."""
     wanted = defaultdict(list)
     for column, equals, value in (condition.partition("=") for condition in conditions):
         if not equals:

@@ -1,1 +1,1 @@
-"""What the user wrote."""
+"""Reads and validates the user's config."""

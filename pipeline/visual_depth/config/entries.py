@@ -1,4 +1,4 @@
-"""The entries of `models` and `datasets`."""
+"""Defines the entries of `models` and `datasets`."""
 
 import re
 import unicodedata
@@ -36,45 +36,48 @@ Stages = Annotated[list[Annotated[StageName, AnyCase]], OneOrMany]
 
 class Model(Section):
     name: Name
-    """Its name in tables, figures and folders."""
+    """The model's name in tables, figures and folders."""
     source: str
     """A Hub id or a local folder, of a checkpoint or of a peft adapter. With an `endpoint`, the name that it serves."""
     revision: str | None = None
     """A Hub branch, tag or commit. With an `endpoint`, any text, which you change when the served weights change."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
-    """`float32`, `bfloat16` or `float16`. `auto` is bfloat16 on a GPU or CPU that has it, and float32 elsewhere."""
+    """The precision: `float32`, `bfloat16` or `float16`. `auto` is bfloat16 on a GPU or CPU with it, else float32."""
     quantization: Annotated[Literal["nf4"], AnyCase] | None = None
     """`nf4` holds the decoder's layers in 4 bits, in sweeps and in distillation. It needs the `nf4` extra."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
-    """`cpu`, or `cuda`, which spreads the model over the job's GPUs. `auto` takes GPUs if there are any."""
+    """The device: `cpu`, or `cuda`, which spreads the model over the job's GPUs. `auto` takes GPUs if there are any."""
     processor: dict[str, Any] = {}  # noqa: RUF012
     """Options for the model's processor, such as `do_image_splitting` or `size`."""
     stages: Stages | None = None
-    """The stages that it takes part in. By default it takes part in all of them."""
+    """The stages that the model takes part in. By default it takes part in all of them."""
     memory_gb: PositiveFloat | None = None
     """The memory that a job may use beside the weights. By default it is a share of what is free."""
     resources: dict[str, int | str] = {}  # noqa: RUF012
-    """What this model's cluster jobs ask for, such as `gpu`, `mem_mb`, `runtime` or `slurm_partition`."""
+    """The resources that this model's cluster jobs ask for, such as `gpu`, `mem_mb`, `runtime` or `slurm_partition`."""
     layers: PositiveInt | None = None
     """The decoder's depth. If you state it, a dry run or a plan need not download the model. A run checks it."""
     width: PositiveInt | None = None
     """The decoder's width. `plan` reads it if you have stated `layers`."""
     billions: PositiveFloat | None = None
-    """Billions of parameters. `plan` and the cluster requests read it if you have stated `layers`."""
+    """The parameter count, in billions. `plan` and the cluster requests read it if you have stated `layers`."""
     image_tokens: PositiveInt | None = None
-    """How many tokens a typical image becomes. It serves only to estimate the disk and memory that a study needs."""
+    """The number of tokens that a typical image becomes.
+
+    It serves only to estimate the disk and memory that a study needs.
+    """
     endpoint: Endpoint | None = None
     """The address of an OpenAI-compatible [server](servers.md). The keys below are only for a server."""
     api_key_env: Variable | None = None
-    """The environment variable that holds its key."""
+    """The environment variable that holds the server's API key."""
     in_flight: PositiveInt = 4
-    """The most requests at once."""
+    """The most requests that are sent to the server at once."""
     timeout: PositiveFloat | None = None
     """The seconds that a reply may take. By default they are 600, as long as the server shows that it is alive."""
     body: Body = {}  # noqa: RUF012
     """Fields to add to every request, base's too. A field that is `null` is left out."""
     prices: Prices | None = None
-    """Of a million tokens, as in `{input: 0.15, output: 0.6}`."""
+    """The prices of a million input and output tokens, as in `{input: 0.15, output: 0.6}`."""
     budget: Budget | None = None
     """The most `requests`, `tokens` or `money` that all runs in one results folder may spend."""
 
@@ -90,9 +93,9 @@ class Model(Section):
 
 class Dataset(Section):
     name: Name
-    """Its name in tables, figures and folders."""
+    """The dataset's name in tables, figures and folders."""
     format: Annotated[Format, AnyCase]
-    """How `source` is read. [Your own data](own-data.md#formats) lists the formats."""
+    """The format in which `source` is read."""
     source: str | None = None
     """A Hub id, a local folder or a file. Public datasets and benchmarks default to their Hub ids."""
     revision: str | None = None
@@ -100,9 +103,9 @@ class Dataset(Section):
     benchmark: Annotated[str, AnyCase] | None = None
     """The name of a task of lmms-eval, such as `pope`, for that format. By default it is the dataset's `name`."""
     subsets: Annotated[list[str], OneOrMany] | None = None
-    """The subsets to draw from, such as BLINK's `Counting`. By default all of them are used."""
+    """The subsets to sample from, such as BLINK's `Counting`. By default all of them are used."""
     task: Annotated[Task, AnyCase] | None = None
-    """`caption`, `short`, `open` or `choice`. By default it follows from the format, or from a table's content."""
+    """The task: `caption`, `short`, `open` or `choice`. By default it follows from the format or a table's content."""
     columns: dict[Annotated[Role, AnyCase], Headers | None] = {}  # noqa: RUF012
     """Which of a table's columns holds what, as in `{question: Frage}`. Give a list for several, or `null` for none."""
     images: str | None = None
@@ -116,17 +119,17 @@ class Dataset(Section):
     system: str | None = None
     """The system prompt. By default it is that of each row's chat, or else the model's own."""
     limit: PositiveInt | None = None
-    """How many samples to evaluate on. They are drawn with `seed`. By default all of them are used."""
+    """The number of samples to evaluate on. They are drawn with `seed`. By default all of them are used."""
     train_limit: PositiveInt | None = None
-    """How many samples to train adapters on. They never share an image with the evaluation samples."""
+    """The number of samples to train adapters on. They never share an image with the evaluation samples."""
     stage_limits: dict[Annotated[StageName, AnyCase], PositiveInt] = {}  # noqa: RUF012
-    """A lower limit for a costly stage, as in `{substitution: 4}`. That stage takes the first samples of the draw."""
+    """A lower limit for a costly stage, as in `{substitution: 4}`. That stage takes the first drawn samples."""
     max_new_tokens: PositiveInt | None = None
     """The longest reply. By default 64 for short answers, 128 for open ones, a benchmark's or log's own, or 32."""
     stages: Stages | None = None
-    """The stages that it takes part in. By default it takes part in every stage that suits it."""
+    """The stages that the dataset takes part in. By default it takes part in every stage that suits it."""
     size: PositiveInt | None = None
-    """How many evaluation samples a Hub source has. If you state it, a dry run downloads nothing. A run checks it."""
+    """The number of evaluation samples in a Hub source. If stated, a dry run downloads nothing. A run checks it."""
 
     @property
     def benchmark_name(self) -> str:
@@ -134,7 +137,7 @@ class Dataset(Section):
 
     @property
     def own_question(self) -> str | None:
-        """What is asked of an image that comes with no question."""
+        """Returns the config's `prompt` or `template`, which is asked of an image that comes with no question."""
         return self.prompt or self.template
 
     @model_validator(mode="before")

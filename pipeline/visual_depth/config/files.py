@@ -1,4 +1,4 @@
-"""A whole study's config: reading a user's file, and the messages for one that is wrong."""
+"""Reads a whole study's config from a user's file, and explains what is wrong with an invalid one."""
 
 import json
 from collections import Counter
@@ -23,7 +23,7 @@ class Config(Section):
     seed: NonNegativeInt = 0
     """The seed for drawing samples, for training, for sampled replies and for the intervals."""
     shard_size: PositiveInt = 64
-    """How many samples one model job takes."""
+    """The number of samples that one model job takes."""
     models: Annotated[list[Model], Field(min_length=1)]
     datasets: Annotated[list[Dataset], Field(min_length=1)]
     methods: MethodEntries = None
@@ -42,10 +42,10 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _with_a_search(cls, given: Any) -> Any:
-        """`search:` alone asks for one, and that for every method unless the config names some."""
+        """Turns the search on if the key `search` is present, with every method unless the config names some."""
         values = {plain_key(key): value for key, value in given.items()} if isinstance(given, Mapping) else {}
         if "looks" in map(plain_key, own if isinstance(own := values.get("recommendation"), Mapping) else ()):
-            raise ValueError("recommendation.looks: remove it, since the promise now holds however often you look")
+            raise ValueError("recommendation.looks: remove it, since the guarantee now holds however often you look")
         if "search" not in values or values["search"] is False:
             return values | {"search": None} if values else given
         search = {} if values["search"] in (None, True) else values["search"]
@@ -99,7 +99,7 @@ def _describe(error: Mapping[str, Any]) -> str:
 
 
 class _NoRepeatedKeys(yaml.SafeLoader):
-    """YAML would let the last of two equal keys win in silence."""
+    """A YAML loader that rejects a repeated key, where YAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -134,7 +134,10 @@ def load_config(path: Path | None) -> Config:
 
 
 def over_the_demo(own: Mapping[str, Any]) -> dict[str, Any]:
-    """A file without models or datasets gets the demo's, but for those of its search. It gets nothing else of it."""
+    """Fills in the demo's models or datasets where a config has none, except those of the demo's search.
+
+    Nothing else is taken from the demo.
+    """
     demo, given = read_yaml(DEMO), set(map(plain_key, own))
     lacking = (key for key in ("models", "datasets") if key not in given)
     return {key: [each for each in demo[key] if each["name"] not in demo["search"][key]] for key in lacking} | dict(own)

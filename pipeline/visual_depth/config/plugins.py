@@ -1,4 +1,4 @@
-"""Loading the user's own code, which a config names as `file.py:name` or `module:name`."""
+"""Loads the user's own code, which a config names as `file.py:name` or `module:name`."""
 
 import ast
 import hashlib
@@ -15,11 +15,11 @@ from visual_depth.errors import InputError
 
 
 def load(source: str) -> ModuleType:
-    """A file gives the same module until it is edited, so that its classes compare equal."""
+    """Imports a file or a module. A file gives the same module until it is edited, so its classes compare equal."""
     try:
         if source.endswith(".py"):
             return _run(Path(source).expanduser().resolve())
-        _search(Path.cwd())
+        _add_to_path(Path.cwd())
         if (spec := find_spec(source)) and spec.origin:
             _watch(Path(spec.origin), spec.parent)
         return importlib.import_module(source)
@@ -28,11 +28,11 @@ def load(source: str) -> ModuleType:
 
 
 def _run(file: Path) -> ModuleType:
-    """From its text: a cached .pyc can miss an edit that was made within the same second."""
+    """Executes a file from its source, since a cached .pyc can miss an edit that was made within the same second."""
     text = file.read_bytes()
     name = f"{file.stem}_{hashlib.sha256(bytes(file) + text).hexdigest()[:12]}"
     if name not in sys.modules:
-        _search(file.parent)
+        _add_to_path(file.parent)
         _watch(file, None)
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(file)
@@ -50,14 +50,14 @@ def _watch(file: Path, package: str | None) -> None:
         reads.note_named(each.read_text("utf-8", "replace"), each.parent)
 
 
-def _search(folder: Path) -> None:
-    """Last, so that a user's file never hides a library."""
+def _add_to_path(folder: Path) -> None:
+    """Adds a folder to the end of `sys.path`, so that a user's file never hides a library."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 
 
 def source_hash(module: ModuleType) -> str:
-    """Of its file, and of the user's files beside it that it imports. It does not depend on where they are."""
+    """Hashes a module's file and the user's files beside it that it imports, regardless of where they are."""
     digests = sorted(hashlib.sha256(each.read_bytes()).digest() for each in source_files(module))
     return hashlib.sha256(b"".join(digests)).hexdigest()[:20]
 

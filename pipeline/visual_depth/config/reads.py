@@ -1,4 +1,6 @@
-"""The files that a user's own code reads, such as its data and the modules that it imports. Results depend on them.
+"""Tracks the files that a user's own code reads, such as its data and the modules that it imports.
+
+Results depend on them.
 
 They are noted as Python opens them, since no reading of the code could find a name that it computes.
 """
@@ -21,7 +23,7 @@ from visual_depth.files import file_digest, stamp
 # Libraries, and the system's own files.
 NOT_THE_USERS = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
 NOT_THE_USERS += [str(Path(__file__).parents[1]), "/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share"]
-# Compiled libraries open these past Python, so they are found by their names.
+# Compiled libraries open these without Python's knowing, so they are found by their names.
 NATIVELY_READ = re.compile(r"""["']([^"'\n]+\.(?:safetensors|parquet|arrow|h5|onnx))["']""")
 
 _code: set[str] = set()
@@ -30,7 +32,7 @@ _written: set[Path] = set()
 
 
 def watch(files: Iterable[Path]) -> None:
-    """From now on, notes what is opened while the code in these files runs."""
+    """Starts recording the files that are opened while the code in these files runs."""
     if not _code:
         sys.addaudithook(_on_event)
     _code.update(map(str, files))
@@ -43,7 +45,10 @@ def note_named(text: str, folder: Path) -> None:
 
 
 def files_read() -> dict[str, str]:
-    """Each with its hash. The watched code is hashed apart, and what it writes is no input."""
+    """Returns each file that was read, with its hash, except the watched code and the files that it wrote.
+
+    The code is hashed separately, and what it writes is not an input.
+    """
     return {
         str(path): digest for path, digest in dict(_read).items() if path not in _written and str(path) not in _code
     }

@@ -1,4 +1,4 @@
-"""The config's sections, and the spellings that each of them accepts."""
+"""Defines the config's sections, and the spellings that each of them accepts."""
 
 import math
 import re
@@ -63,7 +63,7 @@ Cuts = Annotated[str | list[int | str], BeforeValidator(_parse_cuts)]
 
 
 def resolve_cuts(cuts: Cuts, layers: int) -> list[int]:
-    """The distinct layers that `cuts` names, in order. Shares round half up."""
+    """Returns the distinct layers that `cuts` names, in order. Shares round half up."""
     if cuts == "all":
         return list(range(layers + 1))
     resolved = {
@@ -122,7 +122,7 @@ class Geometry(Section):
 
 class Truncation(Section):
     cuts: Cuts = "all"
-    """`all`, or a list of layers (12) and shares of depth ("50%", rounded half up)."""
+    """The cuts to try: `all`, or a list of layers (12) and shares of depth ("50%", rounded half up)."""
 
 
 class Substitution(Section):
@@ -136,19 +136,19 @@ class Training(Section):
     loss: Annotated[Literal["cross_entropy", "kl"], AnyCase] = "cross_entropy"
     """`cross_entropy` trains on base's greedy tokens, and `kl` on base's whole distribution at those tokens."""
     rank: PositiveInt = 16
-    """LoRA's rank."""
+    """The rank of the LoRA adapters."""
     alpha: PositiveInt = 32
-    """LoRA's alpha."""
+    """The scaling factor alpha of the LoRA adapters."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    """LoRA's dropout."""
+    """The dropout rate of the LoRA adapters."""
     learning_rate: PositiveFloat = 2e-4
     """AdamW's learning rate, held constant."""
     epochs: PositiveInt = 3
-    """Passes over the training samples."""
+    """The number of passes over the training samples."""
     batch_size: PositiveInt = 8
-    """Samples per optimiser step."""
+    """The number of samples per optimiser step."""
     micro_batch_size: PositiveInt = 4
-    """Samples per forward pass; gradients accumulate up to `batch_size`."""
+    """The number of samples per forward pass. Gradients accumulate up to `batch_size`."""
     gradient_checkpointing: bool = False
     """If true, each layer is computed again in the backward pass, which saves memory. By default only a batch
     that would exceed the model's `memory_gb` is."""
@@ -169,7 +169,7 @@ class Decoding(Section):
     top_p: Share = 0.9
     """The probability mass that nucleus sampling draws from."""
     top_k: PositiveInt = 50
-    """How many tokens top-k sampling draws from."""
+    """The number of tokens that top-k sampling draws from."""
     temperature: PositiveFloat = 0.7
     """The temperature of temperature sampling. The other strategies use 1."""
 
@@ -197,19 +197,19 @@ class Search(Section):
     minutes: Annotated[float, Field(ge=0)] | None = None
     """A search stops with its best answer once it has run this long, over all its runs. By default it has no limit."""
     models: Annotated[list[str], OneOrMany] | None = None
-    """The names of the models whose settings race. By default, all of them."""
+    """The names of the models whose settings are searched. By default, all of them."""
     datasets: Annotated[list[str], OneOrMany] | None = None
-    """The names of the datasets on which they race. By default, all of them."""
+    """The names of the datasets on which the search runs. By default, all of them."""
 
 
 class Recommendation(Section):
     retain: Share = 0.95
     """The share of base's quality that a cut or a setting must keep."""
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
-    """How sure a confirmation is. At 0.95, a bad setting is confirmed at most 5% of the time."""
+    """The confidence level of a confirmation. At 0.95, a bad setting is confirmed at most 5% of the time."""
     minimise: Annotated[Minimise, AnyCase] = "latency"
-    """What the best setting has least of: `latency` or `flops`, or on a server `tokens` or `money`."""
+    """The cost that the best setting minimises: `latency` or `flops`, or on a server `tokens` or `money`."""
     metric: str | dict[Annotated[Task, AnyCase], str] | None = None
-    """What quality is measured by: a metric, a `module:function` or a `file.py:function`, or one of these per task."""
+    """The measure of quality: a metric, a `module:function` or a `file.py:function`, or one of these per task."""
     vtw_threshold: PositiveFloat = 0.003
     """The most `first_token_kl` that [VTW's rule](decisions.md#the-recommended-cut) allows a cut."""

@@ -1,4 +1,4 @@
-"""Where a served model is, what its tokens cost, and how much may be spent on it."""
+"""Validates a served model's address, the prices of its tokens, and the budget for it."""
 
 import os
 import re
@@ -15,7 +15,7 @@ OUR_FIELDS = ("model", "messages", "stream", "n", "max_completion_tokens")
 
 
 def checked_endpoint(given: str) -> str:
-    """The messages never repeat it, since a mistaken one may hold a key."""
+    """Validates and normalises a server's address. Errors never repeat it, since a mistaken one may hold a key."""
     address = urlsplit(str(given).strip())
     if address.scheme not in ("http", "https") or not address.hostname:
         raise InputError("an endpoint starts with http:// or https://, as in http://127.0.0.1:8080/v1")

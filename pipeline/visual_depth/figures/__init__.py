@@ -1,1 +1,1 @@
-"""What figures are made of. A stage describes a `Sheet` from its tables, and `render.save` draws it."""
+"""Holds the building blocks of figures. A stage describes a `Sheet` from its tables, and `render.save` draws it."""

@@ -1,4 +1,4 @@
-"""The panel that most figures are made of: means with their intervals, and controls in a margin."""
+"""Defines the panel that most figures are made of: means with their intervals, and controls in a margin."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -20,14 +20,14 @@ LINEAR_BELOW = 1e-3
 class Curve:
     look: Look
     points: pl.DataFrame
-    """Columns x, mean, low and high, in the order of x."""
+    """The curve's points, with the columns x, mean, low and high, in the order of x."""
     controls: dict[str, tuple[float, float, float]] = field(default_factory=dict)
-    """The mean, low and high of each."""
+    """The mean, low and high of each control, by its name."""
     settled: float | None = None
 
     @classmethod
     def of(cls, look: Look, rows: pl.DataFrame, x: pl.Expr) -> "Curve":
-        """From summary rows, which may have a `control` column and a boolean `settled` one."""
+        """Builds a curve from summary rows, which may have a `control` column and a boolean `settled` one."""
         controls = {}
         if "control" in rows.columns:
             for row in rows.drop_nulls(["control", "mean"]).iter_rows(named=True):
@@ -79,7 +79,10 @@ class Curves:
         self._set_y(axes)
 
     def _band_alpha(self) -> float:
-        """On few samples the bands of scores fill the panel, and at full strength would pile up and hide the curves."""
+        """Returns the opacity of the interval bands.
+
+        With few samples, the bands of scores fill the panel, and at full strength would pile up and hide the curves.
+        """
         usual = 0.12 if len(self.drawn) <= 5 else 0.07
         if self.scale != "score":
             return usual
@@ -99,7 +102,7 @@ class Curves:
         return first, last
 
     def _draw_controls(self, axes: Axes, edge: float, span: float) -> None:
-        """Chance as a line; the others in a margin right of `edge`, a slot for each."""
+        """Draws chance as a line, and each other control in its own slot of a margin to the right of `edge`."""
         for chance in {curve.controls["chance"][0] for curve in self.drawn if "chance" in curve.controls}:
             axes.axhline(chance, color=CHANCE.colour, ls=CHANCE.line, lw=CHANCE.width, label=CHANCE.label)
         slots = {name: [curve for curve in self.drawn if name in curve.controls] for name in LEVELS}

@@ -1,4 +1,4 @@
-"""Names beside a panel's points, none of which covers another name or a point."""
+"""Places labels beside a panel's points, so that none covers another label or a point."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from matplotlib.text import Annotation
 from matplotlib.transforms import Bbox
 
 SIZE, MOST_LABELS, LONGEST = 7.5, 24, 48
-# To try in turn, in points from the point. A name that stands further off gets a line.
+# A label's offsets to try in turn, in typographic points. A label that is further off gets a leader line.
 PLACES = [(x, y) for y in (4, -4, 15, -15, 26, -26) for x in (4, 0, -4)]
 NEAR = 4
 
@@ -23,7 +23,7 @@ class Label(NamedTuple):
 
 
 def place_labels(axes: Axes, labels: Sequence[Label]) -> None:
-    """The earlier ones choose first, and one that finds no room is left out."""
+    """Draws the labels in order, each at a free position beside its point. One that finds no room is left out."""
     axes.autoscale_view()
     dot, frame = 2.5 * axes.figure.dpi / 72, axes.get_window_extent()
     taken = [Bbox([at - dot, at + dot]) for at in (axes.transData.transform((each.x, each.y)) for each in labels)]

@@ -1,4 +1,4 @@
-"""What everything is called and how it is drawn."""
+"""Defines the label and the style of everything that figures show."""
 
 from dataclasses import dataclass
 from itertools import cycle
@@ -22,7 +22,7 @@ class Look:
     line: str = "-"
     marker: str = ""
     minor: bool = False
-    """Drawn faintly and without its controls, so as not to hide its neighbours."""
+    """Whether the series is drawn faintly and without its controls, so as not to hide its neighbours."""
     filled: bool = False
 
     @property

@@ -49,7 +49,7 @@ STYLE = {
     "pdf.fonttype": 42,
 }
 
-# In inches. A cell is a panel with its axis labels.
+# These sizes are in inches. A cell is a panel with its axis labels.
 CELL, Y_LABELS, MARGIN, TEXT_LINE = 3.0, 0.68, 0.12, 0.17
 LEGEND_HANDLE = 4 * FONT / 72
 
@@ -63,9 +63,9 @@ DPI, MOST_PIXELS = 200, 24e6
 @dataclass(frozen=True)
 class Fonts:
     families: list[str]
-    """In the order in which to try them."""
+    """The font families, in the order in which to try them."""
     missing: str
-    """The letters that none of them has."""
+    """The letters that none of the families has."""
 
     @property
     def warning(self) -> str | None:
@@ -79,7 +79,7 @@ class Fonts:
 
 
 def fonts_for(text: str) -> Fonts:
-    """Installed fonts for the letters that matplotlib's own lacks, since names may be in any script."""
+    """Finds installed fonts for the letters that matplotlib's own lacks, since names may be in any script."""
     families = [OWN_FAMILY]
     # Line breaks, spaces and joiners need no glyph.
     lacking = {letter for letter in text if unicodedata.category(letter)[0] not in "CZ"}
@@ -95,7 +95,7 @@ def fonts_for(text: str) -> Fonts:
 
 
 def _installed_families() -> list[str]:
-    """Those like the figures' own come first."""
+    """Returns the installed font families, with those most like the figures' own first."""
     manager = font_manager.fontManager
     # matplotlib keeps the list that it made at its first import, which lacks the fonts installed since.
     for path in sorted(set(font_manager.findSystemFonts()) - {font.fname for font in manager.ttflist}):
@@ -125,7 +125,7 @@ def _font_for(letter: str) -> str:
 def save(sheet: Sheet, paths: Sequence[Path]) -> Fonts:
     """Draws the sheet into each path, in the format that its suffix names."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # `Fonts` names them once, with the cure.
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # `Fonts` names them once, with the fix.
         figure = render(sheet)
         fonts = fonts_for("".join(text.get_text() for text in figure.findobj(Text)))
         with matplotlib.style.context(["default", STYLE, {"font.family": fonts.families}]):
@@ -197,7 +197,7 @@ def _draw_rows(figure: Figure, rows: list[Row], left: float, top: float) -> None
 
 
 def _add_legend(figure: Figure, blocks: list[Block]) -> float:
-    """One legend at the foot of the sheet, in as few lines as fit. Returns the height that it takes."""
+    """Adds one legend at the foot of the sheet, in as few lines as fit. Returns the height that it takes."""
     panels = [panel for block in blocks for row in block.rows for panel in row.panels]
     looks = [*dict.fromkeys(look for panel in panels for look in panel.looks() if look.label)]
     if not looks:

@@ -1,4 +1,4 @@
-"""What a figure is made of: a sheet of blocks, each with rows of panels, and how long tables become them."""
+"""Defines a figure as a sheet of blocks, each with rows of panels, and builds these from long tables."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from visual_depth.figures.curves import Curve, Curves, Scale
 from visual_depth.figures.looks import Look, model_looks
 from visual_depth.names import MAIN_METRIC
 
-# In inches.
+# These sizes are in inches.
 PANEL_HEIGHT, TITLE, NO_TITLE, X_TICKS, X_LABEL = 1.45, 0.2, 0.03, 0.24, 0.22
 SMALL_N = 30
 TASKS = {
@@ -41,7 +41,7 @@ class Row:
     panels: Sequence[Panel]
     height: float = PANEL_HEIGHT
     span: float = 1
-    """How many of the sheet's columns each panel takes."""
+    """The number of the sheet's columns that each panel takes."""
 
     @property
     def above(self) -> float:
@@ -65,7 +65,7 @@ class Block:
 class Sheet:
     blocks: list[Block]
     across: int | None = None
-    """Blocks side by side. By default they are stacked, until there are many."""
+    """The number of blocks side by side. By default they are stacked, until there are many."""
 
 
 def wrapped_rows(panels: Sequence[Panel], columns: int) -> list[Row]:
@@ -77,7 +77,7 @@ def groups(table: pl.DataFrame, *keys: str) -> Iterator[pl.DataFrame]:
 
 
 def of_pair(table: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
-    """The part of `table` with the model and dataset of `rows`."""
+    """Returns the part of `table` with the model and dataset of `rows`."""
     return table.filter(model=rows["model"][0], dataset=rows["dataset"][0])
 
 
@@ -86,13 +86,13 @@ def main_metric(rows: pl.DataFrame) -> str:
 
 
 def with_controls(table: pl.DataFrame, controls: pl.DataFrame) -> pl.DataFrame:
-    """Both in one frame, less base against itself, which is perfect by definition."""
+    """Joins a table and its controls in one frame, without base against itself, which is perfect by definition."""
     trivial = (pl.col("control") == "base") & (pl.col("against") == "base")
     return pl.concat([table, controls.filter(~trivial)], how="diagonal")
 
 
 def block(summaries: pl.DataFrame, rows: list[Row]) -> Block:
-    """Heads `rows` with the dataset of `summaries`, its model if there is one, and its sample size."""
+    """Returns a block of `rows`, headed with the dataset of `summaries`, its model or models, and its sample size."""
     models = summaries["model"].unique()
     sizes = summaries.group_by("model").agg(pl.col("n").max().fill_null(0))["n"].to_list()
     low, high = min(sizes), max(sizes)
@@ -115,7 +115,7 @@ class Lineup:
 
     @classmethod
     def of(cls, x: str, *tables: pl.DataFrame) -> "Lineup":
-        """Some row of `tables` must stand at each model's last layer, as base's do."""
+        """Builds a lineup from tables, which must have a row at each model's last layer, as base's rows are."""
         rows = pl.concat([table.select("model", x) for table in tables])
         return cls(dict(rows.group_by("model", maintain_order=True).max().iter_rows()), x)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def manifest() -> Any:
-    """lmms-eval calls this at every start, so the model is only named here."""
+    """Returns the plugin's manifest. lmms-eval calls this at every start, so the model is named and not imported."""
     from lmms_eval.models.registry_v2 import ModelManifest
 
     return ModelManifest("visual_depth", simple_class_path="visual_depth.lmms_plugin.model.Exported")

@@ -51,12 +51,12 @@ class Exported(lmms):
         return self._model.replies(fitted)
 
     def _fitted(self, turn: Turn, strategy: Greedy) -> Greedy:
-        """A task's length is only a ceiling, which may be more than a small model's context has room for."""
+        """Lowers a strategy's token limit to fit the context. A task's limit may be more than a small model allows."""
         model = self._model
-        dearest = passes.second or Method() if (passes := model.method.passes) else model.method
+        costliest = passes.second or Method() if (passes := model.method.passes) else model.method
         if not isinstance(model._backend, LocalModel):
             return strategy
-        chat, steps = model._backend.chat, tuple(dearest.image_steps())
+        chat, steps = model._backend.chat, tuple(costliest.image_steps())
         tokens = chat(replace(turn, system=model._wording.system), steps)["input_ids"].shape[1]
         return replace(strategy, max_new_tokens=min(strategy.max_new_tokens, chat.context - tokens + 1))
 

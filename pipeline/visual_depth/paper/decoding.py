@@ -1,4 +1,4 @@
-"""Decoding: each strategy at each trained cut, without and with its adapter, and how much the strategies differ."""
+"""Runs each decoding strategy at each trained cut, without and with its adapter, and measures how they differ."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -78,7 +78,7 @@ class DecodingTables(Tables):
 
 
 def variation(decoding: pl.DataFrame) -> pl.DataFrame:
-    """The coefficient of variation over the strategies' mean agreements with base."""
+    """Returns the coefficient of variation over the strategies' mean agreements with base."""
     agreements = decoding.filter(
         pl.col("metric").is_in(MATCH_METRICS), pl.col("strategy").is_in(STRATEGIES), against="base"
     )

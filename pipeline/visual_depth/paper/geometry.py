@@ -1,4 +1,4 @@
-"""Geometry: every state of the prompt is stored and measured, for image and text tokens, to see where each settles."""
+"""Stores and measures every hidden state of the prompt, to see where image and text tokens each stabilise."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -45,7 +45,7 @@ LABELS = {
 
 
 class Activations(Shard, Reusable):
-    """Stores every state of a shard's prompts, with a row group for each sample, modality and state."""
+    """A job that stores every state of a shard's prompts, with a row group for each sample, modality and state."""
 
     rule = "activations"
     stage = "geometry"
@@ -65,7 +65,7 @@ class Activations(Shard, Reusable):
 
 
 class Geometry(OnPair):
-    """Measures a shard of activations, one state in memory at a time."""
+    """A job that measures a shard of activations, with one state in memory at a time."""
 
     rule = "geometry"
     minutes = 120
@@ -120,7 +120,10 @@ class GeometryTables(Tables):
 
 
 def stabilisation(geometry: pl.DataFrame, tolerance: float) -> list[dict[str, object]]:
-    """For each mean curve. The last state is left out: no layer reads it, and it jumps."""
+    """Returns the stabilisation layer of each mean curve.
+
+    The last state is left out: no layer reads it, and it jumps.
+    """
     keys = (*PAIR, "modality", "metric")
     read_by_a_layer = geometry.filter(pl.col("layer") < pl.col("layer").max().over("model"))
     return [

@@ -1,4 +1,4 @@
-"""Reasoning: a direct answer and a chain at each cut, and how each of the chain's sections degrades."""
+"""Asks for a direct answer and a reasoning chain at each cut, and measures how each of its sections degrades."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Recovery: each trained cut without and with its distilled adapter, on images that training never saw."""
+"""Evaluates each trained cut without and with its distilled adapter, on images that training never saw."""
 
 from collections.abc import Iterator
 

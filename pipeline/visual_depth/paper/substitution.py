@@ -1,4 +1,4 @@
-"""Substitution: whether the image or text tokens of one depth can stand in for those of another."""
+"""Tests whether the image or text tokens of one depth can be substituted for those of another."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -57,7 +57,7 @@ class Substitution(Experiment, sections.Substitution):
 
 
 def substitution_pairs(layers: int, step: int) -> list[tuple[int, int]]:
-    """Every (source, target) on a grid that always includes the last state."""
+    """Returns every (source, target) on a grid that always includes the last state."""
     states = sorted({*range(0, layers, step), layers})
     return [(source, target) for target in states for source in states if source < target]
 
@@ -72,7 +72,7 @@ class SubstitutionTables(Tables):
 
 
 def by_gap(scores: pl.LazyFrame, seed: int) -> pl.DataFrame:
-    """Substitutions pooled by target - source, without those that cannot change anything."""
+    """Summarises the substitutions by their gap, target - source, without those that cannot change anything."""
     cells = scores.filter(pl.col("modality").is_not_null(), ~IS_INERT)
     return summarise_scores(
         cells.with_columns(gap=pl.col("target") - pl.col("source")), ["control", "modality", "gap"], seed

@@ -1,4 +1,4 @@
-"""Truncation: how much of its quality a model keeps when only the layers up to a cut see the image tokens."""
+"""Measures how much of its quality a model keeps when only the layers up to a cut see the image tokens."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,7 +27,7 @@ SCORE_HEIGHT, DIVERGENCE_HEIGHT = 1.15, 0.7
 
 class AtCuts(Experiment):
     section: ClassVar[str]
-    """Of the config, which lists its cuts."""
+    """The name of the config's section that lists the experiment's cuts."""
 
     cuts: list[int]
 

@@ -1,4 +1,4 @@
-"""The paper's claims, each with its bar, its figure and its verdict on every model."""
+"""Words the paper's claims for the report, each with its criterion, its figure and its verdict on every model."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from visual_depth.paper.claims.findings import FAR_FROM_ONE, LARGEST_BEND, NEAR_
 class Wording(NamedTuple):
     statement: str
     bar: str
-    """What support takes."""
+    """The criterion that the results must meet to support the claim."""
     figure: str
 
 
@@ -103,6 +103,6 @@ class Claim:
 
 
 def gather(claims: pl.DataFrame) -> list[Claim]:
-    """In the paper's order."""
+    """Returns the claims that the table has rows for, in the paper's order."""
     by_name = {name: claims.filter(claim=name).to_dicts() for name in CLAIMS}
     return [Claim(name, *CLAIMS[name], rows) for name, rows in by_name.items() if rows]

@@ -1,4 +1,4 @@
-"""The samples of a dataset that lost most, each with what every model said about it, in as few lines as tell it all."""
+"""Builds the gallery: a dataset's samples that lost the most quality, each with every model's replies in brief."""
 
 import io
 from collections import defaultdict
@@ -40,7 +40,7 @@ class Line:
     text: str
     same_as_base: bool
     is_named: bool = False
-    """Whether it is the setting that the summary names."""
+    """Whether this line is of the setting that the report's summary names."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,10 @@ class Transcript:
 
 
 def transcripts(rows: pl.DataFrame, named: Mapping[str, str | None] = {}) -> list[Transcript]:
-    """`rows` are one sample's scores, with a column `stage`. `named` has each model's setting in the summary."""
+    """Returns a sample's replies by model, stage and form.
+
+    `rows` are its scores, with a column `stage`. `named` has each model's setting in the summary.
+    """
     stage = pl.col("stage").replace_strict({name: place for place, name in enumerate(ROWS_OF)})
     ordered = rows.sort("model", stage, pl.col("form") != "letter", "form", maintain_order=True)
     parts = ordered.group_by("model", "stage", "form", maintain_order=True)
@@ -68,7 +71,7 @@ def transcripts(rows: pl.DataFrame, named: Mapping[str, str | None] = {}) -> lis
 
 
 def _whole_replies(rows: pl.DataFrame) -> list[Row]:
-    """A chain is stored as a row for each section."""
+    """Returns one row for each reply, joining the sections of a chain, which are stored as a row each."""
     text = pl.coalesce(pl.col("section").str.to_titlecase() + ": " + pl.col("text"), "text")
     replies = rows.group_by("control", "method", "setting", "cut", maintain_order=True).agg(text=text.str.join("\n"))
     return replies.sort("method", "cut", maintain_order=True).to_dicts()
@@ -80,7 +83,10 @@ def _label(row: Row, stage: str) -> str | None:
 
 
 def _lines(replies: list[Row], stage: str, named: str | None) -> list[Line]:
-    """The `named` setting. Then a line for the settings, or the run of cuts, that share a text. Then the controls."""
+    """Returns a transcript's lines: the `named` setting, the other settings and cuts, and then the controls.
+
+    Settings that gave the same text share a line, and so do consecutive cuts.
+    """
     controls = {row["control"]: row["text"] for row in replies if row["control"]}
     first = [row for row in replies if named and _label(row, stage) == named]
     replies = [row for row in replies if row not in first]
@@ -118,16 +124,19 @@ class Exhibit:
     truth: Sequence[str]
     thumbnails: list[bytes]
     pictures: list[bytes]
-    """JPEG files, like the thumbnails."""
+    """The images at their larger size, as JPEG files like the thumbnails."""
     prompts: dict[str, str]
-    """By the name of their form."""
+    """The sample's prompts, by the name of their form."""
     transcripts: list[Transcript]
 
 
 def exhibits(
     samples: Path, wording: Wording, scores: Mapping[str, Sequence[Path]], named: Mapping[str, str | None] = {}
 ) -> list[Exhibit]:
-    """From a dataset's samples and its scores by stage. Only the samples that are shown are decoded."""
+    """Builds the gallery's entries from a dataset's samples and its scores by stage.
+
+    Only the samples that are shown are decoded.
+    """
     frames = [_scan(stage, scores[stage]) for stage in ROWS_OF if scores.get(stage)]
     if not frames:
         return []
@@ -143,7 +152,7 @@ def exhibits(
 
 
 def first_prompts(samples: Path, wording: Wording, task: str, scores: Mapping[str, Sequence[Path]]) -> dict[str, str]:
-    """The first sample's, in each form that was asked of it."""
+    """Returns the first sample's prompt in each form that was asked."""
     sample = StoredSamples(samples)[0]
     columns = (pl.scan_parquet(path, glob=False).select("form").unique() for each in scores.values() for path in each)
     asked = {form for column in columns for form in column.collect()["form"]}
@@ -163,14 +172,14 @@ def _prompts(sample: Sample, wording: Wording, forms: Iterable[Form]) -> dict[st
 
 
 def _scan(stage: str, paths: Sequence[Path]) -> pl.LazyFrame:
-    """An older file may lack the newer columns."""
+    """Scans the scores that the gallery shows of a stage. Columns that an older file lacks are null."""
     schema = pl.DataFrame(SCHEMAS["scores"].empty_table()).schema
     rows = pl.scan_parquet(list(paths), glob=False, schema=schema, missing_columns="insert")
     return rows.filter(ROWS_OF[stage]).with_columns(stage=pl.lit(stage))
 
 
 def _losses(rows: pl.LazyFrame) -> pl.DataFrame:
-    """For each sample, stage and form: how far the settings' scores fall under base's, in total, and their number."""
+    """Returns the settings' total loss of score against base, and their number, for each sample, stage and form."""
     reply = ("stage", "model", "sample", "form", "section")
     truth = pl.coalesce(main_metric("_truth"), "index_answer_match_truth")
     agreement = pl.coalesce(main_metric(), "index_answer_match", "semantic_similarity")
@@ -191,7 +200,10 @@ def _losses(rows: pl.LazyFrame) -> pl.DataFrame:
 
 
 def _worst(losses: pl.DataFrame) -> pl.DataFrame:
-    """The samples to show, worst first. A stage or form that only some samples have gets its worst one shown."""
+    """Returns the samples to show, worst first.
+
+    A stage or form that only some samples have gets its worst one shown.
+    """
     mean = (pl.col("total").sum().over("sample") / pl.col("count").sum().over("sample")).round(6).fill_nan(None)
     against = pl.when("has_truth").then(pl.lit("the truth")).otherwise(pl.lit("base"))
     ranked = losses.with_columns(loss=mean, against=against).sort(-pl.col("loss"), "sample", nulls_last=True)

@@ -1,4 +1,4 @@
-"""A table as text, in formats where users' words must not be read as commands."""
+"""Formats a table as text, CSV, Markdown or LaTeX, escaping users' text so that it is not read as commands."""
 
 import json
 import re
@@ -46,7 +46,7 @@ def _for_latex(match: re.Match[str]) -> str:
 
 
 def _flat(table: pl.DataFrame) -> pl.DataFrame:
-    """With each list as JSON."""
+    """Returns the table with each list written as JSON."""
     lists = [column for column in table if column.dtype == pl.List]
     return table.with_columns(
         pl.Series(column.name, [_as_json(cell) for cell in column.to_list()], pl.String) for column in lists

@@ -1,4 +1,4 @@
-"""Confidence bounds from seeded resamples of images, since several questions can share one.
+"""Computes confidence bounds from seeded resamples of images, since several questions can share one.
 
 Bounded scores get a Bayesian bootstrap with one more image, the worst possible. That image stands for what a small
 sample may have missed, and makes the bound Clopper and Pearson's when scores are 0 or 1. Values without limits have
@@ -31,9 +31,9 @@ PIVOT_TAIL = 0.0075
 def lower_bound(
     totals: Floats, sizes: Floats, heaviest: Floats | float, floor: Floats | float, error: float, seed: int
 ) -> Floats:
-    """Under each column's `totals.sum(0) / sizes.sum(0)`, but for a chance of `error`. A row is an image.
+    """Returns a lower bound on each column's `totals.sum(0) / sizes.sum(0)` that fails with a chance of `error`.
 
-    The worst image has the size `heaviest`, and the ratio `floor`.
+    A row is an image. The worst image has the size `heaviest`, and the ratio `floor`.
     """
     if error < FAR_TAIL:
         return _far_bound(totals, sizes, heaviest, floor, error)
@@ -43,8 +43,9 @@ def lower_bound(
 
 
 def _far_bound(totals: Floats, sizes: Floats, heaviest: Floats | float, floor: Floats | float, error: float) -> Floats:
-    """A resample is under r if its weighted sum of `total - r * size` is negative.
+    """Computes `lower_bound` without resampling, for a very small `error`.
 
+    A resample is under r if its weighted sum of `total - r * size` is negative.
     The chance of that is Barndorff-Nielsen's saddlepoint approximation, and r is found by bisection.
     """
     totals, sizes = np.broadcast_arrays(totals, sizes)
@@ -69,7 +70,7 @@ def _far_bound(totals: Floats, sizes: Floats, heaviest: Floats | float, floor: F
 def bounded_interval(
     totals: Floats, sizes: Floats, heaviest: Floats, limits: Limits, seed: int, tail: float = TAIL
 ) -> list[Floats]:
-    """The ends of an interval on each column's mean score."""
+    """Returns the ends of a confidence interval on each column's mean score."""
     # A score can pass the limit that it normally keeps to, as a cosine does when it dips below 0.
     floor, ceiling = (totals / sizes).min(0, initial=limits[0]), (totals / sizes).max(0, initial=limits[1])
     return [
@@ -79,14 +80,14 @@ def bounded_interval(
 
 
 def student_interval(totals: Floats, sizes: Floats, tail: float = TAIL) -> list[Floats]:
-    """The ends of an interval on each column's `totals.sum(0) / sizes.sum(0)`. It needs two rows."""
+    """Returns the ends of Student's interval on each column's `totals.sum(0) / sizes.sum(0)`. It needs two rows."""
     mean, count = totals.sum(0) / sizes.sum(0), len(totals)
     spread = np.sqrt(((totals - mean * sizes) ** 2).sum(0) * count / (count - 1)) / sizes.sum(0)
     return [mean + sign * stdtrit(count - 1, tail) * spread for sign in (1, -1)]
 
 
 def unbounded_interval(totals: Floats, sizes: Floats, seed: int, tail: float = TAIL) -> list[Floats]:
-    """As `student_interval`, with an end moved out where the values are skewed. Too few images give NaN."""
+    """Returns Student's interval, with an end moved out where the values are skewed. Too few images give NaN."""
     if (count := len(totals)) < FEWEST_UNBOUNDED:
         return [np.full(totals.shape[1], np.nan)] * 2
     mean, weights = totals.sum(0) / sizes.sum(0), _multinomial_weights(count, seed, 0)
@@ -107,18 +108,21 @@ def unbounded_interval(totals: Floats, sizes: Floats, seed: int, tail: float = T
 
 
 def widened(error: float, images: int) -> float:
-    """The tail at which a percentile bootstrap of so few images misses as seldom as `error` (Hesterberg, 2015)."""
+    """Returns the tail at which a percentile bootstrap of few images misses as seldom as `error` (Hesterberg, 2015)."""
     return float(ndtr(stdtrit(images - 1, error) * math.sqrt(images / (images - 1))))
 
 
 def low_quantile(resampled: Floats, error: float) -> Floats:
-    """What one more resample would fall under with a chance of at most `error`; -inf if too few were drawn."""
+    """Returns the value that a new resample falls under with a chance of at most `error`, or -inf if too few exist."""
     rank = math.floor(error * (len(resampled) + 1))
     return np.partition(resampled, rank - 1, axis=0)[rank - 1] if rank else np.full(resampled.shape[1:], -np.inf)
 
 
 def bayesian_sums(totals: Floats, sizes: Floats, error: float, seed: int) -> tuple[Floats, Floats, Floats]:
-    """Both, summed over images in each resample, and the worst image's weight there: [resamples, 1]."""
+    """Returns `totals` and `sizes` summed over the images of each Bayesian resample, and the worst image's weight.
+
+    The weight has the shape [resamples, 1].
+    """
     blocks = (_exponential_weights(len(totals) + 1, seed, block) for block in _blocks(error))
     sums = [(weights[:, :-1] @ totals, weights[:, :-1] @ sizes, weights[:, -1:].copy()) for weights in blocks]
     total, size, worst = map(np.vstack, zip(*sums, strict=True))
@@ -126,7 +130,7 @@ def bayesian_sums(totals: Floats, sizes: Floats, error: float, seed: int) -> tup
 
 
 def bootstrap_sums(totals: Floats, sizes: Floats, error: float, seed: int) -> tuple[Floats, Floats]:
-    """Both, summed over images in each resample."""
+    """Returns `totals` and `sizes` summed over the images of each bootstrap resample."""
     blocks = (_multinomial_weights(len(totals), seed, block) for block in _blocks(error))
     total, size = map(np.vstack, zip(*((weights @ totals, weights @ sizes) for weights in blocks), strict=True))
     return total, size
@@ -138,7 +142,7 @@ def _blocks(error: float) -> range:
 
 @lru_cache(maxsize=1)
 def _exponential_weights(images: int, seed: int, block: int) -> Floats:
-    """Dirichlet weights, but for a factor that cancels in a ratio."""
+    """Returns Dirichlet weights, up to a factor that cancels in a ratio."""
     return np.random.default_rng([seed, block]).standard_exponential((BLOCK, images))
 
 

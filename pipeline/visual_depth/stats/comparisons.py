@@ -1,4 +1,4 @@
-"""Settings of different methods side by side: their frontier, their differences at equal cost, and at equal budgets."""
+"""Compares the settings of different methods: by their Pareto frontier, at equal cost, and at equal budgets."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +31,10 @@ ROUNDING = 0.005
 
 
 def priced(summary: pl.DataFrame, costs: pl.DataFrame, scores: pl.LazyFrame) -> pl.DataFrame:
-    """The settings' rows of a summary that also has base's, with their costs and the share of base that they keep."""
+    """Returns a summary's rows of settings, with their costs and the share of base's quality that they keep.
+
+    The summary must also have base's rows.
+    """
     base = summary.filter(control=BASE).select(*MEASURE, base="mean")
     rows = (
         summary.filter(pl.col("control").is_null() | (pl.col("control") == BASE))
@@ -54,7 +57,7 @@ def priced(summary: pl.DataFrame, costs: pl.DataFrame, scores: pl.LazyFrame) -> 
 
 
 def _base_beside(scores: pl.LazyFrame) -> pl.DataFrame:
-    """Base's mean on the samples that each setting has answered, which in a search are not all."""
+    """Returns base's mean on the samples that each setting has answered, which in a search are not all."""
     answered = scores.filter(pl.col("control").is_null()).select(*PAIR, "sample", "setting")
     means = (
         answered.join(scores.filter(control=BASE).drop("setting"), on=[*PAIR, "sample"])
@@ -69,14 +72,14 @@ def _base_beside(scores: pl.LazyFrame) -> pl.DataFrame:
 
 
 def deciding_metric(rows: pl.DataFrame, best_setting: pl.DataFrame) -> str:
-    """For one model and dataset's rows: what chose its best setting, or their task's main metric if they lack that."""
+    """Returns the metric that chose one model and dataset's best setting, or the task's main one if `rows` lack it."""
     model, dataset, task = rows.select(PAIR).row(0)
     used = best_setting.filter(model=model, dataset=dataset)["metric"]
     return next((metric for metric in used if metric in rows["metric"]), MAIN_METRIC[task])
 
 
 def on_frontier(cost: pl.Expr) -> pl.Expr:
-    """Whether no other row is as cheap and has as high a `mean`, and is better in one of the two."""
+    """Says of each row whether it is Pareto-optimal: no other is as good in `cost` and `mean`, and better in one."""
     order = pl.arg_sort_by([cost, "mean"], descending=[False, True])
     costs, means = cost.gather(order), pl.col("mean").gather(order)
     is_record = means > means.cum_max().shift(fill_value=-float("inf"))
@@ -86,7 +89,7 @@ def on_frontier(cost: pl.Expr) -> pl.Expr:
 
 
 def at_equal_cost(scores: pl.LazyFrame, costs: pl.DataFrame, seed: int) -> Iterator[pl.DataFrame]:
-    """For one model and dataset: each setting's score less each other method's at the same FLOPs, sample by sample.
+    """Yields each setting's paired score difference from each other method at equal FLOPs, for a model and dataset.
 
     A rival seldom has a setting of just that cost. Its two neighbouring settings are then mixed, as if each served
     a share of the samples. Base is every method's costliest setting, and nothing is extrapolated.
@@ -119,13 +122,16 @@ def at_equal_cost(scores: pl.LazyFrame, costs: pl.DataFrame, seed: int) -> Itera
 
 
 def _mixed(column: str) -> pl.Expr:
-    """Null unless every part has a score."""
+    """Returns a column's mean over the parts of a mix, weighted by share. It is null unless every part has a score."""
     is_whole = pl.col("share").filter(pl.col(column).is_not_null()).sum() > 1 - SAME_COST
     return pl.when(is_whole).then((pl.col(column) * pl.col("share")).sum())
 
 
 def _mixes(costs: pl.DataFrame, rival: str) -> pl.DataFrame:
-    """For each setting of the other methods, the `share` of each `part`, which is a setting of the rival's or base."""
+    """Returns, for each other method's setting, the mix of the rival's settings and base that has the same cost.
+
+    Each row gives the `share` of one `part`.
+    """
     is_theirs = pl.col("curve").is_in([rival, BASE])
     points = dict(costs.filter(is_theirs).select("setting", "work").iter_rows())
     others = costs.filter(~is_theirs).select("setting", "work").iter_rows()
@@ -133,7 +139,7 @@ def _mixes(costs: pl.DataFrame, rival: str) -> pl.DataFrame:
 
 
 def _random_mixes(costs: pl.DataFrame) -> pl.DataFrame:
-    """For each cascade, its two settings, as if chance and not confidence chose the samples of each."""
+    """Returns each cascade's two settings as a mix of equal cost, as if chance and not confidence routed samples."""
     plain = costs.filter(~pl.col("adapted")).to_dicts()
     by_entry, rows = {row["entry"]: row for row in plain}, list[tuple[str, str, float]]()
     for row in (row for row in plain if row["method"] == "Cascade"):
@@ -162,7 +168,7 @@ def at_equal_budgets(
     budgets: Sequence[float],
     of: str,
 ) -> pl.DataFrame:
-    """The table that papers print, from the stored ones. `budgets` are shares of what base spends `of` one kind."""
+    """Builds the table that papers print from the stored ones. `budgets` are shares of base's cost of the kind `of`."""
     measures = pl.concat(_measure(rows, best_setting) for rows in methods.partition_by("model", "dataset"))
     base = controls.filter(control=BASE).with_columns(setting=pl.lit(BASE), retained=pl.lit(1.0))
     scores = pl.concat([base, methods], how="diagonal").join(measures, on=measures.columns, maintain_order="left")
@@ -174,21 +180,21 @@ def at_equal_budgets(
         .group_by("model", "setting")
         .agg(kept=pl.when(pl.col("retained").count() == pl.first("datasets")).then(pl.mean("retained")))
     )
-    priced = _shares_of_base(costs.join(measures, on=["model", "dataset"], how="semi", maintain_order="left"), of)
-    chosen = _within(priced.join(kept, on=["model", "setting"], how="semi", maintain_order="left"), budgets)
+    shares = _shares_of_base(costs.join(measures, on=["model", "dataset"], how="semi", maintain_order="left"), of)
+    chosen = _within(shares.join(kept, on=["model", "setting"], how="semi", maintain_order="left"), budgets)
     for more in (by_dataset, kept):
         chosen = chosen.join(more, on=["model", "setting"], maintain_order="left")
     return chosen
 
 
 def _measure(rows: pl.DataFrame, best_setting: pl.DataFrame) -> pl.DataFrame:
-    """The deciding metric, against the truth, as far as `rows` have them."""
+    """Returns what to compare by: the deciding metric, against the truth, as far as `rows` have them."""
     order = [pl.col("metric") != deciding_metric(rows, best_setting), pl.col("against") != "truth"]
     return rows.sort(order, maintain_order=True).select("model", "dataset", "metric", "against").head(1)
 
 
 def _shares_of_base(costs: pl.DataFrame, of: str) -> pl.DataFrame:
-    """Each setting's, as a mean over its datasets."""
+    """Returns each setting's cost as a share of base's, averaged over its datasets."""
     is_base = pl.col("setting") == BASE
     shares = {kind: SPENT[kind] / SPENT[kind].filter(is_base).first() for kind in (of, "flops")}
     shares = {kind: share.over("model", "dataset").fill_nan(None) for kind, share in shares.items()}
@@ -199,10 +205,10 @@ def _shares_of_base(costs: pl.DataFrame, of: str) -> pl.DataFrame:
     )
 
 
-def _within(priced: pl.DataFrame, budgets: Sequence[float]) -> pl.DataFrame:
-    """Base, and each method's costliest setting within each budget. Taking its best would flatter it."""
+def _within(shares: pl.DataFrame, budgets: Sequence[float]) -> pl.DataFrame:
+    """Returns base, and each method's most expensive setting within each budget. Taking its best would flatter it."""
     columns, parts = ["model", "budget", "setting", "spent", "all_flops"], []
-    for own in priced.partition_by("model"):
+    for own in shares.partition_by("model"):
         parts.append(own.filter(setting=BASE).with_columns(budget=1.0).select(columns))
         for budget in sorted(set(budgets), reverse=True):
             allowed = own.filter(pl.col("setting") != BASE, pl.col("spent") <= budget + ROUNDING)

@@ -1,4 +1,4 @@
-"""From one model's and dataset's scores, weighted by subset, to the rows of the tables."""
+"""Summarises one model's and dataset's scores, weighted by subset, into the rows of the tables."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -38,7 +38,7 @@ MME_CATEGORY_POINTS = 200
 
 
 def weighted_mean(value: pl.Expr) -> pl.Expr:
-    """Null if every value is."""
+    """Returns the mean of `value` weighted by the column `weight`, which is null if every value is."""
     weight = pl.col("weight").filter(value.is_not_null()).sum()
     return pl.when(weight > 0).then((value * pl.col("weight")).sum() / weight)
 
@@ -50,19 +50,20 @@ def with_default_weights(rows: pl.LazyFrame) -> pl.LazyFrame:
 
 @dataclass(frozen=True)
 class Subsets:
-    """The draw takes subsets in turn, whatever their sizes. Weights give each its share of the source back.
+    """The subsets of each dataset, from which samples are weighted.
 
+    Sampling takes subsets in turn, whatever their sizes. Weights give each its share of the source back.
     The fields are by dataset. The samples of a dataset that is not listed count equally.
     """
 
     of_sample: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     sizes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """In the source."""
+    """The number of samples that each subset has in the source."""
 
     def weigh(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        """Adds two columns to one stage's rows, each model's and dataset's on the samples that it has there.
+        """Adds two weight columns to one stage's rows, computed for each model and dataset from its samples there.
 
-        `weight` averages 1 over samples. `undrawn_weight` is what a sample of the largest subset that the draw
+        `weight` averages 1 over samples. `undrawn_weight` is what a sample of the largest subset that sampling
         has not reached would weigh.
         """
         if not self.sizes:
@@ -94,7 +95,7 @@ class Subsets:
 def summarise_scores(
     scores: pl.LazyFrame, keys: list[str], seed: int, limits: Mapping[str, Limits] = LIMITS, tail: float = TAIL
 ) -> pl.DataFrame:
-    """A row for each group of `keys`, metric and reference."""
+    """Returns a mean with its interval for each group of `keys`, metric and reference."""
     groups, scores = [*PAIR, *keys], with_default_weights(scores)
     return pl.concat(
         summarise(
@@ -109,7 +110,7 @@ def summarise_scores(
 
 
 def chance(scores: pl.LazyFrame, summary: pl.DataFrame, seed: int) -> pl.DataFrame:
-    """What a guess among each question's options would score, for the choice metrics in `summary`."""
+    """Returns what a guess among each question's options would score, for the choice metrics in `summary`."""
     guesses = (
         with_default_weights(scores)
         .filter(control="base", task="choice")
@@ -126,7 +127,7 @@ def chance(scores: pl.LazyFrame, summary: pl.DataFrame, seed: int) -> pl.DataFra
 def summarise(
     values: pl.DataFrame, keys: Sequence[str], seed: int, limits: Limits = (-math.inf, math.inf), tail: float = TAIL
 ) -> pl.DataFrame:
-    """The `mean` of `value`, its 95% interval (`low`, `high`) and `n` samples, for each group of `keys`.
+    """Returns the `mean` of `value`, its 95% interval (`low`, `high`) and `n` samples, for each group of `keys`.
 
     `values` also has the columns `sample` and `image`, and may have those of `Subsets.weigh`. Nulls are left out.
     `limits` are the least and the most that a value can be. Every group with as many images is resampled alike,
@@ -160,13 +161,13 @@ def summarise(
 class Benchmark:
     name: str
     subset_of: Mapping[str, str]
-    """By sample."""
+    """The subset of each sample, by its id."""
     subsets: Collection[str]
-    """All that the source has. Empty where they are not known, as when the config chose some."""
+    """All the subsets that the source has. It is empty where they are not known, as when the config chose some."""
 
 
 def summarise_totals(scores: pl.LazyFrame, keys: list[str], seed: int, benchmark: Benchmark | None) -> pl.DataFrame:
-    """As `summarise_scores`, for the scores of a whole dataset that are no plain mean. Each is a weighted one."""
+    """Summarises the scores of a whole dataset that are weighted means, such as F1, as `summarise_scores` does."""
     groups, scores = [*PAIR, *keys], with_default_weights(scores)
     totals = list(_yes_and_no(scores, is_pope=benchmark is not None and benchmark.name == "pope"))
     if benchmark:
@@ -181,7 +182,7 @@ def summarise_totals(scores: pl.LazyFrame, keys: list[str], seed: int, benchmark
 
 
 def _yes_and_no(scores: pl.LazyFrame, is_pope: bool) -> Iterator[tuple[str, pl.LazyFrame, int]]:
-    """With yes as the positive class."""
+    """Yields the rows whose weighted means are precision, recall and F1, with yes as the positive class."""
     if is_pope:  # It compares the whole reply, and leaves out one that is neither word.
         said = pl.col("text").str.strip_chars().str.to_lowercase()
         asked = scores.filter(said.is_in(["yes", "no"]))
@@ -200,7 +201,10 @@ def _yes_and_no(scores: pl.LazyFrame, is_pope: bool) -> Iterator[tuple[str, pl.L
 def _over_subsets(
     scores: pl.LazyFrame, groups: list[str], benchmark: Benchmark
 ) -> Iterator[tuple[str, pl.LazyFrame, int]]:
-    """Every subset counts alike, whatever its size. A total that would lack one is left out."""
+    """Yields the rows of a benchmark's totals, in which every subset counts equally, whatever its size.
+
+    A total that would lack a subset is left out.
+    """
     subsets = set(benchmark.subsets)
     cognition = subsets & set(MME_COGNITION)
     parts = {

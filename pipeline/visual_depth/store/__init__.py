@@ -1,1 +1,1 @@
-"""Stored files: schemas, atomic writes, provenance and replies."""
+"""Handles stored files: their schemas, atomic writes, provenance and the reply cache."""

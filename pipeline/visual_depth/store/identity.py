@@ -1,6 +1,6 @@
-"""Which weights these are, how they are loaded and in what arithmetic they run: all that a reply depends on.
+"""Identifies all of a model that a reply depends on: its weights, how they are loaded, and their dtype and device.
 
-An adapter or an export says so in its record, with the setting that it belongs to.
+An adapter or an export stores this identity in its record, with the setting that it belongs to.
 """
 
 import json
@@ -12,8 +12,8 @@ from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import base_of, checkpoint_files, local_folder, locate
 from visual_depth.files import digest_of, fingerprint
 
-# As a footer records it under `models`. The keys of `pinned` say which weights; `processor` and `quantization` how
-# they are loaded; `dtype` and `device` the arithmetic. A loaded model adds the `signature` of the weights it holds,
+# A footer's entry under `models`. The keys of `pinned` say which weights; `processor` and `quantization` how
+# they are loaded; `dtype` and `device` how they run. A loaded model adds the `signature` of the weights it holds,
 # and under `inputs` the fingerprint of its processor. A served one has its `endpoint`, and under `servers` what is
 # known of its own server and of those that its settings ask.
 Identity = Mapping[str, Any]
@@ -24,7 +24,7 @@ RECORD_VERSION = 2
 
 
 def pinned(source: str, revision: str | None = None, base_revision: str | None = None) -> Identity:
-    """A Hub model by its commit, and a local one by its files. It downloads the model."""
+    """Identifies a Hub model by its commit, and a local one by its files. It downloads the model."""
     checkpoint = locate(source, revision, base_revision)
     folder = checkpoint.adapter or checkpoint.weights
     if local_folder(source):
@@ -37,23 +37,23 @@ def pinned(source: str, revision: str | None = None, base_revision: str | None =
 
 
 def weights_fingerprint(source: str) -> str | None:
-    """None for a Hub id."""
+    """Returns the hash of a local checkpoint's files, or None for a Hub id."""
     return fingerprint(checkpoint_files(source))
 
 
 def model_key(identity: Identity) -> str:
-    """Of the weights and how they are loaded, but for the arithmetic. A local model may be moved."""
+    """Hashes the weights and how they are loaded, but not the dtype, the device or a local model's path."""
     weights = identity.get("fingerprint") or [identity["source"], identity["revision"]]
     return digest_of([weights, identity.get("base_revision"), identity["processor"], identity.get("quantization")])
 
 
 def servers_key(identity: Identity, *facts: str) -> list[object]:
-    """Those facts about all of a served model's servers, to add to a key. It is empty for any other model."""
+    """Returns these facts about each of a served model's servers, to add to a key. It is empty for other models."""
     return [[name, *map(server.get, facts)] for name, server in sorted(identity.get("servers", {}).items())]
 
 
 class Arithmetic(NamedTuple):
-    """What `auto` came to. Replies from different arithmetic are never mixed."""
+    """The dtype and the kind of device that `auto` resolved to. Replies that differ in these are never mixed."""
 
     dtype: str
     device: str
@@ -64,7 +64,7 @@ class Arithmetic(NamedTuple):
 
 
 def is_superseded(identity: Identity) -> bool:
-    """Says whether it is that of a CPU's bfloat16 from before the tuned path, which rounded differently."""
+    """Says whether an identity is that of a CPU's bfloat16 from before the tuned path, which rounded differently."""
     return Arithmetic.of(identity) == ("bfloat16", "cpu") and RESIDUAL not in identity
 
 

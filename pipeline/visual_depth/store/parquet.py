@@ -1,4 +1,4 @@
-"""Parquet files that carry their format version, their provenance and a checksum of their own bytes."""
+"""Reads and writes Parquet files that carry their format version, their provenance and their own checksum."""
 
 import hashlib
 import json
@@ -45,7 +45,7 @@ class Footer:
 
 
 def of_cache(kind: str, **settings: Any) -> dict[str, Any]:
-    """What a cached file says in place of a job's rule, settings and inputs."""
+    """Returns the provenance that a cached file has in place of a job's rule, settings and inputs."""
     return {"stage": kind, "stage_version": CACHE_VERSIONS[kind], "settings": settings, "inputs": {}}
 
 
@@ -71,7 +71,7 @@ def write(path: Path, kind: str, batches: Iterable[list[Row] | pa.Table], proven
 
 
 def _checksum(path: Path, stated: bytes) -> tuple[str, int]:
-    """The file's hash with zeros in place of the `stated` checksum, and where that stands."""
+    """Returns the file's hash with zeros in place of the `stated` checksum, and the offset of that checksum."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -87,7 +87,10 @@ def is_intact(path: Path, footer: Footer) -> bool:
 
 
 def changed_attachments(path: Path, provenance: Mapping[str, Any]) -> list[str]:
-    """A file can vouch for others beside it, such as an adapter's. These are the ones that differ or are gone."""
+    """Returns the attachments that have changed or are gone.
+
+    An attachment is a file, such as an adapter's, whose checksum this file records.
+    """
     return [
         name
         for name, digest in provenance.get("attachments", {}).items()
@@ -109,7 +112,7 @@ def read_footer(path: Path) -> Footer:
 
 
 def verified(path: Path) -> Footer:
-    """The footer of a file that is safe to compute from."""
+    """Returns a file's footer. It raises InputError if the file or an attachment is damaged, or the format is newer."""
     footer = read_footer(path)
     if not is_intact(path, footer):
         raise InputError(f"{path} is damaged: {REPAIR}")
@@ -125,7 +128,7 @@ def check_format(path: Path, footer: Footer) -> None:
 
 
 def read(path: Path) -> "pl.DataFrame":
-    """With today's columns of its kind. Those that an older file lacks are null."""
+    """Reads a file with the current columns of its kind. Those that an older file lacks are null."""
     import polars as pl
 
     schema = pl.DataFrame(SCHEMAS[read_footer(path).provenance["kind"]].empty_table()).schema
@@ -139,7 +142,7 @@ def row_groups(path: Path, start: int = 0, stop: int | None = None) -> Iterator[
 
 
 def as_row(matrix: "Tensor") -> Row:
-    """Bit for bit, in the model's dtype."""
+    """Returns a matrix as a row to store, bit for bit and in its own dtype."""
     import torch
 
     return {
@@ -151,7 +154,7 @@ def as_row(matrix: "Tensor") -> Row:
 
 
 def as_array(row: Row) -> NDArray[np.float32]:
-    """float32 holds every value of the three stored dtypes exactly."""
+    """Returns a stored matrix as float32, which holds every value of the three stored dtypes exactly."""
     if row["dtype"] == "bfloat16":  # NumPy has none, but it is the upper half of a float32.
         values = (np.frombuffer(row["values"], np.uint16).astype(np.uint32) << 16).view(np.float32)
     else:

@@ -1,4 +1,4 @@
-"""An experiment asks a model about a shard of samples, and its replies are then scored.
+"""Defines the jobs that ask a model about a shard of samples, and that then score its replies.
 
 They are separate jobs, so a new metric runs no model.
 """
@@ -39,14 +39,14 @@ ROWS_SCORED_AT_ONCE = 50_000
 
 
 class Shard(OnModel):
-    """A job that runs the model on part of the draw."""
+    """A job that runs the model on part of the drawn samples."""
 
     samples: tuple[int, int]
-    """The first sample's place in the draw, and the place after the last."""
+    """The index of the shard's first sample among the drawn samples, and the index after its last."""
 
     @classmethod
     def count(cls, dataset: StudyDataset) -> int:
-        """How many samples all the shards take."""
+        """Returns how many samples all the shards take."""
         return dataset.count(cls.stage)
 
     @classmethod
@@ -56,7 +56,7 @@ class Shard(OnModel):
 
     @classmethod
     def files(cls, study: Study, pair: Pair, outputs: Outputs | None = None) -> list[str]:
-        """One for each shard; by default, its generations."""
+        """Returns one output path for each shard. By default these are the shards' generations."""
         shards = range(len(cls.places(study, pair)))
         return [layout.path(outputs or layout.generations(cls.rule), **pair._asdict(), shard=each) for each in shards]
 
@@ -72,7 +72,7 @@ class Shard(OnModel):
 
     @classmethod
     def inputs_for(cls, study: Study, pair: Pair) -> dict[str, list[str]]:
-        """Besides the model and the samples."""
+        """Returns the job's inputs besides the model and the samples."""
         return {}
 
     @property
@@ -85,7 +85,7 @@ class Shard(OnModel):
 
 
 class Experiment(Shard):
-    """A subclass lists the `requests` that it makes of each sample."""
+    """A job that generates replies for a shard. A subclass lists the `requests` that it makes of each sample."""
 
     max_new_tokens: int
 
@@ -108,12 +108,12 @@ class Experiment(Shard):
         )
 
     def asked(self, draw: Sequence[Sample], model: ModelInfo) -> Iterator[Iterator[LabeledRequest]]:
-        """For each of its samples."""
+        """Returns the requests for each of the shard's samples."""
         prompt_format = self.prompt_format
         return (self.requests(SampleContext(draw, index, prompt_format, model)) for index in self.indices_in(draw))
 
     def keys(self, draw: Sequence[Sample], model: ModelInfo) -> list[str]:
-        """One for each generation and each of its passes, so equal requests repeat theirs."""
+        """Returns a cache key for each generation and each of its passes, so equal requests repeat their keys."""
         keyed = (keyed_passes(each.request, model.layers) for asked in self.asked(draw, model) for each in asked)
         return [key for passes in keyed for key in passes.values()]
 
@@ -122,7 +122,7 @@ class Experiment(Shard):
         return self.root / replies.FOLDER / self.model / self.dataset
 
     def store(self, weights: Identity) -> ReplyStore:
-        """Of these weights, loaded as the config says."""
+        """Returns the reply store of these weights, loaded as the config says."""
         return ReplyStore(self.reply_folder, {**weights, **self.loading.model_dump()}, is_stale=self.stale_reason)
 
     def stale_reason(self, provenance: Mapping[str, Any]) -> str | None:
@@ -131,7 +131,7 @@ class Experiment(Shard):
         return super().stale_reason(provenance)
 
     def made_with(self, store: ReplyStore, keys: Collection[str], is_adding: bool = False) -> list[dict[str, str]]:
-        """The versions behind its replies, which may be older than the job."""
+        """Returns the package versions that the job's replies were made with, which may be older than the job."""
         found = store.packages_behind(keys)
         return found + [package_versions()] * (is_adding and package_versions() not in found)
 
@@ -171,7 +171,7 @@ def _was_saved_in_4_bits(source: str, revision: str | None) -> bool:
 
 
 def stored_adapter(loss_curve: Path) -> tuple[str, Adapter]:
-    """The adapter that this file vouches for, after its name."""
+    """Returns the name of the adapter whose checksum this file records, and the adapter."""
     provenance = parquet.read_footer(loss_curve).provenance
     settings = provenance["settings"]
     digest = digest_of([provenance["attachments"]["adapter_model.safetensors"], settings["alpha"]])
@@ -216,7 +216,7 @@ class Score(Job, sections.Scoring):
 
 
 def benchmark_scores(job: Job, replies: Iterable[Row]) -> BenchmarkScores | None:
-    """If the job has a benchmark's samples among its inputs."""
+    """Returns a benchmark's scorer if the job has a benchmark's samples among its inputs, and otherwise None."""
     for path in job.paths("samples"):
         if (entry := Dataset(**job.footers[path].provenance["settings"]["entry"])).format == "lmms-eval":
             return BenchmarkScores(entry.benchmark_name, path, replies)
@@ -224,7 +224,7 @@ def benchmark_scores(job: Job, replies: Iterable[Row]) -> BenchmarkScores | None
 
 
 def _batches(shard: Path) -> Iterator[list[Row]]:
-    """Row groups hold whole samples, so each row finds its base in the same batch."""
+    """Yields a shard's rows in batches. Row groups hold whole samples, so each row's base is in the same batch."""
     rows: list[Row] = []
     for group in parquet.row_groups(shard):
         rows += group.to_pylist()
@@ -235,7 +235,7 @@ def _batches(shard: Path) -> Iterator[list[Row]]:
 
 
 def lengths_of(shards: Mapping[Path, Footer]) -> str | None:
-    """In words: the range of a sample's image tokens, and how many replies were stopped before they had ended."""
+    """Describes the range of a sample's image tokens, and how many replies reached the token limit."""
     image_tokens, counts, limit = set[int](), Counter[tuple[str, bool]](), None
     for path, footer in shards.items():
         limit = footer.provenance["settings"].get("max_new_tokens")

@@ -1,4 +1,4 @@
-"""A job: its settings, its named inputs, and outputs that record both. A rule: the files that a kind of job makes."""
+"""Defines `Job`, whose outputs record its settings and inputs, and `Rule`, which names the files that a job makes."""
 
 import logging
 import os
@@ -33,8 +33,9 @@ COUNT = "done {n:.1f}/{total} {unit}, {elapsed} gone, {remaining} left"
 
 
 class Job(BaseModel):
-    """A subclass's fields are its settings: the slice of the config that its results depend on, and nothing else.
+    """One step of a study, which makes output files from input files.
 
+    A subclass's fields are its settings: the slice of the config that its results depend on, and nothing else.
     They are stored in each output's footer and compared after parsing, so a field that is added later needs a default.
     """
 
@@ -42,9 +43,9 @@ class Job(BaseModel):
 
     rule: ClassVar[str]
     version: ClassVar[int] = 1
-    """Raise it when the job's results change: what it made, and all that follows, is rebuilt."""
+    """The version of the job's code. Raise it when its results change, to rebuild them and all that follows."""
     fingerprinted: ClassVar[str] = ""
-    """What its `fingerprint` is of, in a message."""
+    """The name, for messages, of the thing that the job's `fingerprint` hashes."""
     megabytes: ClassVar[int] = 4000
     minutes: ClassVar[int] = 60
     cores: ClassVar[Cores] = "one"
@@ -58,7 +59,7 @@ class Job(BaseModel):
 
     @classmethod
     def plan(cls, study: Study, *args: Any, **wildcards: Any) -> dict[str, Any]:
-        """The `inputs` and the settings of the job that makes the outputs with these wildcards."""
+        """Returns the `inputs` and the settings of the job that makes the outputs with these wildcards."""
         raise NotImplementedError
 
     def run(self) -> None:
@@ -76,7 +77,7 @@ class Job(BaseModel):
 
     @classmethod
     def stored(cls, provenance: Mapping[str, Any], **files: Any) -> Self | None:
-        """The job that wrote this footer, or None if it does not hold settings of this kind."""
+        """Returns the job that wrote this footer, or None if it does not hold settings of this kind."""
         given = {key: value for key, value in provenance["settings"].items() if key in cls.model_fields}
         try:
             return cls(**given, **files)
@@ -85,11 +86,11 @@ class Job(BaseModel):
 
     @property
     def runs_own_code(self) -> bool:
-        """Whether it runs a method or a metric of the user's."""
+        """Says whether the job runs a method or a metric of the user's."""
         return False
 
     def stale_reason(self, provenance: Mapping[str, Any]) -> str | None:
-        """Why a result does not hold, though its settings and inputs are this job's."""
+        """Returns why a result is stale although its settings and inputs are this job's, or None if it is not."""
         file = changed_file(provenance.get("reads", {}))
         return file and f"{file}, which your code reads, has changed"
 
@@ -104,7 +105,7 @@ class Job(BaseModel):
         return path
 
     def output(self, name: str | None = None) -> Path:
-        """By default, the first."""
+        """Returns the path of the named output, or by default of the first."""
         return self.root / self.outputs[name or next(iter(self.outputs))]
 
     @property
@@ -112,7 +113,10 @@ class Job(BaseModel):
         return list(dict.fromkeys(path for paths in self.inputs.values() for path in paths))
 
     def scan(self, name: str, kind: str) -> pl.LazyFrame:
-        """Those inputs as one frame, which is empty if there are none. A column that an older file lacks is null."""
+        """Scans the named inputs as one frame, which is empty if there are none.
+
+        A column that an older file lacks is null.
+        """
         empty, paths = pl.LazyFrame(SCHEMAS[kind].empty_table()), self.paths(name)
         return (
             pl.scan_parquet(paths, glob=False, schema=empty.collect_schema(), missing_columns="insert")
@@ -125,11 +129,11 @@ class Job(BaseModel):
 
     @cached_property
     def footers(self) -> dict[Path, parquet.Footer]:
-        """Of the inputs, each checked against its checksum."""
+        """Returns the footer of each input file, after checking the file against its checksum."""
         return {self.root / path: parquet.verified(self.root / path) for path in self.all_inputs}
 
     def provenance(self, **more: Any) -> dict[str, Any]:
-        """This job's settings and inputs, with the models and data that its inputs came from."""
+        """Returns this job's settings and inputs, with the models and data that its inputs came from."""
         models: dict[str, Any] = {}
         datasets: dict[str, Any] = {}
         for footer in self.footers.values():
@@ -153,7 +157,7 @@ class Job(BaseModel):
         parquet.write(path, kind, batches, self.provenance(**more))
 
     def write_receipt(self, **more: Any) -> None:
-        """Vouches for the other outputs, which have no footer of their own, such as a figure's."""
+        """Records the checksums of the other outputs, such as figures, which have no footer of their own."""
         receipt = self.output("receipt")
         files = [self.output(name) for name in self.outputs if name != "receipt"]
         attachments = {os.path.relpath(file, receipt.parent): file_digest(file) for file in files}
@@ -164,11 +168,11 @@ class Job(BaseModel):
         logging.getLogger(__name__).log(level, "  %s: %s", self.output().relative_to(self.root).with_suffix(""), news)
 
     def note(self, news: str) -> None:
-        """For its log, and for a run with `--verbose`."""
+        """Writes a message to the job's log, and to the terminal in a run with `--verbose`."""
         self.say(news, DETAIL)
 
     def counter(self, total: int, unit: str) -> Callable[[float], None]:
-        """Takes the amounts of work done."""
+        """Returns a function that takes each amount of work done and reports the progress."""
         start, done = time.monotonic(), 0.0
 
         def advance(amount: float) -> None:
@@ -179,7 +183,7 @@ class Job(BaseModel):
         return advance
 
     def tell_progress(self, done: float, total: int, unit: str, seconds: float) -> None:
-        """To the job's log alone, where the run's one bar reads it."""
+        """Writes the progress only to the job's log, where the run's progress bar reads it."""
         self.say(tqdm.format_meter(done, total, seconds, unit=unit, bar_format=COUNT), logging.DEBUG)
 
     def counted(self, items: Sequence[Item], unit: str) -> Iterator[Item]:
@@ -191,16 +195,16 @@ class Job(BaseModel):
 
 @dataclass(frozen=True)
 class Rule:
-    """As the Snakefile states it."""
+    """A Snakemake rule, as the Snakefile states it: a kind of job and the files that it makes."""
 
     name: str
     job: type[Job]
     outputs: Outputs
-    """By name, with wildcards. The first stands for the job."""
+    """The output paths by name, with wildcards. The first identifies the job."""
     given: tuple[Any, ...] = ()
-    """What the job's `plan` takes before the wildcards."""
+    """The arguments that the job's `plan` takes before the wildcards."""
     local: bool = False
-    """Whether it is too small to send to a cluster."""
+    """Whether the job is too small to send to a cluster."""
 
     @classmethod
     def of(cls, job: type[Job], outputs: Outputs, local: bool = False) -> Self:

@@ -1,4 +1,4 @@
-"""Activations, adapters and costs that outlive a change which the model cannot see, such as a corrected answer.
+"""Reuses activations, adapters and costs after a change that the model cannot see, such as a corrected answer.
 
 Before a run, each such result that is about to be remade is set aside under a key of what the model was really given.
 Its job looks there first.
@@ -43,7 +43,10 @@ class Reusable(OnModel):
         return super().made_by(identity) | {"content": self.content_key}
 
     def set_aside(self, key: str | None = None) -> None:
-        """As hard links, which take no room. Where a file system has none, the result is simply made again."""
+        """Keeps the current result for reuse, as hard links, which take no room.
+
+        On a file system without hard links, the result is simply made again.
+        """
         path = self.output()
         with suppress(InputError, OSError):
             provenance = parquet.verified(path).provenance
@@ -55,12 +58,12 @@ class Reusable(OnModel):
 
     @property
     def unfinished(self) -> Path:
-        """Where it keeps its work so far. Only a job that gives the model the same will find it."""
+        """Returns the folder for the job's partial work. Only a job with the same model inputs will find it."""
         return self.root / UNFINISHED / self.content_key
 
     @property
     def indices(self) -> range:
-        """Of the samples that the model sees."""
+        """Returns the indices of the samples that the model sees."""
         return range(len(self.draw))
 
     @property
@@ -90,7 +93,7 @@ class Reusable(OnModel):
         return self.root / EARLIER / digest_of(self.output().relative_to(self.root).as_posix())
 
     def _earlier_result(self) -> Path | None:
-        """Finds what was set aside for this job. A dtype that is now stated is served by an `auto` that came to it."""
+        """Finds what was set aside for this job. A stated dtype also accepts an `auto` that resolved to it."""
         if not self._place.is_dir():
             return None
         under_auto = self.but(loading=self.loading.model_copy(update={"dtype": "auto"}))

@@ -1,4 +1,4 @@
-"""A dataset's drawn samples, stored with their images so that later jobs never read the source."""
+"""Stores a dataset's drawn samples with their images, so that later jobs never read the source."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -20,8 +20,8 @@ from visual_depth.study import layout
 from visual_depth.study.job import Job
 from visual_depth.study.study import Study
 
-# The keys of a dataset that change neither its draw nor what is stored with it.
-NOT_OF_THE_DRAW = {"stage_limits", "max_new_tokens", "stages"}
+# The keys of a dataset that change neither which samples are drawn nor what is stored with them.
+NOT_AFFECTING_SAMPLES = {"stage_limits", "max_new_tokens", "stages"}
 
 
 class Samples(Job):
@@ -38,7 +38,7 @@ class Samples(Job):
     def plan(cls, study: Study, dataset: str, split: Split) -> dict[str, Any]:
         source = study.datasets[dataset]
         # Only an evaluation that takes all that training leaves depends on how much training takes.
-        left_out = NOT_OF_THE_DRAW | ({"train_limit"} if split == "evaluation" and source.entry.limit else set())
+        left_out = NOT_AFFECTING_SAMPLES | ({"train_limit"} if split == "evaluation" and source.entry.limit else set())
         return {
             "entry": Dataset(
                 **source.entry.model_dump(exclude={*left_out, "template"}), template=source.wording.template
@@ -67,7 +67,7 @@ class Samples(Job):
 
 
 class StoredSamples(Sequence[Sample]):
-    """A samples file, which has a row group for each sample."""
+    """A sequence of the samples in a stored file, which has a row group for each sample."""
 
     def __init__(self, path: Path) -> None:
         self._file = pq.ParquetFile(path)
@@ -83,7 +83,7 @@ class StoredSamples(Sequence[Sample]):
 
 
 def subsets_of(job: Job) -> Subsets:
-    """Those behind a job's scores, from the samples files that the scores were made from."""
+    """Returns the subsets of a job's datasets, read from the samples files that its scores were made from."""
     of_sample, sizes = {}, {}
     for name in sorted(job.provenance()["datasets"]):
         if not name.endswith(" (training)"):
@@ -102,7 +102,7 @@ def benchmark_of(job: Job, dataset: str) -> Benchmark | None:
 
 
 def _evaluated(job: Job, dataset: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """The provenance of its samples, and each one's subset."""
+    """Returns the provenance of a dataset's evaluation samples, and each sample's subset."""
     path = job.root / layout.path(layout.SAMPLES, dataset=dataset, split="evaluation")
     facts, drawn = parquet.verified(path).provenance, pq.read_table(path, columns=["sample", "subset"]).to_pydict()
     return facts, dict(zip(drawn["sample"], drawn["subset"], strict=True))

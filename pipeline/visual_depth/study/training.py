@@ -1,4 +1,4 @@
-"""What is learnt from the training samples: an adapter for a setting, and ShortV's ranking of the layers."""
+"""Defines the jobs that learn from the training samples: a setting's adapter, and ShortV's ranking of the layers."""
 
 import random
 import re
@@ -33,12 +33,12 @@ if TYPE_CHECKING:
     from visual_depth.backends.engine.training import Distiller, Example
     from visual_depth.backends.engine.vlm import VLM
 
-# As many as ShortV's authors rank the layers on.
+# ShortV's authors rank the layers on this many samples.
 CALIBRATION_SAMPLES = 40
 SECONDS_BETWEEN_CHECKPOINTS = 60
-# With which a cluster ends a job.
+# The signals with which a cluster ends a job.
 STOP_SIGNALS = (signal.SIGUSR2, signal.SIGTERM)
-# What is taught, by sample.
+# The target tokens, by sample.
 Targets = dict[str, list[int]]
 
 
@@ -47,7 +47,7 @@ def needs_training(study: Study, pair: Pair) -> str | None:
 
 
 class Teacher(Experiment):
-    """Base's replies to the training samples, which every adapter learns from."""
+    """A job that generates base's replies to the training samples, which every adapter learns from."""
 
     rule = "teacher"
     stage = "distillation"
@@ -67,7 +67,7 @@ class Teacher(Experiment):
 
 
 class Calibration(Experiment):
-    """The image tokens of training samples are frozen in one layer at a time."""
+    """A job that freezes the image tokens of training samples in one layer at a time, to rank the layers."""
 
     rule = "calibration"
     stage = "methods"
@@ -94,12 +94,12 @@ class Calibration(Experiment):
 
 
 def adapter_files(pair: Pair, names: Iterable[str]) -> dict[str, list[str]]:
-    """As a job's inputs."""
+    """Returns the paths of the named adapters, in the form of a job's inputs."""
     return {"adapters": [layout.path(layout.ADAPTER, **pair._asdict(), adapter=name) for name in names]}
 
 
 class Distil(Reusable, sections.Training):
-    """Trains the adapter of a `cut`, or else of a `setting`. A killed job goes on from its last checkpoint."""
+    """A job that trains the adapter of a `cut` or a `setting`. If killed, it resumes from its last checkpoint."""
 
     rule = "distil"
     stage = "distillation"
@@ -120,7 +120,7 @@ class Distil(Reusable, sections.Training):
 
     @classmethod
     def plan(cls, study: Study, model: str, dataset: str, adapter: str) -> dict[str, Any]:
-        """`adapter` is its folder's name. A cut's adapter serves recovery and the methods alike."""
+        """Plans the job for the adapter in the folder `adapter`. A cut's adapter serves both recovery and methods."""
         pair, own = Pair(model, dataset), study.config.recovery.model_dump(exclude={"cuts", "max_target_tokens"})
         inputs = {"generations": Teacher.files(study, pair)}
         if cut := re.fullmatch(r"cut-(\d+)", adapter):
@@ -171,7 +171,7 @@ class Distil(Reusable, sections.Training):
         if checkpoint.exists():
             distiller.restore(checkpoint)
         remaining, saved = batches[len(distiller.losses) :], time.monotonic()
-        with _stopping_later() as signals:
+        with _deferred_stop_signals() as signals:
             self.note(f"training from step {len(distiller.losses) + 1} of {len(batches)}")
             for _, examples in zip(
                 self.counted(remaining, "steps"), self._examples(vlm, targets, remaining), strict=True
@@ -198,7 +198,10 @@ class Distil(Reusable, sections.Training):
             yield [Example.of(vlm, self.method, inputs, target) for inputs, target in batch]
 
     def _targets(self, vlm: "VLM") -> Targets:
-        """Base's tokens, and the end token if base wrote one. A reply that ran out of tokens is not taught to end."""
+        """Returns each sample's target tokens: base's reply, and the end token if base wrote one.
+
+        A reply that ran out of tokens is not taught to end.
+        """
         from visual_depth.backends.engine.training import end_token
 
         tables = (
@@ -215,8 +218,8 @@ class Distil(Reusable, sections.Training):
 
 
 @contextmanager
-def _stopping_later() -> Iterator[list[int]]:
-    """Yields the stop signals that have come. They take effect when the block ends."""
+def _deferred_stop_signals() -> Iterator[list[int]]:
+    """Defers stop signals until the block ends, and yields the list of those received."""
     received: list[int] = []
     previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in STOP_SIGNALS}
     try:

@@ -1,4 +1,4 @@
-"""This machine's GPUs, shared out among the jobs that run on it. Imports no torch: CUDA must not have started."""
+"""Shares this machine's GPUs among the jobs that run on it. It imports no torch, as CUDA must not have started."""
 
 import fcntl
 import logging
@@ -26,7 +26,7 @@ class Gpu:
 
 
 def visible() -> list[Gpu]:
-    """The GPUs that CUDA_VISIBLE_DEVICES allows, whether the user or SLURM set it."""
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES allows, whether the user or SLURM set it."""
     cards = _cards()
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if allowed is None or not cards:
@@ -49,7 +49,7 @@ def claim(count: int) -> None:
 
 
 def _lock(gpus: list[Gpu], count: int) -> list[Gpu]:
-    """All or none, so that two jobs never wait for each other. The locks end with the process, even on SIGKILL."""
+    """Locks `count` GPUs or none, so that two jobs never deadlock. The locks end with the process, even on SIGKILL."""
     held: dict[int, Gpu] = {}
     for gpu in gpus:
         path = Path(tempfile.gettempdir(), f"visual-depth-{os.getuid()}-{gpu.uuid.replace('/', '-')}.lock")

@@ -1,4 +1,4 @@
-"""Every rule, and the job that makes each file of a study.
+"""Lists every rule, and the job that makes each file of a study.
 
 The Snakefile, `plan`, `clean` and `audit --config` all ask here, so they cannot disagree.
 """
@@ -48,7 +48,7 @@ RULES = (
     claims.RULE,
     page.RULE,
 )
-# By the name that their footers give.
+# Each kind of job, by the name that its footers give.
 JOB_TYPES = {rule.job.rule: rule.job for rule in RULES}
 
 
@@ -58,7 +58,7 @@ def _pattern(output: str) -> re.Pattern[str]:
 
 
 def rule_of(path: str) -> tuple[Rule, dict[str, str]] | None:
-    """The rule that would make a `path` under the results folder, and the wildcards in it."""
+    """Returns the rule that would make a `path` under the results folder, and the wildcards in it."""
     found = ((rule, _pattern(output).fullmatch(path)) for rule in RULES for output in rule.outputs.values())
     return next(((rule, match.groupdict()) for rule, match in found if match), None)
 
@@ -70,7 +70,7 @@ class Jobs:
         self._known: dict[str, Any] = {}
 
     def making(self, path: str) -> Any:
-        """The job of a `path` under the results folder."""
+        """Returns the job that makes a `path` under the results folder."""
         if path not in self._known:
             try:
                 if not (found := rule_of(path)):
@@ -83,7 +83,7 @@ class Jobs:
 
     @property
     def targets(self) -> list[str]:
-        """What `all` asks for."""
+        """Returns the files that the rule `all` asks for."""
         stages, figures = stages_of(self.study), figures_of(self.study)
         tables = [name for stage in stages for name in stage.tables.names(stage.name)]
         tables += [name for figure in figures for name in figure.tables if name not in figure.optional]
@@ -92,7 +92,7 @@ class Jobs:
 
     @cached_property
     def by_output(self) -> dict[str, Job]:
-        """Every file of the whole study."""
+        """Returns the job that makes each file of the whole study, by the file's path."""
         found: dict[str, Job] = {}
         pending = self.targets
         while pending:

@@ -1,4 +1,4 @@
-"""All that is known of earlier releases' results. Their files are never rewritten, so they open as they always did."""
+"""Migrates the results of earlier releases. Their files are never rewritten, so they open as they always did."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,14 +20,14 @@ from visual_depth.study.job import Job
 from visual_depth.study.reuse import Reusable
 from visual_depth.workflow.jobs import JOB_TYPES
 
-# It says that a results folder needs nothing more from here.
+# This file marks a results folder as migrated.
 MARKER = f"cache/format-{parquet.FORMAT_VERSION}"
 RULES_OF_FORMAT_1 = {"pruning": "cost", "cost": "cut_costs"}
 NAMING_COLUMNS = [column for column in ("sample", "form", "repeat", *ANY_VARIANT) if column != "section"]
 
 
 def made_by(provenance: Mapping[str, Any]) -> tuple[str, int]:
-    """The rule that made a file, by today's name, and that rule's version then."""
+    """Returns the current name of the rule that made a file, and the version that the rule had then."""
     rule, version = provenance["stage"], provenance["stage_version"]
     if provenance["format_version"] > 1:
         return rule, version
@@ -47,7 +47,7 @@ def migrate(root: Path) -> None:
         with suppress(InputError):  # A damaged file has nothing to give.
             job = _job_of_first_release(root, path)
             if isinstance(job, Experiment):
-                _take_in(job)
+                _import_replies(job)
             elif isinstance(job, Reusable):
                 job.set_aside(job.content_key)
     with suppress(OSError):  # A folder that is only read is looked through again.
@@ -56,9 +56,9 @@ def migrate(root: Path) -> None:
 
 
 def _job_of_first_release(root: Path, path: Path) -> Job | None:
-    """The job that wrote a model's result, if that file and the inputs that it read are still as they were."""
+    """Returns the job that wrote a model's result, if that file and the inputs that it read are still as they were."""
     provenance = parquet.read_footer(path).provenance
-    # That release did not notice an overflow in float16.
+    # The first release did not notice an overflow in float16.
     if "engine_version" in provenance or provenance["settings"].get("loading", {}).get("dtype") == "float16":
         return None
     parquet.verified(path)
@@ -70,8 +70,8 @@ def _job_of_first_release(root: Path, path: Path) -> Job | None:
     return job if job and job.provenance()["inputs"] == provenance["inputs"] else None
 
 
-def _take_in(job: Experiment) -> None:
-    """That release had no reply store."""
+def _import_replies(job: Experiment) -> None:
+    """Copies a job's generations from the first release, which had no reply store, into the store."""
     footer, named = parquet.read_footer(job.output()), defaultdict(list)
     for row in pq.read_table(job.output()).to_pylist():
         named[_name(row)].append(row)
@@ -88,7 +88,7 @@ def _name(row: Mapping[str, Any]) -> tuple[object, ...]:
 
 
 def _reply(asked: LabeledRequest, rows: list[Row]) -> Reply:
-    """From its row, or a chain from the row of each section."""
+    """Rebuilds a reply from its stored row, or a chain from the row of each section."""
     parts, texts = [row["token_ids"] for row in rows], [row["text"] for row in rows]
     if isinstance(strategy := asked.request.strategy, Chain) and not strategy.staged:
         # Only the sections of a free chain were stored as text, and only they are ever read.

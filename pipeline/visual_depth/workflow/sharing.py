@@ -1,4 +1,4 @@
-"""Configs that share a results folder. Each leaves a record of what it needs, so that none cleans away another's."""
+"""Lets configs share a results folder. Each records what it needs, so that none cleans away another's files."""
 
 import json
 import os
@@ -19,20 +19,20 @@ UNKNOWN = "a config that ran here before such records were kept"
 class Needs(NamedTuple):
     record: Path
     config: str
-    """Its path, from the results folder."""
+    """The config's path, relative to the results folder."""
     files: set[str]
     pairs: set[tuple[str, ...]]
-    """The models and datasets whose replies and image features it may read."""
+    """The models and datasets whose replies and image features the config may read."""
 
 
 def record_needs(jobs: Jobs, config: Path) -> Path:
-    """Notes what this config needs today, in the file that it returns."""
+    """Records what this config currently needs, and returns the record's path."""
     root, folder = jobs.root, jobs.root / FOLDER
     if not folder.exists():
         stored = (path.relative_to(root).as_posix() for path in root.rglob("[!.]*.parquet"))
-        if strangers := [name for name in stored if name not in jobs.by_output and rule_of(name)]:
+        if unclaimed := [name for name in stored if name not in jobs.by_output and rule_of(name)]:
             pairs = [path.parts[-2:] for path in (root / replies.FOLDER).glob("*/*/")]
-            _write(folder / "earlier.json", UNKNOWN, strangers, pairs)
+            _write(folder / "earlier.json", UNKNOWN, unclaimed, pairs)
     name = os.path.relpath(config.resolve(), root.resolve())
     _write(own := folder / f"{config.stem}-{digest_of(name)[:8]}.json", name, jobs.by_output, jobs.study.pairs)
     return own

@@ -1,7 +1,9 @@
-"""What is stale, told from the files' footers alone. Neither dates nor Snakemake's own records count.
+"""Finds stale files from their footers alone.
 
-So a results folder can be moved or copied. `Audit` holds each file against itself and its inputs, and `Freshness`
-holds it against today's config, data and weights.
+Neither dates nor Snakemake's own records count.
+
+So a results folder can be moved or copied. `Audit` checks each file against itself and its inputs, and `Freshness`
+checks it against today's config, data and weights.
 """
 
 import os
@@ -55,24 +57,27 @@ class Finding:
 
 
 class Audit:
-    """Paths are relative to the results folder, so it can be moved or copied."""
+    """A check of each stored file against its checksum and its inputs.
+
+    Paths are relative to the results folder, so it can be moved or copied.
+    """
 
     def __init__(self, root: Path, any_version: bool = False) -> None:
-        """With `any_version`, a file is not stale merely because a later release would make it anew."""
+        """Starts an audit. With `any_version`, a file is not stale merely because a later release would remake it."""
         self._root, self._any_version = root, any_version
         self._findings: dict[str, Finding] = {}
 
     def everything(self) -> list[Finding]:
         stored = [self.of(name) for name in self._names("**/*.parquet") if not name.startswith(NOT_AUDITED)]
-        stored = [each for each in stored if each.provenance or _is_our_place(each.path)]
+        stored = [each for each in stored if each.provenance or _is_our_path(each.path)]
         attached = {each.path: each for finding in stored for each in self._attachments(finding)}
-        unvouched = [
+        unrecorded = [
             Finding(name, "stale", "nothing records what it was made from", (self._root / name).stat().st_size)
             for pattern in DRAWN
             for name in self._names(pattern)
-            if name not in attached and _is_our_place(name)
+            if name not in attached and _is_our_path(name)
         ]
-        return [*stored, *attached.values(), *unvouched]
+        return [*stored, *attached.values(), *unrecorded]
 
     def of(self, name: str) -> Finding:
         if name not in self._findings:
@@ -111,8 +116,8 @@ class Audit:
         for name in present if provenance["stage"] == "pack" else ():
             if self.of(name).checksum not in (None, present[name]):
                 return "damaged", f"{name} is not the file that was packed"
-        is_timeless = self._any_version or is_packed or provenance["stage"] in NAMED_BY_VERSION
-        if not is_timeless and (reason := why_superseded(provenance)):
+        ignores_version = self._any_version or is_packed or provenance["stage"] in NAMED_BY_VERSION
+        if not ignores_version and (reason := why_superseded(provenance)):
             return "stale", reason
         for name, checksum in present.items():
             # A file that was damaged since does not taint what was made from it while it was whole.
@@ -122,7 +127,7 @@ class Audit:
         return "sound", None
 
     def _attachments(self, owner: Finding) -> Iterator[Finding]:
-        """The files that `owner` vouches for, such as an adapter's weights or a figure."""
+        """Yields a finding for each file whose checksum `owner` records, such as an adapter's weights or a figure."""
         changed = parquet.changed_attachments(self._root / owner.path, owner.provenance)
         for name, digest in owner.provenance.get("attachments", {}).items():
             relative = os.path.normpath(Path(owner.path).parent / name)
@@ -135,8 +140,8 @@ class Audit:
             yield Finding(relative, state, reason, size, owner.stage, None, digest, owner.provenance)
 
 
-def _is_our_place(name: str) -> bool:
-    """Elsewhere, a file that does not say that it is ours is the user's."""
+def _is_our_path(name: str) -> bool:
+    """Says whether the tool writes to this path. Elsewhere, a file without our provenance is the user's."""
     return name.startswith(MADE_BY_NO_RULE) or name == CONTENTS or rule_of(name) is not None
 
 
@@ -147,28 +152,28 @@ class Freshness:
         self._footer = cache(self._read_footer)
 
     def why_outdated(self, path: str) -> str | None:
-        """None if the job that makes `path` need not run."""
+        """Returns why the job that makes `path` must run, or None if it need not."""
         if path not in self._reasons:
             job = self._jobs.making(path)
-            self._reasons |= dict.fromkeys(job.outputs.values(), next(self._faults(job), None))
+            self._reasons |= dict.fromkeys(job.outputs.values(), next(self._reasons_to_run(job), None))
         return self._reasons[path]
 
     def is_settled(self, job: Job) -> bool:
-        """Whether nothing calls for `job`: it is up to date, or its activations were measured and deleted."""
+        """Says whether `job` need not run: it is up to date, or its activations were measured and deleted."""
         path = next(iter(job.outputs.values()))
         if isinstance(job, Activations) and not job.output().exists():
             path = path.replace("activations", "measurements", 1)
         return not self.why_outdated(path)
 
     def applied_to(self, finding: Finding) -> Finding:
-        """A sound file is stale if today's config would make it otherwise, or not at all."""
+        """Returns the finding, marked stale if the current config would make a sound file differently or not at all."""
         if finding.path in self._jobs.by_output:
             reason = self.why_outdated(finding.path)
         else:
             reason = None if finding.path.startswith(MADE_BY_NO_RULE) else NOT_IN_STUDY
         return replace(finding, state="stale", reason=reason) if reason and finding.state == "sound" else finding
 
-    def _faults(self, job: Job) -> Iterator[str]:
+    def _reasons_to_run(self, job: Job) -> Iterator[str]:
         for path in job.outputs.values():
             if not (job.root / path).exists():
                 yield f"{path} does not exist"
@@ -197,7 +202,10 @@ class Freshness:
             yield reason
 
     def _without_activations(self, gone: Activations, job: Job, provenance: Mapping[str, Any]) -> Iterator[str]:
-        """Activations are large, and may be deleted once measured. Their measurements say what they were made of."""
+        """Yields why measurements are outdated, when their activations have been deleted.
+
+        Activations are large, and may be deleted once measured. Their measurements record what they were made from.
+        """
         for path in gone.all_inputs:
             if self.why_outdated(path):
                 yield f"{path} is outdated"
@@ -225,7 +233,10 @@ class Freshness:
         return footer
 
     def _read_footer(self, name: str) -> parquet.Footer | None:
-        """None if the file is damaged. A large one is checked by the job that reads it, and not at every start."""
+        """Returns a file's footer, or None if it is damaged.
+
+        A large file is checked by the job that reads it, and not at every start.
+        """
         path = self._jobs.root / name
         try:
             footer = parquet.read_footer(path)

@@ -1,4 +1,6 @@
-"""The processes that run a study's jobs. Each serves many, so it imports torch and loads a model only once.
+"""Runs a study's jobs in worker processes.
+
+Each serves many, so it imports torch and loads a model only once.
 
 A job is given the cores that Snakemake set aside for it, and is lent those that no other job is using.
 """
@@ -28,7 +30,7 @@ from threadpoolctl import threadpool_limits
 from visual_depth.errors import InputError
 from visual_depth.workflow import gpus
 
-# The bar leaves the cursor at its start, so whoever writes next wipes it with this.
+# The progress bar leaves the cursor at its start, so whoever writes next wipes it with this.
 WIPE = "\x1b[K"
 # A GPU, or memory that is short, is held this long for a job that may follow.
 IDLE_SECONDS = 20
@@ -43,7 +45,7 @@ ENVIRONMENT = {
 
 
 class JobFailed(Exception):
-    """The user has been told why."""
+    """An error for a failed job whose cause has already been shown to the user."""
 
 
 @dataclass(frozen=True)
@@ -51,22 +53,22 @@ class Task:
     work: Callable[[], object]
     threads: int = 1
     borrows: bool = False
-    """Whether it can use more threads than its own."""
+    """Whether the task can use idle cores beyond its own threads."""
     model: str | None = None
-    """The one that it loads."""
+    """The name of the model that the task loads."""
     embeds: bool = False
-    """Whether it may load the sentence embedder."""
+    """Whether the task may load the sentence embedder."""
     gpus: int = 0
     making: Path | None = None
     log: Path | None = None
     usage: Path | None = None
-    """Takes its seconds, its CPU time and the worker's peak memory so far."""
+    """The file that receives the task's wall time, its CPU time and the worker's peak memory so far."""
     shown: int = logging.INFO
-    """The least level of its messages that the terminal gets."""
+    """The lowest log level of the task's messages that reaches the terminal."""
 
 
 class Workers:
-    """Its `run` is called from Snakemake's threads.
+    """A pool of worker processes, whose `run` is called from Snakemake's threads.
 
     If the machine is `roomy`, it has no GPU and enough memory for every worker to hold a model, so any worker takes
     any job. Otherwise those that hold a model are kept for it.
@@ -91,7 +93,10 @@ class Workers:
         self._release(worker, keep=True)
 
     def prepare(self, task: Task) -> None:
-        """Starts it on a core that would be idle. If it fails, so will the job that it prepares for, which says why."""
+        """Starts a warm-up task on a core that would be idle.
+
+        If it fails, so will the job that it prepares for, which says why.
+        """
 
         def attempt() -> None:
             with suppress(InputError, JobFailed):
@@ -106,7 +111,7 @@ class Workers:
                 self._stop(self._idle[-1])
 
     def _worker_for(self, task: Task) -> "_Worker":
-        """Best is one that has loaded what the task needs, and no more."""
+        """Returns a worker for a task, preferring one that has loaded what the task needs and no more."""
         wanted = (task.model, task.gpus) if task.model else None
         ready = [each for each in self._idle if wanted and each.holds == wanted]
         if wanted and not ready and not self._roomy:
@@ -160,7 +165,7 @@ class _Worker:
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=ENVIRONMENT | dict(os.environ))
 
     def send(self, message: bytes | int) -> None:
-        """A task, or a number of threads."""
+        """Sends the worker a pickled task, or the number of threads to use."""
         with suppress(OSError):  # `wait` tells of a worker that has died.
             self._connection.send(message)
 
@@ -181,7 +186,7 @@ class _Worker:
 
 
 class _Service:
-    """A worker's own side. A thread listens, so that the number of threads can change in the middle of a job."""
+    """The loop inside a worker process. A thread listens, so that the number of threads can change during a job."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self._threads = connection, 1
@@ -217,7 +222,10 @@ class _Service:
         self._tasks.put(None)
 
     def _use_threads(self) -> None:
-        """OpenMP's number holds for the thread that sets it. A torch that is imported later reads the environment."""
+        """Applies the current number of threads.
+
+        OpenMP's number holds for the thread that sets it. A torch that is imported later reads the environment.
+        """
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(self._threads)
         if set_threads := getattr(sys.modules.get("torch"), "set_num_threads", None):
             set_threads(self._threads)
@@ -245,12 +253,15 @@ class _Service:
             seconds, cpu = time.perf_counter() - started, time.process_time() - worked
             task.usage.write_text(f"s\tcpu_time\tmax_rss\n{seconds:.2f}\t{cpu:.2f}\t{peak:.0f}\n")
         if task.model:
-            _give_back_memory()
+            _trim_heap()
         return None
 
 
-def _give_back_memory() -> None:
-    """A job leaves gigabytes of holes in the heap, which would add up to more than the next one has reserved."""
+def _trim_heap() -> None:
+    """Returns freed heap memory to the system.
+
+    A job leaves gigabytes of holes in the heap, which would add up to more than the next one has reserved.
+    """
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc needs it.
         trim(0)

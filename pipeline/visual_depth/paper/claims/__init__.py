@@ -1,1 +1,1 @@
-"""The paper's claims, each with a statistic and a rule that do not depend on the results."""
+"""Tests the paper's claims, each with a statistic and a rule that do not depend on the results."""

@@ -1,4 +1,4 @@
-"""What every claim is made of: a study's results, means resampled over images, the parts they give, and a verdict."""
+"""Holds the parts of every claim's test: a study's results, means resampled over images, and a verdict."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ SMALLEST_EFFECT = 0.02
 MIN_IMAGES = 10
 # Picks cells by their keys, as in `at(adapted=True)`: [resamples, the cells that match], in the keys' order.
 At = Callable[..., Floats]
-# A claim holds if all its parts clear the bar. A part is [resamples]. One of values without limits may be
+# A claim holds if all its parts pass the threshold. A part is [resamples]. One of unbounded values may be
 # [resamples, ways], if any of the ways will do.
 Parts = Callable[[At], Sequence[Floats]]
 
@@ -47,7 +47,7 @@ class Results:
     seed: int
     tolerance: float
     parts_of: int = 1
-    """How many claims make up the one at stake, any of which would contradict it."""
+    """The number of sub-claims in the claim that is being tested, any of which could contradict it."""
 
     def __getitem__(self, name: str) -> pl.LazyFrame:
         return self.frames[name]
@@ -61,7 +61,7 @@ class Results:
 
 
 class Untestable(Exception):
-    """Says why a claim cannot be tested on these results."""
+    """An error whose message says why a claim cannot be tested on these results."""
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,12 @@ def dataset_names(rows: pl.DataFrame) -> str:
 
 
 def ratio(top: Floats, bottom: Floats, least: float = 0) -> Floats:
-    """NaN unless `bottom` exceeds `least`."""
+    """Returns `top / bottom`, or NaN where `bottom` does not exceed `least`."""
     return top / np.where(bottom > least, bottom, np.nan)
 
 
 def rise(curves: Floats, positions: Sequence[int], of: str) -> Floats:
-    """How far each curve's least-squares line climbs from the first position to the last."""
+    """Returns how far each curve's least-squares line climbs from the first position to the last."""
     if len(positions) < 2:
         raise Untestable(f"Needs at least two {of}.")
     centred = np.array(positions) - np.mean(positions)
@@ -96,7 +96,7 @@ def rise(curves: Floats, positions: Sequence[int], of: str) -> Floats:
 
 
 def curve_mean(curves: Floats, cuts: Sequence[int]) -> Floats:
-    """The mean height of each curve, however unevenly the cuts are spaced."""
+    """Returns the mean height of each curve, however unevenly the cuts are spaced."""
     return np.trapezoid(curves, cuts, axis=1) / np.ptp(cuts)
 
 
@@ -139,10 +139,11 @@ class Means:
         return self._levels(key, **where)
 
     def judge(self, parts: Parts, above: float, below: float | None = None, implied: Parts | None = None) -> Finding:
-        """Supported if every part's lower bound is over `above`; contradicted if one's upper bound is under `below`.
+        """Returns the verdict on a claim that is made of these parts.
 
-        `below` is the same bar by default. If the parts hide a minimum, whose resamples run low, the upper bounds
-        are taken from `implied`: parts that clear the bar whenever these do.
+        It is supported if every part's lower bound is over `above`, and contradicted if one's upper bound is under
+        `below`, which by default is the same. If the parts hide a minimum, whose resamples run low, the upper bounds
+        are taken from `implied`: parts that pass the threshold whenever these do.
         """
         value = float(np.min([np.max(part) for part in parts(self.observed)]))
         found = replace(self._described, value=None if np.isnan(value) else value)
@@ -161,10 +162,10 @@ class Means:
             return replace(found, verdict=CONTRADICTED)
         if None in (found.low, found.high):
             return found.noting("The statistic is undefined on many resamples.")
-        return found.noting("The interval is not clear of the bar.")
+        return found.noting("The interval is not clear of the threshold.")
 
     def _bound(self, parts: Parts, sign: int) -> float:
-        """On the least part: the lower bound if `sign` is 1, the upper if it is -1.
+        """Returns a confidence bound on the smallest part: the lower if `sign` is 1, and the upper if it is -1.
 
         Support needs every part, so the parts need no correction there, but the ways of one part do. Any part can
         contradict, so there the parts share the error rate.
@@ -190,7 +191,7 @@ class Means:
         return _Resamples(total, size, weight * self._heaviest)
 
     def _with_worst_image(self, parts: Parts, index: int, sign: int, resamples: _Resamples) -> Floats:
-        """One part in each resample, with one more image whose scores take `sign` times that part lowest."""
+        """Returns one part in each resample, with one more image whose scores take `sign` times that part lowest."""
         assert self._limits and resamples.worst is not None
         total, size = self._totals.sum(0), self._sizes.sum(0)
         scores = total / size

@@ -1,4 +1,4 @@
-"""Each of the paper's claims as a test: on the hidden states, on the cut model, and on what distillation recovers."""
+"""Tests each of the paper's claims: on the hidden states, on the cut model, and on what distillation recovers."""
 
 from dataclasses import replace
 
@@ -46,7 +46,7 @@ def image_stabilises(results: Results) -> Finding:
     means = Means(results, second_half, ["modality", "layer"], "the geometry stage", limits=None)
 
     def margins(at: At) -> list[Floats]:
-        """Image entropy is within the tolerance in every state, and text entropy outside it in some state."""
+        """Returns the margins by which image entropy is always within the tolerance, and text's sometimes not."""
         image, text = (_drift(at(modality=modality)) for modality in modalities)
         return [*(results.tolerance - image).T, text - results.tolerance]
 
@@ -62,7 +62,7 @@ def image_stabilises(results: Results) -> Finding:
 
 
 def _drift(curves: Floats) -> Floats:
-    """How far each point strays from its curve's median, as a share of it."""
+    """Returns how far each point strays from its curve's median, as a share of it."""
     median = np.median(curves, axis=1, keepdims=True)
     return ratio(np.abs(curves - median), median)
 
@@ -126,7 +126,7 @@ def task_dependence(results: Results) -> Finding:
 
 
 def _depth_needed(means: Means, at: At, form: str) -> Floats:
-    """The share of depth at which agreement arrives, on average: for a step at cut k, about k / layers.
+    """Returns the mean share of depth at which agreement is reached: for a step at cut k, about k / layers.
 
     Scaling each curve from its shallowest cut to base puts metrics with different chance levels on one scale.
     """
@@ -145,7 +145,7 @@ def reasoning_no_rescue(results: Results) -> Finding:
     means = Means(results, compared, ["section", "uncut"], needs)
 
     def effects(at: At) -> tuple[Floats, Floats, list[Floats]]:
-        """What direct answers lose, what chains regain, and the summary's lead over each other section."""
+        """Returns what direct answers lose, what chains regain, and the summary's lead over each other section."""
         direct, chain, summary, *others = (
             at(section=section, uncut=False)[:, 0]
             for section in ("answer", "conclusion", "summary", "caption", "reasoning")
@@ -255,11 +255,14 @@ def frontier_shift(results: Results) -> Finding:
     cuts = np.arange(len(means.levels("cut")))
 
     def over_the_frontier(at: At) -> list[Floats]:
-        """Merged adapters cost nothing, so equal cost is the same cut; the frontier may also use a cheaper one."""
+        """Returns the adapted model's mean lead over the best unadapted cut that costs no more.
+
+        Merged adapters cost nothing, so equal cost is the same cut; the frontier may also use a cheaper one.
+        """
         return [(at(adapted=True) - np.maximum.accumulate(at(adapted=False), axis=1)).mean(1)]
 
     def over_each_stop(at: At) -> list[Floats]:
-        """Against unadapted cuts that go no deeper than some cut, which the frontier is at least as good as."""
+        """Returns the lead over unadapted cuts capped at each depth, which the frontier is at least as good as."""
         return [(at(adapted=True) - at(adapted=False)[:, cuts.clip(max=deepest)]).mean(1) for deepest in cuts]
 
     finding = means.judge(over_the_frontier, above=SMALLEST_EFFECT, implied=over_each_stop)

@@ -1,4 +1,4 @@
-"""Every claim, tested on every model, and the one claim that compares models."""
+"""Builds the table of every claim, tested on every model, and of the one claim that compares models."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
@@ -100,7 +100,10 @@ def claim_rows(results: Results) -> list[dict[str, Any]]:
 
 
 def across_models(results: Results, first_four: Mapping[tuple[str, Callable[[Results], Finding]], str]) -> Finding:
-    """`first_four` holds the verdicts, by model and test, on the claims that are said to hold in every model."""
+    """Tests the claim that the findings hold in every model, and that the families rank as the paper says.
+
+    `first_four` holds the verdicts, by model and test, on the claims that are said to hold in every model.
+    """
     if len(results.models()) < 2:
         return Finding(note="Needs several models.")
     # Any one of these, or the ranking, would contradict the whole, so they share its error rate.
