@@ -1,4 +1,4 @@
-"""What a format's reader returns: its samples, with images named but not loaded, and a survey of them."""
+"""Defines what a format's reader returns: records, whose images are named but not loaded, and a survey of them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from visual_depth.data import cells
-from visual_depth.data.image_refs import ImageRef, embedded, image_file
+from visual_depth.data.image_refs import ImageRef, content_keys, embedded, image_file
 from visual_depth.data.rows import Row, Table
 from visual_depth.errors import Faults, InputError, quoted
 from visual_depth.names import Task
@@ -18,23 +18,23 @@ from visual_depth.requests import Messages
 class Record:
     id: str
     where: str
-    """For messages: the file, and the row in it."""
+    """The file and the row that the record came from, for messages."""
     images: tuple[ImageRef, ...]
     question: str = ""
     choices: tuple[str, ...] = ()
     answers: tuple[str, ...] = ()
-    """With `choices`, the right one's letter."""
+    """The accepted answers or, with `choices`, the right option's letter."""
     captions: tuple[str, ...] = ()
     subset: str = ""
     group: str = ""
-    """Equal for a benchmark's rows that are scored together, and so are drawn together."""
+    """A key shared by a benchmark's rows that are scored together, and so are sampled together."""
     doc: str = ""
     """A benchmark's row without its image, as JSON."""
     system: str | None = None
     messages: Messages = ()
     max_new_tokens: int | None = None
     logged_reply: str = ""
-    """It is no truth, but shows what kind of reply is wanted."""
+    """The reply in a request log. It is not a truth, but shows what kind of reply is wanted."""
 
 
 @dataclass(frozen=True)
@@ -47,24 +47,24 @@ class Part:
 
 @dataclass(frozen=True)
 class Reading:
-    """How a user's table was understood."""
+    """A summary of how a user's table was interpreted."""
 
     used: dict[str, list[str]] = field(default_factory=dict)
     """The headers that serve each role."""
     ignored: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     system: str | None = None
-    """The system prompt of its chats, if they all have the same."""
+    """The system prompt of the table's chats, if they all have the same one."""
 
 
 @dataclass(frozen=True)
 class Listing:
     evaluation: Part
     training: Callable[[], Part] = lambda: Part([], [])
-    """Read only when needed. It is empty for a source without a training split."""
+    """A function that reads the training split when it is needed. A source without one gives an empty part."""
     reading: Reading = field(default_factory=Reading)
     completed: Callable[[Record], Record] = lambda record: record
-    """Adds to a drawn record what would be too slow to find for every row."""
+    """A function that adds to a sampled record what would be too slow to compute for every row."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,10 @@ class TableRow:
     table: Table
     number: int
     position: int
-    """Among the rows of all the tables read together, from 1. Titles and empty rows do not count."""
+    """The row's number, from 1, among the rows of all the tables that are read together.
+
+    Titles and empty rows do not count.
+    """
     cells: Row
 
     @property
@@ -85,11 +88,14 @@ class TableRow:
         return cell
 
     def text(self, *columns: str) -> str:
-        """Of the first of these columns that is filled."""
+        """Returns the text of the first of these columns that is filled."""
         return cells.text(cells.first_filled(self.cells, *columns))
 
     def images(self, *columns: str, named: Callable[[str], Iterable[ImageRef]] | None = None) -> tuple[ImageRef, ...]:
-        """`named` finds the images that a cell only names; by default they are files beside the table."""
+        """Returns the images in these columns.
+
+        `named` finds those that a cell only names; by default they are files beside the table.
+        """
         found: list[ImageRef] = []
         for column in columns:
             for image in cells.images(self.cells.get(column)):
@@ -105,7 +111,7 @@ class TableRow:
 
 
 def read_part(tables: Iterable[Table], parse: Callable[[TableRow], Record | None]) -> Part:
-    """One record per row, or one error that lists every bad row."""
+    """Returns one record for each row, or raises one error that lists every bad row."""
     tables = list(tables)
     with Faults() as faults:
         return Part(good_records(tables, parse, faults), [table.file for table in tables if table.file])
@@ -128,20 +134,22 @@ def good_records(tables: list[Table], parse: Callable[[TableRow], Record | None]
 class Survey:
     task: Task
     evaluation: int
-    """Samples after the draw. For a Hub source with `size` or `limit`, both counts are upper bounds."""
+    """The number of evaluation samples. For a Hub source with `size` or `limit`, all three counts are upper bounds."""
     training: int
+    images: int
+    """The number of distinct images among the evaluation samples, which is the amount of evidence that they give."""
     files: list[Path]
     """The local files that the evaluation samples depend on."""
     training_files: list[Path]
     hub: bool
     max_new_tokens: int
-    """Unless the config says otherwise."""
+    """The default limit on a reply's length, which the config may override."""
     template: str | None = None
-    """Unless the config gives a `prompt` or a `template`."""
+    """The default template, which is None if the config gives a `prompt` or a `template`."""
     remarks: list[str] = field(default_factory=list)
     reading: Reading = field(default_factory=Reading)
     self_contained: bool = False
-    """Its tables hold all its images, so nothing else can change what it says."""
+    """Whether the dataset's tables hold all its images, so that no other file can change this survey."""
 
     def describe(self, name: str) -> str:
         at_most = "at most " * self.hub
@@ -160,8 +168,24 @@ class Survey:
         return "\n  ".join(lines + [f"Note: {note}." for note in (*self.reading.notes, *self.remarks)])
 
 
+def distinct_images(records: list[Record]) -> int:
+    """Counts the distinct sets of images by their content. A benchmark's group counts as its first row's images.
+
+    Records with no image are not counted. If some records have a truth, neither are those that have none.
+    """
+    scored = [record for record in records if record.answers] or records
+    first_of_group: dict[str, tuple[ImageRef, ...]] = {}
+    shown = {
+        first_of_group.setdefault(record.group, record.images) if record.group else record.images
+        for record in scored
+        if record.images
+    }
+    keys = content_keys(image for images in shown for image in images)
+    return len({tuple(keys[image] for image in images) for images in shown})
+
+
 def remarks_on(records: list[Record], task: Task) -> Iterator[str]:
-    """What a user might not expect of these evaluation samples."""
+    """Yields notes on what a user might not expect of these evaluation samples."""
     if task == "benchmark":
         return
     counts = {
