@@ -18,6 +18,7 @@ from visual_depth.methods.shortv import ShortV
 from visual_depth.methods.steps import Freeze, KeepTop, MergeSimilar
 from visual_depth.methods.then import Then
 from visual_depth.methods.tokens import Seen, Tokens
+from visual_depth.methods.variants import Model, Precision
 
 if TYPE_CHECKING:
     from visual_depth.backends.engine.vlm import VLM
@@ -33,7 +34,7 @@ __all__ += ["VLM", "Comparison", "CutModel"]
 # The built-in methods, and what new ones are made of.
 __all__ += ["Cut", "Dart", "DivPrune", "FastV", "KeepRandom", "Pool", "PyramidDrop", "Resolution", "ShortV"]
 __all__ += ["SCOPE", "CDPruner", "Cascade", "PixelPrune", "SparseVLM", "Substitute", "Then", "ToMe", "VisionZip"]
-__all__ += ["Downscale", "Options", "Served"]
+__all__ += ["Downscale", "Model", "Options", "Precision", "Served"]
 __all__ += [
     "Freeze",
     "KeepTop",

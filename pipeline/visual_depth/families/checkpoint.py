@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from visual_depth.errors import InputError
+from visual_depth.files import fingerprint
 
 # Not the ONNX, TensorFlow and pickled copies that many repositories also hold.
 NEEDED_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
@@ -133,6 +134,26 @@ def checkpoint_files(source: str) -> list[Path]:
         return own
     with _as_base_of(source):
         return own + checkpoint_files(base.source)
+
+
+def check_holds_weights(source: str) -> None:
+    """Refuses a local folder without a file of weights."""
+    if local_folder(source) and not any(file.suffix in (".safetensors", ".bin") for file in checkpoint_files(source)):
+        raise InputError(f"{source} holds no weights")
+
+
+def version_of(source: str, revision: str | None, base_revision: str | None = None) -> dict[str, str]:
+    """Returns a folder's `fingerprint` or a Hub model's `revision`, and the `base_revision` of an adapter's Hub base.
+
+    It downloads no weights. A branch means the commit that is on disk, if there is one.
+    """
+    folder, files = _config_path(source, revision).parent, fingerprint(checkpoint_files(source))
+    version = {"fingerprint": files} if files else {"revision": folder.name}
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+        base = _named_base(folder / ADAPTER_CONFIG)
+        if not local_folder(base.source):
+            version["base_revision"] = _config_path(base.source, base_revision or base.revision).parent.name
+    return version
 
 
 class Base(NamedTuple):

@@ -20,10 +20,17 @@ REFUSED = {
     "gemma3_text": "it has no vision tower",
     "internvl_chat": "it needs remote code; use the checkpoint whose name ends in -hf",
 }
+# LLaVA-1.5-7B's config.json leaves its decoder at transformers' defaults.
+LLAMA_DEFAULTS = {"num_hidden_layers": 32, "hidden_size": 4096}
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return config.get("text_config") or config
+
+
+def depth_of(config: Mapping[str, Any]) -> int:
+    """Returns the number of the decoder's layers, from the content of a checkpoint's config.json."""
+    return {**LLAMA_DEFAULTS, **text_config(config)}["num_hidden_layers"]
 
 
 def family_of(config: Mapping[str, Any], source: str) -> Family:

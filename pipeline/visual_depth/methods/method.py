@@ -113,6 +113,34 @@ class Call(NamedTuple):
         return f"'{self.source}' at {self.endpoint}"
 
 
+class OtherModel(NamedTuple):
+    """A checkpoint that answers in place of base's."""
+
+    source: str
+    pinned: Mapping[str, str]
+    """What `version_of` gave when the setting was made."""
+    processor: Mapping[str, Any] | None
+    """The options of its processor, or None for base's."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The weights and the precision that a setting runs on. What is None is as in base, and base's own is false."""
+
+    model: OtherModel | None = None
+    dtype: str | None = None
+    tower: str | None = None
+    decoder: str | None = None
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    @property
+    def to_load(self) -> Variant:
+        """The part of it that takes weights of its own. An int8 tower is made from those that are loaded."""
+        return replace(self, tower=None)
+
+
 @dataclass(frozen=True)
 class View:
     """How an image reaches the decoder. Methods with equal views share its processing and its pass through the tower.
@@ -124,6 +152,8 @@ class View:
     watched: bool = False
     """Whether the tower's attention is noted while it runs. That takes time, and leaves the features as they are."""
     tower_steps: tuple[TowerStep, ...] = ()
+    int8: bool = False
+    """Whether the tower's layers multiply in int8."""
 
     @property
     def plain(self) -> View:
@@ -131,7 +161,7 @@ class View:
 
     def key(self, pixels: str) -> str:
         """Of all that the tower gives and costs for a digest of pixels, in which the image steps show already."""
-        return pixels + "".join(map(repr, self.tower_steps)) + "-watched" * self.watched
+        return pixels + "".join(map(repr, self.tower_steps)) + "-int8" * self.int8 + "-watched" * self.watched
 
     @property
     def drops(self) -> bool:
@@ -173,6 +203,10 @@ class Method:
     def call_steps(self) -> Sequence[Callable[[Call], Call]]:
         """What it does to a server's request."""
         return ()
+
+    def model_variant(self) -> Variant:
+        """Returns the weights and the precision that it runs on, as far as they differ from base's."""
+        return Variant()
 
     @property
     def passes(self) -> Passes | None:

@@ -20,6 +20,7 @@ from visual_depth.methods.on_server import Options, Served
 from visual_depth.methods.shortv import ShortV
 from visual_depth.methods.suits import steps_of
 from visual_depth.methods.then import Then
+from visual_depth.methods.variants import Model, Precision
 
 _IN_THE_DECODER = (
     Cut,
@@ -35,12 +36,13 @@ _IN_THE_DECODER = (
     CDPruner,
     SCOPE,
 )
+_FOR_KNOWN_FAMILIES = (*_IN_THE_DECODER, Resolution, PixelPrune, ToMe, Then, Cascade)
 BUILT_IN: dict[str, type[Method]] = {
-    method.__name__: method
-    for method in (*_IN_THE_DECODER, Resolution, PixelPrune, ToMe, Then, Cascade, Downscale, Options, Served)
+    method.__name__: method for method in (*_FOR_KNOWN_FAMILIES, Downscale, Options, Served, Precision, Model)
 }
-# `auto` tries these on a model whose family is known. There `Resolution` does better what `Downscale` does.
-FOR_KNOWN_FAMILIES = tuple(name for name in BUILT_IN if name not in ("Downscale", "Options", "Served"))
+# `auto` tries these on a model whose family is known, beside the precisions that suit the hardware. There `Resolution`
+# does better what `Downscale` does.
+FOR_KNOWN_FAMILIES = tuple(method.__name__ for method in _FOR_KNOWN_FAMILIES)
 # A built-in whose replies change gets a new one, so that stored replies do not serve it.
 VERSIONS: dict[type[Method], str] = {KeepRandom: "2"}
 

@@ -5,11 +5,23 @@ from functools import cached_property
 from numbers import Integral
 
 from visual_depth.errors import InputError
+from visual_depth.families.checkpoint import read_config
 from visual_depth.families.family import Family
+from visual_depth.families.registry import depth_of, family_of
 from visual_depth.methods.method import DropUnseen, Method, Step, TowerStep, View, check_count
 
 # Deeper than any model. With it, the steps of a method can be listed for one whose depth is unknown, and so refused.
 ANY_DEPTH = 256
+
+
+def single_passes(method: Method) -> list[Method]:
+    """Returns the settings that may answer for a method: a cascade's own, without base, or else the method itself."""
+    return list(filter(None, method.passes[:2])) if method.passes else [method]
+
+
+def changes_weights(method: Method) -> bool:
+    """Returns whether any pass of a setting runs on other weights or in another precision than base."""
+    return any(each.model_variant() for each in single_passes(method))
 
 
 def steps_of(method: Method, layers: int) -> tuple[Step, ...]:
@@ -17,7 +29,7 @@ def steps_of(method: Method, layers: int) -> tuple[Step, ...]:
     if not isinstance(method, Method):
         raise InputError(f"{method!r} is not a method such as Cut(12)")
     if method.passes:
-        for each in filter(None, method.passes[:2]):
+        for each in single_passes(method):
             steps_of(each, layers)
         return ()
     try:
@@ -60,7 +72,8 @@ def _check_comparable(method: Method, part: object) -> None:
 
 def view_of(method: Method, layers: int) -> View:
     watched = any(step.reads_tower for step in steps_of(method, layers))
-    return View(tuple(method.image_steps()), watched, tuple(sorted(method.tower_steps(), key=lambda step: step.after)))
+    tower_steps = tuple(sorted(method.tower_steps(), key=lambda step: step.after))
+    return View(tuple(method.image_steps()), watched, tower_steps, int8=method.model_variant().tower == "int8")
 
 
 def why_unsuited(method: Method, family: Family, layers: int) -> str | None:
@@ -68,14 +81,24 @@ def why_unsuited(method: Method, family: Family, layers: int) -> str | None:
     layers = layers or ANY_DEPTH
     steps = steps_of(method, layers)
     if method.passes:
-        return next(filter(None, (why_unsuited(each, family, layers) for each in method.passes[:2] if each)), None)
+        return next(filter(None, (why_unsuited(each, family, layers) for each in single_passes(method))), None)
+    variant = method.model_variant()
+    if variant and family.is_served:
+        return "a server's weights are out of reach; serve the other model or precision, and use Served"
+    if variant and family.why_no_token_steps:
+        return family.why_no_token_steps
+    if other := variant.model:
+        config = read_config(other.source, other.pinned.get("revision"))
+        if (family := family_of(config, other.source)).why_no_token_steps:
+            return f"the family of '{other.source}' is unknown, so its cost cannot be compared with base's"
+        steps = steps_of(method, layers := depth_of(config))
     view = view_of(method, layers)
     reasons = (
         method.call_steps() and not family.is_served and "it changes a request, so it needs a model with an `endpoint`",
         steps and family.why_no_token_steps,
         acts_in_decoder(method, layers) and family.why_no_decoder_steps,
         method.unsuited(family),
-        view.tower_steps and family.why_no_tower_steps,
+        (view.tower_steps or view.int8) and family.why_no_tower_steps,
         view.watched and family.why_no_tower_attention,
     )
     return next((reason for reason in reasons if isinstance(reason, str)), None)

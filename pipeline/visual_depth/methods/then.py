@@ -7,8 +7,8 @@ from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.methods.baselines import Resolution
 from visual_depth.methods.by_attention import FastV
-from visual_depth.methods.method import Call, ImageStep, Method, Passes, Step, TowerStep
-from visual_depth.methods.suits import steps_of
+from visual_depth.methods.method import Call, ImageStep, Method, Passes, Step, TowerStep, Variant
+from visual_depth.methods.suits import single_passes, steps_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Then(Method):
             raise InputError(f"{self}: takes two methods, such as Resolution(0.5) and FastV(0.5)")
         if self.first.passes and self.second.passes:
             raise InputError(f"{self.label}: only one of the two may be a cascade")
+        for each in single_passes(self):
+            each.model_variant()
 
     @classmethod
     def settings(cls, layers: int) -> list[Method]:
@@ -51,6 +53,12 @@ class Then(Method):
                 first, second = (replace(self, **{name: each}) if each else other for each in own[:2])
                 return Passes(first, second, own.is_sure)
         return None
+
+    def model_variant(self) -> Variant:
+        first, second = (vars(each.model_variant()) for each in (self.first, self.second))
+        for name in (name for name in first if first[name] and second[name]):
+            raise InputError(f"{self.label}: only one of the two may choose the {name}")
+        return Variant(**{name: first[name] or second[name] for name in first})
 
     def tower_steps(self) -> list[TowerStep]:
         return [*self.first.tower_steps(), *self.second.tower_steps()]

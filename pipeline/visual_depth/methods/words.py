@@ -23,6 +23,11 @@ WORDS = {
     "PixelPrune": "The parts of an image that repeat their neighbours skip the vision tower.",
     "ToMe": "Similar patches of an image are merged inside the vision tower.",
 }
+PRECISIONS = {
+    "dtype": "The model runs in {dtype}.",
+    "tower": "The vision tower multiplies in 8-bit integers, on a CPU.",
+    "decoder": "The language model's weights are held in 4 bits (NF4), which needs bitsandbytes.",
+}
 
 
 def in_words(entry: Mapping[str, Any]) -> str:
@@ -40,5 +45,11 @@ def in_words(entry: Mapping[str, Any]) -> str:
         case "Served":
             model = f"the model '{entry['source']}'" if entry["source"] else "the server"
             return f"The requests go to {model}{f' at {place}' if (place := entry['endpoint']) else ''}."
+        case "Precision":
+            return " ".join(words.format(**entry) for name, words in PRECISIONS.items() if entry[name])
+        case "Model":
+            revision = f" at revision {commit}" if (commit := entry["pinned"].get("revision")) else ""
+            options = "" if entry["processor"] is None else f", with the processor options {entry['processor']}"
+            return f"Another model answers: '{entry['source']}'{revision}{options}."
         case use:
             return WORDS[use].format(**entry) if use in WORDS else f"It runs your own method, {use}."
