@@ -28,6 +28,8 @@ class Hooks:
     """Whether a reply's trace has the FLOPs of the tower and of the steps. Counting them takes time."""
     on_first_token: Callable[[], object] = lambda: None
     """Is called when a batch's prefill has given its first logits."""
+    on_load: Callable[[Any], object] = lambda sibling: None
+    """Is given each model that is loaded for a setting's other weights, before that model answers."""
 
     @contextmanager
     def changed(self, **values: Any) -> Iterator[None]:

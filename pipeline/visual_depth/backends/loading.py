@@ -10,11 +10,14 @@ from visual_depth.backends.engine.chat import load_processor
 from visual_depth.backends.engine.kernels import this_cpu
 from visual_depth.backends.engine.vlm import VLM
 from visual_depth.backends.engine.weights import compute_in, nf4, read_weights
+from visual_depth.backends.hooks import Hooks
 from visual_depth.backends.stock.fed import FedModel
 from visual_depth.backends.stock.whole import StockModel
 from visual_depth.errors import InputError
-from visual_depth.families.checkpoint import locate, read_config
+from visual_depth.families.checkpoint import locate, read_config, version_of
 from visual_depth.families.registry import check_loadable, check_quantization, family_of
+from visual_depth.methods.method import Variant
+from visual_depth.methods.variants import LoadOptions, with_processor_hint
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -30,6 +33,7 @@ def load_model(
     quantization: str | None = None,
     base_revision: str | None = None,
     _as: type[StockModel] | None = None,
+    _as_variant: Mapping[str, Any] = {},
 ) -> VLM | StockModel:
     """Loads a Hub id or a local folder. The arguments mean what they do in a model's config entry.
 
@@ -75,7 +79,20 @@ def load_model(
     origin = {"source": source, "revision": revision, "base_revision": base_revision}
     options = {"processor": dict(processor or {})} | ({"quantization": quantization} if quantization else {})
     kind = _as or (StockModel if family.why_no_token_steps else FedModel if family.why_no_decoder_steps else VLM)
-    return kind(model, loaded_processor, family, image_options, budget, origin=origin, options=options)
+    return kind(model, loaded_processor, family, image_options, budget, origin=origin, options=options, **_as_variant)
+
+
+def load_variant(base: LoadOptions, variant: Variant, hooks: Hooks | None = None) -> VLM | StockModel:
+    """Loads the weights that a variant of base runs on. It refuses a folder that has changed since it was pinned."""
+    options, other = base.under(variant), variant.model
+    if other and version_of(*options[:3]) != other.pinned:
+        raise InputError(f"the files in {other.source} are not those that the setting Model was made for")
+    try:
+        return load_model(**options._asdict(), _as_variant={"variant": variant.to_load, "hooks": hooks})
+    except InputError as error:
+        if not other:
+            raise
+        raise InputError(f"Model({other.source!r}): {with_processor_hint(error)}") from None
 
 
 def _uses_gpu(device: str) -> bool:

@@ -1,9 +1,10 @@
 """A model in this process, whoever runs its layers: our engine, or stock `generate`."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -13,18 +14,26 @@ from PIL.Image import Image
 from visual_depth.backends.backend import Timing
 from visual_depth.backends.cascade import answered
 from visual_depth.backends.engine.chat import Chat, context_of
+from visual_depth.backends.engine.tuning import int8_tower
 from visual_depth.backends.engine.weights import some_signs
 from visual_depth.backends.hooks import Hooks, VisionCache
 from visual_depth.backends.stopwatch import time_replies
+from visual_depth.errors import InputError
+from visual_depth.families.checkpoint import version_of
 from visual_depth.families.family import Family
+from visual_depth.families.flops import DecoderShape
+from visual_depth.files import digest_of
 from visual_depth.methods.baselines import Downscale, Resolution
-from visual_depth.methods.method import Method
-from visual_depth.methods.suits import check_suits
+from visual_depth.methods.method import Method, Variant
+from visual_depth.methods.suits import check_suits, single_passes
+from visual_depth.methods.variants import LoadOptions, why_no_variant
 from visual_depth.requests import Greedy, Reply, Request, Turn
 from visual_depth.store.identity import RESIDUAL, Identity, dtype_name, is_superseded, pinned
 
 
 class LocalModel:
+    """A loaded model as a backend. A setting with other weights is answered by a sibling, which it loads and keeps."""
+
     layers = 0
 
     def __init__(
@@ -37,12 +46,21 @@ class LocalModel:
         *,
         origin: Mapping[str, Any] = {},
         options: Mapping[str, Any] = {},
+        variant: Variant = Variant(),  # noqa: B008 - it is frozen
+        hooks: Hooks | None = None,
     ) -> None:
-        """`origin` says where the weights came from, and `options` how they and the processor were loaded."""
+        """Takes the `origin` of the weights, and the `options` with which they and the processor were loaded.
+
+        A sibling is told which `variant` of base it is, and shares base's `hooks`.
+        """
         self.model, self.processor, self.family = model.eval().requires_grad_(False), processor, family
         self.budget, self.origin, self.options = budget, origin, options
         self.on_progress: Callable[[float], object] = lambda done: None
-        self.hooks, self._warm = Hooks(), set[Method]()
+        self.hooks, self._warm = hooks or Hooks(), set[Method]()
+        self.variant, self._siblings = variant, dict[Variant, LocalModel]()
+        tower = [variant.model and variant.model.pinned, variant.dtype]
+        self.cache_prefix = f"{digest_of(tower)}-" if any(tower) else ""
+        """Keeps its features apart from base's in the vision cache, unless it has the same tower."""
         self.chat = Chat(processor, image_options, family, context_of(model.config))
         self.signature = _signature(model)
         ends = model.generation_config.eos_token_id
@@ -58,7 +76,61 @@ class LocalModel:
         self.hooks.vision_cache = cache
 
     def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
+        return self.routed(requests)
+
+    def answer_itself(self, requests: Sequence[Request], keep_logits: bool) -> Iterator[dict[Request, Reply]]:
+        """Answers requests whose settings run on this model's own weights."""
         raise NotImplementedError
+
+    def routed(self, requests: Iterable[Request], keep_logits: bool = False) -> Iterator[dict[Request, Reply]]:
+        """Has each request answered by the model whose weights its setting names, and yields the batches."""
+        groups: dict[Variant, list[Request]] = defaultdict(list)
+        checked = set[Variant]()
+        for request in requests:
+            if (variant := request.method.model_variant()) and request.adapter:
+                raise InputError(f"{request.method.label} cannot take an adapter, which is trained on base's weights")
+            if variant and variant not in checked:
+                self.prepare([request.method])
+                checked.add(variant)
+            groups[variant.to_load].append(request)
+        for variant, own in groups.items():
+            model = self if variant == self.variant else self._sibling(variant)
+            if any(each.tower and each.to_load == variant for each in checked):
+                int8_tower(model.model, model.family)  # Now, so that no timed pass of the tower includes it.
+            if model is self:
+                yield from self.answer_itself(own, keep_logits)
+            else:
+                yield from model._answer_as_sibling(own, keep_logits)
+
+    def _sibling(self, variant: Variant) -> "LocalModel":
+        from visual_depth.backends.loading import load_variant  # It imports this module.
+
+        if variant not in self._siblings:
+            # At the commit that base has, which its branch may since have left.
+            revisions = {key: each for key, each in version_of(**self.origin).items() if key != "fingerprint"}
+            sibling = load_variant(self._load_options._replace(**revisions), variant, self.hooks)
+            sibling.budget, sibling.on_progress = self.budget, lambda done: self.on_progress(done)
+            self.hooks.on_load(sibling)
+            self._siblings[variant] = sibling
+        return self._siblings[variant]
+
+    def _answer_as_sibling(self, requests: Sequence[Request], keep_logits: bool) -> Iterator[dict[Request, Reply]]:
+        """Answers without a `first_token_kl`, which would take a pass of base, and notes in each trace what ran."""
+        asked: dict[Request, list[Request]] = defaultdict(list)
+        for request in requests:
+            asked[replace(request, reference=None)].append(request)
+        decoder = DecoderShape.of(self.family.decoder(self.model).config).to_json() if self.variant.model else None
+        for batch in self.answer_itself(list(asked), keep_logits):
+            replies = {}
+            for request, reply in batch.items():
+                trace = reply.trace and replace(reply.trace, decoder=decoder, value_bytes=self.model.dtype.itemsize)
+                replies |= dict.fromkeys(asked[request], replace(reply, trace=trace))
+            yield replies
+
+    @property
+    def _load_options(self) -> LoadOptions:
+        device = self.model.device.type
+        return LoadOptions(**self.origin, **self.options, dtype=dtype_name(self.model.dtype), device=device)
 
     def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
         methods, text = list(methods), replace(request.turn, images=())
@@ -71,7 +143,7 @@ class LocalModel:
 
     def replies(self, requests: Sequence[Request]) -> list[Reply]:
         self.prepare(request.method for request in requests)
-        return answered(self.answer, requests, self.layers)
+        return answered(partial(self.routed, keep_logits=True), requests, self.layers)
 
     def sweep(
         self,
@@ -92,6 +164,11 @@ class LocalModel:
     def prepare(self, methods: Iterable[Method]) -> None:
         for method in methods:
             check_suits(method, self.family, self.layers)
+            for variant in (each.model_variant() for each in single_passes(method)):
+                # An export loads its variant alone, and then only the tower remains to be changed.
+                variant = Variant(tower=variant.tower) if variant.to_load == self.variant else variant
+                if variant and (reason := why_no_variant(variant, self._load_options)):
+                    raise InputError(f"{method.label} does not suit this model: {reason}")
 
     def is_portable(self, method: Method) -> bool:
         return type(method) is Downscale or (

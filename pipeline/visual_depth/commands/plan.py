@@ -63,6 +63,8 @@ def prefetch(config: Path | None) -> None:
     for name, model in study.models.items():
         if not model.entry.endpoint:
             print(f"model {name}: {locate(model.entry.source, model.entry.revision).weights}")
+        for other in (each.entry for each in model.other_models):
+            print(f"model {other.source}: {locate(other.source, other.revision).weights}")
     print(f"embedder: {fetch(study.config.scoring.embedder, None)}")
     for name, dataset in study.datasets.items():
         sources.prefetch(dataset.entry)

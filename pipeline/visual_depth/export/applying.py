@@ -20,7 +20,7 @@ from visual_depth.errors import InputError
 from visual_depth.families.family import Family, Pictures
 from visual_depth.families.registry import family_of
 from visual_depth.methods.method import ImageStep, Method
-from visual_depth.methods.suits import ANY_DEPTH, acts_in_decoder, check_suits, steps_of, view_of
+from visual_depth.methods.suits import ANY_DEPTH, acts_in_decoder, changes_weights, check_suits, steps_of, view_of
 
 APPLIED = "_visual_depth_setting"
 
@@ -59,6 +59,8 @@ def apply(model: Any, processor: Any, setting: Method) -> Callable[[], None]:
 
 
 def why_not_applicable(setting: Method, layers: int) -> str | None:
+    if changes_weights(setting):
+        return "runs on other weights"
     if acts_in_decoder(setting, layers):
         return "acts inside the decoder"
     return "may answer twice" if setting.passes else None

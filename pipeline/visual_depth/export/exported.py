@@ -18,8 +18,9 @@ from visual_depth.data.tasks import check_question
 from visual_depth.errors import InputError
 from visual_depth.methods import registry
 from visual_depth.methods.cuts import Cut
-from visual_depth.methods.method import Method
+from visual_depth.methods.method import Method, Variant
 from visual_depth.methods.registry import built_in, from_entry
+from visual_depth.methods.variants import LoadOptions
 from visual_depth.requests import Greedy, Request, Strategy, Turn
 from visual_depth.store.identity import read_record, weights_fingerprint
 
@@ -108,7 +109,13 @@ def load_cut(
     folder = Path(folder).expanduser()
     record = read_record(folder)
     method = method_of(record, [code] if isinstance(code, str | PathLike) else code)
-    backend = server_of(record) if "endpoint" in record else model_of(folder, record, source, device)
+    backend: Backend
+    if "endpoint" in record:
+        backend = server_of(record)
+    elif not method.passes and (variant := method.model_variant().to_load):
+        backend = _variant_of(folder, record, source, device, variant)
+    else:
+        backend = model_of(folder, record, source, device)
     return CutModel(backend, method, record.get("asking"))
 
 
@@ -124,10 +131,9 @@ def model_of(
     from visual_depth.backends.engine.adapters import checked_record  # A served export needs no torch.
     from visual_depth.backends.loading import load_model
 
-    source = str(source or record["source"])
-    if record.get("fingerprint") and weights_fingerprint(source) not in (None, record["fingerprint"]):
-        raise InputError(f"{folder} was made for other weights: the files in {source} are not those that were studied")
-    vlm = load_model(source, device=device, **{key: record[key] for key in LOADING if key in record}, **more)
+    base = _base_options(record, source, device)
+    _check_same_weights(folder, record, base.source)
+    vlm = load_model(**base._asdict(), **more)
     checked_record(vlm, folder)
     vlm.hooks.counts_flops = False
     if with_adapter and (folder / "adapter_config.json").exists():
@@ -135,6 +141,28 @@ def model_of(
 
         merge_adapter(vlm.model, folder)
     return vlm
+
+
+def _variant_of(folder: Path, record: Mapping[str, Any], source: Place | None, device: str, variant: Variant) -> Any:
+    """Loads only the weights that a setting runs on, since base never answers for it."""
+    from visual_depth.backends.loading import load_variant
+
+    base = _base_options(record, source, device)
+    if not variant.model:
+        _check_same_weights(folder, record, base.source)
+    vlm = load_variant(base, variant)
+    vlm.hooks.counts_flops = False
+    return vlm
+
+
+def _base_options(record: Mapping[str, Any], source: Place | None, device: str) -> LoadOptions:
+    stated = {key: record[key] for key in LOADING if key in record}
+    return LoadOptions(str(source or record["source"]), device=device, **stated)
+
+
+def _check_same_weights(folder: Path, record: Mapping[str, Any], source: str) -> None:
+    if record.get("fingerprint") and weights_fingerprint(source) not in (None, record["fingerprint"]):
+        raise InputError(f"{folder} was made for other weights: the files in {source} are not those that were studied")
 
 
 def method_of(record: Mapping[str, Any], code: Sequence[Place]) -> Method:

@@ -4,6 +4,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, field, replace
+from functools import cache
 from operator import add
 from statistics import fmean
 from typing import Any, Self
@@ -44,6 +45,10 @@ class Trace:
     """A cascade's first pass, if this is its second."""
     bill: "Bill | None" = None
     """In place of the layers, where they are out of reach."""
+    decoder: str | None = None
+    """The shape of the decoder that ran, as `DecoderShape.to_json` gives it, if it was not base's."""
+    value_bytes: int | None = None
+    """The size of a cached value, if the pass ran on other weights than base's."""
 
     @property
     def bills(self) -> list[Bill]:
@@ -112,6 +117,14 @@ class DecoderShape:
             windows=tuple(window_of(config, layer) for layer in layers),
         )
 
+    def to_json(self) -> str:
+        """Returns the shape as a trace holds it, so that a stored reply can be priced without its model."""
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+    def that_ran(self, trace: Trace) -> "DecoderShape":
+        """Returns the shape of the decoder that ran a pass: this one, unless the trace names another."""
+        return _shape_from_json(trace.decoder) if trace.decoder else self
+
     def layer_flops(self, queries: int, keys: int, layer: int) -> int:
         """One pass of `layer`, counted from 0. Masked keys count, as a kernel scores them too."""
         weights = 2 * self.width * (self.query_width + self.key_width) + self.mlp_weights[layer]
@@ -133,11 +146,12 @@ class DecoderShape:
 
     def reply_flops(self, trace: Trace, new_tokens: int) -> ReplyFlops:
         """All that a greedy reply costs when it runs alone. `new_tokens` counts an end token too."""
-        prefill = head = 2 * self.width * self.vocabulary
-        for layer, keys, queries in zip(range(self.layers), trace.keys, trace.queries, strict=True):
-            prefill += self.prefill_flops(queries, keys, layer)
+        shape = self.that_ran(trace)
+        prefill = head = 2 * shape.width * shape.vocabulary
+        for layer, keys, queries in zip(range(shape.layers), trace.keys, trace.queries, strict=True):
+            prefill += shape.prefill_flops(queries, keys, layer)
         decode = sum(
-            head + sum(self.step_flops(keys + step, layer) for layer, keys in enumerate(trace.keys))
+            head + sum(shape.step_flops(keys + step, layer) for layer, keys in enumerate(trace.keys))
             for step in range(1, new_tokens)
         )
         own = prefill, decode, trace.vision_flops, trace.scoring_flops
@@ -154,7 +168,9 @@ class DecoderShape:
         return {f"{part}_gflops": count / 1e9 for part, count in vars(flops).items()} | {
             "gflops": flops.total / 1e9,
             "mean_image_tokens": sum(fmean(each.images) for each in passes),
-            "cache_bytes": value_bytes * max(self.cached_values(each.keys) for each in passes),
+            "cache_bytes": max(
+                (each.value_bytes or value_bytes) * self.that_ran(each).cached_values(each.keys) for each in passes
+            ),
         }
 
     def share_at_equal_cost(self, image_tokens: int, text_tokens: int, cut: int, depth: int) -> float:
@@ -192,6 +208,16 @@ class MixedShape(DecoderShape):
 
     def cached_values(self, tokens: Sequence[int]) -> int:
         return sum(2 * layer.key_width * count for layer, count in zip(self.each, tokens, strict=True))
+
+
+@cache
+def _shape_from_json(text: str) -> DecoderShape:
+    fields: dict[str, Any] = {
+        name: tuple(each) if isinstance(each, list) else each for name, each in json.loads(text).items()
+    }
+    if layers := fields.pop("each", None):
+        return MixedShape(**fields, each=tuple(Layer(*layer) for layer in layers))
+    return DecoderShape(**fields)
 
 
 def _mlp_weights(config: Any, layer: int) -> int:

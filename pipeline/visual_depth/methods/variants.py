@@ -135,3 +135,9 @@ def why_no_variant(variant: Variant, base: LoadOptions) -> str | None:
     if variant.model and is_loaded_alike and variant.model.pinned == version_of(*base[:3]):
         return "it names base's own weights"
     return None
+
+
+def with_processor_hint(error: InputError) -> str:
+    """Returns the message of another model's error, with the remedy if a processor option caused it."""
+    hint = ". It gets base's processor options unless it has its own, which may be `processor: {}`"
+    return str(error) + hint * str(error).startswith("processor:")

@@ -4,6 +4,7 @@ import gc
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -203,7 +204,8 @@ class OnModel(OnPair):
         vlm.identity = {**weights, **vlm.loaded_as, **vlm.fingerprints}
         shared, vlm.on_progress = _SharedByJobs(self, vlm), lambda done: None
         vlm.keep_features_in(shared.vision_features)
-        shared.self_check(first)
+        shared.self_check(first, vlm)
+        vlm.hooks.on_load = partial(shared.self_check, first)
         return vlm
 
     def server(self, known: Mapping[str, Any] = {}) -> "Server":
@@ -260,7 +262,7 @@ class _SharedByJobs:
     """What every job would compute alike that runs this model with these packages."""
 
     def __init__(self, job: OnModel, vlm: "VLM | StockModel") -> None:
-        self._job, self._vlm, self._provenance = job, vlm, job.provenance(**job.made_by(vlm.identity))
+        self._job, self._provenance = job, job.provenance(**job.made_by(vlm.identity))
         packages = self._provenance["packages"]
         self._made_with = [{**job.weights, **vlm.loaded_as}, packages["torch"], packages["transformers"]]
 
@@ -270,17 +272,17 @@ class _SharedByJobs:
         levels = self._cached("vision", key, lambda: [parquet.as_row(level) for level in compute()])
         return torch.from_numpy(np.stack([parquet.as_array(level) for level in levels]))
 
-    def self_check(self, sample: Sample) -> None:
-        """Once per model and dataset, since each dataset brings image shapes of its own."""
+    def self_check(self, sample: Sample, model: "VLM | StockModel") -> None:
+        """Checks base or a sibling against stock, once for each dataset, which brings image shapes of its own."""
         from visual_depth.backends.checking import largest_difference
 
+        name = other.source if (other := model.variant.model) else self._job.model
+
         def checked() -> list[Row]:
-            found, allowed = largest_difference(
-                self._vlm, self._job.prompt_format.plain_turn(sample), f"model '{self._job.model}'"
-            )
+            found, allowed = largest_difference(model, self._job.prompt_format.plain_turn(sample), f"model '{name}'")
             return [{"sample": sample.id, "difference": found, "tolerance": allowed}]
 
-        self._cached("self_check", self._job.dataset, checked)
+        self._cached("self_check", self._job.dataset + repr(model.variant) * bool(model.variant), checked)
 
     def _cached(self, kind: str, key: str, compute: Callable[[], list[Row]]) -> list[Row]:
         name = digest_of([*self._made_with, parquet.CACHE_VERSIONS[kind], key])

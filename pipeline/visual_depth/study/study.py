@@ -20,20 +20,20 @@ from visual_depth.data.prompts import Wording
 from visual_depth.data.records import Survey
 from visual_depth.data.sources import local_tables, survey
 from visual_depth.errors import InputError
-from visual_depth.families.checkpoint import checkpoint_files, count_parameters, local_folder, read_config
+from visual_depth.families.checkpoint import check_holds_weights, count_parameters, local_folder, read_config
 from visual_depth.families.family import Family, OnServer
-from visual_depth.families.registry import check_loadable, check_quantization, family_of, text_config
+from visual_depth.families.registry import LLAMA_DEFAULTS, check_loadable, check_quantization, family_of, text_config
 from visual_depth.files import atomic, cache_folder, digest_of, fingerprint, stamp
 from visual_depth.methods.method import Call, Method
 from visual_depth.methods.on_server import base_call, calls_for
 from visual_depth.methods.registry import FOR_KNOWN_FAMILIES, settings_of
-from visual_depth.methods.suits import ANY_DEPTH, why_unsuited
+from visual_depth.methods.suits import ANY_DEPTH, changes_weights, single_passes, why_unsuited
+from visual_depth.methods.variants import LoadOptions, why_no_variant
 from visual_depth.names import BASE, Split
 from visual_depth.store.identity import weights_fingerprint
+from visual_depth.study.precisions import expected_device, suitable_precisions
 from visual_depth.study.settings import StoredSetting
 
-# LLaVA-1.5-7B's config.json leaves its decoder at transformers' defaults.
-LLAMA_DEFAULTS = {"num_hidden_layers": 32, "hidden_size": 4096}
 # A guess on the safe side, for the layers, the two embeddings and the tower.
 WEIGHTS_PER_SQUARED_WIDTH, WEIGHTS_PER_WIDTH, TOWER_BILLIONS = 19, 300_000, 0.5
 NO_TRAINING = "{} needs training samples, and the dataset has none; set `train_limit`"
@@ -44,6 +44,35 @@ LARGE_BYTES = 10_000_000
 @dataclass(frozen=True)
 class StudyModel:
     entry: Model
+    methods: Sequence[Mapping[str, Any]] = ()
+    """The config's entries of `methods`, if the model takes part in that stage."""
+
+    @property
+    def load_options(self) -> LoadOptions:
+        """How its jobs will load it, as far as that is known before they run."""
+        stated = self.entry.model_dump(include=set(LoadOptions._fields))
+        return LoadOptions(**stated | {"device": expected_device(self.entry)})
+
+    @cached_property
+    def siblings(self) -> list["StudyModel"]:
+        """The further models that its jobs load, for the settings that run on other weights."""
+        asked = (method for entry in self.methods for method, _ in _asked_for(entry, self) if changes_weights(method))
+        passes = (each for method in asked if not _why_unsuited(method, self) for each in single_passes(method))
+        found = []
+        for variant in filter(None, dict.fromkeys(each.model_variant().to_load for each in passes)):
+            own = self.load_options.under(variant)._asdict()
+            sizes = dict.fromkeys(("layers", "width", "billions") if variant.model else ())
+            changes = {key: own[key] for key in ("source", "revision", "dtype", "processor", "quantization")}
+            found.append(StudyModel(self.entry.model_copy(update=changes | sizes)))
+        return found
+
+    @property
+    def other_models(self) -> list["StudyModel"]:
+        """Those of its `siblings` that need a download or a processor of their own."""
+        own = {"source", "revision", "processor"}
+        return [
+            each for each in self.siblings if each.entry.model_dump(include=own) != self.entry.model_dump(include=own)
+        ]
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
@@ -106,10 +135,10 @@ class StudyModel:
             raise InputError(f"model '{self.entry.name}' cannot state `layers`: {self.family.why_no_decoder_steps}")
         if self.layers and (actual := self._decoder["num_hidden_layers"]) != self.layers:
             raise InputError(f"model '{self.entry.name}' states {self.layers} layers, but has {actual}")
-        if local_folder(self.entry.source) and not any(
-            file.suffix in (".safetensors", ".bin") for file in checkpoint_files(self.entry.source)
-        ):
-            raise InputError(f"model '{self.entry.name}': {self.entry.source} holds no weights")
+        try:
+            check_holds_weights(self.entry.source)
+        except InputError as error:
+            raise InputError(f"model '{self.entry.name}': {error}") from None
 
 
 @dataclass(frozen=True)
@@ -191,7 +220,10 @@ def settings_to_try(config: Config, model: StudyModel, dataset: StudyDataset) ->
 def _asked_for(entry: Mapping[str, Any], model: StudyModel) -> Iterator[tuple[Method, bool]]:
     """Each setting, and whether it has an adapter. A distilled one also runs without."""
     own = {key: value for key, value in entry.items() if key != DISTIL}
-    for each in _automatic(model) if own["use"] == AUTO else [own]:
+    entries = _automatic(model) if own["use"] == AUTO else [own]
+    if list(own) == ["use"] and str(own["use"]).lower() == "precision":
+        entries = suitable_precisions(model.entry) or entries
+    for each in entries:
         for method in settings_of(each, model.layers or ANY_DEPTH):
             # A cascade's own settings answer in any case, and it is judged against their mix.
             yield from ((part, False) for part in (method.passes or ())[:2] if isinstance(part, Method))
@@ -200,16 +232,27 @@ def _asked_for(entry: Mapping[str, Any], model: StudyModel) -> Iterator[tuple[Me
 
 def _automatic(model: StudyModel) -> list[dict[str, Any]]:
     if model.layers:
-        return [{"use": name} for name in FOR_KNOWN_FAMILIES]
+        return [{"use": name} for name in FOR_KNOWN_FAMILIES] + suitable_precisions(model.entry)
     cascades = {"use": "Cascade", "first": {"use": "Downscale", "longest_edge": [768, 384]}, "threshold": [0.9, 0.8]}
     return [{"use": "Downscale"}, {"use": "Options" if model.entry.endpoint else "Resolution"}, cascades]
 
 
-def _why_not(method: Method, adapted: bool, model: StudyModel, dataset: StudyDataset) -> str | None:
+def _why_unsuited(method: Method, model: StudyModel) -> str | None:
+    """Returns the reason why a model cannot run a setting on any dataset, or None if it can."""
+    if any(each.needs_layer_order and each.model_variant().model for each in single_passes(method)):
+        return "the layers are ranked on base, and not on another model; give the setting an `order`"
     ranked = method.with_layer_order(range(1, (model.layers or ANY_DEPTH) + 1))
-    if reason := why_unsuited(ranked, model.family, model.layers) or (adapted and model.family.why_no_decoder_steps):
+    variants = filter(None, (each.model_variant() for each in single_passes(method)))
+    reasons = (why_no_variant(variant, model.load_options) for variant in variants)
+    return why_unsuited(ranked, model.family, model.layers) or next(filter(None, reasons), None)
+
+
+def _why_not(method: Method, adapted: bool, model: StudyModel, dataset: StudyDataset) -> str | None:
+    if reason := _why_unsuited(method, model) or (adapted and model.family.why_no_decoder_steps):
         return str(reason)
     _check_tower_depth(method, model)
+    if adapted and changes_weights(method):
+        return "an adapter is trained on base's own weights, so another precision or model cannot be distilled"
     if adapted and method.passes:
         return "a cascade cannot be distilled, since two settings answer"
     if (adapted or method.needs_layer_order) and not dataset.survey.training:
@@ -218,7 +261,12 @@ def _why_not(method: Method, adapted: bool, model: StudyModel, dataset: StudyDat
 
 
 def _check_tower_depth(method: Method, model: StudyModel) -> None:
-    tower = model.config.get("vision_config", {}) if method.tower_steps() else {}
+    if not method.tower_steps():
+        return
+    other = method.model_variant().model
+    tower = (read_config(other.source, other.pinned.get("revision")) if other else model.config).get(
+        "vision_config", {}
+    )
     layers = tower.get("depth") or tower.get("num_hidden_layers") or math.inf
     if any(step.after > layers for step in method.tower_steps()):
         raise InputError(f"{method.label} is outside this model's tower, which has {layers} layers")
@@ -236,6 +284,11 @@ def _check_labels(settings: Sequence[StoredSetting]) -> None:
             raise InputError(f"'{use}' and '{other}' have one name: rename a class")
 
 
+def _methods_for(model: Model, config: Config) -> Sequence[Mapping[str, Any]]:
+    is_raced = not (config.search and config.search.models) or model.name in config.search.models
+    return config.methods or () if is_raced and (model.stages is None or "methods" in model.stages) else ()
+
+
 class Pair(NamedTuple):
     model: str
     dataset: str
@@ -246,7 +299,7 @@ class Study:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.models = {entry.name: StudyModel(entry) for entry in config.models}
+        self.models = {entry.name: StudyModel(entry, _methods_for(entry, config)) for entry in config.models}
         self.datasets = {entry.name: StudyDataset(entry, config.seed) for entry in config.datasets}
         self._methods: dict[Pair, Tried] = {}
 

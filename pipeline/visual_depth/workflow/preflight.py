@@ -16,6 +16,7 @@ from visual_depth.data.sample import Sample
 from visual_depth.data.sources import check_samples
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import fetch, locate
+from visual_depth.methods.variants import with_processor_hint
 from visual_depth.paper.stages import SCORED, STAGES, notices, stages_of
 from visual_depth.requests import Turn
 from visual_depth.scoring.metric import check_metric
@@ -83,9 +84,14 @@ def before_running(jobs: Jobs, to_run: Sequence[Job], workers: Workers) -> None:
             jobs.making(layout.path(layout.MODEL, model=name)).served_today()
             continue
         locate(entry.source, entry.revision)  # Here, where the download shows its progress.
+        others = [each.entry for each in study.models[name].other_models]
+        for other in others:
+            locate(other.source, other.revision)
         if prompts := _prompts(jobs, [job for job in on_model if job.model == name], drawn):
             # It brings torch, which the worker then has for its first job.
             workers.run(Task(partial(_check_prompts, entry, prompts), model=name))
+            for other in others:
+                workers.run(Task(partial(_check_other_model, other, prompts), model=name))
 
 
 def _check_folder(results: Path, needed_gb: float) -> None:
@@ -146,6 +152,13 @@ def _check_prompts(model: Model, prompts: Sequence[Prompts]) -> None:
             text_tokens = len(chat.text(replace(turn, images=())).encode())
             if 2 * image_tokens * len(turn.images) + text_tokens + prompt_format.max_new_tokens > chat.context:
                 chat(turn, new_tokens=prompt_format.max_new_tokens)
+
+
+def _check_other_model(model: Model, prompts: Sequence[Prompts]) -> None:
+    try:
+        _check_prompts(model, prompts)
+    except InputError as error:
+        raise InputError(f"Model({model.source!r}): {with_processor_hint(error)}") from None
 
 
 def _extreme_images(samples: Iterable[Sample]) -> set[bytes]:

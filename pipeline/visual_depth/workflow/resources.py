@@ -30,9 +30,14 @@ def weights_gb(model: StudyModel, on_gpu: bool) -> float:
     return unquantised * whole_bytes + (model.billions - unquantised) * NF4_BYTES
 
 
+def held_gb(model: StudyModel, on_gpu: bool) -> float:
+    """Returns the size of all the weights that a job may hold: the model's, and those that its settings run on."""
+    return sum(weights_gb(each, on_gpu) for each in (model, *model.siblings))
+
+
 def cpu_gigabytes(model: StudyModel) -> float:
     """The weights are held twice, once packed for the CPU's kernels."""
-    return 5 + 2 * weights_gb(model, on_gpu=False)
+    return 5 + 2 * held_gb(model, on_gpu=False)
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ class Site:
         own = {name: value for name, value in model.entry.resources.items() if name != "cpus_per_task"}
         if needs_model and not model.entry.endpoint:
             gpus = self._gpus_for(model)
-            weights = weights_gb(model, on_gpu=gpus > 0)
+            weights = held_gb(model, on_gpu=gpus > 0)
             megabytes = int(own.get("mem_mb", 1000 * (16 + weights / 4 if gpus else cpu_gigabytes(model))))
             minutes *= math.ceil(model.billions / 16)
         else:
@@ -106,8 +111,8 @@ class Site:
         if model.entry.device == "cpu" or (self.local and not self.gpus):
             return 0
         if not self.local:
-            return math.ceil(weights_gb(model, on_gpu=True) / WEIGHTS_GB_PER_GPU) if stated is None else int(stated)
-        weights = weights_gb(model, on_gpu=all(gpu.has_bfloat16 for gpu in self.gpus))
+            return math.ceil(held_gb(model, on_gpu=True) / WEIGHTS_GB_PER_GPU) if stated is None else int(stated)
+        weights = held_gb(model, on_gpu=all(gpu.has_bfloat16 for gpu in self.gpus))
         needed = max(weights / WEIGHTS_SHARE, weights + (model.entry.memory_gb or 0))
         smallest = min(gpu.gigabytes for gpu in self.gpus)
         fitting = math.ceil(needed / smallest) if smallest else len(self.gpus)

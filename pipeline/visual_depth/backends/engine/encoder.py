@@ -72,8 +72,11 @@ class Prompt:
 
 
 class Encoder:
-    def __init__(self, model: Any, processor: Any, family: Family, decoder: Decoder, hooks: Hooks) -> None:
+    def __init__(
+        self, model: Any, processor: Any, family: Family, decoder: Decoder, hooks: Hooks, cache_prefix: str = ""
+    ) -> None:
         self._hooks = hooks
+        self._cache_prefix = cache_prefix
         self._model = model
         self._processor = processor
         self._family = family
@@ -98,7 +101,7 @@ class Encoder:
         if not is_image.any():
             return Prompt(_text(states, positions, 0), opening)
         tower, pixels = ran or self._tower(inputs, view, trunk), self._digest(inputs)
-        cached = self._hooks.vision_cache if all(step.trusted for step in view.tower_steps) and not ran else uncached
+        cached = self._cached if all(step.trusted for step in view.tower_steps) and not ran else uncached
 
         def counted(view: View, count: Callable[[], int]) -> int:
             if ran or not self._hooks.counts_flops:
@@ -135,11 +138,16 @@ class Encoder:
 
     def together(self, inputs: Mapping[str, Tensor], views: Collection[View]) -> Iterator[tuple[View, Prompt]]:
         """Views of the same inputs share the tower's layers up to the first in which their steps differ."""
-        steps, trunk = {view.tower_steps for view in views}, None
-        if len(steps) > 1:
-            trunk = Trunk(steps, len(self._family.tower(self._model).layers))
-        for view in sorted(views, key=lambda view: not view.watched):  # A watched pass skips no layer.
-            yield view, self(inputs, view, trunk=trunk if trunk and trunk.forks(view.tower_steps) else None)
+        for int8 in (False, True):  # The two precisions have no state in common.
+            alike = [view for view in views if view.int8 == int8]
+            steps, trunk = {view.tower_steps for view in alike}, None
+            if len(steps) > 1:
+                trunk = Trunk(steps, len(self._family.tower(self._model).layers))
+            for view in sorted(alike, key=lambda view: not view.watched):  # A watched pass skips no layer.
+                yield view, self(inputs, view, trunk=trunk if trunk and trunk.forks(view.tower_steps) else None)
+
+    def _cached(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
+        return self._hooks.vision_cache(self._cache_prefix + key, compute)
 
     def see(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW) -> TowerPass:
         """Runs the vision tower, past any cache."""
@@ -151,14 +159,14 @@ class Encoder:
         model, family, loop = self._model, self._family, None
         if view.tower_steps or trunk:
             loop = Loop(family.tower(model), view.tower_steps, self._processor.image_processor, trunk)
-        return TowerPass(model, family, cache(lambda: self.on_device(self._pixels(inputs))), view.watched, loop)
+        return TowerPass(model, family, cache(lambda: self.on_device(self._pixels(inputs))), view, loop)
 
     def _by_layout(self, view: View, inputs: Mapping[str, Tensor], count: Callable[[], int]) -> int:
         """Counting slows the tower, so the stock one is counted once for each layout of images."""
         layout = [part.shape if "pixel" in name else part.tolist() for name, part in self._pixels(inputs).items()]
         key = view.key(hashlib.sha256(str(layout).encode()).hexdigest()[:24])
         if key not in self._known_flops:
-            self._known_flops[key] = _count(self._hooks.vision_cache, key, count)
+            self._known_flops[key] = _count(self._cached, key, count)
         return self._known_flops[key]
 
     def on_device(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ class Engine(LocalModel):
 
     def take_apart(self) -> None:
         self.decoder = Decoder(self.model, self.family)
-        self.encoder = Encoder(self.model, self.processor, self.family, self.decoder, self.hooks)
+        self.encoder = Encoder(self.model, self.processor, self.family, self.decoder, self.hooks, self.cache_prefix)
         self.layers = len(self.decoder.layers)
         self.decoder.module.set_attn_implementation(IMPLEMENTATION)
         tune_tower(self.model, self.family)

@@ -56,7 +56,7 @@ def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = Fa
 
 def replies_to(engine: Engine, requests: Sequence[Request], keep_logits: bool = False) -> list[Reply]:
     engine.prepare(request.method for request in requests)
-    return answered(partial(generate, engine, keep_logits=keep_logits), requests, engine.layers)
+    return answered(partial(engine.routed, keep_logits=keep_logits), requests, engine.layers)
 
 
 class _WaveRunner:

@@ -26,6 +26,7 @@ def flop_counter() -> FlopCounterMode:
     }
     if torch.backends.mkldnn.is_available():
         formulas[torch.ops.mkldnn._linear_pointwise] = _linear_flops
+        formulas[torch.ops.onednn.qlinear_pointwise] = _int8_flops
     # bitsandbytes defines its kernels when it is imported.
     for name in ("gemm_4bit", "gemv_4bit"):
         if hasattr(torch.ops.bitsandbytes, name):
@@ -39,6 +40,10 @@ def _attention_flops(query: torch.Size, key: torch.Size, *_: Any, **__: Any) -> 
 
 def _linear_flops(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
     return 2 * rows.numel() * weight[0]
+
+
+def _int8_flops(rows: torch.Size, *_: Any, out_shape: torch.Size, **__: Any) -> int:
+    return 2 * rows.numel() * out_shape[-1]
 
 
 def _4_bit_flops(rows: torch.Size, packed: torch.Size, weight: list[int], *_: Any, **__: Any) -> int:

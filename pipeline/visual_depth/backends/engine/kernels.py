@@ -22,6 +22,10 @@ TYPICAL_ROWS = 32
 FEWEST_WEIGHTS, FEWEST_PATCHES = 1 << 16, 256
 # The scores of so many heads and queries stay in the CPU's cache between attention's two products.
 HEADS_AT_ONCE, QUERIES_AT_ONCE = 2, 1024
+# The int8 product takes signed weights, and inputs that are shifted to be unsigned.
+LARGEST_WEIGHT, LARGEST_INPUT, ZERO_LEVEL = 63, 127, 128
+# It keeps a row of zeros from being divided by zero.
+SMALLEST_RANGE = 1e-12
 
 # An activation that oneDNN applies to a product's result, by its name and its variant.
 Activation = tuple[str, str]
@@ -38,6 +42,8 @@ class Cpu:
     has_avx512: bool = False
     """Without AVX-512, oneDNN's activations are slower than torch's."""
     is_amd: bool = False
+    has_int8: bool = False
+    """Whether oneDNN has a fast int8 product for it, as it has for every x86 CPU with AVX2."""
 
     @property
     def has_slow_blas(self) -> bool:
@@ -55,6 +61,7 @@ def this_cpu() -> Cpu:
         has_bfloat16=has_onednn and has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
         has_avx512=has_onednn and bool(reported.get("avx512_f")),
         is_amd="AMD" in reported.get("cpu_name", ""),
+        has_int8=has_onednn and bool(reported.get("avx2")),
     )
 
 
@@ -130,6 +137,45 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return context.product.backward(gradient), None
+
+
+class Int8Product:
+    """A frozen linear layer that multiplies in int8, with a scale for each row of its weights and of its input.
+
+    Without VNNI, a CPU adds each pair of products in 16 bits, which 8-bit factors can overflow. So the weights have 7
+    bits, on every CPU, and a stored reply does not depend on which one gave it.
+    """
+
+    def __init__(self, layer: nn.Linear) -> None:
+        weight = layer.weight.float()
+        self._scales = weight.abs().amax(1).clamp(min=SMALLEST_RANGE) / LARGEST_WEIGHT
+        self._zeros = torch.zeros(len(weight), dtype=torch.long)
+        self._packed = torch.ops.onednn.qlinear_prepack((weight / self._scales[:, None]).round().to(torch.int8), None)
+        self._bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.float()
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        flat = rows.reshape(-1, rows.shape[-1])
+        scales = torch.maximum(flat.amax(1), -flat.amin(1)).float().clamp_(min=SMALLEST_RANGE)[:, None] / LARGEST_INPUT
+        # The conversion truncates, so the half rounds to the nearest level.
+        levels = (flat / scales).add_(ZERO_LEVEL + 0.5).to(torch.uint8)
+        if (padding := padded_count(len(flat)) - len(flat)) and not is_in_torch_dispatch_mode():
+            levels = pad(levels, (0, 0, 0, padding))
+        result = torch.ops.onednn.qlinear_pointwise.default(
+            levels,
+            1.0,
+            ZERO_LEVEL,
+            self._packed,
+            self._scales,
+            self._zeros,
+            None,
+            1.0,
+            0,
+            torch.float32,
+            "none",
+            [],
+            "",
+        )[: len(flat)]
+        return torch.addcmul(self._bias, result, scales, out=result).to(rows.dtype).view(*rows.shape[:-1], -1)
 
 
 def padded_count(rows: int) -> int:

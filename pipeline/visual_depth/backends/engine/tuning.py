@@ -4,20 +4,23 @@ A module is recognised by its parts, so every family whose layers have the usual
 inside `tuned()`. Anywhere else the model is the stock one, which is what the self-check compares it with.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from copy import copy
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.activations import GELUActivation, GELUTanh, SiLUActivation
 
-from visual_depth.backends.engine.kernels import Activation, Product, computed_in, tile_attention
+from visual_depth.backends.engine.kernels import Activation, Int8Product, Product, computed_in, this_cpu, tile_attention
+from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.machine import available_memory
 
@@ -37,6 +40,8 @@ MLPS = (
 
 Forward = Callable[[Tensor], Tensor]
 _is_tuned = ContextVar("is_tuned", default=False)
+_int8_forwards = ContextVar[Mapping[nn.Module, Forward]]("int8_forwards", default=MappingProxyType({}))
+_int8_towers = WeakKeyDictionary[nn.Module, Mapping[nn.Module, Forward]]()
 
 
 @contextmanager
@@ -47,6 +52,31 @@ def tuned() -> Iterator[None]:
         yield
     finally:
         _is_tuned.reset(token)
+
+
+@contextmanager
+def in_int8(model: Any, family: Family) -> Iterator[None]:
+    """Has the layers of a tuned tower multiply in int8 inside `tuned()`. Their own weights stay as they are."""
+    token = _int8_forwards.set(int8_tower(model, family))
+    try:
+        yield
+    finally:
+        _int8_forwards.reset(token)
+
+
+def int8_tower(model: Any, family: Family) -> Mapping[nn.Module, Forward]:
+    """Returns the int8 forward pass of the modules in a tower's layers. It quantises a model's weights only once."""
+    if model not in _int8_towers:
+        if not (_can_be_tuned(model) and this_cpu().has_int8):
+            raise InputError("the int8 tower needs an x86 CPU with AVX2, and a build of torch with oneDNN")
+        forwards: dict[nn.Module, Forward] = {}
+        for module in (module for layer in family.tower(model).layers for module in layer.modules()):
+            if type(module) is nn.Linear:
+                forwards[module] = Int8Product(module)
+            elif any(dict(module.named_children()).keys() == set(names) for names in MLPS):
+                forwards[module] = partial(type(module).forward, module)  # A fused MLP would bypass its first layer.
+        _int8_towers[model] = forwards
+    return _int8_towers[model]
 
 
 def residual_dtype(model: Any) -> torch.dtype:
@@ -98,13 +128,13 @@ def _has_room_for_a_copy(model: Any) -> bool:
 
 def _replace(module: Any, forward: Forward) -> Callable[[], object]:
     """Makes `forward` the module's own inside `tuned()`, and returns a function that undoes this."""
-    replacement = patch.object(module, "forward", partial(_either, forward, module.forward))
+    replacement = patch.object(module, "forward", partial(_either, module, forward, module.forward))
     replacement.__enter__()
     return partial(replacement.__exit__, None, None, None)
 
 
-def _either(fast: Forward, stock: Forward, rows: Tensor) -> Tensor:
-    return fast(rows) if _is_tuned.get() and rows.is_cpu else stock(rows)
+def _either(module: nn.Module, fast: Forward, stock: Forward, rows: Tensor) -> Tensor:
+    return _int8_forwards.get().get(module, fast)(rows) if _is_tuned.get() and rows.is_cpu else stock(rows)
 
 
 def _forwards(root: nn.Module, packs: bool) -> dict[nn.Module, Forward]:

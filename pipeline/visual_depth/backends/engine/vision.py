@@ -14,8 +14,9 @@ from visual_depth.backends.engine.attention import without_cudnn
 from visual_depth.backends.engine.instruments import check_finite, count_flops, flop_counter
 from visual_depth.backends.engine.kernels import tile_attention
 from visual_depth.backends.engine.tower import Loop
-from visual_depth.backends.engine.tuning import tuned
+from visual_depth.backends.engine.tuning import in_int8, tuned
 from visual_depth.families.family import Family
+from visual_depth.methods.method import View
 
 # A tower's attention is weighed for this many queries at a time, since a large image has tens of thousands.
 QUERIES_AT_ONCE = 512
@@ -27,11 +28,12 @@ class TowerPass:
     """Runs the tower when something is first asked of it, and at most once."""
 
     def __init__(
-        self, model: Any, family: Family, pixels: Callable[[], Mapping[str, Tensor]], watched: bool, loop: Loop | None
+        self, model: Any, family: Family, pixels: Callable[[], Mapping[str, Tensor]], view: View, loop: Loop | None
     ) -> None:
         """`attention` and `states` can be asked only of a pass that is `watched`."""
         self._model, self._family, self._pixels, self._loop = model, family, pixels, loop
-        self._watcher = _Watcher(model, family.tower_attention(model)) if watched else None
+        self._watcher = _Watcher(model, family.tower_attention(model)) if view.watched else None
+        self._int8 = view.int8
 
     @cached_property
     def features(self) -> Tensor:
@@ -39,6 +41,8 @@ class TowerPass:
         with ExitStack() as contexts:
             contexts.enter_context(without_cudnn())
             contexts.enter_context(tuned())
+            if self._int8:
+                contexts.enter_context(in_int8(self._model, self._family))
             if loop := self._loop:
                 loop.dropped = []
                 contexts.enter_context(loop.installed())

@@ -1,6 +1,6 @@
 """What can be asked of a loaded model: by a user, and by the core, whose first backend it is."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,9 +30,6 @@ class VLM(Engine):
     `layers` is the depth of its decoder. `model` and `processor` are the transformers objects.
     """
 
-    def replies(self, requests: Sequence[Request]) -> list[Reply]:
-        return replies_to(self, requests, keep_logits=True)
-
     def layer_order(self, training_examples: Sequence[tuple[Sequence[Image], str]]) -> tuple[int, ...]:
         """Returns the `order` that `ShortV` needs, from (images, prompt) pairs that you will not evaluate on."""
         turns = [Turn(tuple(images), prompt) for images, prompt in training_examples if images]
@@ -53,8 +50,8 @@ class VLM(Engine):
         stack, is_image = torch.stack([states[state].cpu() for state in every]), prompt.tokens.is_image
         return States(stack[:, is_image], stack[:, ~is_image])
 
-    def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
-        return generate(self, requests)
+    def answer_itself(self, requests: Sequence[Request], keep_logits: bool) -> Iterator[dict[Request, Reply]]:
+        return generate(self, requests, keep_logits)
 
     def costs(self, trace: Trace, new_tokens: int) -> Mapping[str, float]:
         return self.decoder.shape.costs(trace, new_tokens, self.model.dtype.itemsize)

@@ -25,7 +25,7 @@ class FedModel(StockModel):
     def take_apart(self) -> None:
         super().take_apart()
         tune_tower(self.model, self.family)
-        self._fewer = FewerTokens(self.model, self.processor, self.family, self.hooks)
+        self._fewer = FewerTokens(self.model, self.processor, self.family, self.hooks, self.cache_prefix)
         self.layers = len(self._fewer.decoder.layers)
 
     @torch.inference_mode()

@@ -58,10 +58,10 @@ class LetIn(NamedTuple):
 
 
 class FewerTokens:
-    def __init__(self, model: Any, processor: Any, family: Family, hooks: Hooks) -> None:
+    def __init__(self, model: Any, processor: Any, family: Family, hooks: Hooks, cache_prefix: str = "") -> None:
         self._model, self._family = model, family
         self.decoder = Decoder(model, family)
-        self.encoder = Encoder(model, processor, family, self.decoder, hooks)
+        self.encoder = Encoder(model, processor, family, self.decoder, hooks, cache_prefix)
         self._entering: ContextVar[_Entering | None] = ContextVar("entering", default=None)
 
     def let_in(self, prompt: Prompt, setting: Method, counted: bool = False) -> LetIn:

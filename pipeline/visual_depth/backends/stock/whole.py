@@ -1,6 +1,6 @@
 """Any model that transformers can load, run whole, in batches."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -83,7 +83,7 @@ class StockModel(LocalModel):
         """Is open while `generate` runs on these rows."""
         return nullcontext()
 
-    def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
+    def answer_itself(self, requests: Sequence[Request], keep_logits: bool) -> Iterator[dict[Request, Reply]]:
         waiting: dict[Hashable, list[Row]] = {}
         for request in dict.fromkeys(requests):
             if request.adapter or type(request.strategy) not in (Greedy, Letter):
