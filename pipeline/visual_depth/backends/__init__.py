@@ -1,1 +1,1 @@
-"""Whoever answers requests."""
+"""The backends, which answer requests: the engine, stock `generate` and servers."""

@@ -1,4 +1,4 @@
-"""All that the core knows of whoever answers its requests."""
+"""The interface between the core and whatever answers its requests."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,9 +18,9 @@ class Timing:
     reply: Reply
     ms: float
     vision_ms: float = 0
-    """The part of it that the vision tower took, where that can be seen."""
+    """The milliseconds that the vision tower took, where that can be seen."""
     decode_ms: float = 0
-    """The part of it that followed the first token, where that can be seen."""
+    """The milliseconds that followed the first token, where that can be seen."""
 
 
 class Disturbed(InputError):
@@ -28,32 +28,35 @@ class Disturbed(InputError):
 
 
 class Backend(Protocol):
+    """A model, local or served, that answers requests, and says what each reply costs."""
+
     on_progress: Callable[[float], object]
-    """Is told of each reply, or part of one, and of each round of timing."""
+    """A callback that is told of each reply, or part of one, and of each round of timing."""
 
     @property
     def layers(self) -> int:
-        """0 if they are out of reach."""
+        """The number of the decoder's layers, or 0 if they are out of reach."""
 
     @property
     def identity(self) -> Identity:
-        """Stored replies serve only a backend that states the same."""
+        """All that its replies depend on. Stored replies serve only a backend that states the same."""
 
     def prepare(self, methods: Iterable[Method]) -> None:
-        """Refuses those that it cannot run. It comes before anything else is asked about them."""
+        """Refuses the settings that it cannot run. Call it before asking anything else about them."""
 
     def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
-        """Each distinct request's reply, in waves as they finish."""
+        """Yields each distinct request's reply, in batches as they finish."""
 
     def costs(self, trace: Trace, new_tokens: int) -> Mapping[str, float]:
-        """Of a reply that runs alone, by column: its `gflops` and their parts, or else its `prompt_tokens`."""
+        """Returns the costs of a reply that runs alone: its `gflops` and their parts, or else its `prompt_tokens`."""
 
     def is_portable(self, method: Method) -> bool:
-        """Whether an export has lines that run it without our runtime."""
+        """Returns whether an export has lines that run the setting without our runtime."""
 
     def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
-        """Times its whole reply under each setting: alone, in order and past every cache, or raises `Disturbed`."""
+        """Times a whole reply under each setting: alone, in order and past every cache, or raises `Disturbed`."""
 
 
 def billed_tokens(trace: Trace) -> dict[str, float]:
+    """Returns the prompt's tokens and the reply's, summed over the passes of a trace."""
     return {name: sum(getattr(bill, name) for bill in trace.bills) for name in ("prompt_tokens", "output_tokens")}

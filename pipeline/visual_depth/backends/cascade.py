@@ -12,14 +12,14 @@ Replies = Mapping[Request, Reply]
 
 
 def passes_of(request: Request, layers: int) -> list[Request]:
-    """All that a backend may be asked for it."""
+    """Returns every request that a backend may be asked for this one: itself, or a cascade's two passes."""
     if not (passes := request.method.passes):
         return [request]
     return [replace(request, method=method) for method in (passes.first, passes.second or Cut(layers))]
 
 
 def reply_to(request: Request, replies: Replies, layers: int) -> Reply | None:
-    """From the `replies` of its passes. None if the second is needed and is not among them."""
+    """Returns a request's reply from the `replies` of its passes, or None if it needs a second pass that they lack."""
     first, *second = passes_of(request, layers)
     reply = replies[first]
     if not (passes := request.method.passes):
@@ -35,7 +35,7 @@ def reply_to(request: Request, replies: Replies, layers: int) -> Reply | None:
 def answered(
     answer: Callable[[list[Request]], Iterable[Replies]], requests: Sequence[Request], layers: int
 ) -> list[Reply]:
-    """A second pass is asked for only where the first was unsure."""
+    """Returns the replies to the requests, in order. It asks for a second pass only where the first was unsure."""
     replies: dict[Request, Reply] = {}
     for wave in answer([passes_of(request, layers)[0] for request in requests]):
         replies |= wave

@@ -1,4 +1,4 @@
-"""Whether a local model is run as plain transformers runs it."""
+"""The check that a local model is run as plain transformers runs it."""
 
 from visual_depth.backends.engine import self_check
 from visual_depth.backends.engine.feature_check import Disagreement

@@ -27,9 +27,9 @@ class Hooks:
     counts_flops: bool = True
     """Whether a reply's trace has the FLOPs of the tower and of the steps. Counting them takes time."""
     on_first_token: Callable[[], object] = lambda: None
-    """Is called when a batch's prefill has given its first logits."""
+    """A callback for the moment when a batch's prefill has given its first logits."""
     on_load: Callable[[Any], object] = lambda sibling: None
-    """Is given each model that is loaded for a setting's other weights, before that model answers."""
+    """A callback that gets each model which is loaded for a setting's other weights, before it answers."""
 
     @contextmanager
     def changed(self, **values: Any) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""A model in this process, whoever runs its layers: our engine, or stock `generate`."""
+"""The backend for a model in this process, whether our engine or stock `generate` runs its layers."""
 
 import hashlib
 from collections import defaultdict
@@ -60,7 +60,7 @@ class LocalModel:
         self.variant, self._siblings = variant, dict[Variant, LocalModel]()
         tower = [variant.model and variant.model.pinned, variant.dtype]
         self.cache_prefix = f"{digest_of(tower)}-" if any(tower) else ""
-        """Keeps its features apart from base's in the vision cache, unless it has the same tower."""
+        """The start of its keys in the vision cache. It is empty if it has base's tower."""
         self.chat = Chat(processor, image_options, family, context_of(model.config))
         self.signature = _signature(model)
         ends = model.generation_config.eos_token_id
@@ -72,7 +72,7 @@ class LocalModel:
         """Sets up whatever a subclass runs the model with."""
 
     def keep_features_in(self, cache: VisionCache) -> None:
-        """Has it look up the vision tower's output in `cache`, if it runs the tower apart."""
+        """Makes the model look up the vision tower's output in `cache`, if it runs the tower separately."""
         self.hooks.vision_cache = cache
 
     def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
@@ -202,7 +202,7 @@ class LocalModel:
 
 
 def _signature(model: Any) -> str:
-    """Tells models apart by a sample of every weight, wherever they are stored and in any dtype."""
+    """Hashes a sample of every weight, which tells models apart wherever they are stored and in any dtype."""
     digest = hashlib.sha256()
     for weight in model.parameters():
         digest.update(some_signs(weight, 64).to("cpu", torch.int8).numpy().tobytes())

@@ -39,7 +39,7 @@ def time_replies(model: "LocalModel", request: Request, methods: Iterable[Method
 
 
 def _round(model: "LocalModel", request: Request, methods: list[Method], threads: int) -> dict[Method, Timing]:
-    """Settings that give the tower the same work share one timing of it, so its noise does not come between them."""
+    """Times each setting once. Those that give the tower the same work share one timing of it, and so its noise."""
     shared: TowerPasses = {}
 
     def time_pass(one: Request) -> Timing:

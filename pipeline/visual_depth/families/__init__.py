@@ -1,1 +1,1 @@
-"""What differs between model families. Imports no torch, so a model can be refused before it loads."""
+"""What differs between model families. Nothing here imports torch, so a model can be refused before it loads."""

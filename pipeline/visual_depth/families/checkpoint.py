@@ -21,7 +21,7 @@ WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def local_folder(source: str) -> Path | None:
-    """The folder that `source` names, or None if it is a Hub id."""
+    """Returns the folder that `source` names, or None if it is a Hub id."""
     path = Path(source).expanduser()
     if path.is_dir():
         return path
@@ -31,7 +31,10 @@ def local_folder(source: str) -> Path | None:
 
 
 def fetch(source: str, revision: str | None, patterns: list[str] = NEEDED_FILES) -> Path:
-    """A folder with the checkpoint's files. One from the Hub is named after its commit."""
+    """Returns a folder with the checkpoint's files, downloading if need be.
+
+    One from the Hub is named after its commit.
+    """
     if folder := local_folder(source):
         return folder
     from huggingface_hub import snapshot_download
@@ -57,13 +60,16 @@ def fetch(source: str, revision: str | None, patterns: list[str] = NEEDED_FILES)
 
 
 def has_weights_here(source: str, revision: str | None) -> bool:
-    """Whether loading it would download little or nothing."""
+    """Returns whether loading the model would download little or nothing."""
     folder = local_folder(source) or _config_path(source, revision).parent
     return any(any(folder.glob(pattern)) for pattern in (*WHOLE_WEIGHTS, "adapter_model.*"))
 
 
 def count_parameters(source: str, revision: str | None, ask_the_hub: bool) -> int | None:
-    """From the headers of its weight files, or of its base's. None if they are not here, and the Hub does not tell."""
+    """Counts a model's parameters from the headers of its weight files, or of its base's.
+
+    It returns None if they are not here, and the Hub does not tell.
+    """
     from huggingface_hub import get_safetensors_metadata, try_to_load_from_cache
 
     names = ("config.json", ADAPTER_CONFIG)
@@ -81,7 +87,7 @@ def count_parameters(source: str, revision: str | None, ask_the_hub: bool) -> in
 
 
 def _parameters_in(folder: Path) -> int:
-    """0 unless every shard is there."""
+    """Counts the parameters in a folder's weight files, or returns 0 unless every shard is there."""
     index = folder / "model.safetensors.index.json"
     files = (
         {folder / name for name in _read_json(index)["weight_map"].values()}
@@ -98,7 +104,7 @@ def _parameters_in(folder: Path) -> int:
 
 
 def _with_packed(tensors: Iterable[tuple[str, int]]) -> int:
-    """A byte holds two 4-bit weights."""
+    """Sums the tensors' sizes, and counts each byte of a packed one as two 4-bit weights."""
     return sum(count * (2 if dtype == "U8" else 1) for dtype, count in tensors)
 
 
@@ -115,7 +121,7 @@ class Checkpoint:
 
 
 def locate(source: str, revision: str | None, base_revision: str | None = None) -> Checkpoint:
-    """Downloads what is not on disk. A peft adapter brings its base."""
+    """Returns a model's folders, and downloads what is not on disk. A peft adapter brings its base."""
     folder = fetch(source, revision)
     if not (base := base_of(folder)):
         return Checkpoint(folder)
@@ -125,7 +131,10 @@ def locate(source: str, revision: str | None, base_revision: str | None = None) 
 
 
 def checkpoint_files(source: str) -> list[Path]:
-    """With those of an adapter's local base. Empty for a Hub id, whose revision stands for its content."""
+    """Returns a local model's files, with those of an adapter's local base.
+
+    A Hub id has none, since its revision stands for its content.
+    """
     if not (folder := local_folder(source)):
         return []
     patterns = [*NEEDED_FILES, "pytorch_model*.bin", "adapter_model.bin"]
@@ -162,7 +171,7 @@ class Base(NamedTuple):
 
 
 def base_of(folder: Path) -> Base | None:
-    """The model that the peft adapter in `folder` was trained on. None if the folder holds no adapter, or a model."""
+    """Returns the model that the peft adapter in `folder` was trained on, or None for no adapter or a whole model."""
     if not (folder / ADAPTER_CONFIG).exists() or any(any(folder.glob(pattern)) for pattern in WHOLE_WEIGHTS):
         return None
     if (folder / "visual_depth.json").exists():
@@ -173,7 +182,7 @@ def base_of(folder: Path) -> Base | None:
 
 
 def read_config(source: str, revision: str | None) -> dict[str, Any]:
-    """The checkpoint's config.json. For a peft adapter, its base's."""
+    """Returns the content of a checkpoint's config.json, or for a peft adapter, of its base's."""
     path = _config_path(source, revision)
     if path.exists():
         return _read_json(path)

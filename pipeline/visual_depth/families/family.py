@@ -1,4 +1,4 @@
-"""The boundary between the engine and a family of models."""
+"""The interface between the engine and a family of models."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ class Features(NamedTuple):
 
     main: Tensor
     late: Sequence[Tensor] = ()
-    """Added to those tokens after the first decoder layer, the second, and so on."""
+    """Features that are added to the image tokens after the first decoder layer, the second, and so on."""
 
 
 class Pictures(NamedTuple):
-    """What the processor is about to be given."""
+    """The images and the options that the processor is about to be given."""
 
     images: Sequence[Image]
     options: Mapping[str, Any]
     attributes: Mapping[str, Any] = {}
-    """Of the processor itself, which its call cannot set."""
+    """Attributes to set on the processor itself, since its call cannot set them."""
 
     def option(self, name: str, processor: Any) -> Any:
-        """The value that is in force."""
+        """Returns the value of an option: the one that is given here, or else the processor's own."""
         return self.options.get(name, getattr(processor.image_processor, name))
 
     def with_options(self, **options: Any) -> Pictures:
@@ -44,7 +44,10 @@ class Pictures(NamedTuple):
 
 
 class Family:
-    """The defaults fit a model that puts image features in place of placeholder tokens, and counts positions."""
+    """What the engine must know of a family of models.
+
+    The defaults fit a model that puts image features in place of placeholder tokens, and counts positions.
+    """
 
     model_types: tuple[str, ...] = ()
     # The `model_type` of each decoder that it may have. Others could differ in ways that the engine does not know.
@@ -69,10 +72,11 @@ class Family:
         return getattr(model.model, self.decoder_attribute)
 
     def see(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
+        """Runs the vision tower and the projector on the processor's `vision_inputs`."""
         return Features(one_matrix(model.model.get_image_features(**pixels, return_dict=True).pooler_output))
 
     def cells(self, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        """For each image or tile, in the prompt's order, where its tokens lie. By default all are equal squares.
+        """Returns where the tokens of each image or tile lie, in the prompt's order. By default all are equal squares.
 
         Each is [tokens, row and column], from 0 to 1, and NaN for a token with no place.
         """
@@ -81,25 +85,28 @@ class Family:
         return [square(tokens // tiles)] * tiles
 
     def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
-        """Such that the tower sees each side of an image at about `scale` of what it would have."""
+        """Changes the pictures so that the tower sees each side of an image at about `scale` of its usual length."""
         if not (shrinker := self.shrinker(pictures, processor, scale)):
             raise NotImplementedError(self.why_fixed_resolution)
         images, options = shrinker(pictures.images)
         return pictures._replace(images=images).with_options(**options)
 
     def shrinker(self, pictures: Pictures, processor: Any, scale: float) -> partial[Shrunk] | None:
-        """`shrunk`, where that depends on the images. An export prints the function, so it must stand alone."""
+        """Returns the function behind `shrunk`, if that depends on the images.
+
+        An export prints it, so it stands alone.
+        """
         return None
 
     def tower_attention(self, model: Any) -> Any:
-        """The attention module of the last layer of the tower whose output is used."""
+        """Returns the attention module of the last layer of the tower whose output is used."""
         raise NotImplementedError(self.why_no_tower_attention)
 
     def tower(self, model: Any) -> Tower:
         raise NotImplementedError(self.why_no_tower_steps)
 
     def by_prompt(self, model: Any, pixels: Mapping[str, Tensor], tokens: Sequence[int]) -> list[dict[str, Tensor]]:
-        """A batch's `vision_inputs` as each prompt would have them alone, given its number of image tokens."""
+        """Splits a batch's `vision_inputs` as each prompt would have them alone, given its number of image tokens."""
         tiles = pixels["pixel_values"]
         return [{"pixel_values": own} for own in tiles.split([each * len(tiles) // sum(tokens) for each in tokens])]
 
@@ -107,21 +114,24 @@ class Family:
         return model.config.vision_config.model_type in ("clip_vision_model", "internvl_vision")
 
     def per_token(self, model: Any, pixels: Mapping[str, Tensor], tiles: Sequence[Tensor], tokens: int) -> Tensor:
-        """From each tile's [patches, values] to the means over each image token's patches: [`tokens`, values]."""
+        """Turns each tile's [patches, values] into the means over each image token's patches: [`tokens`, values]."""
         return one_matrix([pooled(tile, tokens // len(tiles)) for tile in tiles])
 
     def positions(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
-        """Each prompt token's position: [tokens, axes]."""
+        """Returns each prompt token's position: [tokens, axes]."""
         token_ids = inputs["input_ids"][0]
         return token_ids.new_tensor(range(len(token_ids)))[:, None]
 
     def rotary(self, decoder: Any, layer: int, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """For `positions` of [rows, tokens, axes]. It may depend on `layer` only through the layer's type."""
+        """Returns the rotary embedding of `positions`, which are [rows, tokens, axes].
+
+        It may depend on `layer` only through the layer's type.
+        """
         return decoder.rotary_emb(hidden, positions[..., 0])
 
 
 class Unknown(Family):
-    """Any other model that transformers can load. If only its decoder is strange, its resolution is still `known`."""
+    """Any other model that transformers can load. If only its decoder is strange, the `known` family shrinks images."""
 
     why_no_decoder_steps = why_no_token_steps = why_no_tower_steps = "its family is unknown, so it runs only as a whole"
 
@@ -143,7 +153,7 @@ class OnServer(Family):
 
 
 def one_matrix(features: Sequence[Tensor]) -> Tensor:
-    """The features of each image or tile, in the prompt's order, as [image tokens, width]."""
+    """Joins the features of each image or tile, in the prompt's order, as [image tokens, width]."""
     import torch
 
     # Some releases of transformers join the images' features themselves.
@@ -151,7 +161,7 @@ def one_matrix(features: Sequence[Tensor]) -> Tensor:
 
 
 def feature_states(model: Any, layers: Sequence[Any]) -> list[int]:
-    """The states of a tower that the config's `vision_feature_layer` names. State 0 precedes its `layers`."""
+    """Returns the tower's states that the config's `vision_feature_layer` names. State 0 precedes its `layers`."""
     named = model.config.vision_feature_layer
     return [state % (len(layers) + 1) for state in ([named] if isinstance(named, int) else named)]
 
@@ -161,13 +171,13 @@ def feature_layer(model: Any, layers: Sequence[Any]) -> Any:
 
 
 def images_by_prompt(of_images: Sequence[int], of_prompts: Sequence[int]) -> list[int]:
-    """How many images each prompt of a batch has, from their numbers of tokens."""
+    """Returns how many images each prompt of a batch has, from the numbers of tokens of both."""
     ends = [0, *accumulate(of_images)]
     return [ends.index(last) - ends.index(first) for first, last in pairwise([0, *accumulate(of_prompts)])]
 
 
 def grid(rows: int, columns: int, separated: bool = False) -> Tensor:
-    """The centres of the cells, row by row. If `separated`, one more token ends each row."""
+    """Returns the centres of a grid's cells, row by row. If it is `separated`, one more token ends each row."""
     import torch
 
     centres = torch.cartesian_prod((torch.arange(rows) + 0.5) / rows, (torch.arange(columns) + 0.5) / columns)
@@ -176,7 +186,10 @@ def grid(rows: int, columns: int, separated: bool = False) -> Tensor:
 
 
 def square(tokens: int, after: int = 0) -> Tensor:
-    """One tile, and `after` separators. Tokens beyond a square number come first, as a class token does."""
+    """Returns the cells of one tile and `after` separators.
+
+    Tokens beyond a square come first, as a class token does.
+    """
     import torch
 
     side = isqrt(tokens)
@@ -184,7 +197,7 @@ def square(tokens: int, after: int = 0) -> Tensor:
 
 
 def pooled(patches: Tensor, tokens: int) -> Tensor:
-    """A square tile's [patches, values], averaged down to as many rows as `square(tokens)` has."""
+    """Averages a square tile's [patches, values] down to as many rows as `square(tokens)` has."""
     import torch
 
     side, fewer = isqrt(len(patches)), isqrt(tokens)

@@ -29,22 +29,22 @@ class Bill:
 
 @dataclass(frozen=True)
 class Trace:
-    """What the prefill ran, layer by layer."""
+    """The work of one reply's prefill, layer by layer, from which its costs follow."""
 
     keys: list[int]
-    """The tokens that were present."""
+    """For each layer, the number of tokens that were present."""
     queries: list[int]
-    """Those of them that were not frozen."""
+    """For each layer, the number of present tokens that were not frozen."""
     images: list[int] = field(default_factory=list)
-    """Those of them that were image tokens."""
+    """For each layer, the number of image tokens that were present."""
     vision_flops: int = 0
-    """Of the tower and the projector, whether or not their output was at hand."""
+    """The FLOPs of the tower and the projector, even if their output came from a cache."""
     scoring_flops: int = 0
-    """Of the method's own products."""
+    """The FLOPs of the method's own products."""
     earlier: "Trace | None" = None
-    """A cascade's first pass, if this is its second."""
+    """The trace of a cascade's first pass, if this is its second."""
     bill: "Bill | None" = None
-    """In place of the layers, where they are out of reach."""
+    """The token counts that stand in for the layers, where those are out of reach."""
     decoder: str | None = None
     """The shape of the decoder that ran, as `DecoderShape.to_json` gives it, if it was not base's."""
     value_bytes: int | None = None
@@ -52,11 +52,11 @@ class Trace:
 
     @property
     def bills(self) -> list[Bill]:
-        """Of its passes, in order."""
+        """The bill of each of the reply's passes, in order."""
         return [each.bill for each in (self.earlier, self) if each and each.bill]
 
     def cut_at(self, layer: int) -> Self:
-        """Base's trace as it would be if the image tokens left after `layer` layers."""
+        """Returns base's trace as it would be if the image tokens left after `layer` layers."""
         images = self.images[:layer] + [0] * (len(self.images) - layer)
         keys = [count - before + after for count, before, after in zip(self.keys, self.images, images, strict=True)]
         return replace(self, keys=keys, queries=keys, images=images)
@@ -89,6 +89,8 @@ class ReplyFlops(Flops):
 
 @dataclass(frozen=True)
 class DecoderShape:
+    """The sizes of a decoder, from which its FLOPs and its KV cache follow."""
+
     layers: int
     width: int
     intermediate: int
@@ -126,26 +128,26 @@ class DecoderShape:
         return _shape_from_json(trace.decoder) if trace.decoder else self
 
     def layer_flops(self, queries: int, keys: int, layer: int) -> int:
-        """One pass of `layer`, counted from 0. Masked keys count, as a kernel scores them too."""
+        """Counts one pass of `layer`, which is numbered from 0. Masked keys count, as a kernel scores them too."""
         weights = 2 * self.width * (self.query_width + self.key_width) + self.mlp_weights[layer]
         return 2 * queries * weights + 4 * queries * keys * self.query_width
 
     def prefill_flops(self, queries: int, keys: int, layer: int) -> int:
-        """A frozen token costs its key and its value."""
+        """Counts a layer's prefill, in which a frozen token costs only its key and its value."""
         return self.layer_flops(queries, keys, layer) + (keys - queries) * 4 * self.width * self.key_width
 
     def step_flops(self, keys: int, layer: int) -> int:
-        """One decoding step of `layer`, which needs no key from beyond its window."""
+        """Counts one decoding step of `layer`, which needs no key from beyond its window."""
         return self.layer_flops(1, min(keys, self.windows[layer] or keys), layer)
 
     def flops(self, before: int, after: int, depth: int, new_tokens: int) -> Flops:
-        """A prompt that has `before` tokens in the first `depth` layers and `after` tokens in the rest."""
+        """Counts a reply whose prompt has `before` tokens in the first `depth` layers, and `after` in the rest."""
         counts = [before] * depth + [after] * (self.layers - depth)
         flops = self.reply_flops(Trace(counts, counts), new_tokens)
         return Flops(flops.prefill, flops.decode)
 
     def reply_flops(self, trace: Trace, new_tokens: int) -> ReplyFlops:
-        """All that a greedy reply costs when it runs alone. `new_tokens` counts an end token too."""
+        """Counts all that a greedy reply costs when it runs alone. `new_tokens` includes an end token."""
         shape = self.that_ran(trace)
         prefill = head = 2 * shape.width * shape.vocabulary
         for layer, keys, queries in zip(range(shape.layers), trace.keys, trace.queries, strict=True):
@@ -159,11 +161,11 @@ class DecoderShape:
         return ReplyFlops(*map(add, own, earlier))
 
     def cached_values(self, tokens: Sequence[int]) -> int:
-        """How many numbers the keys and values hold, from each layer's number of `tokens`."""
+        """Returns how many numbers the keys and values hold, from each layer's number of `tokens`."""
         return 2 * self.key_width * sum(tokens)
 
     def costs(self, trace: Trace, new_tokens: int, value_bytes: int) -> dict[str, float]:
-        """As `Backend.costs` gives them."""
+        """Returns a reply's FLOPs, image tokens and cached bytes, by the columns of `Backend.costs`."""
         flops, passes = self.reply_flops(trace, new_tokens), [trace, *filter(None, [trace.earlier])]
         return {f"{part}_gflops": count / 1e9 for part, count in vars(flops).items()} | {
             "gflops": flops.total / 1e9,
@@ -174,7 +176,7 @@ class DecoderShape:
         }
 
     def share_at_equal_cost(self, image_tokens: int, text_tokens: int, cut: int, depth: int) -> float:
-        """The share of image tokens to keep after `depth` layers whose prefill costs most nearly the cut's."""
+        """Returns the share of image tokens to keep after `depth` layers whose prefill costs most nearly the cut's."""
         tokens = image_tokens + text_tokens
         budget = self.flops(tokens, text_tokens, cut, 1).prefill
 
@@ -187,7 +189,7 @@ class DecoderShape:
 
 @dataclass(frozen=True)
 class MixedShape(DecoderShape):
-    """A decoder whose layers differ in their attention."""
+    """The sizes of a decoder whose layers differ in their attention."""
 
     each: tuple[Layer, ...]
 
@@ -202,7 +204,7 @@ class MixedShape(DecoderShape):
         return 2 * queries * (own.weights + own.input_weights) + 4 * queries * keys * own.query_width
 
     def prefill_flops(self, queries: int, keys: int, layer: int) -> int:
-        """Under `generate`, a layer that borrows its keys runs only the prompt's last token."""
+        """Counts a layer's prefill. Under `generate`, one that borrows its keys runs only the prompt's last token."""
         ran = 1 if (own := self.each[layer]).borrows_keys else queries
         return self.layer_flops(ran, keys, layer) + 2 * (queries - ran) * own.input_weights
 
@@ -221,7 +223,7 @@ def _shape_from_json(text: str) -> DecoderShape:
 
 
 def _mlp_weights(config: Any, layer: int) -> int:
-    """A gated MLP, or the router and the experts that it picks."""
+    """Counts the weights that a token meets in a gated MLP, or in the router and the experts that it picks."""
     experts = getattr(config, "num_experts", 0)
     if not experts or layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step:
         return 3 * config.hidden_size * config.intermediate_size
@@ -246,6 +248,6 @@ def decoder_flops(
 
 
 def window_of(config: Any, layer: int) -> int | None:
-    """How many tokens a query of `layer`, counted from 0, can see, with itself. None if it sees them all."""
+    """Returns how many tokens a query of `layer`, numbered from 0, can see with itself, or None if it sees them all."""
     kinds = getattr(config, "layer_types", None)
     return getattr(config, "sliding_window", None) if not kinds or kinds[layer] == "sliding_attention" else None

@@ -24,7 +24,7 @@ class Gemma4(Family):
     why_no_decoder_steps = "Gemma 4's layers have inputs of their own and share keys, so no method can act among them"
 
     def see(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
-        """Image by image, without the padding, which changes no feature."""
+        """Runs the tower image by image and without the padding, which changes no feature."""
         images = []
         for image, places in enumerate(pixels["image_position_ids"]):
             patches = int((places[:, 0] >= 0).sum())
@@ -35,7 +35,7 @@ class Gemma4(Family):
         return [grid(rows, columns) for rows, columns in _grids(model, inputs)]
 
     def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
-        """By the nearest budget. A smaller file would be enlarged again."""
+        """Lowers the resolution by the nearest budget of tokens. A smaller file would be enlarged again."""
         wanted = scale**2 * pictures.option("max_soft_tokens", processor)
         return pictures.with_options(max_soft_tokens=min(BUDGETS, key=lambda budget: abs(budget - wanted)))
 
@@ -59,6 +59,6 @@ class Gemma4(Family):
 
 
 def _grids(model: Any, inputs: Mapping[str, Tensor]) -> list[list[int]]:
-    """The rows and columns of each image's tokens."""
+    """Returns the numbers of rows and columns of each image's tokens."""
     patches = inputs["image_position_ids"].amax(1).flip(1) + 1
     return (patches // model.config.vision_config.pooling_kernel_size).tolist()

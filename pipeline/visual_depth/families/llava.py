@@ -38,7 +38,7 @@ class Llava(Family):
 
 
 class LlavaNext(Llava):
-    """An image is a thumbnail, and then its tiles as one grid with a separator after each row."""
+    """LLaVA-NeXT, in which an image is a thumbnail, and then its tiles as one grid with a separator after each row."""
 
     model_types: tuple[str, ...] = ("llava_next",)
     vision_inputs: tuple[str, ...] = ("pixel_values", "image_sizes")
@@ -85,7 +85,7 @@ class LlavaNext(Llava):
         return images_by_prompt(of_images, tokens)
 
     def _tile_counts(self, config: Any, sizes: Tensor) -> list[int]:
-        """For each image, with its thumbnail."""
+        """Returns the number of each image's tiles, with its thumbnail."""
         from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
 
         grids, side = config.image_grid_pinpoints, config.vision_config.image_size
@@ -96,7 +96,10 @@ class LlavaNext(Llava):
 
 
 def smaller(images: Sequence[Image], scale: float, grids: list[list[int]], tiles_several: bool) -> Shrunk:
-    """Smaller images take smaller grids of tiles. The grids on offer are fixed in the model's config."""
+    """Shrinks the images, so that they take smaller grids of tiles.
+
+    The grids on offer are fixed in the model's config.
+    """
     from transformers.image_processing_utils import select_best_resolution
 
     if len(images) > 1 and not tiles_several:  # Each is one tile already, and would only be blurred.
@@ -110,7 +113,10 @@ def smaller(images: Sequence[Image], scale: float, grids: list[list[int]], tiles
 
 
 class LlavaOnevision(LlavaNext):
-    """A lone image is tiled as in LLaVA-NeXT; each of several is one tile and one separator."""
+    """LLaVA-OneVision, which tiles a lone image as LLaVA-NeXT does.
+
+    Each of several images is one tile and one separator.
+    """
 
     model_types = ("llava_onevision",)
     vision_inputs = ("pixel_values", "image_sizes", "batch_num_images")

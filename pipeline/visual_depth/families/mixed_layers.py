@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 
 class Layer(NamedTuple):
+    """The sizes of one decoder layer, from which its cost follows."""
+
     weights: int
-    """All that does not grow with the context."""
+    """The multiply-adds of a token that do not grow with the context."""
     query_width: int
-    """0 for a recurrent layer."""
+    """The width of all query heads together, or 0 for a recurrent layer."""
     key_width: int
-    """Of what it caches."""
+    """The width of the keys that the layer caches."""
     input_weights: int = 0
-    """Of the layer's own input, which is made before the first layer runs."""
+    """The multiply-adds of the layer's own input, which is made before the first layer runs."""
     borrows_keys: bool = False
 
 

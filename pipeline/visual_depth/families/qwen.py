@@ -44,7 +44,10 @@ class QwenVL(Family):
         return [dict(zip(self.vision_inputs, own, strict=True)) for own in zip(values, own_grids, strict=True)]
 
     def per_token(self, model: Any, pixels: Mapping[str, Tensor], tiles: Sequence[Tensor], tokens: int) -> Tensor:
-        """A token's patches follow each other. Qwen2.5-VL's tower holds the tokens window by window."""
+        """Averages each token's patches, which follow each other.
+
+        Qwen2.5-VL's tower holds the tokens window by window.
+        """
         from transformers.vision_utils import get_vision_window_index
 
         means, tower = one_matrix(tiles).unflatten(0, (tokens, -1)).mean(1), model.model.visual
@@ -67,7 +70,7 @@ class QwenVL(Family):
 
 
 def smaller(images: Sequence[Image], scale: float, token: int, least: int, most: int) -> Shrunk:
-    """Under a lower limit that keeps the processor from enlarging them again."""
+    """Shrinks the images, and lowers the least size so that the processor does not enlarge them again."""
     from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
     resized = []
@@ -79,7 +82,10 @@ def smaller(images: Sequence[Image], scale: float, token: int, least: int, most:
 
 
 class Qwen3VL(QwenVL):
-    """Dense or with experts. Its tower gives further features, which join after the first layers (DeepStack)."""
+    """Qwen3-VL, dense or with experts.
+
+    Its tower gives further features, which join after the first layers (DeepStack).
+    """
 
     model_types = ("qwen3_vl", "qwen3_vl_moe")
     decoders = ("qwen3_vl_text", "qwen3_vl_moe_text")
@@ -90,7 +96,7 @@ class Qwen3VL(QwenVL):
 
 
 class Qwen35(QwenVL):
-    """Qwen3-VL's tower without DeepStack, before a decoder that is mostly linear attention."""
+    """Qwen3.5, which has Qwen3-VL's tower without DeepStack, before a decoder that is mostly linear attention."""
 
     model_types = ("qwen3_5", "qwen3_5_moe")
     decoders = ("qwen3_5_text", "qwen3_5_moe_text")

@@ -1,4 +1,4 @@
-"""Which family serves a checkpoint, or why none can."""
+"""Choosing the family that serves a checkpoint, or saying why none can."""
 
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -34,7 +34,7 @@ def depth_of(config: Mapping[str, Any]) -> int:
 
 
 def family_of(config: Mapping[str, Any], source: str) -> Family:
-    """`config` is the content of the checkpoint's config.json."""
+    """Returns the family of a checkpoint, from the content of its config.json."""
     model_type, text = str(config.get("model_type")), text_config(config)
     if model_type in REFUSED:
         raise _refusal(source, model_type, REFUSED[model_type])
@@ -47,7 +47,7 @@ def family_of(config: Mapping[str, Any], source: str) -> Family:
 
 
 def check_loadable(config: Mapping[str, Any], source: str) -> None:
-    """For an unknown family it asks transformers, which takes seconds to import."""
+    """Refuses a model that transformers cannot load. Only an unknown family takes the seconds to import it."""
     if isinstance(family_of(config, source), Unknown):
         from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as KNOWN
 
@@ -61,7 +61,7 @@ def _refusal(source: str, model_type: str, reason: str) -> InputError:
 
 
 def check_quantization(config: Mapping[str, Any], quantization: str | None, source: str) -> None:
-    """Whether a checkpoint can be run with four-bit weights, told from its config alone."""
+    """Refuses a checkpoint that cannot run with the 4-bit weights that it has or is asked for, by its config alone."""
     if quantization not in (None, "nf4"):
         raise InputError(f"quantization '{quantization}' is not known: use nf4, or leave it out")
     if stored := config.get("quantization_config"):

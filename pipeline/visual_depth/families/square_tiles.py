@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Gemma3(Family):
-    """Sliding and global layers, each kind with its own rotary embedding, and images that attend both ways."""
+    """Gemma 3, whose images attend both ways. Its sliding and global layers each have their own rotary embedding."""
 
     model_types = ("gemma3",)
     decoders = ("gemma3_text",)
@@ -35,7 +35,7 @@ class Gemma3(Family):
 
 
 class InternVL(Family):
-    """The transformers-native checkpoints, whose names end in -hf."""
+    """InternVL's transformers-native checkpoints, whose names end in -hf."""
 
     model_types = ("internvl",)
     why_fixed_resolution = why_no_tower_attention = why_no_tower_steps = None
@@ -53,7 +53,7 @@ class InternVL(Family):
 
 
 def fewer_tiles(images: Sequence[Image], scale: float, tile: tuple[int, int], least: int, most: int) -> Shrunk:
-    """By a lower limit on tiles. One tile is the least."""
+    """Lowers the resolution by a lower limit on tiles. One tile is the least."""
     from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
     canvases = (get_optimal_tiled_canvas(image.size[::-1], tile, least, most) for image in images)
@@ -62,7 +62,7 @@ def fewer_tiles(images: Sequence[Image], scale: float, tile: tuple[int, int], le
 
 
 class SmolVLM(Family):
-    """And Idefics3, which it is built on."""
+    """SmolVLM, and Idefics3, which it is built on."""
 
     model_types = ("idefics3", "smolvlm")
     decoder_attribute = "text_model"
@@ -79,7 +79,10 @@ class SmolVLM(Family):
         return Features(one_matrix(tiles))
 
     def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:
-        """By fewer tiles, and below one tile by a smaller one. The tower spreads its positions over any size."""
+        """Lowers the resolution by fewer tiles, and then by a smaller one.
+
+        The tower's positions spread over any size.
+        """
         edge = tile = pictures.option("max_image_size", processor)["longest_edge"]
         if pictures.option("do_image_splitting", processor):
             edge = max(tile, pictures.option("size", processor)["longest_edge"])
@@ -100,7 +103,7 @@ class SmolVLM(Family):
         return Tower(module, module.encoder.layers, model.config.scale_factor)
 
     def by_prompt(self, model: Any, pixels: Mapping[str, Tensor], tokens: Sequence[int]) -> list[dict[str, Tensor]]:
-        """A prompt with fewer tiles is padded with tiles of zeros."""
+        """Splits a batch's tiles by prompt, without the tiles of zeros that pad a prompt with fewer."""
         tiles = pixels["pixel_values"].flatten(2).any(2)
         rows = iter(tiles.any(1).nonzero()[:, 0].tolist())
         own = (next(rows) if each else None for each in tokens)

@@ -1,4 +1,4 @@
-"""A stock vision tower, taken apart so that patches can leave between the two halves of its layers."""
+"""Stock vision towers, split so that patches can leave between the attention and the MLP of a layer."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ class Tile(NamedTuple):
     """An image or a part of one, whose patches attend only to each other. Each field has a row for each patch."""
 
     cell: Tensor
-    """Its row and column, or -1 for a class token."""
+    """Each patch's row and column, or -1 for a class token."""
     window: Tensor
     pixels: Tensor
-    """[patches, channels, values], as the processor normalised them. A class token has no row."""
+    """The pixels as the processor normalised them: [patches, channels, values]. A class token has no row."""
 
 
 @dataclass(frozen=True)
 class Tower:
-    """CLIP's and SigLIP's: a batch of equal tiles, which get their positions before the first layer."""
+    """CLIP's and SigLIP's tower, which takes a batch of equal tiles, and adds positions before the first layer."""
 
     module: Any
     layers: Sequence[Any]
     block: int
-    """How many patches make one side of an image token."""
+    """The number of patches that make one side of an image token."""
     tapped: Sequence[int] = ()
     """The states that the model reads besides the last. State 0 precedes the layers."""
 
@@ -49,7 +49,7 @@ class Tower:
         return getattr(self.layers[layer], self.names[1 + half])(states)
 
     def tiles(self, given: Mapping[str, Any], patches: int) -> list[Tile]:
-        """From the arguments of the tower's call, and the number of patches that reach its first layer."""
+        """Returns the tiles, from the arguments of the tower's call and the number of patches in its first layer."""
         import torch
 
         if not torch.as_tensor(True if (mask := given.get("patch_attention_mask")) is None else mask).all():
@@ -65,11 +65,11 @@ class Tower:
         return False
 
     def attend(self, layer: int, states: Tensor, rotary: Sequence[Tensor]) -> Tensor:
-        """What the layer's attention adds to [patches, width]."""
+        """Returns what a layer's attention adds to states of [patches, width]."""
         return self.attention(layer)(self.norm(layer, 0, states)[None])[0][0]
 
     def feed(self, layer: int, states: Tensor) -> Tensor:
-        """What its MLP adds."""
+        """Returns what a layer's MLP adds to states of [patches, width]."""
         return self.layers[layer].mlp(self.norm(layer, 1, states))
 
     def unrotated(self, keys: Tensor, rotary: Sequence[Tensor]) -> Tensor:
@@ -77,7 +77,7 @@ class Tower:
 
 
 class ScaledTower(Tower):
-    """InternViT, which scales what each half of a layer adds."""
+    """InternVL's tower, InternViT, which scales what each half of a layer adds."""
 
     names = ("attention", "layernorm_before", "layernorm_after")
 
@@ -89,7 +89,10 @@ class ScaledTower(Tower):
 
 
 class PackedTower(Tower):
-    """Qwen's: images of any size end to end, with rotary positions. Qwen2.5-VL's holds them window by window."""
+    """Qwen's tower, which takes images of any size end to end, with rotary positions.
+
+    Qwen2.5-VL's holds them window by window.
+    """
 
     names = ("attn", "norm1", "norm2")
 
@@ -120,7 +123,7 @@ class PackedTower(Tower):
 
 
 class SandwichTower(Tower):
-    """Gemma 4's: one image of any size, a norm on both sides of each half, and a rotation for each axis."""
+    """Gemma 4's tower, for one image of any size, with a norm on both sides of each half and a rotation per axis."""
 
     names = ("self_attn", "input_layernorm", "pre_feedforward_layernorm")
 

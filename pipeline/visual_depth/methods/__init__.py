@@ -1,1 +1,4 @@
-"""Ways to spend less on an image. Torch is imported only inside functions, so the workflow can name them cheaply."""
+"""The ways to spend less on an image.
+
+Torch is imported only inside functions, so the workflow can name them cheaply.
+"""

@@ -31,7 +31,7 @@ class KeepRandom(ShareMethod):
 class RandomRank:
     seed: int
     by_image: bool = True
-    """Whether the images are part of the seed. If not, each sample must bring a seed of its own."""
+    """Whether the images are part of the seed. If they are not, each sample must bring a seed of its own."""
 
     def __call__(self, tokens: Tokens, seen: Seen) -> Tensor:
         rows, scores = tokens.is_image.nonzero()[:, 0].tolist(), tokens.order.new_zeros(len(tokens))
@@ -98,7 +98,7 @@ class FitInto:
 
 
 def downscaled(images: Sequence[Image], longest_edge: int) -> Shrunk:
-    """Each keeps its proportions."""
+    """Shrinks each image so that its longer side is at most `longest_edge`, and keeps its proportions."""
     resized = []
     for image in images:
         scale = min(1, longest_edge / max(image.size))
@@ -129,7 +129,7 @@ class Pool(Method):
 
 @dataclass(frozen=True)
 class PoolGrid(Step):
-    """A window's mean takes the place of the token nearest to the window's centre. Separators stay."""
+    """A step that puts each window's mean in the place of the token nearest to its centre. Separators stay."""
 
     scale: float
 

@@ -124,7 +124,7 @@ KEPT_AFTER = {3: (0, 66, 303, 300, 576), 7: (0, 30, 110, 200, 576), 16: (0, 17, 
 @dataclass(frozen=True)
 class Sparsify(Step):
     of_all: float
-    """The share of the prompt's first image tokens that stays."""
+    """The share that stays of the image tokens which the prompt started with."""
 
     def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
         import torch
@@ -141,14 +141,14 @@ class Sparsify(Step):
 
 
 def _raters(prompt: Tokens) -> Tensor:
-    """The `order` of the text after the images that they resemble more than its average."""
+    """Returns the `order` of the text tokens after the images that resemble the images more than their average."""
     text = prompt.order > prompt.order[prompt.is_image][-1]
     likeness = (prompt.states[prompt.is_image].float() @ prompt.states[text].float().T).softmax(1).mean(0).cpu()
     return prompt.order[text][likeness > likeness.mean() if likeness.max() > likeness.mean() else ...]
 
 
 def _density_peaks(states: Tensor, clusters: int) -> Tensor:
-    """The centre that each state joins. Centres are dense, and far from anything denser."""
+    """Clusters the states, and returns the centre that each joins. Centres are dense, and far from any denser state."""
     import torch
 
     distances = torch.cdist(states.detach().float(), states.detach().float()).cpu().double() / states.shape[1] ** 0.5

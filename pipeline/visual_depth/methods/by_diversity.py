@@ -29,7 +29,7 @@ class KeepDiverse(ShareStep):
 
 
 def _farthest_first(distances: Any, count: int) -> list[int]:
-    """The token whose nearest neighbour is farthest, and then each time the one farthest from all chosen."""
+    """Chooses the token whose nearest neighbour is farthest, and then each time the one farthest from all chosen."""
     import numpy as np
 
     np.fill_diagonal(distances, np.inf)
@@ -104,7 +104,7 @@ LEAST_GAIN = 1e-6
 
 @dataclass(frozen=True)
 class KeepLargestVolume(ShareStep):
-    """The greedy mode of a determinantal point process, by an incremental Cholesky factor."""
+    """A step that keeps the greedy mode of a determinantal point process, by an incremental Cholesky factor."""
 
     def __call__(self, tokens: Tokens, seen: Seen) -> Tokens:
         kept, rows = ~tokens.is_image, tokens.is_image.nonzero()[:, 0]
@@ -151,7 +151,10 @@ class KeepCovering(ShareStep):
 
 
 def _covering(likeness: Any, salience: Any, count: int) -> list[int]:
-    """A token's gain only falls as others are chosen, so just the leader's is worked out anew."""
+    """Chooses tokens by lazy greedy coverage.
+
+    A gain only falls as others are chosen, so just the top one is updated.
+    """
     import numpy as np
 
     covered, chosen = np.zeros_like(salience), list[int]()

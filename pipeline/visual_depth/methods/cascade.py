@@ -1,4 +1,4 @@
-"""A cheap setting first, and a dearer one only where its reply is unsure."""
+"""The cascade: a cheap setting answers first, and a more expensive one only where that reply is unsure."""
 
 import math
 from collections.abc import Callable, Sequence

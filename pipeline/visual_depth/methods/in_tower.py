@@ -59,7 +59,7 @@ class MergeRepeats(DropRepeats):
 
 
 def _sources(patches: Patches, pixels: Tensor, block: int, tolerance: float, within_windows: bool = False) -> Tensor:
-    """For each row, the one that it repeats, or itself. Blocks that an earlier step has broken up repeat nothing."""
+    """Returns the row that each row repeats, or itself. Blocks that an earlier step has broken up repeat nothing."""
     import torch
 
     sources, placed = torch.arange(len(patches)), (~patches.is_class).nonzero()[:, 0]
@@ -75,7 +75,7 @@ def _sources(patches: Patches, pixels: Tensor, block: int, tolerance: float, wit
 
 
 def _predicted(blocks: Any, groups: list[int], width: int, tolerance: float) -> list[int]:
-    """Row by row, each block or the kept one that stands for it. Blocks of different groups never match."""
+    """Returns each block, row by row, or the kept one that stands for it. Blocks of different groups never match."""
     import numpy as np
 
     numbers: dict[bytes, int] = {}
@@ -131,7 +131,7 @@ class ToMe(Method):
 
 @dataclass(frozen=True)
 class MergeAlike(TowerStep):
-    """Bipartite matching: each even row may join the odd row of its window whose key is nearest to its own."""
+    """A step of bipartite matching: each even row may join the odd row of its window with the nearest key."""
 
     share: float | None
     threshold: float | None

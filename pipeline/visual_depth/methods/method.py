@@ -24,7 +24,7 @@ class Step:
     """
 
     after: int
-    """How many layers run before it."""
+    """The number of layers that run before the step."""
 
     # The engine hands a step a copy of the tokens, counts its FLOPs and checks what comes back, unless it is trusted.
     trusted: ClassVar[bool] = False
@@ -38,12 +38,12 @@ class Step:
 
     @property
     def reads(self) -> frozenset[int]:
-        """The earlier states that it will ask `seen` for."""
+        """The depths of the earlier states that the step will ask `seen` for."""
         return frozenset()
 
     @property
     def share_left(self) -> float:
-        """About this share of the image tokens that reach it go on, or fewer. It serves to plan memory."""
+        """An upper estimate of the share of the image tokens that the step keeps. It serves to plan memory."""
         return 1.0
 
 
@@ -79,13 +79,13 @@ class TowerStep:
         raise NotImplementedError("a tower step defines __call__(self, patches, seen)")
 
     def acts_at(self, after: int) -> bool:
-        """Whether it acts once so many layers have attended."""
+        """Returns whether the step acts once `after` layers of the tower have attended."""
         return after == self.after or (self.repeats and after > self.after)
 
 
 @dataclass(frozen=True)
 class DropUnseen(Step):
-    """The image tokens whose patches were all dropped in the tower."""
+    """A step that drops the image tokens whose patches were all dropped in the tower."""
 
     trusted = True
 
@@ -118,7 +118,7 @@ class OtherModel(NamedTuple):
 
     source: str
     pinned: Mapping[str, str]
-    """What `version_of` gave when the setting was made."""
+    """The version of its weights, as `version_of` gave it when the setting was made."""
     processor: Mapping[str, Any] | None
     """The options of its processor, or None for base's."""
 
@@ -137,7 +137,7 @@ class Variant:
 
     @property
     def to_load(self) -> Variant:
-        """The part of it that takes weights of its own. An int8 tower is made from those that are loaded."""
+        """The part of the variant that takes weights of its own. An int8 tower is made from those that are loaded."""
         return replace(self, tower=None)
 
 
@@ -150,7 +150,7 @@ class View:
 
     image_steps: tuple[ImageStep, ...] = ()
     watched: bool = False
-    """Whether the tower's attention is noted while it runs. That takes time, and leaves the features as they are."""
+    """Whether the tower's attention is recorded while it runs. That takes time, and leaves the features as they are."""
     tower_steps: tuple[TowerStep, ...] = ()
     int8: bool = False
     """Whether the tower's layers multiply in int8."""
@@ -160,7 +160,7 @@ class View:
         return replace(self, watched=False)
 
     def key(self, pixels: str) -> str:
-        """Of all that the tower gives and costs for a digest of pixels, in which the image steps show already."""
+        """Returns the cache key of the tower's output and cost for a digest of pixels, which shows the image steps."""
         return pixels + "".join(map(repr, self.tower_steps)) + "-int8" * self.int8 + "-watched" * self.watched
 
     @property
@@ -168,7 +168,10 @@ class View:
         return any(step.drops for step in self.tower_steps)
 
     def among(self, views: Collection[View]) -> View:
-        """The view to compute for this one when all of `views` are wanted. A watched one serves its plain twin too."""
+        """Returns the view to compute for this one when all of `views` are wanted.
+
+        One that records the attention also serves its twin that does not.
+        """
         watched = replace(self, watched=True)
         return watched if watched in views else self
 
@@ -177,11 +180,13 @@ STOCK_VIEW = View()
 
 
 class Passes(NamedTuple):
+    """The two settings of a cascade, and the test that chooses between them."""
+
     first: Method
     second: Method | None
-    """None for base."""
+    """The setting that answers if the first is unsure, or None for base."""
     is_sure: Callable[[Sequence[float]], bool]
-    """Whether a first reply stands, from its tokens' log-probabilities."""
+    """A function that says whether a first reply stands, from its tokens' log-probabilities."""
 
 
 @dataclass(frozen=True)
@@ -193,7 +198,7 @@ class Method:
         return ()
 
     def image_steps(self) -> Sequence[ImageStep]:
-        """What it does to the images."""
+        """Returns the steps that it takes on the images, before the processor."""
         return ()
 
     def tower_steps(self) -> Sequence[TowerStep]:
@@ -201,7 +206,7 @@ class Method:
         return ()
 
     def call_steps(self) -> Sequence[Callable[[Call], Call]]:
-        """What it does to a server's request."""
+        """Returns the changes that it makes to a server's request."""
         return ()
 
     def model_variant(self) -> Variant:
@@ -210,7 +215,7 @@ class Method:
 
     @property
     def passes(self) -> Passes | None:
-        """Of a setting that may answer twice. It then has no steps of its own."""
+        """The passes of a setting that may answer twice and so has no steps of its own, or None for any other."""
         return None
 
     @classmethod
@@ -224,7 +229,10 @@ class Method:
 
     @property
     def label(self) -> str:
-        """Its name in tables, such as `FastV(0.5, layer=3)`. After the first parameter, defaults are left out."""
+        """The setting's name in tables, such as `FastV(0.5, layer=3)`.
+
+        Defaults after the first parameter are left out.
+        """
         values = [(field, getattr(self, field.name)) for field in fields(self)]
         shown = [repr(value) for _, value in values[:1]]
         shown += [f"{field.name}={value!r}" for field, value in values[1:] if value != field.default]
@@ -248,11 +256,11 @@ class Method:
 
     @property
     def needs_layer_order(self) -> bool:
-        """Whether it waits for `with_layer_order`."""
+        """Whether the setting cannot run until `with_layer_order` has calibrated it."""
         return False
 
     def with_layer_order(self, order: Sequence[int]) -> Method:
-        """Calibrated with what `VLM.layer_order` found on training samples. Its label stays."""
+        """Returns the setting calibrated with what `VLM.layer_order` found on training samples. Its label stays."""
         return self
 
 

@@ -17,7 +17,7 @@ VERBATIM = {"verbatim": True}
 
 
 class Fields(dict[str, Any]):
-    """JSON that can be a method's parameter: it is hashable, and its keys are in order."""
+    """A JSON object that can be a method's parameter: it is hashable, and its keys are in order."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(json.dumps(self))
@@ -119,5 +119,5 @@ def call_for(method: Method, base: Call) -> Call:
 
 
 def calls_for(method: Method, base: Call) -> list[Call]:
-    """One for each of its passes."""
+    """Returns the server's call for each pass of a setting."""
     return [call_for(each or Method(), base) for each in (method.passes[:2] if method.passes else [method])]

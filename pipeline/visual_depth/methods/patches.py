@@ -29,7 +29,7 @@ class Patches:
     owner: Tensor
     """For each patch of the whole tile, the row whose state it gets when the grid is restored."""
     dropped: Tensor
-    """For each patch of the whole tile."""
+    """For each patch of the whole tile, whether a step has dropped it."""
 
     def __len__(self) -> int:
         return self.order.shape[0]
@@ -70,7 +70,8 @@ class Patches:
         return self.rows(mask.nonzero()[:, 0], into).replace(dropped=self.dropped | ~mask[self.owner])
 
     def merge(self, into: Tensor) -> Patches:
-        """Row `i` joins row `into[i]`, which must join itself, and whose place the group takes.
+        """Returns the patches after row `i` has joined row `into[i]`, which must join itself and holds the group's
+        place.
 
         The group's state is its members' mean, weighted by their sizes. They all get it back after the last layer.
         """
@@ -94,7 +95,7 @@ class Patches:
         return kept.replace(size=size)
 
     def rows(self, rows: Tensor, into: Tensor | None = None) -> Patches:
-        """These rows, in this order. Row `into[i]` inherits the patches that row `i` owned."""
+        """Returns these rows, in this order. Row `into[i]` inherits the patches that row `i` owned."""
         import torch
 
         places = torch.full_like(self.order, -1).index_put_((rows,), torch.arange(len(rows)))
@@ -107,18 +108,18 @@ class SeenInTower(Protocol):
 
     @property
     def after(self) -> int:
-        """How many of the tower's layers have attended."""
+        """The number of the tower's layers that have attended."""
 
     @property
     def layers(self) -> int:
-        """How many the tower has."""
+        """The number of the tower's layers."""
 
     @property
     def block(self) -> int:
-        """How many patches make one side of an image token."""
+        """The number of patches that make one side of an image token."""
 
     def pixels(self) -> Tensor:
-        """Each patch's own pixels, as bytes from 0 to 255: [patches, values]. A class token has zeros."""
+        """Returns each patch's own pixels, as bytes from 0 to 255: [patches, values]. A class token has zeros."""
 
     def keys(self) -> Tensor:
-        """The keys of the attention just run, before any rotation and averaged over heads: [patches, head width]."""
+        """Returns the keys of the attention just run, unrotated and averaged over heads: [patches, head width]."""

@@ -1,4 +1,4 @@
-"""Methods by name, the user's own too; any setting as a JSON entry; the settings that a config's entry sweeps."""
+"""Finding built-in methods and the user's own by name, storing a setting as JSON, and expanding a config's entry."""
 
 import hashlib
 import json
@@ -48,7 +48,7 @@ VERSIONS: dict[type[Method], str] = {KeepRandom: "2"}
 
 
 def built_in(name: str) -> type[Method]:
-    """In any case, like the config's other names."""
+    """Returns the built-in method of this name, in upper or lower case like the config's other names."""
     known = {key.lower(): method for key, method in BUILT_IN.items()}
     if name.lower() not in known:
         meant = known[nearest(name.lower(), known)].__name__
@@ -57,7 +57,7 @@ def built_in(name: str) -> type[Method]:
 
 
 def as_entry(setting: Method, name: Callable[[type[Method]], str] = lambda method: method.__name__) -> dict[str, Any]:
-    """Like `{"use": "FastV", "share": 0.5, "layer": 2}`. It equals itself once saved as JSON and read back."""
+    """Returns a setting as an entry such as `{"use": "FastV", "share": 0.5, "layer": 2}`, which JSON keeps exactly."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Method):
@@ -68,7 +68,7 @@ def as_entry(setting: Method, name: Callable[[type[Method]], str] = lambda metho
 
 
 def from_entry(entry: Mapping[str, Any], find: Callable[[str], type[Method]] = built_in) -> Method:
-    """The reverse of `as_entry`. Parameters that have defaults may be left out."""
+    """Rebuilds a setting from what `as_entry` gave. Parameters that have defaults may be left out."""
 
     def frozen(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -101,7 +101,7 @@ def required_parameters(method: type[Method]) -> list[str]:
 
 
 def adapter_name(setting: Method) -> str:
-    """Of the folder of its adapter. A label may hold any character, so it is hashed."""
+    """Returns the name of the folder of a setting's adapter. A label may hold any character, so it is hashed."""
     if type(setting) is Cut:
         return f"cut-{setting.layer}"
     return f"{type(setting).__name__.lower()}-{hashlib.sha256(setting.label.encode()).hexdigest()[:8]}"
@@ -116,7 +116,7 @@ _origins: dict[type[Method], _Origin] = {}
 
 
 def find(use: str) -> type[Method]:
-    """The class that a config's `use` names. It runs the user's file."""
+    """Returns the class that a config's `use` names. For a user's class, it runs the user's file."""
     source, _, name = use.rpartition(":")
     if not source:
         if use.endswith(".py"):
@@ -135,7 +135,7 @@ def find(use: str) -> type[Method]:
 
 
 def use_of(method: type[Method]) -> str:
-    """The reverse of `find`."""
+    """Returns the `use` under which `find` gives this class."""
     if not _is_own(method):
         return built_in(method.__name__).__name__
     if method not in _origins:
@@ -144,7 +144,7 @@ def use_of(method: type[Method]) -> str:
 
 
 def sources_of(setting: Method) -> dict[str, str]:
-    """By class name, what tells its code from other code: a user's hash, or a changed built-in's version."""
+    """Returns the version of the code of each class in a setting: a user's hash, or a changed built-in's number."""
     sources: dict[str, str] = {}
     for kind in map(type, methods_in(setting)):
         source = _origins[kind].source_hash if kind in _origins else VERSIONS.get(kind)
@@ -170,12 +170,15 @@ def _is_own(value: object) -> TypeGuard[type[Method]]:
 
 
 def has_known_code(setting: Method) -> bool:
-    """False if it holds a class that `find` did not load, whose edits no stored reply could notice."""
+    """Returns False if the setting holds a class that `find` did not load, whose edits no stored reply could notice."""
     return all(type(each) in _origins or not _is_own(type(each)) for each in methods_in(setting))
 
 
 def settings_of(entry: Mapping[str, Any], layers: int) -> list[Method]:
-    """Every combination of its lists. With no parameters, or without a required one, the method's own range."""
+    """Returns a setting for every combination of an entry's lists.
+
+    An entry with no parameters, or without a required one, gets the method's own range.
+    """
     try:
         settings = list(dict.fromkeys(_swept(entry, layers)))
         for setting in settings:
@@ -209,7 +212,7 @@ def _swept(entry: Mapping[str, Any], layers: int) -> list[Method]:
 
 
 def _choices(method: type[Method], key: str, value: Any, layers: int) -> list[Any]:
-    """A list is swept, unless it is flat and the parameter's default is a tuple, as ShortV's `order` is."""
+    """Returns a parameter's values. A list is swept, unless it is flat and the default is a tuple, as ShortV's is."""
     is_swept = isinstance(value, list)
     if is_swept and isinstance(getattr(method, key, None), tuple):
         is_swept = any(isinstance(each, list) for each in value)
@@ -226,7 +229,7 @@ def _values(value: Any, layers: int) -> list[Any]:
 
 
 def _check_storable(setting: Method) -> None:
-    """Jobs rebuild a setting from its JSON."""
+    """Refuses a setting that jobs could not rebuild from its JSON."""
     try:
         text = json.dumps(as_entry(setting, use_of), allow_nan=False)
     except InputError:

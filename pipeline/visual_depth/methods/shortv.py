@@ -15,7 +15,7 @@ class ShortV(Method):
 
     frozen: int
     order: tuple[int, ...] = ()
-    """Layers, counted from 1, with the one that image tokens need least first. `VLM.layer_order` finds it."""
+    """The layers, counted from 1, with the one that image tokens need least first. `VLM.layer_order` finds it."""
 
     def __post_init__(self) -> None:
         check_count(self, "frozen", self.frozen, 0)
@@ -53,7 +53,10 @@ class ShortV(Method):
 
 
 def ranked_layers(divergences: Iterable[tuple[int, float]]) -> tuple[int, ...]:
-    """From each sample's (layer, first token's KL with the image tokens frozen in that layer): the least first."""
+    """Returns the layers, with the one that image tokens need least first.
+
+    It takes each sample's (layer, first token's KL with the image tokens frozen in that layer).
+    """
     totals: dict[int, float] = defaultdict(float)
     for layer, divergence in divergences:
         totals[layer] += divergence

@@ -28,12 +28,12 @@ class KeepTop(ShareStep):
 
 
 def keep_highest(tokens: Tokens, scores: Tensor, count: int) -> Tokens:
-    """The text, and `count` image tokens. Of equal scores, the earlier token stays."""
+    """Returns the text and the `count` image tokens that score highest. Of equal scores, the earlier token stays."""
     return tokens.keep(highest(tokens, scores, count))
 
 
 def highest(tokens: Tokens, scores: Tensor, count: int) -> Tensor:
-    """The mask of what `keep_highest` keeps."""
+    """Returns the mask of the tokens that `keep_highest` keeps."""
     if getattr(scores, "shape", None) != tokens.order.shape or not hasattr(scores, "cpu"):
         raise ValueError(f"a score is a tensor with one number for each of the {len(tokens)} tokens")
     rows = tokens.is_image.nonzero()[:, 0]
@@ -76,7 +76,10 @@ class Freeze(Step):
 
 
 def cosines(rows: Tensor, columns: Tensor) -> Tensor:
-    """Between each of `rows` and each of `columns`. In float32, as bfloat16 would tie most, and on the CPU."""
+    """Returns the cosine of each of `rows` with each of `columns`, on the CPU.
+
+    They are in float32, since most would tie in bfloat16.
+    """
     from torch.nn.functional import normalize
 
     return (normalize(rows.detach().float()) @ normalize(columns.detach().float()).T).cpu()

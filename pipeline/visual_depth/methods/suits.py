@@ -1,4 +1,4 @@
-"""A setting's steps, checked, and whether a model can take them."""
+"""Listing and checking a setting's steps, and telling whether a model can take them."""
 
 from dataclasses import fields
 from functools import cached_property
@@ -25,7 +25,7 @@ def changes_weights(method: Method) -> bool:
 
 
 def steps_of(method: Method, layers: int) -> tuple[Step, ...]:
-    """Its steps in the order in which they act, checked."""
+    """Checks a setting's steps, and returns them in the order in which they act."""
     if not isinstance(method, Method):
         raise InputError(f"{method!r} is not a method such as Cut(12)")
     if method.passes:
@@ -56,7 +56,7 @@ def steps_of(method: Method, layers: int) -> tuple[Step, ...]:
 
 
 def _check_comparable(method: Method, part: object) -> None:
-    """What compares equal is computed once, so a parameter that is no field would mix settings up."""
+    """Refuses a parameter that is no field. What compares equal is computed once, so it would mix settings up."""
     try:
         hash(part)
     except TypeError as error:
@@ -77,7 +77,7 @@ def view_of(method: Method, layers: int) -> View:
 
 
 def why_unsuited(method: Method, family: Family, layers: int) -> str | None:
-    """`layers` is 0 if the model does not tell its depth."""
+    """Returns the reason why a family cannot run a setting, or None. `layers` is 0 if the depth is not known."""
     layers = layers or ANY_DEPTH
     steps = steps_of(method, layers)
     if method.passes:

@@ -1,4 +1,4 @@
-"""Two methods as one."""
+"""Combining two methods into one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from visual_depth.methods.suits import single_passes, steps_of
 
 @dataclass(frozen=True)
 class Then(Method):
-    """Each step acts at its own depth, on the tokens that reach it. At equal depths, `first` goes first."""
+    """Both methods apply. Each step acts at its own depth, on the tokens that reach it, and `first` wins a tie."""
 
     first: Method
     second: Method
@@ -28,7 +28,7 @@ class Then(Method):
 
     @classmethod
     def settings(cls, layers: int) -> list[Method]:
-        """One saving in the tower, and one in the decoder."""
+        """Returns combinations of one saving in the tower and one in the decoder."""
         return [cls(resolution, FastV(0.5)) for resolution in Resolution.settings(layers)]
 
     def unsuited(self, family: Family) -> str | None:
@@ -47,7 +47,7 @@ class Then(Method):
 
     @property
     def passes(self) -> Passes | None:
-        """What is combined with a cascade acts in both its passes."""
+        """The passes of a cascade among the two, with the other method applied in both, or None if there is none."""
         for name, other in (("first", self.second), ("second", self.first)):
             if own := getattr(self, name).passes:
                 first, second = (replace(self, **{name: each}) if each else other for each in own[:2])

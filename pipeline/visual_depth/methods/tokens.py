@@ -22,19 +22,22 @@ class Tokens:
     """
 
     states: Tensor
-    """[tokens, width]"""
+    """The hidden states, as [tokens, width]."""
     order: Tensor
     """Each token's index in the whole prompt, increasing. Masks and windows go by it."""
     positions: Tensor
-    """[tokens, axes], for the rotary embedding."""
+    """The positions for the rotary embedding, as [tokens, axes]."""
     image: Tensor
     """Which image or tile a token belongs to, or -1 for text."""
     cell: Tensor
-    """[tokens, 2]: its row and column there, from 0 to 1. NaN for text and separators."""
+    """Each token's row and column on its tile, from 0 to 1, as [tokens, 2]. Text and separators have NaN."""
     late: Tensor
-    """[tokens, layers, width], beside `states`: features to add, one after each of the next layers. Usually none."""
+    """Features to add after each of the next layers, as [tokens, layers, width] on the device of `states`.
+
+    Most models have none.
+    """
     frozen: Tensor
-    """A frozen token is attended to, but passes through the layers unchanged."""
+    """Whether each token is frozen: it is attended to, but passes through the layers unchanged."""
 
     def __len__(self) -> int:
         return self.order.shape[0]
@@ -45,7 +48,7 @@ class Tokens:
         return self.image >= 0
 
     def rows_by_tile(self) -> dict[int, Tensor]:
-        """The rows of each image or tile, without its separators."""
+        """Returns the rows of each image or tile, without its separators."""
         placed = self.image.where(self.cell[:, 0].isfinite(), -1)
         return {tile: (placed == tile).nonzero()[:, 0] for tile in placed.unique().tolist() if tile >= 0}
 
@@ -65,9 +68,10 @@ class Tokens:
         return self if len(rows) == len(self) else self.map(lambda field: field[rows])
 
     def merge(self, into: Tensor, weights: Tensor | None = None) -> Tokens:
-        """Row `i` joins row `into[i]`, which must join itself, and whose order, position and cell the group takes.
+        """Returns the tokens after row `i` has joined row `into[i]`, which must join itself.
 
-        The group's state is its members' mean, or with `weights` their weighted sum.
+        The group takes that row's order, position and cell. Its state is its members' mean, or with `weights` their
+        weighted sum.
         """
         import torch
 
@@ -107,7 +111,7 @@ class Seen(Protocol):
 
     @property
     def after(self) -> int:
-        """How many layers have run."""
+        """The number of the decoder's layers that have run."""
 
     @property
     def shape(self) -> DecoderShape:
@@ -115,47 +119,50 @@ class Seen(Protocol):
 
     @property
     def image_tokens(self) -> int:
-        """How many image tokens the prompt started with."""
+        """The number of image tokens that the prompt started with."""
 
     @property
     def pixels(self) -> str:
         """A hash of the prompt's pixels. Seed a random choice with it, so that each image gets a draw of its own."""
 
     def attention(self, of: Tensor | None = None) -> Tensor:
-        """The weight that the prompt's last token gave each token in the layer just run, averaged over heads.
+        """Returns the attention from the prompt's last token to each token in the layer just run, averaged over heads.
 
         With `of`, which holds the `order` of some text tokens, it is the mean over those.
         """
 
     def next_attention(self) -> Tensor:
-        """The last token's attention in the layer to come. It costs that layer's keys and values once more."""
+        """Returns the last token's attention in the layer to come. It costs that layer's keys and values once more."""
 
     def keys(self) -> Tensor:
-        """The keys of the layer just run, after rotation: [tokens, key heads, head width]."""
+        """Returns the keys of the layer just run, after rotation: [tokens, key heads, head width]."""
 
     def final_norm(self, states: Tensor) -> Tensor:
         """Passes `states` through the norm that follows the decoder's last layer."""
 
     def grid(self, tile: int) -> tuple[int, int]:
-        """The rows and columns that an image or tile started with."""
+        """Returns the numbers of rows and columns that an image or tile started with."""
 
     def tower_attention(self) -> Tensor:
-        """The attention that each image token's patches got in the vision tower. The step must set `reads_tower`."""
+        """Returns the attention that each image token's patches got in the tower. The step must set `reads_tower`."""
 
     def tower_keys(self) -> Tensor:
-        """The keys of each image token's patches in the vision tower, averaged over heads: [tokens, head width]."""
+        """Returns the keys of each image token's patches in the tower, averaged over heads: [tokens, head width]."""
 
     def tower_features(self) -> Tensor:
-        """The mean state of each image token's patches after the same layer of the tower: [tokens, its width]."""
+        """Returns the mean state of each image token's patches after the layer that `tower_attention` reads.
+
+        The shape is [tokens, the tower's width].
+        """
 
     def unseen(self) -> Tensor:
-        """Whether all of a token's patches were dropped in the tower."""
+        """Returns whether all of each token's patches were dropped in the tower."""
 
     def embeddings(self) -> Tokens:
-        """All the tokens that reached the decoder, as they were before any step."""
+        """Returns all the tokens that reached the decoder, as they were before any step."""
 
     def state(self, after: int) -> Tensor:
-        """An earlier state, which the step must list in `reads`."""
+        """Returns the state after an earlier layer, which the step must list in `reads`."""
 
     def donor_state(self, after: int) -> Tensor:
-        """Base's state for the same prompt with the donor's images. The step must list it in `reads`."""
+        """Returns base's state for the same prompt with the donor's images. The step must list it in `reads`."""

@@ -1,4 +1,4 @@
-"""What a setting does, in plain words. It is told from the setting's entry, so no code of a user's runs."""
+"""Describing a setting in plain words. The description comes from the setting's entry, so no code of a user's runs."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,1 +1,1 @@
-"""The shared-sweep engine: many variants of one prompt for little more than the price of one."""
+"""The engine, which answers many settings of one prompt for little more than the price of one."""

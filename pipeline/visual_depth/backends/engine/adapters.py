@@ -30,7 +30,7 @@ def new_adapter(engine: Engine, rank: int, alpha: int, dropout: float) -> Iterat
 
 @contextmanager
 def stored_adapter(engine: Engine, folder: Path, methods: Collection[Method]) -> Iterator[None]:
-    """Attaches it for `methods`. It was trained for one, and serves no other."""
+    """Attaches a stored adapter, and refuses `methods` other than the one that it was trained for."""
     from peft import PeftModel
 
     record = checked_record(engine, folder)

@@ -20,7 +20,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 
 class KeysValues(NamedTuple):
-    """Each [rows, key heads, tokens, head width]."""
+    """A layer's keys and values, each [rows, key heads, tokens, head width]."""
 
     keys: Tensor
     values: Tensor
@@ -42,12 +42,12 @@ AttentionMaskInterface.register(IMPLEMENTATION, AttentionMaskInterface()["sdpa"]
 
 
 def without_cudnn() -> AbstractContextManager[Any]:
-    """Torch prefers cuDNN's attention on recent GPUs, which plans anew for each shape. Ours change in every layer."""
+    """Turns off cuDNN's attention, which torch prefers on recent GPUs. It plans anew for each shape, and ours vary."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def attend_whole(query: Tensor, block: KeysValues, visible: Tensor | None, scale: float) -> Tensor:
-    """Without a mask it is causal: rows are padded on the right, where no real token looks."""
+    """Attends over all keys. Without a mask it is causal: rows are padded on the right, where no real token looks."""
     keys, values = block
     if visible is not None:  # The CUDA kernel that takes a mask does not share keys among heads.
         keys, values = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in block)
@@ -59,7 +59,7 @@ def attend_whole(query: Tensor, block: KeysValues, visible: Tensor | None, scale
 
 
 def attend_partly(query: Tensor, block: KeysValues, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    """Attention over some of a row's keys, with the log-sum-exp that lets such parts be joined exactly.
+    """Attends over some of a row's keys, and also returns the log-sum-exp that lets such parts be joined exactly.
 
     These are the fused kernels behind `scaled_dot_product_attention`, which drops that second result.
     """
@@ -76,10 +76,10 @@ def attend_partly(query: Tensor, block: KeysValues, bias: Tensor | None, scale: 
 
 
 def bias_hiding(hidden: Tensor, keys: Tensor) -> Tensor:
-    """For `attend_partly`, from booleans of [rows, tokens].
+    """Returns a bias for `attend_partly` that hides the keys marked in booleans of [rows, tokens].
 
-    It is made on the keys' own device and keeps its aligned width until the call: a narrowed view would lose its
-    stride when copied or indexed.
+    It is made on the keys' own device and keeps its aligned width until the call: a narrowed view would lose its stride
+    when copied or indexed.
     """
     aligned = torch.nn.functional.pad(hidden.to(keys.device), (0, -hidden.shape[1] % ALIGNMENT))
     return keys.new_zeros(aligned.shape).masked_fill_(aligned, HIDDEN)

@@ -1,4 +1,4 @@
-"""The prompts' keys and values. Paths that share a node in a layer share its row there."""
+"""The prompts' KV cache. Paths that share a node in a layer share its row there."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,7 +17,7 @@ class Block:
     stored: KeysValues
 
     def __init__(self, rows: Sequence[tuple[Tensor, int]]) -> None:
-        """Each row is given as its tokens' indices in the prompt, and that prompt's whole length."""
+        """Takes each row as its tokens' indices in the prompt, and that prompt's whole length."""
         self._rows = rows
         self._longest = max(len(order) for order, _ in rows)
         self._farthest = max(length for _, length in rows)
@@ -30,7 +30,7 @@ class Block:
             whole[start : start + rows, :, :tokens] = new
 
     def in_view(self, step: int, window: int | None) -> tuple[KeysValues, Tensor | None]:
-        """What decoding step `step` attends to, and a bias that hides the padding and what has left the window."""
+        """Returns what a decoding `step` attends to, and a bias that hides the padding and what has left the window."""
         if window is None or window > self._farthest + step:
             return self.stored, self._padding_bias
         visible = (self._distances > 0) & (self._distances + step < window)
@@ -48,7 +48,7 @@ class Block:
 
     @cached_property
     def _distances(self) -> Tensor:
-        """How far each token lies before the first new one; 0 for padding."""
+        """How far each token lies before the first new one, with 0 for padding."""
         return pad_sequence([length - order for order, length in self._rows], batch_first=True)
 
 

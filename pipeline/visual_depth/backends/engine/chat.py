@@ -1,4 +1,4 @@
-"""From a turn to what the stock model would be called with. It needs the processor, and no weights.
+"""Turning a turn into the stock model's inputs. This needs the processor, and no weights.
 
 Every option of the processor takes effect or is refused, whereas transformers ignores some in silence.
 """
@@ -56,6 +56,8 @@ SWITCHES = {
 
 
 class Chat:
+    """Applies a model's chat template and its processor to a turn."""
+
     def __init__(self, processor: Any, image_options: Mapping[str, Any], family: Family, context: int) -> None:
         self._processor = processor
         self._image_options = image_options
@@ -86,7 +88,7 @@ class Chat:
         return inputs
 
     def text(self, turn: Turn) -> str:
-        """The turn in the model's chat template, with one placeholder for each image."""
+        """Returns the turn in the model's chat template, with one placeholder for each image."""
         shown = (
             (role, [part for part in parts if turn.images or part is not None] or [""]) for role, parts in turn.chat
         )
@@ -102,7 +104,7 @@ class Chat:
         return text
 
     def shrinks_by_fixed_lines(self, scale: float) -> bool:
-        """Whether a lower resolution is a function that an export can print, or the same options for any image."""
+        """Returns whether a lower resolution is a function that an export can print, or fixed options."""
         family, processor = self._family, self._processor
         probes = [Pictures([new_image("RGB", (side, side))], self._image_options) for side in (64, 4096)]
         if scale == 1 or family.shrinker(probes[0], processor, scale):
@@ -111,7 +113,7 @@ class Chat:
         return small == large
 
     def with_donor(self, turn: Turn, own: Inputs, image_steps: Sequence[ImageStep] = ()) -> Inputs:
-        """The turn with its donor's images, resized where their tokens would not line up with its `own`."""
+        """Processes the turn with its donor's images, resized where their tokens would not line up with its `own`."""
         others = tuple(_opened(turn.donor[index % len(turn.donor)]) for index in range(len(turn.images)))
         inputs = self(replace(turn, images=others), image_steps)
         layout = own.keys() & {"input_ids", "image_grid_thw"}
@@ -122,7 +124,7 @@ class Chat:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the tokens and pixels that some varied turns come to. A library's upgrade may change them."""
+        """A hash of the tokens and pixels of some varied turns, which a library's upgrade may change."""
         digest = hashlib.sha256()
         for sizes in PROBE_SIZES:
             images = [pattern(*size) for size in sizes]
@@ -148,7 +150,7 @@ def _opened(image: bytes | Image) -> Image:
 
 
 def load_processor(folder: Path, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The processor, and the options to repeat in each call, where its own defaults would override them."""
+    """Returns the processor, and the options to repeat in each call, where its defaults would override them."""
     # Qwen's writes the checkpoint's pixel limits into the `size` that it is given, so it gets a copy.
     processor = AutoProcessor.from_pretrained(folder, **deepcopy(dict(options)))
     image_processor = processor.image_processor
@@ -172,7 +174,7 @@ def load_processor(folder: Path, options: Mapping[str, Any]) -> tuple[Any, dict[
 
 
 def process(processor: Any, text: str, images: Sequence[Image], options: Mapping[str, Any]) -> dict[str, Tensor]:
-    """What the stock model would be called with. `text` has been through the chat template."""
+    """Returns the stock model's inputs for some images and a `text` that has been through the chat template."""
     for name in sorted(options.keys() - image_options(processor)):
         raise _not_an_option(processor, name)
     stated = _with_pixel_limits(processor, options) if _counts_pixels(processor) else options
@@ -194,7 +196,7 @@ def process(processor: Any, text: str, images: Sequence[Image], options: Mapping
 
 
 def image_options(processor: Any) -> set[str]:
-    """Those that its image processor acts on. It accepts more, which end in a `**kwargs` that nothing reads."""
+    """Returns the options that the image processor acts on. It accepts more, and drops them unread."""
     image_processor = processor.image_processor
     steps = ("process_image", "_preprocess_image_like_inputs", "_preprocess")
     read = {
@@ -231,7 +233,10 @@ def _edges(options: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _with_pixel_limits(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """With both limits in `size`. One that is not stated is the checkpoint's, unless that would defeat the other."""
+    """Returns the options with both pixel limits in `size`.
+
+    A limit that is not stated is the checkpoint's, unless that would defeat the other.
+    """
     stated = _edges(options) | {edge: options[name] for name, edge in PIXEL_LIMITS.items() if name in options}
     if not all(isinstance(value, int) and value > 0 for value in stated.values()):
         raise InputError(f"processor: pixel limits are whole numbers above 0, not {stated}")
@@ -242,7 +247,7 @@ def _with_pixel_limits(processor: Any, options: Mapping[str, Any]) -> dict[str, 
 
 
 def load_chat(source: str, revision: str | None, options: Mapping[str, Any]) -> Chat:
-    """Without the weights."""
+    """Loads a checkpoint's chat template and processor, without its weights."""
     checkpoint = locate(source, revision)
     config = AutoConfig.from_pretrained(checkpoint.weights)
     return Chat(*load_processor(checkpoint.processor, options), family_of(config.to_dict(), source), context_of(config))
@@ -253,7 +258,7 @@ def context_of(config: Any) -> int:
 
 
 def batched(prompts: Sequence[Mapping[str, Any]], tokenizer: Any, side: str | None) -> BatchFeature:
-    """Text is padded as the tokenizer would, and tiles with zeros."""
+    """Joins the inputs of several prompts. Text is padded as the tokenizer would pad it, and tiles with zeros."""
     batch = {}
     for name in dict.fromkeys(name for each in prompts for name in each):
         parts = [each[name] for each in prompts if name in each]

@@ -15,7 +15,10 @@ from visual_depth.backends.engine.routing import Ints, LayerPlan, Route, StepPla
 
 
 class Move(NamedTuple):
-    """`row` goes on with `token`, after all that `parent` has written. Only beams change parents."""
+    """One row's next input: `row` goes on with `token`, after all that `parent` has generated.
+
+    Only beams change parents.
+    """
 
     row: int
     parent: int
@@ -28,7 +31,7 @@ class Logits(NamedTuple):
 
 
 class DecodingBatch:
-    """A row attends to its path's part of the prompt cache, and to the tokens that it has written."""
+    """The rows that decode together. Each attends to its path's part of the prompt cache, and to its own new tokens."""
 
     def __init__(self, decoder: Decoder, prefilled: Prefilled, path_of_row: Sequence[int], steps: int) -> None:
         self._decoder, self._cache = decoder, prefilled.cache
@@ -120,7 +123,7 @@ class DecodingBatch:
 def _attend_along(
     route: Route, query: Tensor, block: KeysValues, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """All queries that share a row of keys, over heads and over rows, meet it in one product."""
+    """Attends so that all queries which share a row of keys, over heads and over rows, meet it in one product."""
     block = KeysValues(*(take(part, route.block_rows) for part in block))
     rows, key_heads, _, width = block.keys.shape
     group = query.shape[1] // key_heads

@@ -1,4 +1,4 @@
-"""A model's stock language decoder, taken apart so that we can run the loop over its layers."""
+"""A model's stock language decoder, split into its parts so that we can run the loop over its layers."""
 
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ Rotary = tuple[Tensor, Tensor]
 
 
 class Projections(NamedTuple):
-    """As a layer hands them to attention, normed and rotated: each [rows, heads, tokens, head width]."""
+    """What a layer hands to attention, normed and rotated. Each tensor is [rows, heads, tokens, head width]."""
 
     query: Tensor
     key: Tensor
@@ -25,7 +25,7 @@ class Projections(NamedTuple):
 
 
 class _Projected(Exception):
-    """Ends a layer's forward pass at its attention."""
+    """An exception that ends a layer's forward pass at its attention."""
 
 
 class Decoder:
@@ -40,23 +40,23 @@ class Decoder:
         self.embedding = self.module.get_input_embeddings()
         self.head = model.get_output_embeddings()
         self.dtype = residual_dtype(model)
-        """The dtype of its states, its attention and its logits."""
+        """The dtype of the decoder's states, attention and logits."""
         self._family = family
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embedding(token_ids.to(self.embedding.weight.device)).to(self.dtype)
 
     def rotary(self, layer: int, hidden: Tensor, positions: Tensor) -> Rotary:
-        """For `positions` of [rows, tokens, axes]."""
+        """Returns a layer's rotary embedding for `positions` of [rows, tokens, axes]."""
         return self._family.rotary(self.module, layer, hidden, positions.to(hidden.device))
 
     def run_layer(self, layer: int, hidden: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
-        """From state `layer` to state `layer + 1`."""
+        """Runs one layer, which turns state `layer` into state `layer + 1`."""
         with tuned():
             return self.layers[layer](hidden, position_embeddings=rotary, attend=attend)
 
     def project(self, layer: int, hidden: Tensor, positions: Tensor, queries: bool) -> Projections:
-        """The start of a layer, for one row of tokens. Unless `queries` are wanted, zeros stand in for them.
+        """Runs a layer up to its attention, for one row of tokens. Unless `queries` are wanted, zeros stand in.
 
         The stock layer does the work, since families differ in their norms and their rotation.
         """

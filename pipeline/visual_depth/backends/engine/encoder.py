@@ -1,4 +1,4 @@
-"""From a turn to the tokens that the decoder reads, with its images' pass through the vision tower."""
+"""Turning a turn's inputs into the tokens that the decoder reads, with its images' pass through the vision tower."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -22,7 +22,7 @@ FLOPS_KEY = "-operations"  # Ends the key of a count, which is cached as the fea
 
 
 class TowerAttention(NamedTuple):
-    """A row for each token of the prompt, of zeros for text and separators."""
+    """What the tower attended to, with a row for each token of the prompt, and zeros for text and separators."""
 
     weights: Tensor
     keys: Tensor
@@ -32,18 +32,20 @@ class TowerAttention(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """The embedded tokens of one turn, ready for the decoder."""
+
     tokens: Tokens
     opening: tuple[int, ...] = ()
-    """The ids before its first image, or its last token. Prompts that open alike have equal states there."""
+    """The ids before the first image or the last token. Prompts with the same prefix have equal states there."""
     donor_states: Mapping[int, Tensor] = field(default_factory=dict)
     taught: int = 0
-    """In training, how many of the tokens are a reply that follows the prompt."""
+    """The number of tokens that are a reply which follows the prompt in training."""
     vision_flops: int = 0
     tower_attention: TowerAttention | None = None
     pixels: str = ""
-    """Their digest."""
+    """A digest of the prompt's pixels."""
     unseen: Tensor | None = None
-    """Whether all of a token's patches were dropped in the tower."""
+    """For each token, whether all of its patches were dropped in the tower."""
 
     @cached_property
     def image_tokens(self) -> int:
@@ -58,20 +60,25 @@ class Prompt:
         return int(self.tokens.positions.max()) + 1
 
     def followed_by(self, reply: Tensor) -> "Prompt":
-        """With a reply's embeddings fed in whole. It shares no opening, since each example has its own dropout."""
+        """Returns the prompt with a reply's embeddings appended.
+
+        It shares no prefix, since dropout differs by example.
+        """
         count, own = torch.arange(len(reply)), self.tokens
         positions = self.next_position + count[:, None].expand(-1, own.positions.shape[1])
         more = _text(reply, positions, own.late.shape[1]).replace(order=len(own) + count)
         return replace(self, tokens=Tokens.joined([own, more]), opening=(), taught=len(reply))
 
     def split(self, tokens: Tokens) -> tuple[Tokens, Tokens | None]:
-        """The prompt's own tokens, which are all that a step may see, and those of a taught reply."""
+        """Splits tokens into the prompt's own, which are all that a step may see, and those of a training reply."""
         if not self.taught:
             return tokens, None
         return tokens.map(lambda rows: rows[: -self.taught]), tokens.map(lambda rows: rows[-self.taught :])
 
 
 class Encoder:
+    """Runs the vision tower through the cache, and puts its features among the text's embeddings."""
+
     def __init__(
         self, model: Any, processor: Any, family: Family, decoder: Decoder, hooks: Hooks, cache_prefix: str = ""
     ) -> None:
@@ -91,7 +98,10 @@ class Encoder:
         ran: TowerPass | None = None,
         trunk: Trunk | None = None,
     ) -> Prompt:
-        """`inputs` have had the view's image steps. `ran` is what `see` gave for them; its FLOPs are not counted."""
+        """Returns the prompt for `inputs` that have had the view's image steps.
+
+        `ran` is what `run_tower` gave for them, and its FLOPs are not counted.
+        """
         token_ids = inputs["input_ids"][0]
         is_image = token_ids == self._model.config.image_token_id
         # In some vocabularies the placeholder has no embedding.
@@ -137,7 +147,7 @@ class Encoder:
         return Prompt(tokens, opening, vision_flops=vision_flops, pixels=pixels, tower_attention=noted, unseen=unseen)
 
     def together(self, inputs: Mapping[str, Tensor], views: Collection[View]) -> Iterator[tuple[View, Prompt]]:
-        """Views of the same inputs share the tower's layers up to the first in which their steps differ."""
+        """Yields each view's prompt. The views share the tower's layers up to the first in which their steps differ."""
         for int8 in (False, True):  # The two precisions have no state in common.
             alike = [view for view in views if view.int8 == int8]
             steps, trunk = {view.tower_steps for view in alike}, None
@@ -162,7 +172,7 @@ class Encoder:
         return TowerPass(model, family, cache(lambda: self.on_device(self._pixels(inputs))), view, loop)
 
     def _by_layout(self, view: View, inputs: Mapping[str, Tensor], count: Callable[[], int]) -> int:
-        """Counting slows the tower, so the stock one is counted once for each layout of images."""
+        """Returns the stock tower's FLOPs. Counting slows the tower, so it is done once for each layout of images."""
         layout = [part.shape if "pixel" in name else part.tolist() for name, part in self._pixels(inputs).items()]
         key = view.key(hashlib.sha256(str(layout).encode()).hexdigest()[:24])
         if key not in self._known_flops:
@@ -179,7 +189,7 @@ class Encoder:
         return {name: inputs[name] for name in self._family.vision_inputs if name in inputs}
 
     def _digest(self, inputs: Mapping[str, Tensor]) -> str:
-        """Views that come to the same pixels share their features. They count as the tower gets them."""
+        """Hashes the pixels as the tower gets them, so that views with the same pixels share their features."""
         digest = hashlib.sha256()
         for given in self._pixels(inputs).values():
             tensor = given.to(self._model.dtype) if given.is_floating_point() else given

@@ -1,4 +1,4 @@
-"""A loaded model, taken apart into the pieces that a request passes through."""
+"""A loaded model, split into the components that a request passes through."""
 
 import torch
 
@@ -12,7 +12,11 @@ from visual_depth.requests import Turn
 
 
 class Engine(LocalModel):
-    """`chat` makes a turn the model's inputs, `encoder` makes those a prompt, and `decoder` and `writers` reply."""
+    """A local model whose layers run under our own loop.
+
+    `chat` turns a turn into the model's inputs, `encoder` turns those into a prompt, and `decoder` and `selectors`
+    generate the reply.
+    """
 
     def take_apart(self) -> None:
         self.decoder = Decoder(self.model, self.family)

@@ -20,7 +20,7 @@ FEATURE_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 
 
 
 class Disagreement(InputError):
-    """Our run of a model differs from the stock one by more than rounding explains."""
+    """An error that says that our run of a model differs from the stock one by more than rounding explains."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Answering requests, a wave at a time. Everything that generates text comes through here."""
+"""Answering requests, a batch at a time. All of the engine's text is generated here."""
 
 import math
 import random
@@ -35,7 +35,7 @@ TOWERS_SHARE = 0.6
 
 
 def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = False) -> Iterator[Replies]:
-    """Each distinct request's reply, in the wave that finished it."""
+    """Yields each distinct request's reply, in the batch that finished it."""
     requests = list(requests)
     assert not any(request.method.passes for request in requests), "a cascade is answered through its passes"
     wanted = dict.fromkeys(requests)
@@ -60,6 +60,8 @@ def replies_to(engine: Engine, requests: Sequence[Request], keep_logits: bool = 
 
 
 class _WaveRunner:
+    """Runs batches of requests, and keeps base's first logits for the KL divergences of later ones."""
+
     def __init__(
         self, engine: Engine, packer: Packer, references: set[Request], wanted: Container[Request], keep_logits: bool
     ) -> None:
@@ -68,7 +70,7 @@ class _WaveRunner:
         self._base_logits: dict[Turn, Tensor] = {}
 
     def halving(self, wave: Sequence[Entry]) -> Iterator[Replies]:
-        """The wave whole, or each half of it if the device runs out of memory."""
+        """Runs the batch whole, or each half of it if the device runs out of memory."""
         try:
             replies = self._run(wave)
         except torch.OutOfMemoryError:
@@ -156,7 +158,7 @@ class LikeliestLetter(NamedTuple):
 
 
 def divergences(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[float]:
-    """KL(first ‖ second) of each pair of logits."""
+    """Returns KL(first ‖ second) for each pair of logits."""
     found = []
     for start in range(0, len(pairs), ROWS_AT_ONCE):
         rows = zip(*pairs[start : start + ROWS_AT_ONCE], strict=True)
@@ -166,7 +168,7 @@ def divergences(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[float]:
 
 
 def likeliest_letters(tokenizer: Any, asked: Sequence[tuple[Tensor, str]]) -> list[LikeliestLetter]:
-    """For each (logits, letters on offer)."""
+    """Returns the likeliest letter for each pair of logits and letters on offer."""
     if not asked:
         return []
     # A letter is spelt bare or after a space, which byte-level and SentencePiece vocabularies write differently.

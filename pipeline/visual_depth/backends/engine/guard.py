@@ -1,4 +1,4 @@
-"""Taking a step so that a faulty one is named, and harms no other method."""
+"""Running a step so that a faulty one is named, and harms no other method."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -18,7 +18,7 @@ from visual_depth.methods.tokens import Seen, Tokens
 
 
 def guarded(step: Step, tokens: Tokens, seen: Seen, method: Method, counted: bool) -> tuple[Tokens, int]:
-    """What `step` makes of `tokens`, which is `tokens` itself if it changes nothing, and its FLOPs if `counted`."""
+    """Returns the tokens after `step`, which are `tokens` itself if it changes nothing, and its FLOPs if `counted`."""
     given = tokens if step.trusted else tokens.map(Tensor.clone)
     culprit = f"{method}: its {type(step).__name__} after layer {step.after}"
     with _blaming(culprit), flop_counter() if counted and not step.trusted else nullcontext() as counter:
@@ -29,7 +29,7 @@ def guarded(step: Step, tokens: Tokens, seen: Seen, method: Method, counted: boo
 
 
 def guarded_patches(step: TowerStep, patches: Patches, seen: SeenInTower) -> Patches:
-    """The step may edit its copy in place."""
+    """Runs a tower step and checks its result. An untrusted step gets a copy, which it may edit in place."""
     if step.trusted:
         return step(patches, seen)
     with _blaming(f"{step}"):
@@ -45,7 +45,7 @@ def guarded_patches(step: TowerStep, patches: Patches, seen: SeenInTower) -> Pat
 
 
 def guarded_pictures(step: ImageStep, pictures: Pictures, family: Family, processor: Any) -> Pictures:
-    """The step may edit its copy in place, as much of Pillow does."""
+    """Runs an image step on a copy, which it may edit in place as much of Pillow does, and checks its result."""
     given = Pictures([image.copy() for image in pictures.images], *deepcopy(pictures[1:]))
     with _blaming(f"its {step}"):
         result = step(given, family, processor)

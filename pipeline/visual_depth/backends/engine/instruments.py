@@ -19,7 +19,7 @@ def count_flops(work: Callable[[], object]) -> int:
 
 
 def flop_counter() -> FlopCounterMode:
-    """Torch's counter, which is told here about the kernels that it does not know."""
+    """Returns torch's FLOP counter, with formulas for the kernels that it does not know."""
     formulas: dict[Any, Any] = {
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
         torch.ops.aten._grouped_mm: _expert_flops,
@@ -51,12 +51,14 @@ def _4_bit_flops(rows: torch.Size, packed: torch.Size, weight: list[int], *_: An
 
 
 def _expert_flops(rows: torch.Size, weights: torch.Size, *_: Any, **__: Any) -> int:
-    """Each row meets one of the [experts, inputs, outputs] weights."""
+    """Counts a grouped product, in which each row meets one of the [experts, inputs, outputs] weights."""
     return 2 * rows.numel() * weights[-1]
 
 
 def check_finite(values: Tensor, what: str) -> None:
-    """Overflow would give empty or constant replies that look like results, so it stops the work."""
+    """Raises an error for values that are not finite, which would give empty or constant replies that look like
+    results.
+    """
     if not values.isfinite().all():
         dtype = dtype_name(values.dtype)
         advice = (
@@ -71,7 +73,7 @@ Result = TypeVar("Result")
 
 
 def timed(work: Callable[[], Result]) -> tuple[Result, float]:
-    """The result, and the milliseconds that it took."""
+    """Runs `work`, and returns its result and the milliseconds that it took."""
     wait_for_gpus()
     start = time.perf_counter()
     result = work()

@@ -42,7 +42,7 @@ def merge_adapter(model: Any, folder: Path) -> None:
 
 
 def _present_names(model: Any, folder: Path) -> dict[str, str]:
-    """Transformers 4 gave the modules other names. It renames such weights in a model, but not in an adapter."""
+    """Maps the module names of transformers 4 to today's. It renames them in a model, but not in an adapter."""
     modules = dict(model.named_modules())
     renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
     names = {}
@@ -54,7 +54,7 @@ def _present_names(model: Any, folder: Path) -> dict[str, str]:
 
 
 def _keep_beside(layer: Any, folder: Path) -> None:
-    """Rounding the sum to four bits would lose most of the update, so its two factors stay beside the weight."""
+    """Keeps a LoRA's two factors beside a 4-bit weight, since rounding their sum would lose most of the update."""
     if not isinstance(layer, LoraLayer) or layer.lora_variant or layer.lora_bias[NAME]:
         raise InputError(f"the adapter in {folder} is not plain LoRA, so it cannot be used with 4-bit weights")
     base = layer.base_layer

@@ -62,9 +62,10 @@ class Prefilled:
 def prefill(
     decoder: Decoder, paths: Sequence[Path], *, decoding: bool = True, recompute: bool = False, counted: bool = False
 ) -> Prefilled:
-    """Keys and values are kept only for `decoding`. `recompute` saves memory in training.
+    """Runs the paths' prompts through the decoder. The KV cache is kept only for `decoding`.
 
-    If it is `counted`, the steps' FLOPs are counted, which takes time that a latency must not include.
+    `recompute` saves memory in training. If it is `counted`, the steps' FLOPs are counted, which takes time that a
+    latency must not include.
     """
     layers = len(decoder.layers)
     steps = {method: steps_of(method, layers) for method in dict.fromkeys(path.method for path in paths)}
@@ -99,7 +100,10 @@ def _tower_scoring(prompt: Prompt, steps: Sequence[Step]) -> int:
 def _branches(
     decoder: Decoder, paths: Sequence[Path], scoring: np.ndarray | None, node: Node, state: int
 ) -> list[Node]:
-    """`node` after the steps due at `state`. Each distinct step is taken once, and added to its paths' `scoring`."""
+    """Returns the nodes that `node` becomes through the steps due at `state`.
+
+    Each distinct step is taken once, and its FLOPs are added to its paths' `scoring`.
+    """
     if state not in node.earlier and any(state in step.reads for steps in node.waiting.values() for step in steps):
         node = replace(node, earlier={**node.earlier, state: node.tokens})
     if not node.steps_due(state):
@@ -135,7 +139,7 @@ def _open_alike(before: Tokens, after: Tokens, count: int) -> bool:
 
 
 def _buckets(nodes: Sequence[Node]) -> Iterator[list[Node]]:
-    """Nodes alike enough to be padded together: in length, and in whether several paths will decode from each."""
+    """Groups nodes that are alike enough to be padded together: in length, and in whether several paths share each."""
     bucket: list[Node] = []
     for node in sorted(nodes, key=lambda node: (len(node.waiting) > 1, len(node.tokens))):
         if bucket and (
@@ -149,7 +153,7 @@ def _buckets(nodes: Sequence[Node]) -> Iterator[list[Node]]:
 
 
 def _shared(nodes: Sequence[Node]) -> int:
-    """With how many tokens they all open. A cut leaves little but text, of which this is a good part."""
+    """Returns the length of the nodes' common prefix. A cut leaves little but text, of which this is a good part."""
     columns = zip(*{node.opening for node in nodes}, strict=False)
     return len(list(takewhile(lambda token_ids: len(set(token_ids)) == 1, columns))) if len(nodes) > 1 else 0
 
@@ -177,5 +181,5 @@ def _run_layer(
 
 
 def first_logits(decoder: Decoder, prefilled: Prefilled) -> Tensor:
-    """Of each path's first new token."""
+    """Returns the logits of each path's first new token."""
     return decoder.logits(torch.stack([states[-1] for states in prefilled.last_states]))

@@ -34,11 +34,11 @@ class Ragged:
         return padded.flatten(0, 1) if self._even else padded[self._own]
 
     def with_shared(self, flat: Tensor) -> Tensor:
-        """Each row whole, end to end."""
+        """Returns all the rows end to end, each with its own copy of the shared tokens."""
         return flat[self._sources[self.real]]
 
     def pad_heads(self, heads: Tensor) -> Tensor:
-        """From [1, heads, tokens of all rows, head width] to [rows, heads, longest, head width]."""
+        """Turns [1, heads, tokens of all rows, head width] into [rows, heads, longest, head width]."""
         return self.pad(heads[0].transpose(0, 1)).transpose(1, 2)
 
 
@@ -50,7 +50,7 @@ class LayerOutput(NamedTuple):
 
 
 def run_ragged(decoder: Decoder, layer: int, rows: Sequence[Tokens], shared: int, recompute: bool) -> LayerOutput:
-    """The `shared` tokens with which all rows open are computed once.
+    """Runs one layer over rows of unequal length. The `shared` tokens with which they all begin are computed once.
 
     `recompute` leaves the layer's inner values to be computed again in the backward pass.
     """
@@ -85,7 +85,7 @@ def run_ragged(decoder: Decoder, layer: int, rows: Sequence[Tokens], shared: int
 
 
 def _visible(decoder: Decoder, layer: int, rows: Sequence[Tokens], present: Ragged, active: Ragged) -> Tensor | None:
-    """Which keys each query sees: [rows, queries, keys], or None where that is simply the earlier ones."""
+    """Returns which keys each query sees, as [rows, queries, keys], or None where that is simply the earlier ones."""
     window, both_ways = decoder.windows[layer], decoder.images_attend_both_ways
     if window is not None and all(tokens.order[-1] < window for tokens in rows):
         window = None

@@ -1,4 +1,4 @@
-"""Who computes what in one decoding step.
+"""Planning which rows are computed in each layer of one decoding step.
 
 Rows that have written the same tokens are identical for as long as their paths share a node. So one of them is
 computed, and each of the others joins the batch, from its state, at the layer where its own path parts.
@@ -16,7 +16,7 @@ Index = Tensor | slice
 
 
 def as_index(positions: Ints, device: torch.device) -> Index:
-    """A run of consecutive positions becomes a slice, which selects without copying."""
+    """Returns an index of the positions. Consecutive ones become a slice, which selects without copying."""
     first = int(positions[0])
     if np.array_equal(positions, np.arange(first, first + len(positions))):
         return slice(first, first + len(positions))
@@ -24,13 +24,13 @@ def as_index(positions: Ints, device: torch.device) -> Index:
 
 
 def take(rows: Tensor, index: Index) -> Tensor:
-    """`rows[index]`, which a CPU would copy number by number instead of row by row."""
+    """Returns `rows[index]`, which plain indexing on a CPU would copy number by number instead of row by row."""
     return rows[index] if isinstance(index, slice) else rows.index_select(0, index)
 
 
 @dataclass(frozen=True)
 class Route:
-    """Lays some of the batch's queries out in a grid of [rows of a block of keys, queries that share a row]."""
+    """A layout of some of the batch's queries in a grid of [rows of a block of keys, queries that share a row]."""
 
     members: Index  # Those rows of the batch.
     slots: Index  # Their places in the grid.
@@ -70,7 +70,10 @@ class StepPlan:
 
 
 def plan_step(live: Ints, history: Ints, block_of: Ints, row_of: Ints, devices: list[torch.device]) -> StepPlan:
-    """`history` labels what each live row has written. `block_of` and `row_of` are [layers, live rows]."""
+    """Plans one decoding step.
+
+    `history` labels what each live row has generated. `block_of` and `row_of` are [layers, live rows].
+    """
     layers = len(devices)
     node = block_of * (row_of.max() + 1) + row_of
     # In this order, the row with which a row shares most layers is the one before it.

@@ -20,7 +20,7 @@ def search(
     first_logits: Tensor,
     asked: Sequence[tuple[int, Strategy]],
 ) -> list[tuple[Parts, list[float] | None]]:
-    """The reply for each (number of a path, strategy), and if it is greedy, its tokens' log-probabilities."""
+    """Returns the reply for each (number of a path, strategy), and if it is greedy, its tokens' log-probabilities."""
     live = {number: writers.start(strategy) for number, (_, strategy) in enumerate(asked)}
     replies: list[Parts] = [[] for _ in asked]
     scores: list[list[float]] = [[] for _ in asked]

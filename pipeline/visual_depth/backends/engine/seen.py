@@ -1,4 +1,4 @@
-"""The answers to what a step asks of `Seen`, from the prefill that it interrupts."""
+"""The engine's implementation of `Seen`, which answers a step from the prefill that it interrupts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -103,7 +103,7 @@ class SeenInPrefill(Seen):
         return self._present(self._prompt.donor_states[after], self._prompt.tokens.order)
 
     def _check_read(self, after: int) -> None:
-        """By the step's own word, or it would work only beside some other method that reads the same."""
+        """Refuses a state that the step does not list, or it would work only beside a method that reads the same."""
         if after not in self._step.reads or after > self.after:
             raise ValueError(f"state {after} is not an earlier one among the step's `reads`")
 
@@ -136,5 +136,5 @@ class SeenInPrefill(Seen):
         )
 
     def _present(self, rows: Tensor, order: Tensor) -> Tensor:
-        """A copy, so that a step cannot change what other methods read."""
+        """Returns a copy of the present tokens' rows, so that a step cannot change what other methods read."""
         return rows[torch.searchsorted(order, self._tokens.order)].to(self._tokens.states.device)

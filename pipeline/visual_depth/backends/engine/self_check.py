@@ -1,4 +1,4 @@
-"""Holds the engine against the stock model, on the checkpoint and transformers release actually in use.
+"""The check of the engine against the stock model, on the checkpoint and transformers release actually in use.
 
 Rounding grows from layer to layer, until in bfloat16 it hides a real fault. So the engine's values are recorded, and
 the stock model goes on from each of them once it is compared. Every layer is then judged on the same input.
@@ -60,7 +60,7 @@ class Recording(NamedTuple):
 
 @contextmanager
 def watching(decoder: Decoder, visit: Callable[[Place, Tensor], Tensor]) -> Iterator[None]:
-    """Whoever runs the decoder's modules, they go on with what `visit` returns for each value."""
+    """Hooks the decoder's modules, so that whoever runs them goes on with what `visit` returns for each value."""
 
     def before(place: Place, _: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return visit(place, args[0]), *args[1:]
@@ -117,7 +117,7 @@ def record(decoder: Decoder, paths: Sequence[Path], fed: Sequence[int]) -> list[
 
 @contextmanager
 def _captured(decoder: Decoder) -> Iterator[dict[Place, list[Tensor]]]:
-    """Each call's [rows, width], kept off the GPU."""
+    """Collects each value of the decoder, as [rows, width] for each call, and keeps them off the GPU."""
     captured: dict[Place, list[Tensor]] = defaultdict(list)
 
     def keep(place: Place, value: Tensor) -> Tensor:
@@ -154,7 +154,10 @@ def check(vlm: VLM, turn: Turn) -> Difference:
 
 
 def differences(vlm: VLM, turn: Turn) -> list[Difference]:
-    """In the order of depth. The turn runs uncut and cut, in one batch with a text that pads the cut's row."""
+    """Returns the differences from the stock model, in the order of depth.
+
+    The turn runs uncut and cut, in one batch with a text that pads the cut's row.
+    """
     windows = [window for window in vlm.decoder.windows if window and window <= LONGEST_WINDOW]
     own = _lengthened(vlm, vlm.chat(turn), min(max(windows, default=0) + 2 * FEW, vlm.chat.context - FEW))
     prompt = vlm.encoder(own)
@@ -175,7 +178,7 @@ def differences(vlm: VLM, turn: Turn) -> list[Difference]:
 
 @torch.no_grad()
 def _against_stock(vlm: VLM, run: Run, fed: Sequence[int], ours: Recording) -> list[Difference]:
-    """One stock pass over the prompt and the `fed` tokens. It hides what the engine removes."""
+    """Compares a recording with one stock pass over the prompt and the `fed` tokens, which masks what a cut removes."""
     inputs = _extended(run.inputs, fed)
     is_image = inputs["input_ids"][0] == vlm.model.config.image_token_id
     from_end = torch.arange(len(is_image), 0, -1)

@@ -14,7 +14,7 @@ from visual_depth.methods.tokens import Seen, Tokens
 
 
 def base_states(decoder: Decoder, prompts: Sequence[tuple[Prompt, Collection[int]]]) -> list[dict[int, Tensor]]:
-    """For each prompt, the states that are asked of it."""
+    """Returns base's states for each prompt, at the depths that are asked of it."""
     recorders = [_Recorder(frozenset(wanted), number) for number, (_, wanted) in enumerate(prompts)]
     if prompts:
         paths = [Path(prompt, recorder) for (prompt, _), recorder in zip(prompts, recorders, strict=True)]

@@ -55,11 +55,11 @@ class _Saved(NamedTuple):
 
 
 class Trunk:
-    """The tower's work on some pixels that several settings have in common, kept where their steps first differ."""
+    """The tower's states for one image that several settings have in common, saved where their steps first differ."""
 
     def __init__(self, settings: Iterable[Steps], layers: int) -> None:
         self.saved: dict[tuple[int, Point], _Saved] = {}
-        """By the number of the tower's call, too."""
+        """The saved states, by the number of the tower's call and the steps that led to them."""
         self._forks: dict[Steps, set[int]] = defaultdict(set)
         for pair in combinations(set(settings), 2):
             alike = (state for state in range(layers) if _point(pair[0], state) == _point(pair[1], state))
@@ -67,7 +67,7 @@ class Trunk:
                 self._forks[each].add(state)
 
     def forks(self, steps: Steps) -> set[int]:
-        """The last states that a setting shares with another."""
+        """Returns the last state that a setting shares with each of the others."""
         return self._forks[steps]
 
 
@@ -86,9 +86,9 @@ class Loop:
     flops_so_far: Callable[[], int] = int
     watch: Watch | None = None
     spared_flops: int = 0
-    """Of the layers that were taken from the trunk."""
+    """The FLOPs of the layers that were reused from another setting."""
     dropped: list[Tensor] | None = None
-    """If it is a list, each tile's dropped patches are added to it."""
+    """A list that collects each tile's dropped patches, or None if they are not wanted."""
     calls: int = 0
 
     def __post_init__(self) -> None:
@@ -208,7 +208,7 @@ class _Call:
         return patches
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Each is [1, heads, patches of all tiles, head width]."""
+        """Attends within each tile or window. Each input is [1, heads, patches of all tiles, head width]."""
         self._keys, lengths = key[0], list(map(len, self.patches))
         if self.loop.watch:  # A patch that has left is watched as a copy of its owner.
             tiles = zip(self.patches, query[0].split(lengths, 1), key[0].split(lengths, 1), strict=True)
@@ -227,12 +227,12 @@ class _Call:
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
-    """Concatenates them, without copying a single one."""
+    """Concatenates tensors, and returns a single one without copying it."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def _bias(sizes: Tensor, keys: Tensor) -> Tensor | None:
-    """A merged patch draws the attention of all that it stands for."""
+    """Returns the attention bias by which a merged patch counts for all the patches that it stands for."""
     if (sizes == 1).all():
         return None
     return torch.nn.functional.pad(sizes.log(), (0, -len(sizes) % ALIGNMENT)).to(keys)[None, None, None, : len(sizes)]
@@ -240,6 +240,8 @@ def _bias(sizes: Tensor, keys: Tensor) -> Tensor | None:
 
 @dataclass(frozen=True)
 class _Seen(SeenInTower):
+    """The engine's answers to what a tower step asks about one tile."""
+
     _loop: Loop
     _tile: Tile
     _after: int

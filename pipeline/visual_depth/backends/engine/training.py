@@ -1,4 +1,7 @@
-"""Teaching an adapter to write under a method what base writes. The reply goes through the prefill of inference."""
+"""Distilling base's replies into an adapter that runs under a method.
+
+The reply goes through the prefill of inference.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,13 +47,13 @@ class Example:
 
 
 def example_inputs(engine: Engine, method: Method, turn: Turn) -> ExampleInputs:
-    """The processor's part of `Example.of`, which may run in another thread."""
+    """Does the processor's part of `Example.of`, which may run in another thread."""
     view = view_of(method, engine.layers)
     return engine.chat(turn, view.image_steps), None if view.plain == STOCK_VIEW else engine.chat(turn)
 
 
 def target_logits(decoder: Decoder, examples: Sequence[Example], method: Method, recompute: bool = False) -> Tensor:
-    """The logits that predict each target token, example after example: [target tokens, vocabulary]."""
+    """Returns the logits that predict each target token, example after example: [target tokens, vocabulary]."""
     is_stock = not (method.image_steps() or method.tower_steps())
     assert is_stock or all(each.base_prompt for each in examples), "make examples with Example.of"
     fed = [decoder.embed(torch.tensor(example.target[:-1], dtype=torch.long)) for example in examples]
@@ -64,7 +67,7 @@ def target_logits(decoder: Decoder, examples: Sequence[Example], method: Method,
 
 @torch.inference_mode()
 def end_token(engine: Engine, turn: Turn, written: list[int]) -> int:
-    """The one with which base ended this reply. Replies are stored without it, and a model may have several."""
+    """Returns the token with which base ended a reply. Replies are stored without it, and a model may have several."""
     if len(ends := engine.end_tokens) == 1:
         return ends[0]
     logits = target_logits(engine.decoder, [Example(engine.encode(turn), [*written, ends[0]])], Method())
@@ -77,7 +80,10 @@ class Distiller:
     def __init__(
         self, decoder: Decoder, adapted: Any, method: Method, settings: Training, seed: int, budget: int | None = None
     ) -> None:
-        """`budget` is the bytes that it may use beside the weights. By default it is a share of what is free."""
+        """Prepares training.
+
+        `budget` is the bytes that it may use beside the weights, by default a share of what is free.
+        """
         self._budget = budget or default_budget(decoder)
         self.losses: list[float] = []
         self._decoder, self._adapted = decoder, adapted.train()

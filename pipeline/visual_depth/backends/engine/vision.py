@@ -1,4 +1,4 @@
-"""Some pixels' pass through the vision tower: their features, what the tower attended to, and what that took."""
+"""One pass through the vision tower: its features, what it attended to, and the FLOPs that it took."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -30,14 +30,14 @@ class TowerPass:
     def __init__(
         self, model: Any, family: Family, pixels: Callable[[], Mapping[str, Tensor]], view: View, loop: Loop | None
     ) -> None:
-        """`attention` and `states` can be asked only of a pass that is `watched`."""
+        """Prepares a pass. `attention` and `states` can be read only if the view records the attention."""
         self._model, self._family, self._pixels, self._loop = model, family, pixels, loop
         self._watcher = _Watcher(model, family.tower_attention(model)) if view.watched else None
         self._int8 = view.int8
 
     @cached_property
     def features(self) -> Tensor:
-        """[main and late, image tokens, width]"""
+        """The image features, as [main and late, image tokens, width]."""
         with ExitStack() as contexts:
             contexts.enter_context(without_cudnn())
             contexts.enter_context(tuned())
@@ -57,7 +57,7 @@ class TowerPass:
 
     @cached_property
     def attention(self) -> Tensor:
-        """[1, image tokens, 1 + head width]: the attention that each token's patches got, and then their key."""
+        """The attention that each token's patches got, and then their key: [1, image tokens, 1 + head width]."""
         assert self._watcher
         _, class_token = self.features, self._family.has_class_token(self._model)
         return self._per_token(
@@ -67,7 +67,7 @@ class TowerPass:
 
     @cached_property
     def states(self) -> Tensor:
-        """[1, image tokens, the tower's width], after the layer that is watched."""
+        """Each token's mean state after the layer that is recorded: [1, image tokens, the tower's width]."""
         assert self._watcher
         _ = self.features
         lengths = [key.shape[1] for _, key, _ in self._watcher.tiles]
@@ -75,7 +75,7 @@ class TowerPass:
 
     @cached_property
     def dropped(self) -> Tensor:
-        """[1, image tokens, 1]: the share of each token's patches that steps dropped."""
+        """The share of each token's patches that steps dropped: [1, image tokens, 1]."""
         _ = self.features
         assert self._loop and self._loop.dropped
         return self._per_token(tile.float()[:, None] for tile in self._loop.dropped)
@@ -84,7 +84,7 @@ class TowerPass:
         return self._family.per_token(self._model, self._pixels(), list(tiles), self.features.shape[1])[None]
 
     def features_flops(self) -> int:
-        """As if nothing were shared with another setting."""
+        """Counts the FLOPs of the features, as if no layer were shared with another setting."""
         return count_flops(lambda: self.features) + (self._loop.spared_flops if self._loop else 0)
 
     def attention_flops(self) -> int:
@@ -93,7 +93,7 @@ class TowerPass:
 
 
 def _received(query: Tensor, key: Tensor, scale: float) -> Tensor:
-    """[patches, 1]: the mean over heads and queries. Both are [heads, patches, head width]."""
+    """Returns the mean attention on each patch, as [patches, 1]. Both inputs are [heads, patches, head width]."""
     parts, keys = (scale * query.float()).split(QUERIES_AT_ONCE, 1), key.float().mT
     sums = torch.stack([(part @ keys).softmax(-1).mean(0).sum(0) for part in parts])
     return sums.sum(0)[:, None] / query.shape[1]

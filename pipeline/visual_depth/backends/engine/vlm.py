@@ -1,4 +1,4 @@
-"""What can be asked of a loaded model: by a user, and by the core, whose first backend it is."""
+"""The interface of a loaded model, for users and for the core, which takes it as a backend."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Packing requests into waves that fit the memory budget, with their images processed."""
+"""Packing requests into batches that fit the memory budget, with their images processed."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ SHARE_OF_FREE_GPU_MEMORY = 0.7
 
 @dataclass(frozen=True, eq=False)
 class Processed:
-    """A turn under one view, as the model would be called with it."""
+    """The model's inputs for one turn under one view."""
 
     view: View
     inputs: Inputs
@@ -66,17 +66,22 @@ def default_budget(decoder: Decoder) -> int:
 
 
 class Packer:
+    """Groups requests into batches whose estimated memory fits a budget."""
+
     def __init__(self, engine: Engine) -> None:
         self.budget = engine.budget or default_budget(engine.decoder)
         self.pixel_budget = host_budget()
-        """A wave's pixels stay on the host, beside the next wave's, however much room a GPU has."""
+        """The limit on a batch's pixels, which stay on the host beside the next batch's, even with a GPU."""
         self._engine = engine
         self._shape, self._value_bytes = engine.decoder.shape, engine.decoder.dtype.itemsize
         # Samples share turns too: one's wrong image is another's own, and without images many are the same.
         self._in_use = WeakValueDictionary[tuple[Turn, View, int], Processed]()
 
     def waves(self, requests: Sequence[Request]) -> Iterator[list[Entry]]:
-        """A sample's requests stay together, since they share the most, unless they alone exceed the budget."""
+        """Yields batches.
+
+        A sample's requests share the most, so they stay together unless they alone exceed the budget.
+        """
         samples: dict[Turn, list[Request]] = defaultdict(list)
         for request in requests:
             samples[request.reference or request.turn].append(request)
@@ -118,7 +123,7 @@ class Packer:
                 yield Entry(request, processed)
 
     def _inputs(self, request: Request, view: View, new_tokens: int) -> tuple[Inputs, Inputs | None]:
-        """Its own, and its donor's."""
+        """Returns the processed inputs of a request, and those with its donor's images."""
         chat, turn = self._engine.chat, request.turn
         try:
             inputs = chat(turn, view.image_steps, new_tokens)
@@ -129,7 +134,7 @@ class Packer:
         return inputs, chat.with_donor(turn, inputs, view.image_steps) if turn.donor else None
 
     def _needs(self, entry: Entry) -> dict[object, int]:
-        """The bytes that it takes, keyed so that what requests share is counted once."""
+        """Returns the bytes that a request takes, keyed so that what requests share is counted once."""
         (request, processed), shape = entry, self._shape
         steps = self._engine.writers.longest(request.strategy) - 1
         row = shape.cached_values([steps] * shape.layers) * self._value_bytes + 12 * shape.vocabulary
@@ -145,7 +150,7 @@ class Packer:
         }
 
     def _branch_values(self, processed: Processed, method: Method) -> int:
-        """Its keys and values from its first step on, and its state, which is held twice within a layer."""
+        """Counts the values that a method holds alone: its KV cache from its first step on, and its state twice."""
         shape, images = self._shape, float(processed.image_tokens)
         steps, lengths = steps_of(method, shape.layers), [0.0] * (shape.layers + 1)
         for step in steps:

@@ -1,4 +1,4 @@
-"""A checkpoint's weights: reading them, and holding them in four bits."""
+"""Reading a checkpoint's weights, and holding them in four bits."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -26,7 +26,7 @@ LEFT_OVER = (
 
 
 def read_weights(folder: Path, source: str, **options: Any) -> Any:
-    """Refuses weights that are missing, misshapen or left over, with which transformers would run another model."""
+    """Loads a model, and refuses missing, misshapen or unused weights, with which transformers would run another."""
     try:
         model, report = AutoModelForImageTextToText.from_pretrained(
             folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
@@ -62,7 +62,10 @@ def _fault(report: Mapping[str, Any]) -> str | None:
 
 
 def nf4(family: Family, dtype: torch.dtype) -> Any:
-    """QLoRA's settings, for the decoder's layers. The tower, the embeddings and the head keep their precision."""
+    """Returns QLoRA's settings for the decoder's layers.
+
+    The tower, the embeddings and the head keep their precision.
+    """
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -77,14 +80,17 @@ def is_quantised(module_or_weight: Any) -> bool:
 
 
 def some_signs(weight: Any, count: int) -> torch.Tensor:
-    """Of about `count` evenly spaced values. A byte holds two 4-bit codes, and NF4's code for zero is 7."""
+    """Returns the signs of about `count` evenly spaced weights. A byte holds two 4-bit codes, and NF4's zero is 7."""
     flat = weight.data.flatten().view(torch.uint8) if is_quantised(weight) else weight.data.flatten()
     sample = flat[:: max(1, len(flat) // count)]
     return ((sample >> 4).short() - 7 if is_quantised(weight) else sample).sign()
 
 
 def compute_in(model: Any, dtype: torch.dtype) -> None:
-    """A checkpoint that is already quantised names a dtype of its own, which the self-check would not allow for."""
+    """Makes 4-bit layers compute in `dtype`.
+
+    A quantised checkpoint names a dtype that the self-check does not allow for.
+    """
     for module in filter(is_quantised, model.modules()):
         module.compute_dtype = dtype
         # On some CPUs bitsandbytes repacks a weight at its first use, for a bfloat16 kernel that passes no gradient.

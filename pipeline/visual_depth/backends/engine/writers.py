@@ -1,6 +1,7 @@
-"""How the next tokens are chosen. A step's logits are reduced on their device to a few candidates for each row.
+"""Choosing the next tokens. A step's logits are reduced on their device to a few candidates for each row.
 
-Each strategy is a writer: it is sent its rows' candidates, says how they go on, and at last returns the reply.
+Each strategy is a coroutine, its selector: it is sent its rows' candidates, says how they go on, and at last returns
+the reply.
 """
 
 import random
@@ -27,7 +28,7 @@ Writer = Generator[list[tuple[int, int]], list[Candidates], Parts]
 
 
 def candidates(logits: Logits, strategies: Sequence[Strategy], step: int, end_tokens: int) -> list[Candidates]:
-    """For each row, under its own strategy."""
+    """Returns the candidates for each row's next token, under that row's own strategy."""
     highest, likeliest = logits.distinct.max(-1)
     check_finite(highest, "the logits")
     scores = torch.cat([rows.float().log_softmax(-1).amax(-1) for rows in logits.distinct.split(ROWS_IN_CACHE)])
@@ -56,7 +57,7 @@ def candidates(logits: Logits, strategies: Sequence[Strategy], step: int, end_to
 
 
 def sample(logits: Tensor, strategy: Sampling, draws: Sequence[float]) -> Tensor:
-    """The token on which each row's uniform draw falls."""
+    """Returns the token on which each row's uniform draw falls."""
     scores = TemperatureLogitsWarper(float(strategy.temperature))(None, logits)
     if strategy.top_k:
         scores = TopKLogitsWarper(strategy.top_k)(None, scores)
@@ -67,7 +68,7 @@ def sample(logits: Tensor, strategy: Sampling, draws: Sequence[float]) -> Tensor
 
 
 def nucleus(scores: Tensor, top_p: float) -> Tensor:
-    """As transformers' `TopPLogitsWarper`, which sorts indices too and so takes a CPU many times as long."""
+    """Filters scores like transformers' `TopPLogitsWarper`, which sorts indices too and is far slower on a CPU."""
     rising = scores.sort().values if scores.is_cuda else torch.from_numpy(np.sort(scores.numpy()))
     dropped = (rising.softmax(-1).cumsum(-1)[:, :-1] <= 1 - top_p).sum(-1, keepdim=True)
     lowest_kept = rising.gather(1, dropped)
@@ -82,6 +83,8 @@ def rows_of(strategy: Strategy) -> int:
 
 @dataclass(frozen=True)
 class Writers:
+    """Starts the token selector of each decoding strategy, for one model's tokenizer."""
+
     tokenizer: Any
     end_tokens: Sequence[int]
 
@@ -97,7 +100,7 @@ class Writers:
         return writer
 
     def longest(self, strategy: Strategy) -> int:
-        """The most tokens that it can take."""
+        """Returns the most tokens that a reply under this strategy can have."""
         if isinstance(strategy, Chain):
             return 1 + sum(len(self._encode(a)) + budget + len(self._encode(b)) for a, b, budget in strategy.sections)
         return strategy.max_new_tokens if isinstance(strategy, Greedy) else 1
@@ -113,7 +116,7 @@ class Writers:
         return [written]
 
     def _in_stages(self, chain: Chain) -> Writer:
-        """Tags are forced between sections, and the row goes on from its own keys and values."""
+        """Generates a chain's sections. Tags are forced between them, and the row goes on from its own KV cache."""
         parts, forced = [], list[int]()
         token = _first((yield []))
         for opening, closing, budget in chain.sections:

@@ -1,1 +1,1 @@
-"""Any model behind an OpenAI-compatible endpoint. Nothing here imports torch."""
+"""The backend for any model behind an OpenAI-compatible endpoint. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""One endpoint, through the official client. Its key goes nowhere else, and appears in no message."""
+"""The connection to one endpoint, through the official client. Its key goes nowhere else, and appears in no message."""
 
 import json
 import threading
@@ -40,7 +40,7 @@ class Description(NamedTuple):
     weights: str
     setup: str
     process: str | None
-    """Changes when the server is started again, if it has anything that does."""
+    """A marker that changes when the server is started again, if it has one."""
 
 
 class Connection:
@@ -69,7 +69,7 @@ class Connection:
                 self._on_retry()
 
     def complete(self, body: Mapping[str, Any]) -> tuple[Any, bool]:
-        """The answer, and whether it came at the first attempt."""
+        """Returns the server's answer to a chat request, and whether it came at the first attempt."""
         self._thread.attempts = 0
         try:
             answer: Any = self._client.post("/chat/completions", body=body, cast_to=object)
@@ -106,7 +106,7 @@ class Connection:
         return False
 
     def _get(self, path: str, retries: int = 2) -> dict[str, Any]:
-        """Empty if the server lacks that page."""
+        """Returns a JSON page of the server's, which is empty if the server lacks that page."""
         client = self._client.with_options(timeout=ASKING_SECONDS, max_retries=retries)
         try:
             page = client.get(path, cast_to=object)

@@ -1,4 +1,4 @@
-"""The backend: it asks a model's servers, a few requests at a time, and knows them again."""
+"""The server backend, which sends a few requests at a time, and fingerprints what each server serves."""
 
 import json
 import logging
@@ -56,7 +56,7 @@ class Server:
     layers = 0
 
     def __init__(self, entry: Model, spent: Path | None = None, known: Mapping[str, Any] = {}) -> None:
-        """`spent` keeps what its budget has paid for. `known` holds the `servers` of a fresh identity."""
+        """Takes a model's entry, the file of what its budget has `spent`, and the `servers` of a fresh identity."""
         self._entry, self._base = entry, base_call(entry)
         self.spending, self._servers = Spending(entry.budget, spent), dict(known)
         self.on_progress: Callable[[float], object] = lambda done: None
@@ -72,7 +72,7 @@ class Server:
         self.identify(calls)
 
     def identify(self, calls: Iterable[Call]) -> None:
-        """Asks each of their servers what it serves today."""
+        """Asks the server of each call what it serves today."""
         distinct: dict[str, Call] = {}
         for call in calls:
             if distinct.setdefault(call.server, call).prices != call.prices:
@@ -82,7 +82,10 @@ class Server:
         self._servers = {name: self._identified(call._replace(body=self._base.body)) for name, call in distinct.items()}
 
     def _identified(self, call: Call) -> dict[str, Any]:
-        """A listing does not show a projector or a limit on images, so the server also counts one probe's tokens."""
+        """Fingerprints a server.
+
+        Its listing shows no projector or limit on images, so it also counts a probe's tokens.
+        """
         about = self._to(call).describe(call.source)
         listed = [call.server, about.weights, about.setup, call.body, self._entry.revision]
         memo = cache_folder() / f"probe-{digest_of([listed, about.process])}.json"
@@ -118,7 +121,10 @@ class Server:
     def _watched(
         self, ask: Callable[[Request], Result], requests: list[Request], base: Call | None = None
     ) -> Iterator[dict[Request, Result]]:
-        """After a failure nothing more is sent, and what is in flight is still handed on, since it is paid for."""
+        """Runs `ask` on the requests in threads, and yields the results in batches.
+
+        After a failure nothing more is sent, and what is in flight is still yielded, since it is paid for.
+        """
         done, failed = SimpleQueue[tuple[Request, Result | None]](), list[BaseException]()
         waiting: dict[Request, Connection] = {}
 
@@ -209,7 +215,7 @@ class Server:
         return self._connection(call.endpoint, call.api_key_env)
 
     def costs(self, trace: Trace, new_tokens: int) -> Mapping[str, float]:
-        """By what the server really wrote, since that is what is paid for."""
+        """Returns the tokens and the money by what the server really wrote, since that is what is paid for."""
         prices = [self._servers[str(bill.server)]["prices"] for bill in trace.bills]
         if not all(prices):
             return billed_tokens(trace)
@@ -230,7 +236,9 @@ class Server:
         return Timing(self._read(answer, request, call_for(request.method, self._base)), milliseconds)
 
     def _timed(self, request: Request) -> tuple[Any, float]:
-        """The whole reply as the client sees it, with the client's own work on the images, past every cache."""
+        """Returns an answer and its milliseconds as the client sees them, with its work on the images, past every
+        cache.
+        """
 
         def undisturbed(_: Request) -> tuple[Any, float]:
             for _attempt in range(ATTEMPTS):  # A retry's pause is no part of a reply's time.

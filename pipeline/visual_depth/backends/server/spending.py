@@ -1,4 +1,4 @@
-"""What has been spent on a model's servers. The most that a request may cost is set aside before it is sent."""
+"""Accounting for what is spent on a model's servers. The most that a request may cost is reserved before it is sent."""
 
 import fcntl
 import json
@@ -20,13 +20,16 @@ Amounts = dict[str, float]
 
 class Spending:
     def __init__(self, budget: Budget | None, file: Path | None) -> None:
-        """The `file` is shared by every job and run. Without one, the budget is this object's alone."""
+        """Keeps the totals in a `file` that every job and run shares.
+
+        Without one, the budget is this object's alone.
+        """
         self._budget, self._file = budget.model_dump(exclude_none=True) if budget else {}, file
         self._spent: Amounts = {}
         self._changed, self._open = threading.Condition(), 0
 
     def set_aside(self, text_bytes: int, pixels: list[int], output_tokens: int, prices: Prices | None) -> Amounts:
-        """It waits while requests are in flight that may give back enough."""
+        """Reserves the most that a request may cost. It waits while requests in flight may give back enough."""
         with self._changed:
             while True:
                 with self._ledger() as spent:
@@ -48,7 +51,7 @@ class Spending:
             _add(spent, {"requests": 1})
 
     def settle(self, aside: Amounts, used: tuple[int, int] | None, images: int, prices: Prices | None) -> None:
-        """If it is not known what was `used`, all that was set aside counts as spent."""
+        """Replaces a reservation by what was `used`. If that is not known, the whole reservation counts as spent."""
         with self._changed, self._ledger() as spent:
             if used:
                 _add(spent, {key: amount - aside[key] for key, amount in _amounts(*used, prices).items()})

@@ -1,4 +1,4 @@
-"""From a request to the body of a chat completion, and from the server's answer to a reply."""
+"""Turning a request into the body of a chat completion, and the server's answer into a reply."""
 
 import os
 from base64 import b64encode
@@ -25,7 +25,7 @@ MARK_BLOCKS, MARK_SIDE, MARK_LEVELS = 2, 32, 8
 
 
 class BadReply(InputError):
-    """The server answered, but with nothing that may be stored or scored."""
+    """An error that says that the server answered, but with nothing that may be stored or scored."""
 
 
 def longest(request: Request) -> int:
@@ -33,7 +33,7 @@ def longest(request: Request) -> int:
 
 
 def images_of(request: Request) -> list[bytes]:
-    """As JPEG or PNG files, after the setting's steps. A file that needs no change is sent as it is."""
+    """Returns a request's images as JPEG or PNG files, after the setting's steps. An unchanged file stays as it is."""
     given, steps = request.turn.images, request.method.image_steps()
     if not steps:
         return [
@@ -47,7 +47,7 @@ def images_of(request: Request) -> list[bytes]:
 
 
 def marked(turn: Turn) -> Turn:
-    """With a faint, random mark in a corner of each image, so that no cache of a server's knows it."""
+    """Returns the turn with a faint, random mark in a corner of each image, so that no cache of a server's knows it."""
 
     def with_mark(given: bytes | Image.Image) -> bytes:
         image, levels = _opened(given), bytes(byte % MARK_LEVELS for byte in os.urandom(3 * MARK_BLOCKS**2))
@@ -65,7 +65,7 @@ def _opened(image: bytes | Image.Image) -> Image.Image:
 
 
 def _is_plain(file: bytes) -> bool:
-    """Servers differ in what they make of any other."""
+    """Returns whether a file is an upright, opaque RGB JPEG or PNG. Servers differ in what they make of any other."""
     try:
         image = Image.open(BytesIO(file), formats=("JPEG", "PNG"))
         tags = image.getexif() if "exif" in image.info else {}
@@ -84,7 +84,7 @@ def _encoded(image: Image.Image, original: object) -> bytes:
 
 
 def split_fields(call: Call, limit: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A request's fields beside its messages, and those of each image."""
+    """Returns a request's fields beside its messages, and those of each image."""
     fields = {"model": call.source, "temperature": 0, "max_tokens": limit, "logprobs": True, "top_logprobs": 1}
     fields |= call.body
     if fields["max_tokens"] is None:  # Reasoning models know the limit by another name.
@@ -115,7 +115,7 @@ def body_of(request: Request, call: Call, images: list[bytes]) -> dict[str, Any]
 
 
 def usage_of(answer: Any) -> tuple[int, int]:
-    """The prompt's tokens and the reply's."""
+    """Returns the numbers of the prompt's tokens and the reply's, from a server's answer."""
     try:
         return int(answer["usage"]["prompt_tokens"]), int(answer["usage"]["completion_tokens"])
     except (TypeError, KeyError, ValueError):

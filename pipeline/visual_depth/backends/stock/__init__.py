@@ -1,1 +1,1 @@
-"""Models that the engine cannot run, through transformers' own `generate`."""
+"""The backends for models that the engine cannot run, which use transformers' own `generate`."""

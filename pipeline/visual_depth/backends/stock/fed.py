@@ -1,4 +1,4 @@
-"""A model whose tower we can run, but not its decoder. Stock `generate` is fed the tokens that a setting lets in."""
+"""The backend for a model whose tower we can run, but not its decoder."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -22,6 +22,8 @@ class FedRow(Row):
 
 
 class FedModel(StockModel):
+    """A model whose stock `generate` is fed only the tokens that a setting keeps."""
+
     def take_apart(self) -> None:
         super().take_apart()
         tune_tower(self.model, self.family)

@@ -1,4 +1,4 @@
-"""Handing a stock decoder only the tokens that a setting lets in.
+"""Handing a stock decoder only the tokens that a setting keeps.
 
 Each prompt of a batch is encoded as in a study. The model is then called without its pixels, on the columns that stay,
 and its decoder is given their states in place of the placeholders'.
@@ -38,13 +38,13 @@ class _Entering:
 
     tokens: Tokens
     columns: Tensor
-    """Where each token stood in the batch."""
+    """The column in which each token stood in the given batch."""
     visible: Tensor
     next_positions: Tensor
     given_length: int
 
     def rows_for(self, batch: int) -> Tensor:
-        """Beams and repeated samples multiply each row."""
+        """Returns the prompt of each row of a larger `batch`, since beams and repeated samples multiply the rows."""
         return torch.arange(len(self.columns)).repeat_interleave(batch // len(self.columns))
 
 
@@ -58,6 +58,8 @@ class LetIn(NamedTuple):
 
 
 class FewerTokens:
+    """Prunes the prompts of a stock model before its decoder."""
+
     def __init__(self, model: Any, processor: Any, family: Family, hooks: Hooks, cache_prefix: str = "") -> None:
         self._model, self._family = model, family
         self.decoder = Decoder(model, family)
@@ -79,7 +81,7 @@ class FewerTokens:
 
     @contextmanager
     def applied(self, setting: Method) -> Iterator[None]:
-        """To whatever calls the model with pixels."""
+        """Applies a setting to every call of the model that has pixels."""
         model = self._model
         with (
             patch.object(model, "generate", self._seeing(model.generate, setting)),
@@ -98,7 +100,10 @@ class FewerTokens:
 
     @contextmanager
     def feeding(self, prompts: Sequence[LetIn], columns: list[Tensor], given_length: int) -> Iterator[None]:
-        """While it is `hooked`, the next call gets these prompts. Their tokens stand in those `columns` of its ids."""
+        """Gives these prompts to the next call of a `hooked` model.
+
+        Their tokens stand in those `columns` of its ids.
+        """
         levels = max(each.tokens.late.shape[1] for each in prompts)
         rows = [
             each.replace(late=torch.nn.functional.pad(each.late, (0, 0, 0, levels - each.late.shape[1])))
@@ -193,7 +198,7 @@ class FewerTokens:
 
 
 def hides_tokens(family: Family, shape: DecoderShape) -> bool:
-    """In the engine a window counts the tokens that left. To give its replies, a stock decoder can only hide them."""
+    """Returns whether a stock decoder must mask dropped tokens, since in the engine a window still counts them."""
     return any(shape.windows) and not family.why_no_decoder_steps
 
 
@@ -202,12 +207,12 @@ def _refusal(reason: str) -> InputError:
 
 
 def _cache_in(given: Mapping[str, Any]) -> Any:
-    """Transformers has had two names for it."""
+    """Returns the KV cache among a call's arguments. Transformers has had two names for it."""
     return given.get("cache", given.get("past_key_values"))
 
 
 def _with_gaps(tokens: Tokens, order: Tensor) -> Tokens:
-    """A row for each of `order`. Where a token has left, the next one stands in."""
+    """Returns the tokens with a row for each of `order`. Where a token has left, the next one stands in."""
     return tokens.map(lambda field: field[torch.searchsorted(tokens.order, order)]).replace(order=order)
 
 

@@ -1,4 +1,4 @@
-"""Any model that transformers can load, run whole, in batches."""
+"""The backend for any model that transformers can load, which runs whole, in batches."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -43,13 +43,13 @@ class Row:
 
     @property
     def kind(self) -> Hashable:
-        """Rows of one kind can be joined, since only their text and their numbers of tiles differ."""
+        """A key that is equal for rows that can be batched, since only their text and their numbers of tiles differ."""
         shapes = {name: part.shape[2:] for name, part in self.inputs.items()}
         return self.request.replica, *shapes.items()
 
 
 class _Steps:
-    """Sees each step's logits, before anything is chosen, and keeps little of them."""
+    """A logits processor that records the first logits, and each step's highest log-probability."""
 
     def __init__(self, on_first_token: Callable[[], object]) -> None:
         self.log_probabilities: list[Tensor] = []
@@ -64,6 +64,8 @@ class _Steps:
 
 
 class StockModel(LocalModel):
+    """A model that answers through stock `generate`."""
+
     def take_apart(self) -> None:
         # A checkpoint's own defaults would fill whatever a call leaves unset, and make greedy decoding something else.
         own, tokenizer = self.model.generation_config, self.processor.tokenizer
@@ -80,7 +82,7 @@ class StockModel(LocalModel):
         return Row(request, inputs, Trace([], [], bill=Bill(inputs["input_ids"].shape[1], 0, shapes)))
 
     def feeding(self, rows: Sequence[Any]) -> AbstractContextManager[object]:
-        """Is open while `generate` runs on these rows."""
+        """Returns a context that stays open while `generate` runs on these rows."""
         return nullcontext()
 
     def answer_itself(self, requests: Sequence[Request], keep_logits: bool) -> Iterator[dict[Request, Reply]]:
@@ -97,7 +99,7 @@ class StockModel(LocalModel):
             yield from self._halving(rows)
 
     def _halving(self, rows: Sequence[Row]) -> Iterator[dict[Request, Reply]]:
-        """One batch, or each half of it if the model cannot take a batch or the device runs out of memory."""
+        """Runs one batch, or each half of it if the model cannot take a batch or the device runs out of memory."""
         if len(rows) == 1 or self._takes_batches:
             try:
                 replies = self._replies(rows)
@@ -113,7 +115,7 @@ class StockModel(LocalModel):
 
     @cached_property
     def _takes_batches(self) -> bool:
-        """Some models mishandle padding in silence, so two unlike prompts are run together and alone."""
+        """Whether two unlike prompts give the same logits together and alone. Some models mishandle padding."""
         turns = [Turn((pattern(320, 240),), "What is this?" * repeats) for repeats in (1, 4)]
         rows = [self.row(Request(turn, Method(), Greedy(2))) for turn in turns]
         alone = torch.cat([self._early_logits([row]) for row in rows])
@@ -123,7 +125,7 @@ class StockModel(LocalModel):
             return False
 
     def difference_from_stock(self, turn: Turn) -> float:
-        """Of base's logits from those that `generate` gives for the processor's own output."""
+        """Returns how far base's logits are from those that `generate` gives for the processor's own output."""
         request = Request(turn, Method(), Greedy(2))
         own, plain = self.row(request), StockModel.row(self, request)
         with self.checking_features(own):
@@ -131,11 +133,11 @@ class StockModel(LocalModel):
         return _difference(self._early_logits([own]), expected)
 
     def checking_features(self, row: Any) -> AbstractContextManager[object]:
-        """Is open while the self-check runs the stock model on the prompt of this row."""
+        """Returns a context that stays open while the self-check runs the stock model on this row's prompt."""
         return nullcontext()
 
     def _early_logits(self, rows: Sequence[Row]) -> Tensor:
-        """[rows, 2, vocabulary]. The second step follows a fixed token, so that a near tie does no harm."""
+        """Returns two steps' logits, as [rows, 2, vocabulary]. The second follows a fixed token, so ties do no harm."""
         found = []
 
         def noted(written: Tensor, logits: Tensor) -> Tensor:
@@ -181,7 +183,7 @@ class StockModel(LocalModel):
         return replies
 
     def _counts(self, row: Row) -> tuple[int | None, int | None]:
-        """Of image tokens and of text tokens."""
+        """Returns the numbers of a row's image and text tokens, or None for both if they cannot be told apart."""
         if (placeholder := getattr(self.model.config, "image_token_id", None)) is None:
             return None, None
         return (images := int((row.inputs["input_ids"] == placeholder).sum())), row.tokens - images
