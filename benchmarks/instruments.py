@@ -19,7 +19,7 @@ from visual_depth.backends.engine.instruments import timed
 PHASES = (
     ("vision", Encoder, "__call__"),
     ("prefill", generate, "prefill"),
-    ("decode", generate, "search"),
+    ("decode", generate, "decode_replies"),
 )
 
 

@@ -32,8 +32,8 @@ def test_the_text_before_the_image_is_computed_once_for_rows_that_run_together(v
     rows = []
     with vlm.decoder.layers[-1].register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1])):
         prefill(vlm.decoder, [Path(prompt, Cut(cut)) for cut in range(3)])
-    assert len(prompt.opening) == int(prompt.tokens.is_image.int().argmax()) > 0
-    assert rows == [3 * prompt.text_tokens - 2 * len(prompt.opening)]
+    assert len(prompt.prefix) == int(prompt.tokens.is_image.int().argmax()) > 0
+    assert rows == [3 * prompt.text_tokens - 2 * len(prompt.prefix)]
 
 
 def test_a_cuts_trace_follows_from_bases(vlm, images):

@@ -163,7 +163,7 @@ def test_the_tower_spends_no_pass_on_its_gelu_on_transposed_states_or_in_torchs_
     layer, contiguous = vlm.model.model.vision_model.encoder.layers[0], []
     layer.register_forward_pre_hook(lambda _, args: contiguous.append(args[0].is_contiguous()))
     with torch.profiler.profile() as profile, torch.inference_mode():
-        vlm.encoder.see(vlm.chat(Turn(tuple(images), TEXT)), view_of(method, LAYERS))
+        vlm.encoder.run_tower(vlm.chat(Turn(tuple(images), TEXT)), view_of(method, LAYERS))
     ran = {event.key for event in profile.key_averages()}
     assert contiguous and all(contiguous) and "mkldnn::_linear_pointwise" in ran
     assert not ran & {"aten::gelu", "aten::scaled_dot_product_attention"}

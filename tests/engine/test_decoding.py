@@ -9,7 +9,7 @@ from some_families import on_families, on_one_family
 from tiny_models import LAYERS
 from visual_depth import Cut
 from visual_depth.backends.engine.generate import replies_to
-from visual_depth.backends.engine.writers import nucleus, sample
+from visual_depth.backends.engine.token_selection import nucleus, sample
 from visual_depth.requests import Beams, Chain, Greedy, Letter, Request, Sampling, Turn
 
 TEXT = "What is this?"

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from tiny_models import picture
 from visual_depth import InputError, load_model
 from visual_depth.backends import loading
-from visual_depth.backends.engine.tower import Loop
+from visual_depth.backends.engine.tower import TowerLoop
 from visual_depth.methods.method import TowerStep
 from visual_depth.requests import Turn
 
@@ -52,7 +52,7 @@ def test_a_step_reads_the_keys_of_a_tower_that_spans_two_devices(kind, tiny_fold
             raise Ended  # The meta device holds no values to go on with.
 
     pixels = {name: inputs[name] for name in model.family.vision_inputs if name in inputs}
-    loop = Loop(tower, (Reading(2),), model.processor.image_processor)
+    loop = TowerLoop(tower, (Reading(2),), model.processor.image_processor)
     with pytest.raises(Ended), torch.no_grad(), loop.installed(), OneDeviceAtATime():
-        model.family.see(model.model, pixels)
+        model.family.image_features(model.model, pixels)
     assert keys[0].is_meta

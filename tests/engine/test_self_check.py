@@ -38,8 +38,8 @@ def test_gemmas_crops_of_a_wide_image_each_attend_both_ways(tiny_folder):
 
 def keep_deepstack_levels(count):
     def omit(patch, vlm):
-        see = Qwen3VL.see
-        patch.setattr(Qwen3VL, "see", lambda *given: Features((seen := see(*given)).main, seen.late[:count]))
+        see = Qwen3VL.image_features
+        patch.setattr(Qwen3VL, "image_features", lambda *given: Features((seen := see(*given)).main, seen.late[:count]))
 
     return omit
 
@@ -137,14 +137,14 @@ def test_the_command_says_whether_a_model_is_run_correctly(tiny_folder, tmp_path
 
 def test_features_that_only_round_differently_pass_and_wrong_ones_are_named(family, tiny_folder, monkeypatch):
     vlm = load_model(tiny_folder(family), dtype="bfloat16")
-    see = type(vlm.family).see
+    see = type(vlm.family).image_features
 
     def changed(change):
         def other(*given):
             main, late = see(*given)
             return Features(change(main), list(map(change, late)))
 
-        monkeypatch.setattr(type(vlm.family), "see", other)
+        monkeypatch.setattr(type(vlm.family), "image_features", other)
 
     changed(lambda features: features * 1.08)  # As far as a deep tower's rounding may go.
     assert check(vlm, TURN).size < TOLERANCES[torch.bfloat16] / 2

@@ -87,7 +87,7 @@ def test_the_lists_leave_no_method_out():
 def test_replies_equal_stock_generate_under_masks_and_edits(family, tiny_vlm, tiny_folder):
     vlm = tiny_vlm(family)
     oracle, settings = Oracle.load(tiny_folder(family), vlm.model.device), suited(SETTINGS, vlm)
-    prompt = vlm.encoder(vlm.chat(Turn((IMAGE,), TEXT)), View(watched=True))
+    prompt = vlm.encoder(vlm.chat(Turn((IMAGE,), TEXT)), View(records_attention=True))
     base, *replies = vlm.sweep([IMAGE], TEXT, [Cut(LAYERS), *settings], 5)
     for setting, reply in zip(settings, replies, strict=True):
         inputs = oracle.inputs([IMAGE], TEXT)
@@ -105,19 +105,19 @@ def test_replies_equal_stock_generate_under_masks_and_edits(family, tiny_vlm, ti
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "llava_onevision"])
-def test_replies_to_one_image_and_to_two_equal_stock_generate_in_one_wave(family, tiny_vlm, tiny_folder):
+def test_replies_to_one_image_and_to_two_equal_stock_generate_in_one_batch(family, tiny_vlm, tiny_folder):
     vlm = tiny_vlm(family)
     oracle = Oracle.load(tiny_folder(family), vlm.model.device)
     turns = [Turn(tuple(SEVERAL), TEXT), Turn((picture(4, 30, 60),), TEXT * 2)]
     requests = [Request(turn, setting, Greedy(4)) for turn in turns for setting in suited(SETTINGS, vlm)]
-    (wave,) = generate(vlm, requests, keep_logits=True)
+    (batch,) = generate(vlm, requests, keep_logits=True)
     for request in requests:
         inputs = vlm.chat(request.turn, request.method.image_steps())
-        by_hand = MethodOracle(oracle, vlm.encoder.on_device(inputs), vlm.encoder(inputs, View(watched=True)))
+        by_hand = MethodOracle(oracle, vlm.encoder.on_device(inputs), vlm.encoder(inputs, View(records_attention=True)))
         with oracle.keeping_vision():
             tokens, logits = by_hand.reply(request.method, 4)
-        torch.testing.assert_close(wave[request].first_logits, logits, atol=2e-4, rtol=0, msg=f"{request} differs")
-        assert wave[request].token_ids == tokens, request
+        torch.testing.assert_close(batch[request].first_logits, logits, atol=2e-4, rtol=0, msg=f"{request} differs")
+        assert batch[request].token_ids == tokens, request
 
 
 def test_lossless_settings_give_base_and_no_setting_needs_an_image(family, tiny_vlm):

@@ -71,12 +71,12 @@ class Knowing(Scripted):
     """At a low resolution it fails on every fourth image, and knows it."""
 
     def answer(self, requests):
-        for wave in super().answer(dict.fromkeys(requests)):
-            for request, reply in wave.items():
+        for batch in super().answer(dict.fromkeys(requests)):
+            for request, reply in batch.items():
                 fails = getattr(request.method, "scale", 1) < 1 and int(request.turn.text.split()[1]) % 4 == 0
                 texts = ["?"] if fails else reply.texts
-                wave[request] = replace(reply, texts=texts, log_probabilities=[math.log(0.3 if fails else 0.85)])
-            yield wave
+                batch[request] = replace(reply, texts=texts, log_probabilities=[math.log(0.3 if fails else 0.85)])
+            yield batch
 
 
 CASCADES = [Cascade(Resolution(0.125), threshold) for threshold in (0.9, 0.5, 0.4, 0.2)]

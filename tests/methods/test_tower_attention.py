@@ -11,7 +11,7 @@ TEXT = "What is this?"
 
 
 def watched(vlm, images):
-    return vlm.encoder(vlm.chat(Turn(tuple(images), TEXT)), View(watched=True))
+    return vlm.encoder(vlm.chat(Turn(tuple(images), TEXT)), View(records_attention=True))
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3"])

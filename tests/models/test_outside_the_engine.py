@@ -232,8 +232,8 @@ def test_the_towers_rounding_is_not_blamed_on_the_logits_in_bfloat16(kind, tiny_
     model, turn = vd.load_model(tiny_folder(kind), dtype="bfloat16", device="cpu"), Turn((chart(1), picture(2)), TEXT)
     found, allowed = largest_difference(model, turn, "it")
     assert found < allowed / 4
-    see = type(model.family).see
-    monkeypatch.setattr(type(model.family), "see", lambda *given: Features(see(*given).main.flip(0)))
+    see = type(model.family).image_features
+    monkeypatch.setattr(type(model.family), "image_features", lambda *given: Features(see(*given).main.flip(0)))
     with pytest.raises(vd.InputError, match=r"self-check failed for it.* in the image features"):
         largest_difference(model, turn, "it")
 

@@ -44,8 +44,8 @@ def asked(server, count=8, **keys):
     client, replies = connect(server.endpoint, server.name, **keys), {}
     try:
         client.prepare([])
-        for wave in client.answer(requests(count)):
-            replies |= wave
+        for batch in client.answer(requests(count)):
+            replies |= batch
     except InputError as error:
         return replies, str(error)
     return replies, None

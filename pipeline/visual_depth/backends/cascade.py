@@ -37,11 +37,11 @@ def answered(
 ) -> list[Reply]:
     """Returns the replies to the requests, in order. It asks for a second pass only where the first was unsure."""
     replies: dict[Request, Reply] = {}
-    for wave in answer([passes_of(request, layers)[0] for request in requests]):
-        replies |= wave
+    for batch in answer([passes_of(request, layers)[0] for request in requests]):
+        replies |= batch
     if unsure := [passes_of(each, layers)[1] for each in requests if not reply_to(each, replies, layers)]:
-        for wave in answer(unsure):
-            replies |= wave
+        for batch in answer(unsure):
+            replies |= batch
     return [reply for request in requests if (reply := reply_to(request, replies, layers))]
 
 

@@ -11,7 +11,7 @@ from visual_depth.backends.engine.kernels import this_cpu
 from visual_depth.backends.engine.vlm import VLM
 from visual_depth.backends.engine.weights import compute_in, nf4, read_weights
 from visual_depth.backends.hooks import Hooks
-from visual_depth.backends.stock.fed import FedModel
+from visual_depth.backends.stock.pruned import PrunedModel
 from visual_depth.backends.stock.whole import StockModel
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import locate, read_config, version_of
@@ -78,7 +78,7 @@ def load_model(
     budget = int(memory_gb * 2**30) if memory_gb else None
     origin = {"source": source, "revision": revision, "base_revision": base_revision}
     options = {"processor": dict(processor or {})} | ({"quantization": quantization} if quantization else {})
-    kind = _as or (StockModel if family.why_no_token_steps else FedModel if family.why_no_decoder_steps else VLM)
+    kind = _as or (StockModel if family.why_no_token_steps else PrunedModel if family.why_no_decoder_steps else VLM)
     return kind(model, loaded_processor, family, image_options, budget, origin=origin, options=options, **_as_variant)
 
 

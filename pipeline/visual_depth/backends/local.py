@@ -66,9 +66,9 @@ class LocalModel:
         ends = model.generation_config.eos_token_id
         ends = processor.tokenizer.eos_token_id if ends is None else ends
         self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends)
-        self.take_apart()
+        self.set_up()
 
-    def take_apart(self) -> None:
+    def set_up(self) -> None:
         """Sets up whatever a subclass runs the model with."""
 
     def keep_features_in(self, cache: VisionCache) -> None:

@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import AutoConfig
 
 from visual_depth.backends.engine.chat import Chat, load_processor
-from visual_depth.backends.stock.fewer_tokens import hides_tokens
+from visual_depth.backends.stock.pruning import hides_tokens
 from visual_depth.errors import InputError
 from visual_depth.export.applying import why_not_applicable
 from visual_depth.families.checkpoint import locate

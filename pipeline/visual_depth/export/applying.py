@@ -11,10 +11,10 @@ from transformers.image_transforms import to_pil_image
 
 from visual_depth.backends.engine.chat import batched, image_options
 from visual_depth.backends.engine.guard import guarded_pictures
-from visual_depth.backends.engine.tower import Loop
+from visual_depth.backends.engine.tower import TowerLoop
 from visual_depth.backends.engine.tuning import tune_tower
 from visual_depth.backends.hooks import Hooks
-from visual_depth.backends.stock.fewer_tokens import FewerTokens
+from visual_depth.backends.stock.pruning import TokenPruner
 from visual_depth.data.images import upright_rgb
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family, Pictures
@@ -51,9 +51,11 @@ def apply(model: Any, processor: Any, setting: Method) -> Callable[[], None]:
         if steps or view.tower_steps:
             changes.enter_context(tune_tower(model, family, weights_are_fixed=False))
         if steps or (view.tower_steps and family.pads_patches):
-            changes.enter_context(FewerTokens(model, processor, family, Hooks()).applied(setting))
+            changes.enter_context(TokenPruner(model, processor, family, Hooks()).applied(setting))
         elif view.tower_steps:
-            changes.enter_context(Loop(family.tower(model), view.tower_steps, processor.image_processor).installed())
+            changes.enter_context(
+                TowerLoop(family.tower(model), view.tower_steps, processor.image_processor).installed()
+            )
         lasting.push(changes.pop_all())
     return lasting.close
 

@@ -41,7 +41,7 @@ def fetch(source: str, revision: str | None, patterns: list[str] = NEEDED_FILES)
     from huggingface_hub.utils.tqdm import tqdm
 
     class LateBar(tqdm):
-        """Files that are already here get no bar."""
+        """A progress bar that appears late, so that files which are already here get none."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 2})

@@ -57,7 +57,7 @@ class Family:
     vision_inputs: tuple[str, ...] = ("pixel_values",)
     # Whether an image token also sees the later tokens of its own image.
     images_attend_both_ways = False
-    # Whether the processor pads an image with patches, which `see` must remove before the tower can take steps.
+    # Whether the processor pads an image with patches, which `image_features` must remove before any tower step.
     pads_patches = False
     # A family that defines `shrunk`, `shrinker`, `tower_attention` or `tower` sets the reason for its absence to None.
     why_fixed_resolution: str | None = "its processor scales every image to one size"
@@ -71,7 +71,7 @@ class Family:
     def decoder(self, model: Any) -> Any:
         return getattr(model.model, self.decoder_attribute)
 
-    def see(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
+    def image_features(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
         """Runs the vision tower and the projector on the processor's `vision_inputs`."""
         return Features(one_matrix(model.model.get_image_features(**pixels, return_dict=True).pooler_output))
 

@@ -23,12 +23,14 @@ class Gemma4(Family):
     why_fixed_resolution = why_no_tower_attention = why_no_tower_steps = None
     why_no_decoder_steps = "Gemma 4's layers have inputs of their own and share keys, so no method can act among them"
 
-    def see(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
+    def image_features(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
         """Runs the tower image by image and without the padding, which changes no feature."""
         images = []
         for image, places in enumerate(pixels["image_position_ids"]):
             patches = int((places[:, 0] >= 0).sum())
-            images.append(super().see(model, {name: part[[image], :patches] for name, part in pixels.items()}).main)
+            images.append(
+                super().image_features(model, {name: part[[image], :patches] for name, part in pixels.items()}).main
+            )
         return Features(one_matrix(images))
 
     def cells(self, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:

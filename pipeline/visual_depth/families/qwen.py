@@ -90,7 +90,7 @@ class Qwen3VL(QwenVL):
     model_types = ("qwen3_vl", "qwen3_vl_moe")
     decoders = ("qwen3_vl_text", "qwen3_vl_moe_text")
 
-    def see(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
+    def image_features(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
         seen = model.model.get_image_features(**pixels, return_dict=True)
         return Features(one_matrix(seen.pooler_output), [one_matrix(level) for level in seen.deepstack_features])
 

@@ -69,13 +69,13 @@ class SmolVLM(Family):
     vision_inputs = ("pixel_values", "pixel_attention_mask")
     why_fixed_resolution = why_no_tower_attention = why_no_tower_steps = None
 
-    def see(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
+    def image_features(self, model: Any, pixels: Mapping[str, Tensor]) -> Features:
         if model.device.type != "cpu":
-            return super().see(model, pixels)
+            return super().image_features(model, pixels)
         # One tile keeps a CPU busy; several at once only cost memory and page faults.
         tiles = []
         for tile in range(pixels["pixel_values"].shape[1]):
-            tiles.append(super().see(model, {name: part[:, [tile]] for name, part in pixels.items()}).main)
+            tiles.append(super().image_features(model, {name: part[:, [tile]] for name, part in pixels.items()}).main)
         return Features(one_matrix(tiles))
 
     def shrunk(self, pictures: Pictures, processor: Any, scale: float) -> Pictures:

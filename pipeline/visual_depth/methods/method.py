@@ -149,7 +149,7 @@ class View:
     """
 
     image_steps: tuple[ImageStep, ...] = ()
-    watched: bool = False
+    records_attention: bool = False
     """Whether the tower's attention is recorded while it runs. That takes time, and leaves the features as they are."""
     tower_steps: tuple[TowerStep, ...] = ()
     int8: bool = False
@@ -157,11 +157,11 @@ class View:
 
     @property
     def plain(self) -> View:
-        return replace(self, watched=False)
+        return replace(self, records_attention=False)
 
     def key(self, pixels: str) -> str:
         """Returns the cache key of the tower's output and cost for a digest of pixels, which shows the image steps."""
-        return pixels + "".join(map(repr, self.tower_steps)) + "-int8" * self.int8 + "-watched" * self.watched
+        return pixels + "".join(map(repr, self.tower_steps)) + "-int8" * self.int8 + "-watched" * self.records_attention
 
     @property
     def drops(self) -> bool:
@@ -172,8 +172,8 @@ class View:
 
         One that records the attention also serves its twin that does not.
         """
-        watched = replace(self, watched=True)
-        return watched if watched in views else self
+        records_attention = replace(self, records_attention=True)
+        return records_attention if records_attention in views else self
 
 
 STOCK_VIEW = View()

@@ -71,9 +71,11 @@ def _check_comparable(method: Method, part: object) -> None:
 
 
 def view_of(method: Method, layers: int) -> View:
-    watched = any(step.reads_tower for step in steps_of(method, layers))
+    records_attention = any(step.reads_tower for step in steps_of(method, layers))
     tower_steps = tuple(sorted(method.tower_steps(), key=lambda step: step.after))
-    return View(tuple(method.image_steps()), watched, tower_steps, int8=method.model_variant().tower == "int8")
+    return View(
+        tuple(method.image_steps()), records_attention, tower_steps, int8=method.model_variant().tower == "int8"
+    )
 
 
 def why_unsuited(method: Method, family: Family, layers: int) -> str | None:
@@ -99,7 +101,7 @@ def why_unsuited(method: Method, family: Family, layers: int) -> str | None:
         acts_in_decoder(method, layers) and family.why_no_decoder_steps,
         method.unsuited(family),
         (view.tower_steps or view.int8) and family.why_no_tower_steps,
-        view.watched and family.why_no_tower_attention,
+        view.records_attention and family.why_no_tower_attention,
     )
     return next((reason for reason in reasons if isinstance(reason, str)), None)
 

@@ -14,6 +14,8 @@ from visual_depth.config.entries import Model
 
 CPU_INFO = Path("/proc/cpuinfo")
 BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
+PACKAGED_SBATCH = ("/usr/bin/sbatch", "/bin/sbatch")
+SLURM_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 
 
 def expected_device(model: Model) -> str:
@@ -36,7 +38,11 @@ def suitable_precisions(model: Model) -> list[dict[str, Any]]:
 
 
 def _is_on_a_cluster() -> bool:
-    return "SLURM_JOB_ID" in os.environ or bool(shutil.which("sbatch"))
+    """Returns whether SLURM is set up here. A distribution's package alone, with no configuration, is no cluster."""
+    if "SLURM_JOB_ID" in os.environ or "SLURM_CONF" in os.environ:
+        return True
+    sbatch = shutil.which("sbatch")
+    return bool(sbatch) and (sbatch not in PACKAGED_SBATCH or any(map(os.path.exists, SLURM_CONFIGS)))
 
 
 def _cpu_flags() -> set[str]:

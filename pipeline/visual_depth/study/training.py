@@ -184,8 +184,8 @@ class Distil(Reusable, sections.Training):
                     break
 
     def _examples(self, vlm: "VLM", targets: Targets, batches: list[list[int]]) -> Iterator[list["Example"]]:
+        from visual_depth.backends.engine.batching import one_ahead
         from visual_depth.backends.engine.training import Example, ExampleInputs, example_inputs
-        from visual_depth.backends.engine.waves import one_ahead
 
         draw = self.draw
 

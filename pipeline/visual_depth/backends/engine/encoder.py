@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from visual_depth.backends.engine.decoder import Decoder
-from visual_depth.backends.engine.tower import Loop, Trunk
+from visual_depth.backends.engine.tower import SharedStates, TowerLoop
 from visual_depth.backends.engine.vision import TowerPass
 from visual_depth.backends.hooks import Hooks, VisionCache, uncached
 from visual_depth.errors import InputError
@@ -35,10 +35,10 @@ class Prompt:
     """The embedded tokens of one turn, ready for the decoder."""
 
     tokens: Tokens
-    opening: tuple[int, ...] = ()
+    prefix: tuple[int, ...] = ()
     """The ids before the first image or the last token. Prompts with the same prefix have equal states there."""
     donor_states: Mapping[int, Tensor] = field(default_factory=dict)
-    taught: int = 0
+    target_tokens: int = 0
     """The number of tokens that are a reply which follows the prompt in training."""
     vision_flops: int = 0
     tower_attention: TowerAttention | None = None
@@ -67,13 +67,15 @@ class Prompt:
         count, own = torch.arange(len(reply)), self.tokens
         positions = self.next_position + count[:, None].expand(-1, own.positions.shape[1])
         more = _text(reply, positions, own.late.shape[1]).replace(order=len(own) + count)
-        return replace(self, tokens=Tokens.joined([own, more]), opening=(), taught=len(reply))
+        return replace(self, tokens=Tokens.joined([own, more]), prefix=(), target_tokens=len(reply))
 
     def split(self, tokens: Tokens) -> tuple[Tokens, Tokens | None]:
         """Splits tokens into the prompt's own, which are all that a step may see, and those of a training reply."""
-        if not self.taught:
+        if not self.target_tokens:
             return tokens, None
-        return tokens.map(lambda rows: rows[: -self.taught]), tokens.map(lambda rows: rows[-self.taught :])
+        return tokens.map(lambda rows: rows[: -self.target_tokens]), tokens.map(
+            lambda rows: rows[-self.target_tokens :]
+        )
 
 
 class Encoder:
@@ -96,7 +98,7 @@ class Encoder:
         inputs: Mapping[str, Tensor],
         view: View = STOCK_VIEW,
         ran: TowerPass | None = None,
-        trunk: Trunk | None = None,
+        shared: SharedStates | None = None,
     ) -> Prompt:
         """Returns the prompt for `inputs` that have had the view's image steps.
 
@@ -107,10 +109,10 @@ class Encoder:
         # In some vocabularies the placeholder has no embedding.
         states = self._decoder.embed(token_ids.masked_fill(is_image, 0))
         positions = self._family.positions(self._model, inputs)
-        opening = tuple(token_ids[is_image.cumsum(0) == 0][: len(token_ids) - 1].tolist())
+        prefix = tuple(token_ids[is_image.cumsum(0) == 0][: len(token_ids) - 1].tolist())
         if not is_image.any():
-            return Prompt(_text(states, positions, 0), opening)
-        tower, pixels = ran or self._tower(inputs, view, trunk), self._digest(inputs)
+            return Prompt(_text(states, positions, 0), prefix)
+        tower, pixels = ran or self._tower(inputs, view, shared), self._digest(inputs)
         cached = self._cached if all(step.trusted for step in view.tower_steps) and not ran else uncached
 
         def counted(view: View, count: Callable[[], int]) -> int:
@@ -138,37 +140,37 @@ class Encoder:
             return own.new_zeros(len(tokens), own.shape[1]).index_put_((is_image.to(own.device),), own)
 
         noted = unseen = None
-        if view.watched:
+        if view.records_attention:
             flops, attention = counted(view, tower.attention_flops), by_token(view.key(pixels), lambda: tower.attention)
             in_tower = by_token(view.key(pixels) + "-states", lambda: tower.states)
             noted = TowerAttention(attention[:, 0], attention[:, 1:], in_tower, flops)
         if view.drops:
             unseen = by_token(view.plain.key(pixels) + "-dropped", lambda: tower.dropped)[:, 0].cpu() > 1 - 1e-4
-        return Prompt(tokens, opening, vision_flops=vision_flops, pixels=pixels, tower_attention=noted, unseen=unseen)
+        return Prompt(tokens, prefix, vision_flops=vision_flops, pixels=pixels, tower_attention=noted, unseen=unseen)
 
     def together(self, inputs: Mapping[str, Tensor], views: Collection[View]) -> Iterator[tuple[View, Prompt]]:
         """Yields each view's prompt. The views share the tower's layers up to the first in which their steps differ."""
         for int8 in (False, True):  # The two precisions have no state in common.
             alike = [view for view in views if view.int8 == int8]
-            steps, trunk = {view.tower_steps for view in alike}, None
+            steps, shared = {view.tower_steps for view in alike}, None
             if len(steps) > 1:
-                trunk = Trunk(steps, len(self._family.tower(self._model).layers))
-            for view in sorted(alike, key=lambda view: not view.watched):  # A watched pass skips no layer.
-                yield view, self(inputs, view, trunk=trunk if trunk and trunk.forks(view.tower_steps) else None)
+                shared = SharedStates(steps, len(self._family.tower(self._model).layers))
+            for view in sorted(alike, key=lambda view: not view.records_attention):  # A recording pass skips no layer.
+                yield view, self(inputs, view, shared=shared if shared and shared.forks(view.tower_steps) else None)
 
     def _cached(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
         return self._hooks.vision_cache(self._cache_prefix + key, compute)
 
-    def see(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW) -> TowerPass:
+    def run_tower(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW) -> TowerPass:
         """Runs the vision tower, past any cache."""
         tower = self._tower(inputs, view)
-        _ = tower.attention if view.watched else tower.features
+        _ = tower.attention if view.records_attention else tower.features
         return tower
 
-    def _tower(self, inputs: Mapping[str, Tensor], view: View, trunk: Trunk | None = None) -> TowerPass:
+    def _tower(self, inputs: Mapping[str, Tensor], view: View, shared: SharedStates | None = None) -> TowerPass:
         model, family, loop = self._model, self._family, None
-        if view.tower_steps or trunk:
-            loop = Loop(family.tower(model), view.tower_steps, self._processor.image_processor, trunk)
+        if view.tower_steps or shared:
+            loop = TowerLoop(family.tower(model), view.tower_steps, self._processor.image_processor, shared)
         return TowerPass(model, family, cache(lambda: self.on_device(self._pixels(inputs))), view, loop)
 
     def _by_layout(self, view: View, inputs: Mapping[str, Tensor], count: Callable[[], int]) -> int:

@@ -5,8 +5,8 @@ import torch
 from visual_depth.backends.engine.attention import IMPLEMENTATION
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.encoder import Encoder, Prompt
+from visual_depth.backends.engine.token_selection import TokenSelectors
 from visual_depth.backends.engine.tuning import tune_decoder, tune_tower
-from visual_depth.backends.engine.writers import Writers
 from visual_depth.backends.local import LocalModel
 from visual_depth.requests import Turn
 
@@ -18,7 +18,7 @@ class Engine(LocalModel):
     generate the reply.
     """
 
-    def take_apart(self) -> None:
+    def set_up(self) -> None:
         self.decoder = Decoder(self.model, self.family)
         self.encoder = Encoder(self.model, self.processor, self.family, self.decoder, self.hooks, self.cache_prefix)
         self.layers = len(self.decoder.layers)
@@ -34,5 +34,5 @@ class Engine(LocalModel):
         return self.encoder(self.chat(turn))
 
     @property
-    def writers(self) -> Writers:
-        return Writers(self.processor.tokenizer, self.end_tokens)
+    def selectors(self) -> TokenSelectors:
+        return TokenSelectors(self.processor.tokenizer, self.end_tokens)

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from visual_depth.backends.cascade import answered
 from visual_depth.backends.engine.adapters import stored_adapter
+from visual_depth.backends.engine.batching import Batcher, Entry, Processed, one_ahead
+from visual_depth.backends.engine.decoding_loop import decode_replies
 from visual_depth.backends.engine.encoder import Prompt
 from visual_depth.backends.engine.engine import Engine
 from visual_depth.backends.engine.prefill import Path, first_logits, prefill
-from visual_depth.backends.engine.search import search
 from visual_depth.backends.engine.states import base_states
-from visual_depth.backends.engine.waves import Entry, Packer, Processed, one_ahead
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import View
 from visual_depth.methods.suits import steps_of
@@ -30,7 +30,7 @@ from visual_depth.requests import Adapter, Greedy, Letter, Reply, Request, Turn
 Replies = dict[Request, Reply]
 # Rows of the vocabulary that are held in float64 at a time.
 ROWS_AT_ONCE = 32
-# A wave's replies end together. So that progress shows before that, this much of one is done once its image is seen.
+# A batch's replies end together. So that progress shows before that, this much of one is done once its image is seen.
 TOWERS_SHARE = 0.6
 
 
@@ -39,18 +39,18 @@ def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = Fa
     requests = list(requests)
     assert not any(request.method.passes for request in requests), "a cascade is answered through its passes"
     wanted = dict.fromkeys(requests)
-    # Base's first logits come first, and are kept for the divergences of later waves.
+    # Base's first logits come first, and are kept for the divergences of later batches.
     references = [Request(each.reference, Cut(engine.layers), Greedy(1)) for each in wanted if each.reference]
     passes: dict[tuple[Adapter | None, int], list[Request]] = defaultdict(list)
     for request in dict.fromkeys([*references, *wanted]):
         passes[request.adapter, request.replica].append(request)
 
-    packer = Packer(engine)
-    runner = _WaveRunner(engine, packer, set(references), wanted, keep_logits)
+    batcher = Batcher(engine)
+    runner = _BatchRunner(engine, batcher, set(references), wanted, keep_logits)
     for (adapter, _), own in passes.items():
         with stored_adapter(engine, adapter.folder, {each.method for each in own}) if adapter else nullcontext():
-            for wave in one_ahead(packer.waves(own)):
-                for replies in runner.halving(wave):
+            for batch in one_ahead(batcher.batches(own)):
+                for replies in runner.run_or_split(batch):
                     yield {request: reply for request, reply in replies.items() if request in wanted}
 
 
@@ -59,44 +59,44 @@ def replies_to(engine: Engine, requests: Sequence[Request], keep_logits: bool = 
     return answered(partial(engine.routed, keep_logits=keep_logits), requests, engine.layers)
 
 
-class _WaveRunner:
+class _BatchRunner:
     """Runs batches of requests, and keeps base's first logits for the KL divergences of later ones."""
 
     def __init__(
-        self, engine: Engine, packer: Packer, references: set[Request], wanted: Container[Request], keep_logits: bool
+        self, engine: Engine, batcher: Batcher, references: set[Request], wanted: Container[Request], keep_logits: bool
     ) -> None:
         self._wanted = wanted
-        self._engine, self._packer, self._references, self._keep_logits = engine, packer, references, keep_logits
+        self._engine, self._batcher, self._references, self._keep_logits = engine, batcher, references, keep_logits
         self._base_logits: dict[Turn, Tensor] = {}
 
-    def halving(self, wave: Sequence[Entry]) -> Iterator[Replies]:
+    def run_or_split(self, batch: Sequence[Entry]) -> Iterator[Replies]:
         """Runs the batch whole, or each half of it if the device runs out of memory."""
         try:
-            replies = self._run(wave)
+            replies = self._run(batch)
         except torch.OutOfMemoryError:
-            if len(wave) == 1:
+            if len(batch) == 1:
                 raise
         else:
             yield replies
             return
         # Outside the handler, so that the failed attempt's tensors are free again.
         torch.cuda.empty_cache()
-        self._packer.budget = self._packer.budget * 3 // 4
-        yield from self.halving(wave[: len(wave) // 2])
-        yield from self.halving(wave[len(wave) // 2 :])
+        self._batcher.budget = self._batcher.budget * 3 // 4
+        yield from self.run_or_split(batch[: len(batch) // 2])
+        yield from self.run_or_split(batch[len(batch) // 2 :])
 
     @torch.inference_mode()
-    def _run(self, wave: Sequence[Entry]) -> Replies:
-        engine, prompts, numbers = self._engine, self._prompts(wave), dict[Path, int]()
+    def _run(self, batch: Sequence[Entry]) -> Replies:
+        engine, prompts, numbers = self._engine, self._prompts(batch), dict[Path, int]()
         path_of = {
             request: numbers.setdefault(Path(prompts[processed], request.method), len(numbers))
-            for request, processed in wave
+            for request, processed in batch
         }
         prefilled = prefill(engine.decoder, list(numbers), counted=engine.hooks.counts_flops)
         logits = first_logits(engine.decoder, prefilled)
         engine.hooks.on_first_token()
         asked = [(path, request.strategy) for request, path in path_of.items()]
-        written = search(engine.decoder, engine.writers, prefilled, logits, asked)
+        written = decode_replies(engine.decoder, engine.selectors, prefilled, logits, asked)
 
         engine.on_progress((1 - TOWERS_SHARE) * sum(request in self._wanted for request in path_of))
         kept = logits.cpu() if self._keep_logits else None
@@ -109,15 +109,15 @@ class _WaveRunner:
             replies[request] = Reply(parts, texts, *counts, log_probabilities=log_probabilities, first_logits=first)
         return self._with_first_token(replies, {request: logits[path] for request, path in path_of.items()})
 
-    def _prompts(self, wave: Sequence[Entry]) -> dict[Processed, Prompt]:
+    def _prompts(self, batch: Sequence[Entry]) -> dict[Processed, Prompt]:
         engine, reads = self._engine, defaultdict[Processed, set[int]](set)
-        for request, processed in wave:
+        for request, processed in batch:
             reads[processed].update(*(step.reads for step in steps_of(request.method, engine.layers)))
         # In no fixed order, so that jobs side by side fill the vision cache for each other instead of in step.
         alike: dict[int, dict[View, Processed]] = defaultdict(dict)
         for each in random.Random().sample(list(reads), len(reads)):
             alike[id(each.inputs)][each.view] = each
-        prompts, wanted = {}, Counter(processed for request, processed in wave if request in self._wanted)
+        prompts, wanted = {}, Counter(processed for request, processed in batch if request in self._wanted)
         for views in alike.values():
             for view, prompt in engine.encoder.together(next(iter(views.values())).inputs, views):
                 prompts[views[view]] = prompt
@@ -151,9 +151,9 @@ class LikeliestLetter(NamedTuple):
     probability: float
 
     def in_place_of(self, reply: Reply) -> Reply:
-        sureness = [math.log(max(self.probability, sys.float_info.min))]
+        log_probabilities = [math.log(max(self.probability, sys.float_info.min))]
         return replace(
-            reply, parts=[[self.token]], texts=[self.letter], letter_mass=self.mass, log_probabilities=sureness
+            reply, parts=[[self.token]], texts=[self.letter], letter_mass=self.mass, log_probabilities=log_probabilities
         )
 
 

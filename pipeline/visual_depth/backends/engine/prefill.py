@@ -37,7 +37,7 @@ class Node:
     prompt: Prompt
     tokens: Tokens
     waiting: Mapping[int, tuple[Step, ...]]  # For each of those paths, by number, the steps that it has yet to take.
-    opening: tuple[int, ...]  # The prompt's, until a step touches it.
+    prefix: tuple[int, ...]  # The prompt's, until a step touches it.
     earlier: Mapping[int, Tokens] = field(default_factory=dict)
     attended: Attended | None = None
 
@@ -72,7 +72,7 @@ def prefill(
     roots: dict[Prompt, dict[int, tuple[Step, ...]]] = defaultdict(dict)
     for number, path in enumerate(paths):
         roots[path.prompt][number] = steps[path.method]
-    nodes = [Node(prompt, prompt.tokens, waiting, prompt.opening) for prompt, waiting in roots.items()]
+    nodes = [Node(prompt, prompt.tokens, waiting, prompt.prefix) for prompt, waiting in roots.items()]
     cache, counts = PromptCache(layers, len(paths)), np.zeros((len(paths), 3, layers), np.int64)
     scoring = np.array([_tower_scoring(path.prompt, steps[path.method]) for path in paths]) if counted else None
 
@@ -116,15 +116,15 @@ def _branches(
         else:
             staying[path] = steps
     for step, waiting in leaving.items():
-        asked, taught = node.prompt.split(node.tokens)
+        asked, target = node.prompt.split(node.tokens)
         seen = SeenInPrefill(step, decoder, node.prompt, asked, node.attended, node.earlier)
         # Here tokens leave. Rows that a step does not return are never computed again.
         left, flops = guarded(step, asked, seen, paths[next(iter(waiting))].method, counted=scoring is not None)
         if scoring is not None:
             scoring[list(waiting)] += flops
-        tokens = node.tokens if left is asked else Tokens.joined([left, taught]) if taught else left
-        opening = node.opening if _open_alike(node.tokens, tokens, len(node.opening)) else ()
-        stepped = replace(node, tokens=tokens, waiting=waiting, opening=opening)
+        tokens = node.tokens if left is asked else Tokens.joined([left, target]) if target else left
+        prefix = node.prefix if _same_prefix(node.tokens, tokens, len(node.prefix)) else ()
+        stepped = replace(node, tokens=tokens, waiting=waiting, prefix=prefix)
         for branch in _branches(decoder, paths, scoring, stepped, state):
             if branch.tokens is node.tokens:
                 staying |= branch.waiting
@@ -133,7 +133,7 @@ def _branches(
     return [replace(node, waiting=staying), *branches] if staying else branches
 
 
-def _open_alike(before: Tokens, after: Tokens, count: int) -> bool:
+def _same_prefix(before: Tokens, after: Tokens, count: int) -> bool:
     fields = ("order", "positions", "frozen", "states", "late")
     return before is after or all(torch.equal(vars(before)[name][:count], vars(after)[name][:count]) for name in fields)
 
@@ -154,7 +154,7 @@ def _buckets(nodes: Sequence[Node]) -> Iterator[list[Node]]:
 
 def _shared(nodes: Sequence[Node]) -> int:
     """Returns the length of the nodes' common prefix. A cut leaves little but text, of which this is a good part."""
-    columns = zip(*{node.opening for node in nodes}, strict=False)
+    columns = zip(*{node.prefix for node in nodes}, strict=False)
     return len(list(takewhile(lambda token_ids: len(set(token_ids)) == 1, columns))) if len(nodes) > 1 else 0
 
 
@@ -173,11 +173,11 @@ def _run_layer(
             if tokens.late.shape[1]:
                 tokens = tokens.replace(states=states + tokens.late[:, 0].to(states.device), late=tokens.late[:, 1:])
             if node.steps_due(layer + 1):
-                asked = len(tokens) - node.prompt.taught
+                asked = len(tokens) - node.prompt.target_tokens
                 order, keys = tokens.order[:asked], output.block.keys[row, :, :asked]
                 asking = order[~tokens.frozen[:asked]]
                 attended = Attended(order, keys, asking, output.queries[row, :, : len(asking)], output.scale)
-            yield Node(node.prompt, tokens, node.waiting, node.opening, node.earlier, attended)
+            yield Node(node.prompt, tokens, node.waiting, node.prefix, node.earlier, attended)
 
 
 def first_logits(decoder: Decoder, prefilled: Prefilled) -> Tensor:

@@ -84,7 +84,7 @@ def record(decoder: Decoder, paths: Sequence[Path], fed: Sequence[int]) -> list[
     """Prefills the paths together, and feeds them all the same tokens."""
     layers, numbers = len(decoder.layers), range(len(paths))
     values: list[dict[Place, list[Tensor]]] = [defaultdict(list) for _ in paths]
-    unshared = {path.prompt: replace(path.prompt, opening=()) for path in paths}  # So that every token has its row.
+    unshared = {path.prompt: replace(path.prompt, prefix=()) for path in paths}  # So that every token has its row.
     with _captured(decoder) as captured:
         prefilled = prefill(decoder, [Path(unshared[path.prompt], path.method) for path in paths])
     # Paths that share a node share its rows. A layer runs its nodes in the order in which it caches them.

@@ -34,7 +34,7 @@ Steps = tuple[TowerStep, ...]
 # The state after so many layers, and the steps that led to it.
 Point = tuple[int, Steps]
 # Is told each attention module as it runs, and how to get each tile's queries, keys and scale.
-Watch = Callable[[Any, Callable[[], Iterable[tuple[Tensor, Tensor, float]]]], object]
+AttentionHook = Callable[[Any, Callable[[], Iterable[tuple[Tensor, Tensor, float]]]], object]
 
 _call: ContextVar["_Call"] = ContextVar("call")
 
@@ -54,7 +54,7 @@ class _Saved(NamedTuple):
     flops: int
 
 
-class Trunk:
+class SharedStates:
     """The tower's states for one image that several settings have in common, saved where their steps first differ."""
 
     def __init__(self, settings: Iterable[Steps], layers: int) -> None:
@@ -76,16 +76,16 @@ def _point(steps: Steps, state: int) -> Point:
 
 
 @dataclass
-class Loop:
+class TowerLoop:
     """Takes `steps` in every call of a model's tower while it is `installed`."""
 
     tower: Tower
     steps: Steps
     image_processor: Any
-    trunk: Trunk | None = None
+    shared: SharedStates | None = None
     flops_so_far: Callable[[], int] = int
-    watch: Watch | None = None
-    spared_flops: int = 0
+    on_attention: AttentionHook | None = None
+    reused_flops: int = 0
     """The FLOPs of the layers that were reused from another setting."""
     dropped: list[Tensor] | None = None
     """A list that collects each tile's dropped patches, or None if they are not wanted."""
@@ -131,7 +131,7 @@ def _layer(index: int, hidden_states: Tensor, *_: Any, position_embeddings: Sequ
 class _Call:
     """One call of the tower. Its tiles lie end to end for the linear parts, and attend one by one."""
 
-    loop: Loop
+    loop: TowerLoop
     given: Mapping[str, Any]
     number: int
     tiles: list[Tile] = field(default_factory=list)
@@ -145,10 +145,10 @@ class _Call:
             saved = self._saved.get(self._key(state))
             return saved.grid if saved else grid
         self._run(index, rotary)
-        if loop.watch or state in (*loop.tower.tapped, len(loop.tower.layers)):  # No other grid is ever read.
+        if loop.on_attention or state in (*loop.tower.tapped, len(loop.tower.layers)):  # No other grid is ever read.
             grid = torch.cat([each.states[each.owner] for each in self.patches]).view_as(grid)
         if state in self._forks or (state in loop.tower.tapped and state < max(self._forks, default=0)):
-            flops = loop.flops_so_far() + loop.spared_flops - self._flops_before
+            flops = loop.flops_so_far() + loop.reused_flops - self._flops_before
             self._saved[self._key(state)] = _Saved(self.patches, grid, flops)
         return grid
 
@@ -161,15 +161,15 @@ class _Call:
             self.tiles = loop.tower.tiles(self.given, len(states))
         except ValueError as error:
             raise InputError(f"steps cannot be taken in this tower: {error}") from None
-        self._saved, self._forks = (loop.trunk.saved, loop.trunk.forks(loop.steps)) if loop.trunk else ({}, set())
-        self._flops_before = loop.flops_so_far() + loop.spared_flops
-        # A layer that is watched has to run.
+        self._saved, self._forks = (loop.shared.saved, loop.shared.forks(loop.steps)) if loop.shared else ({}, set())
+        self._flops_before = loop.flops_so_far() + loop.reused_flops
+        # A layer whose attention is recorded has to run.
         self._resumed = max(
-            (each for each in self._forks if self._key(each) in self._saved and not loop.watch), default=0
+            (each for each in self._forks if self._key(each) in self._saved and not loop.on_attention), default=0
         )
         if self._resumed:
             self.patches, _, flops = self._saved[self._key(self._resumed)]
-            loop.spared_flops += flops
+            loop.reused_flops += flops
             return
         for tile, own in zip(self.tiles, states.split([len(tile.cell) for tile in self.tiles]), strict=True):
             order = torch.arange(len(own))
@@ -210,9 +210,9 @@ class _Call:
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Attends within each tile or window. Each input is [1, heads, patches of all tiles, head width]."""
         self._keys, lengths = key[0], list(map(len, self.patches))
-        if self.loop.watch:  # A patch that has left is watched as a copy of its owner.
+        if self.loop.on_attention:  # A patch that has left is recorded as a copy of its owner.
             tiles = zip(self.patches, query[0].split(lengths, 1), key[0].split(lengths, 1), strict=True)
-            self.loop.watch(
+            self.loop.on_attention(
                 module, lambda: ((asks[:, own.owner], keys[:, own.owner], scale) for own, asks, keys in tiles)
             )
         if self._windowed:
@@ -242,7 +242,7 @@ def _bias(sizes: Tensor, keys: Tensor) -> Tensor | None:
 class _Seen(SeenInTower):
     """The engine's answers to what a tower step asks about one tile."""
 
-    _loop: Loop
+    _loop: TowerLoop
     _tile: Tile
     _after: int
     _attended: Tensor

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from visual_depth.backends.engine import prefill
+from visual_depth.backends.engine.batching import default_budget
 from visual_depth.backends.engine.chat import Inputs
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.encoder import Prompt
 from visual_depth.backends.engine.engine import Engine
-from visual_depth.backends.engine.waves import default_budget
 from visual_depth.config.sections import Training
 from visual_depth.errors import InputError
 from visual_depth.families.flops import TRAINING_STATES

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from visual_depth.backends.engine.attention import without_cudnn
 from visual_depth.backends.engine.instruments import check_finite, count_flops, flop_counter
 from visual_depth.backends.engine.kernels import tile_attention
-from visual_depth.backends.engine.tower import Loop
+from visual_depth.backends.engine.tower import TowerLoop
 from visual_depth.backends.engine.tuning import in_int8, tuned
 from visual_depth.families.family import Family
 from visual_depth.methods.method import View
@@ -28,11 +28,11 @@ class TowerPass:
     """Runs the tower when something is first asked of it, and at most once."""
 
     def __init__(
-        self, model: Any, family: Family, pixels: Callable[[], Mapping[str, Tensor]], view: View, loop: Loop | None
+        self, model: Any, family: Family, pixels: Callable[[], Mapping[str, Tensor]], view: View, loop: TowerLoop | None
     ) -> None:
         """Prepares a pass. `attention` and `states` can be read only if the view records the attention."""
         self._model, self._family, self._pixels, self._loop = model, family, pixels, loop
-        self._watcher = _Watcher(model, family.tower_attention(model)) if view.watched else None
+        self._recorder = _AttentionRecorder(model, family.tower_attention(model)) if view.records_attention else None
         self._int8 = view.int8
 
     @cached_property
@@ -46,11 +46,11 @@ class TowerPass:
             if loop := self._loop:
                 loop.dropped = []
                 contexts.enter_context(loop.installed())
-                if loop.trunk:  # Those that go on from its states must know what these took.
+                if loop.shared:  # Those that go on from its states must know what these took.
                     loop.flops_so_far = contexts.enter_context(flop_counter()).get_total_flops
-            if self._watcher:
-                contexts.enter_context(self._watcher.watching(loop))
-            main, late = self._family.see(self._model, self._pixels())
+            if self._recorder:
+                contexts.enter_context(self._recorder.recording(loop))
+            main, late = self._family.image_features(self._model, self._pixels())
         features = torch.stack([main, *(level.to(main.device) for level in late)])
         check_finite(features, "the image features")
         return features
@@ -58,20 +58,20 @@ class TowerPass:
     @cached_property
     def attention(self) -> Tensor:
         """The attention that each token's patches got, and then their key: [1, image tokens, 1 + head width]."""
-        assert self._watcher
+        assert self._recorder
         _, class_token = self.features, self._family.has_class_token(self._model)
         return self._per_token(
             torch.cat([_received(query[:, :1] if class_token else query, key, scale), key.float().mean(0)], 1)
-            for query, key, scale in self._watcher.tiles
+            for query, key, scale in self._recorder.tiles
         )
 
     @cached_property
     def states(self) -> Tensor:
         """Each token's mean state after the layer that is recorded: [1, image tokens, the tower's width]."""
-        assert self._watcher
+        assert self._recorder
         _ = self.features
-        lengths = [key.shape[1] for _, key, _ in self._watcher.tiles]
-        return self._per_token(torch.cat(self._watcher.states).float().split(lengths))
+        lengths = [key.shape[1] for _, key, _ in self._recorder.tiles]
+        return self._per_token(torch.cat(self._recorder.states).float().split(lengths))
 
     @cached_property
     def dropped(self) -> Tensor:
@@ -85,7 +85,7 @@ class TowerPass:
 
     def features_flops(self) -> int:
         """Counts the FLOPs of the features, as if no layer were shared with another setting."""
-        return count_flops(lambda: self.features) + (self._loop.spared_flops if self._loop else 0)
+        return count_flops(lambda: self.features) + (self._loop.reused_flops if self._loop else 0)
 
     def attention_flops(self) -> int:
         _ = self.features  # Not to be counted here.
@@ -99,7 +99,7 @@ def _received(query: Tensor, key: Tensor, scale: float) -> Tensor:
     return sums.sum(0)[:, None] / query.shape[1]
 
 
-class _Watcher(TorchFunctionMode):
+class _AttentionRecorder(TorchFunctionMode):
     """Notes the queries and keys that a module hands to the attention kernel, which gives no weights back."""
 
     def __init__(self, model: Any, attention: Any) -> None:
@@ -110,17 +110,17 @@ class _Watcher(TorchFunctionMode):
         self._layer = next(module for module in model.modules() if attention in module.children())
 
     @contextmanager
-    def watching(self, loop: Loop | None) -> Iterator[None]:
+    def recording(self, loop: TowerLoop | None) -> Iterator[None]:
         forward = self._attention.forward
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def recorded(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return forward(*args, **kwargs)
 
         if loop:
-            loop.watch = lambda module, tiles: self.tiles.extend(tiles() if module is self._attention else ())
+            loop.on_attention = lambda module, tiles: self.tiles.extend(tiles() if module is self._attention else ())
         with (
-            nullcontext() if loop else patch.object(self._attention, "forward", watched),
+            nullcontext() if loop else patch.object(self._attention, "forward", recorded),
             self._layer.register_forward_hook(lambda _, __, output: self.states.append(output.flatten(0, -2))),
         ):
             yield

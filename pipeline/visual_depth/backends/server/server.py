@@ -40,7 +40,7 @@ from visual_depth.store.identity import Identity
 Result = TypeVar("Result")
 # After so many seconds without a reply, a server is asked whether it is there. It may stay silent once.
 QUIET_SECONDS, SILENCES = 10, 2
-# A wave is stored as a file, so a reply waits so long for those that were in flight with it.
+# A batch is stored as a file, so a reply waits so long for those that were in flight with it.
 GATHER_SECONDS = 0.25
 # A server's replies may vary, so an empty one is asked for again.
 ATTEMPTS = 3
@@ -93,8 +93,8 @@ class Server:
             probed = json.loads(memo.read_bytes())
         else:
             probe = Request(Turn((pattern(*PROBE_SIZE),), "Describe the image."), Method(), Greedy(1))
-            (wave,) = self._watched(lambda each: self._send(each, call)[0], [probe], call)
-            answer = wave[probe]
+            (batch,) = self._in_parallel(lambda each: self._send(each, call)[0], [probe], call)
+            answer = batch[probe]
             probed = [answer.get("model"), wire.usage_of(answer)[0]]
             if about.process:
                 with suppress(OSError), atomic(memo) as draft:  # A read-only home only costs a request.
@@ -114,11 +114,11 @@ class Server:
         )
 
     def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
-        for wave in self._watched(self._reply, list(dict.fromkeys(requests))):
-            self.on_progress(len(wave))
-            yield wave
+        for batch in self._in_parallel(self._reply, list(dict.fromkeys(requests))):
+            self.on_progress(len(batch))
+            yield batch
 
-    def _watched(
+    def _in_parallel(
         self, ask: Callable[[Request], Result], requests: list[Request], base: Call | None = None
     ) -> Iterator[dict[Request, Result]]:
         """Runs `ask` on the requests in threads, and yields the results in batches.
@@ -166,8 +166,8 @@ class Server:
                     while len(finished) < min(left, self._entry.in_flight) or not done.empty():
                         finished.append(done.get(timeout=max(0, until - time.monotonic())))
                 left, silences = left - len(finished), 0
-                if wave := {request: result for request, result in finished if result is not None}:
-                    yield wave
+                if batch := {request: result for request, result in finished if result is not None}:
+                    yield batch
         if failed:
             raise failed[0]
 
@@ -200,15 +200,15 @@ class Server:
         text = sum(len(part.encode()) for _, parts in request.turn.chat for part in parts if part)
         pixels = [width * height for width, height in (Image.open(BytesIO(each)).size for each in images)]
         with self._slots:
-            aside, used = (
-                self.spending.set_aside(text + TEMPLATE_TOKENS, pixels, wire.longest(request), prices or None),
+            reserved, used = (
+                self.spending.reserve(text + TEMPLATE_TOKENS, pixels, wire.longest(request), prices or None),
                 None,
             )
             try:
                 answer, at_once = self._to(call).complete(body)
                 used = wire.usage_of(answer)
             finally:
-                self.spending.settle(aside, used, len(images), prices or None)
+                self.spending.settle(reserved, used, len(images), prices or None)
         return answer, at_once
 
     def _to(self, call: Call) -> Connection:
@@ -248,8 +248,8 @@ class Server:
                     return answer, 1000 * (time.perf_counter() - started)
             raise Disturbed("the server kept failing while it was timed")
 
-        (wave,) = self._watched(undisturbed, [request])
-        return wave[request]
+        (batch,) = self._in_parallel(undisturbed, [request])
+        return batch[request]
 
 
 def connect(endpoint: str, model: str, **keys: Any) -> Server:

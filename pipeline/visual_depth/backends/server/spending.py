@@ -13,7 +13,7 @@ from visual_depth.errors import InputError
 FORMAT_VERSION = 1
 # No family that we know spends more than a token on this many pixels, unless it enlarges the image.
 PIXELS_A_TOKEN = 28 * 28
-# For those that do: times the dearest image so far, or so many tokens before there was one.
+# For those that do: times the most expensive image so far, or so many tokens before there was one.
 MARGIN, FIRST_IMAGE_TOKENS = 4, 4096
 Amounts = dict[str, float]
 
@@ -28,11 +28,11 @@ class Spending:
         self._spent: Amounts = {}
         self._changed, self._open = threading.Condition(), 0
 
-    def set_aside(self, text_bytes: int, pixels: list[int], output_tokens: int, prices: Prices | None) -> Amounts:
+    def reserve(self, text_bytes: int, pixels: list[int], output_tokens: int, prices: Prices | None) -> Amounts:
         """Reserves the most that a request may cost. It waits while requests in flight may give back enough."""
         with self._changed:
             while True:
-                with self._ledger() as spent:
+                with self._locked_totals() as spent:
                     usual = MARGIN * spent.get("dearest_image", 0) or FIRST_IMAGE_TOKENS
                     prompt = text_bytes + sum(max(usual, each / PIXELS_A_TOKEN) for each in pixels)
                     most = _amounts(prompt, output_tokens, prices)
@@ -45,23 +45,23 @@ class Spending:
                 self._changed.wait()
 
     def count_retry(self) -> None:
-        with self._changed, self._ledger() as spent:
+        with self._changed, self._locked_totals() as spent:
             if self._short(spent, {"requests": 1}):
                 raise self._error("requests")
             _add(spent, {"requests": 1})
 
-    def settle(self, aside: Amounts, used: tuple[int, int] | None, images: int, prices: Prices | None) -> None:
+    def settle(self, reserved: Amounts, used: tuple[int, int] | None, images: int, prices: Prices | None) -> None:
         """Replaces a reservation by what was `used`. If that is not known, the whole reservation counts as spent."""
-        with self._changed, self._ledger() as spent:
+        with self._changed, self._locked_totals() as spent:
             if used:
-                _add(spent, {key: amount - aside[key] for key, amount in _amounts(*used, prices).items()})
+                _add(spent, {key: amount - reserved[key] for key, amount in _amounts(*used, prices).items()})
                 spent["dearest_image"] = max(spent.get("dearest_image", 0), images and used[0] / images)
             self._open -= 1
             self._changed.notify_all()
 
     @property
     def spent(self) -> Amounts:
-        with self._changed, self._ledger() as spent:
+        with self._changed, self._locked_totals() as spent:
             return {key: spent.get(key, 0) for key in self._budget}
 
     def _short(self, spent: Amounts, more: Amounts) -> str | None:
@@ -73,7 +73,7 @@ class Spending:
         )
 
     @contextmanager
-    def _ledger(self) -> Iterator[Amounts]:
+    def _locked_totals(self) -> Iterator[Amounts]:
         if not (self._file and self._budget):
             yield self._spent
             return

@@ -129,7 +129,7 @@ def reply_of(answer: Any, request: Request, bill: Bill) -> Reply:
         choice = answer["choices"][0]
         message, reason = choice["message"], choice.get("finish_reason")
         text, tokens = (message.get("content") or "").strip(), (choice.get("logprobs") or {}).get("content") or []
-        sureness = [float(token["logprob"]) for token in tokens]
+        log_probabilities = [float(token["logprob"]) for token in tokens]
     except (TypeError, LookupError, AttributeError, ValueError):
         raise BadReply(f"its answer is no chat completion: {_shown(answer)}") from None
     if message.get("refusal") or reason not in ("stop", "length"):
@@ -141,7 +141,7 @@ def reply_of(answer: Any, request: Request, bill: Bill) -> Reply:
     # A reply that was cut off is known by its length.
     count = longest(request) if reason == "length" else min(max(bill.output_tokens - 1, 1), longest(request) - 1)
     ids = [*(token.get("id", UNKNOWN_TOKEN) for token in tokens), *[UNKNOWN_TOKEN] * count][:count]
-    reply = Reply([ids], [text], None, None, Trace([], [], bill=bill), log_probabilities=sureness)
+    reply = Reply([ids], [text], None, None, Trace([], [], bill=bill), log_probabilities=log_probabilities)
     if isinstance(request.strategy, Letter):
         letter, _ = parse_option(text, 26) or ("?", "")
         is_option = letter in request.strategy.letters

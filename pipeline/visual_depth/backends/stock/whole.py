@@ -48,7 +48,7 @@ class Row:
         return self.request.replica, *shapes.items()
 
 
-class _Steps:
+class _LogitsRecorder:
     """A logits processor that records the first logits, and each step's highest log-probability."""
 
     def __init__(self, on_first_token: Callable[[], object]) -> None:
@@ -66,7 +66,7 @@ class _Steps:
 class StockModel(LocalModel):
     """A model that answers through stock `generate`."""
 
-    def take_apart(self) -> None:
+    def set_up(self) -> None:
         # A checkpoint's own defaults would fill whatever a call leaves unset, and make greedy decoding something else.
         own, tokenizer = self.model.generation_config, self.processor.tokenizer
         if tokenizer.pad_token_id is None:
@@ -94,11 +94,11 @@ class StockModel(LocalModel):
             (rows := waiting.setdefault(row.kind, [])).append(row)
             held = [each for own in waiting.values() for each in own]
             if len(rows) == MOST_ROWS or len(held) * max(each.tokens for each in held) > MOST_TOKENS:
-                yield from self._halving(waiting.pop(max(waiting, key=lambda kind: len(waiting[kind]))))
+                yield from self._run_or_split(waiting.pop(max(waiting, key=lambda kind: len(waiting[kind]))))
         for rows in waiting.values():
-            yield from self._halving(rows)
+            yield from self._run_or_split(rows)
 
-    def _halving(self, rows: Sequence[Row]) -> Iterator[dict[Request, Reply]]:
+    def _run_or_split(self, rows: Sequence[Row]) -> Iterator[dict[Request, Reply]]:
         """Runs one batch, or each half of it if the model cannot take a batch or the device runs out of memory."""
         if len(rows) == 1 or self._takes_batches:
             try:
@@ -110,8 +110,8 @@ class StockModel(LocalModel):
                 self.on_progress(len(rows))
                 yield replies
                 return
-        yield from self._halving(rows[: len(rows) // 2])
-        yield from self._halving(rows[len(rows) // 2 :])
+        yield from self._run_or_split(rows[: len(rows) // 2])
+        yield from self._run_or_split(rows[len(rows) // 2 :])
 
     @cached_property
     def _takes_batches(self) -> bool:
@@ -162,20 +162,26 @@ class StockModel(LocalModel):
             )
 
     def _replies(self, rows: Sequence[Row]) -> dict[Request, Reply]:
-        steps = _Steps(self.hooks.on_first_token)
+        steps = _LogitsRecorder(self.hooks.on_first_token)
         output = self._generate(rows, steps, max_new_tokens=max(_longest(row.request) for row in rows))
         written = output[:, -len(steps.log_probabilities) :].tolist()  # Not every model repeats the prompt.
         replies = {}
-        for row, tokens, sureness, first in zip(
+        for row, tokens, log_probabilities, first in zip(
             rows, written, torch.stack(steps.log_probabilities, 1), steps.first, strict=True
         ):
             tokens = tokens[: _longest(row.request)]
             tokens = tokens[: next((place for place, token in enumerate(tokens) if token in self.end_tokens), None)]
-            sureness = sureness[: min(len(tokens) + 1, _longest(row.request))]
-            check_finite(sureness.to(self.model.dtype), "the logits")
-            trace = replace(row.trace, bill=row.trace.bill and replace(row.trace.bill, output_tokens=len(sureness)))
+            log_probabilities = log_probabilities[: min(len(tokens) + 1, _longest(row.request))]
+            check_finite(log_probabilities.to(self.model.dtype), "the logits")
+            trace = replace(
+                row.trace, bill=row.trace.bill and replace(row.trace.bill, output_tokens=len(log_probabilities))
+            )
             reply = Reply(
-                [tokens], [self.text_of(tokens)], *self._counts(row), trace, log_probabilities=sureness.tolist()
+                [tokens],
+                [self.text_of(tokens)],
+                *self._counts(row),
+                trace,
+                log_probabilities=log_probabilities.tolist(),
             )
             if isinstance(strategy := row.request.strategy, Letter):
                 reply = likeliest_letters(self.processor.tokenizer, [(first, strategy.letters)])[0].in_place_of(reply)

@@ -24,7 +24,7 @@ ROWS_IN_CACHE = 64
 # Tokens with their log-probabilities, the best first. Only a beam has more than one.
 Candidates = list[tuple[int, float]]
 # Yields, for each of its rows, the row that it continues and the token that it adds.
-Writer = Generator[list[tuple[int, int]], list[Candidates], Parts]
+TokenSelector = Generator[list[tuple[int, int]], list[Candidates], Parts]
 
 
 def candidates(logits: Logits, strategies: Sequence[Strategy], step: int, end_tokens: int) -> list[Candidates]:
@@ -82,22 +82,22 @@ def rows_of(strategy: Strategy) -> int:
 
 
 @dataclass(frozen=True)
-class Writers:
+class TokenSelectors:
     """Starts the token selector of each decoding strategy, for one model's tokenizer."""
 
     tokenizer: Any
     end_tokens: Sequence[int]
 
-    def start(self, strategy: Strategy) -> Writer:
-        writer: Writer
+    def start(self, strategy: Strategy) -> TokenSelector:
+        selector: TokenSelector
         if isinstance(strategy, Beams):
-            writer = beam_search(strategy, self.end_tokens)
+            selector = beam_search(strategy, self.end_tokens)
         elif isinstance(strategy, Chain) and strategy.staged:
-            writer = self._in_stages(strategy)
+            selector = self._in_stages(strategy)
         else:
-            writer = self._freely(self.longest(strategy))
-        next(writer)
-        return writer
+            selector = self._freely(self.longest(strategy))
+        next(selector)
+        return selector
 
     def longest(self, strategy: Strategy) -> int:
         """Returns the most tokens that a reply under this strategy can have."""
@@ -105,7 +105,7 @@ class Writers:
             return 1 + sum(len(self._encode(a)) + budget + len(self._encode(b)) for a, b, budget in strategy.sections)
         return strategy.max_new_tokens if isinstance(strategy, Greedy) else 1
 
-    def _freely(self, longest: int) -> Writer:
+    def _freely(self, longest: int) -> TokenSelector:
         written: list[int] = []
         token = _first((yield []))
         while token not in self.end_tokens:
@@ -115,7 +115,7 @@ class Writers:
             token = _first((yield [(0, token)]))
         return [written]
 
-    def _in_stages(self, chain: Chain) -> Writer:
+    def _in_stages(self, chain: Chain) -> TokenSelector:
         """Generates a chain's sections. Tags are forced between them, and the row goes on from its own KV cache."""
         parts, forced = [], list[int]()
         token = _first((yield []))
@@ -133,7 +133,7 @@ class Writers:
         return parts
 
     def _encode(self, text: str) -> list[int]:
-        # The wrapper's `encode` resets the padding, which the thread that prepares the next wave may be using.
+        # The wrapper's `encode` resets the padding, which the thread that prepares the next batch may be using.
         return self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
 
 
@@ -144,7 +144,7 @@ def _first(offered: list[Candidates]) -> int:
 Hypothesis = tuple[float, list[int]]
 
 
-def beam_search(beams: Beams, end_tokens: Sequence[int]) -> Writer:
+def beam_search(beams: Beams, end_tokens: Sequence[int]) -> TokenSelector:
     running: list[Hypothesis] = [(0.0, [])]  # The rows start out alike, so only the first is extended.
     finished: list[Hypothesis] = []
     moves: list[tuple[int, int]] = []

@@ -33,7 +33,7 @@ SHORTENED = "_visual_depth_shortened"
 
 
 @dataclass(frozen=True)
-class _Entering:
+class _PrunedBatch:
     """A batch's prompts as the decoder gets them, padded on the left. Each tensor is [rows, tokens, ...]."""
 
     tokens: Tokens
@@ -48,7 +48,7 @@ class _Entering:
         return torch.arange(len(self.columns)).repeat_interleave(batch // len(self.columns))
 
 
-class LetIn(NamedTuple):
+class PrunedPrompt(NamedTuple):
     """One prompt's tokens, after a setting's steps."""
 
     tokens: Tokens
@@ -57,16 +57,16 @@ class LetIn(NamedTuple):
     scoring_flops: int
 
 
-class FewerTokens:
+class TokenPruner:
     """Prunes the prompts of a stock model before its decoder."""
 
     def __init__(self, model: Any, processor: Any, family: Family, hooks: Hooks, cache_prefix: str = "") -> None:
         self._model, self._family = model, family
         self.decoder = Decoder(model, family)
         self.encoder = Encoder(model, processor, family, self.decoder, hooks, cache_prefix)
-        self._entering: ContextVar[_Entering | None] = ContextVar("entering", default=None)
+        self._batch: ContextVar[_PrunedBatch | None] = ContextVar("pruned_batch", default=None)
 
-    def let_in(self, prompt: Prompt, setting: Method, counted: bool = False) -> LetIn:
+    def prune(self, prompt: Prompt, setting: Method, counted: bool = False) -> PrunedPrompt:
         tokens, flops = prompt.tokens, prompt.tower_attention.flops if prompt.tower_attention else 0
         for step in steps_of(setting, len(self.decoder.layers)):
             seen = SeenInPrefill(step, self.decoder, prompt, tokens, None, {0: prompt.tokens})
@@ -77,15 +77,15 @@ class FewerTokens:
         visible = torch.ones(len(tokens), dtype=torch.bool)
         if hides_tokens(self._family, self.decoder.shape):
             visible, tokens = torch.isin(prompt.tokens.order, tokens.order), _with_gaps(tokens, prompt.tokens.order)
-        return LetIn(tokens, visible, prompt.next_position, flops)
+        return PrunedPrompt(tokens, visible, prompt.next_position, flops)
 
     @contextmanager
     def applied(self, setting: Method) -> Iterator[None]:
         """Applies a setting to every call of the model that has pixels."""
         model = self._model
         with (
-            patch.object(model, "generate", self._seeing(model.generate, setting)),
-            patch.object(model, "forward", self._seeing(model.forward, setting)),
+            patch.object(model, "generate", self._pruning(model.generate, setting)),
+            patch.object(model, "forward", self._pruning(model.forward, setting)),
             self.hooked(),
         ):
             yield
@@ -99,7 +99,7 @@ class FewerTokens:
             yield
 
     @contextmanager
-    def feeding(self, prompts: Sequence[LetIn], columns: list[Tensor], given_length: int) -> Iterator[None]:
+    def feeding(self, prompts: Sequence[PrunedPrompt], columns: list[Tensor], given_length: int) -> Iterator[None]:
         """Gives these prompts to the next call of a `hooked` model.
 
         Their tokens stand in those `columns` of its ids.
@@ -113,16 +113,16 @@ class FewerTokens:
             **{name: _padded([vars(each)[name] for each in rows], -(name == "image")) for name in vars(rows[0])}
         )
         visible, following = _padded([each.visible for each in prompts]), [each.next_position for each in prompts]
-        token = self._entering.set(_Entering(tokens, _padded(columns), visible, torch.tensor(following), given_length))
+        token = self._batch.set(_PrunedBatch(tokens, _padded(columns), visible, torch.tensor(following), given_length))
         try:
             yield
         finally:
-            self._entering.reset(token)
+            self._batch.reset(token)
 
-    def _seeing(self, stock: Callable[..., Any], setting: Method) -> Callable[..., Any]:
+    def _pruning(self, stock: Callable[..., Any], setting: Method) -> Callable[..., Any]:
         @wraps(stock)
         def call(*args: Any, **given: Any) -> Any:
-            if not self._entering.get() and getattr(_cache_in(given), SHORTENED, False):
+            if not self._batch.get() and getattr(_cache_in(given), SHORTENED, False):
                 raise _refusal("cannot go on from the cache of an earlier call, which lacks the tokens that left")
             if given.get("pixel_values") is None:
                 return stock(*args, **given)
@@ -137,7 +137,7 @@ class FewerTokens:
 
     def _encoded(
         self, token_ids: Tensor, given: Mapping[str, Any], setting: Method
-    ) -> tuple[list[LetIn], list[Tensor]]:
+    ) -> tuple[list[PrunedPrompt], list[Tensor]]:
         model, names, view = self._model, self._family.vision_inputs, view_of(setting, len(self.decoder.layers))
         real = torch.ones_like(token_ids) if (mask := given.get("attention_mask")) is None else mask.cpu()
         counts = (token_ids == model.config.image_token_id).sum(1).tolist()
@@ -147,47 +147,45 @@ class FewerTokens:
             has_images = model.config.image_token_id in ids
             inputs = {"input_ids": ids[is_real][None]} | (own if has_images else {})
             with torch.no_grad():
-                prompt = self.encoder(inputs, view, self.encoder.see(inputs, view) if has_images else None)
-            prompts.append(self.let_in(prompt, setting))
+                prompt = self.encoder(inputs, view, self.encoder.run_tower(inputs, view) if has_images else None)
+            prompts.append(self.prune(prompt, setting))
             columns.append(is_real.nonzero()[prompts[-1].tokens.order, 0])
         return prompts, columns
 
     def _shorten(
         self, _: Any, args: Sequence[Any], given: dict[str, Any]
     ) -> tuple[Sequence[Any], dict[str, Any]] | None:
-        if not (entering := self._entering.get()):
+        if not (pruned := self._batch.get()):
             return None
         if args:
             args, given = args[1:], given | {"input_ids": args[0]}
         token_ids, mask, cache = given["input_ids"], given.get("attention_mask"), _cache_in(given)
-        rows, cached = entering.rows_for(len(token_ids)), cache.get_seq_length() if cache is not None else 0
+        rows, cached = pruned.rows_for(len(token_ids)), cache.get_seq_length() if cache is not None else 0
         # Of the tokens after the prompt, those that the cache holds, and all of them.
-        done = cached and cached - entering.columns.shape[1]
-        written = done + token_ids.shape[1] - (0 if cached else entering.given_length)
-        is_plain = mask is None or (
-            torch.is_tensor(mask) and mask.shape == (len(rows), entering.given_length + written)
-        )
+        done = cached and cached - pruned.columns.shape[1]
+        written = done + token_ids.shape[1] - (0 if cached else pruned.given_length)
+        is_plain = mask is None or (torch.is_tensor(mask) and mask.shape == (len(rows), pruned.given_length + written))
         if min(done, written) < 0 or not is_plain:
             raise _refusal("needs each prompt whole, and the default cache")
-        positions = (entering.next_positions[rows, None] + torch.arange(done, written))[..., None]
-        positions = positions.expand(-1, -1, entering.tokens.positions.shape[2])
+        positions = (pruned.next_positions[rows, None] + torch.arange(done, written))[..., None]
+        positions = positions.expand(-1, -1, pruned.tokens.positions.shape[2])
         if not cached:
-            positions = torch.cat([entering.tokens.positions[rows], positions], 1)
-            later = torch.arange(entering.given_length, token_ids.shape[1]).expand(len(rows), -1)
-            columns = torch.cat([entering.columns[rows], later], 1).to(token_ids.device)
+            positions = torch.cat([pruned.tokens.positions[rows], positions], 1)
+            later = torch.arange(pruned.given_length, token_ids.shape[1]).expand(len(rows), -1)
+            columns = torch.cat([pruned.columns[rows], later], 1).to(token_ids.device)
             given |= {name: given[name].gather(1, columns) for name in BY_TOKEN if given.get(name) is not None}
         if cache is not None:
             setattr(cache, SHORTENED, True)
-        given["attention_mask"] = torch.nn.functional.pad(entering.visible[rows], (0, written), value=1).to(token_ids)
+        given["attention_mask"] = torch.nn.functional.pad(pruned.visible[rows], (0, written), value=1).to(token_ids)
         given["position_ids"] = positions.permute(2, 0, 1).squeeze(0).to(token_ids.device)
         return args, given
 
     def _fill(self, _: Any, args: Sequence[Any], given: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]] | None:
         cache = _cache_in(given)
-        if not (entering := self._entering.get()) or (cache is not None and cache.get_seq_length()):
+        if not (pruned := self._batch.get()) or (cache is not None and cache.get_seq_length()):
             return None
         embedded = given["inputs_embeds"]
-        tokens = entering.tokens.map(lambda field: field[entering.rows_for(len(embedded))])
+        tokens = pruned.tokens.map(lambda field: field[pruned.rows_for(len(embedded))])
         given["inputs_embeds"] = torch.cat([tokens.states.to(embedded), embedded[:, tokens.order.shape[1] :]], 1)
         if tokens.late.shape[2]:
             given["visual_pos_masks"] = torch.nn.functional.pad(

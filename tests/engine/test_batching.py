@@ -11,8 +11,8 @@ from tiny_models import LAYERS, picture
 from visual_depth import Cut, FastV, InputError, Substitute, load_model
 from visual_depth.backends.engine import generate as generating
 from visual_depth.backends.engine.attention import ALIGNMENT, bias_hiding
+from visual_depth.backends.engine.batching import Batcher
 from visual_depth.backends.engine.generate import generate, replies_to
-from visual_depth.backends.engine.waves import Packer
 from visual_depth.requests import Beams, Greedy, Request, Turn
 
 TEXT = "What is this?"
@@ -38,15 +38,15 @@ def expected(oracle):
 
 
 @pytest.mark.parametrize(("budget", "several"), [(1, True), (400_000, True), (None, False)])
-def test_tokens_equal_the_oracles_whatever_the_waves_size_and_order(vlm, expected, budget, several, monkeypatch):
+def test_tokens_equal_the_oracles_whatever_the_batch_size_and_order(vlm, expected, budget, several, monkeypatch):
     monkeypatch.setattr(vlm, "budget", budget)
-    waves = list(generate(vlm, random.Random(budget or 0).sample(list(expected), len(expected))))
-    assert {request: reply.token_ids for wave in waves for request, reply in wave.items()} == expected
-    assert (len(waves) > 1) == several
+    batches = list(generate(vlm, random.Random(budget or 0).sample(list(expected), len(expected))))
+    assert {request: reply.token_ids for batch in batches for request, reply in batch.items()} == expected
+    assert (len(batches) > 1) == several
 
 
 @on_one_family
-def test_out_of_memory_halves_the_wave_and_loses_nothing(vlm, expected, monkeypatch):
+def test_out_of_memory_halves_the_batch_and_loses_nothing(vlm, expected, monkeypatch):
     sizes, prefill = [], generating.prefill
 
     def cramped(decoder, paths, **options):
@@ -60,7 +60,7 @@ def test_out_of_memory_halves_the_wave_and_loses_nothing(vlm, expected, monkeypa
     assert sizes[0] == len(expected)
 
 
-def test_strategies_and_methods_mix_in_one_wave(vlm):
+def test_strategies_and_methods_mix_in_one_batch(vlm):
     requests = [
         Request(turn, method, strategy)
         for turn in TURNS[:2]
@@ -70,10 +70,10 @@ def test_strategies_and_methods_mix_in_one_wave(vlm):
 
 
 @on_one_family
-def test_a_replica_never_shares_a_wave_with_its_original(vlm):
+def test_a_replica_never_shares_a_batch_with_its_original(vlm):
     base = Request(TURNS[0], Cut(LAYERS), Greedy(3), reference=TURNS[0])
     again = replace(base, replica=1)
-    assert [list(wave) for wave in generate(vlm, [again, base])] == [[base], [again]]
+    assert [list(batch) for batch in generate(vlm, [again, base])] == [[base], [again]]
 
 
 @on_one_family
@@ -114,10 +114,10 @@ def test_overflow_in_float16_stops_the_work_with_advice(tiny_folder):
         vlm.states([picture(1)], TEXT)
 
 
-def test_a_waves_pixels_fit_the_host_however_large_the_device(tiny_folder):
-    packer = Packer(load_model(tiny_folder("llava"), memory_gb=1000))
+def test_a_batch_pixels_fit_the_host_however_large_the_device(tiny_folder):
+    batcher = Batcher(load_model(tiny_folder("llava"), memory_gb=1000))
     turns = [Turn((picture(n),), "What?") for n in range(6)]
     requests = [Request(turn, Cut(cut), Greedy(2)) for turn in turns for cut in (0, 1)]
-    ((first, *_),) = packer.waves(requests)
-    packer.pixel_budget = 2 * first.processed.nbytes
-    assert [len(wave) for wave in packer.waves(requests)] == [4, 4, 4]
+    ((first, *_),) = batcher.batches(requests)
+    batcher.pixel_budget = 2 * first.processed.nbytes
+    assert [len(batch) for batch in batcher.batches(requests)] == [4, 4, 4]

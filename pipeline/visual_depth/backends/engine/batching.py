@@ -12,7 +12,7 @@ import torch
 from visual_depth.backends.engine.chat import Inputs
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.engine import Engine
-from visual_depth.backends.engine.writers import rows_of
+from visual_depth.backends.engine.token_selection import rows_of
 from visual_depth.errors import InputError
 from visual_depth.machine import available_memory
 from visual_depth.methods.method import Method, View
@@ -21,7 +21,7 @@ from visual_depth.requests import Request, Turn
 
 Item = TypeVar("Item")
 
-# Near a thousand rows of a small model. Each step of a wave reads all the weights, even when few rows are left.
+# Near a thousand rows of a small model. Each step of a batch reads all the weights, even when few rows are left.
 CPU_BUDGET = int(2.5 * 2**30)
 SHARE_OF_FREE_CPU_MEMORY = 0.25
 SHARE_OF_FREE_GPU_MEMORY = 0.7
@@ -65,7 +65,7 @@ def default_budget(decoder: Decoder) -> int:
     return int(free * SHARE_OF_FREE_GPU_MEMORY)
 
 
-class Packer:
+class Batcher:
     """Groups requests into batches whose estimated memory fits a budget."""
 
     def __init__(self, engine: Engine) -> None:
@@ -77,7 +77,7 @@ class Packer:
         # Samples share turns too: one's wrong image is another's own, and without images many are the same.
         self._in_use = WeakValueDictionary[tuple[Turn, View, int], Processed]()
 
-    def waves(self, requests: Sequence[Request]) -> Iterator[list[Entry]]:
+    def batches(self, requests: Sequence[Request]) -> Iterator[list[Entry]]:
         """Yields batches.
 
         A sample's requests share the most, so they stay together unless they alone exceed the budget.
@@ -85,7 +85,7 @@ class Packer:
         samples: dict[Turn, list[Request]] = defaultdict(list)
         for request in requests:
             samples[request.reference or request.turn].append(request)
-        wave: list[Entry] = []
+        batch: list[Entry] = []
         held: dict[object, int] = {}
         total = pixels = 0
         for sample in samples.values():
@@ -94,15 +94,15 @@ class Packer:
             for index, (entry, own) in enumerate(needs):
                 more = sum(size for key, size in own.items() if key not in held) if index else whole
                 is_full = entry.processed not in held and pixels + entry.processed.nbytes > self.pixel_budget
-                if wave and (is_full or total + more > self.budget):
-                    yield wave
-                    wave, held, total, pixels = [], {}, 0, 0
+                if batch and (is_full or total + more > self.budget):
+                    yield batch
+                    batch, held, total, pixels = [], {}, 0, 0
                 pixels += 0 if entry.processed in held else entry.processed.nbytes
-                wave.append(entry)
+                batch.append(entry)
                 total += sum(size for key, size in own.items() if key not in held)
                 held |= own
-        if wave:
-            yield wave
+        if batch:
+            yield batch
 
     def _processed(self, requests: Sequence[Request]) -> Iterator[Entry]:
         turns: dict[Turn, dict[Request, View]] = defaultdict(dict)
@@ -110,7 +110,7 @@ class Packer:
             turns[request.turn][request] = view_of(request.method, self._engine.layers)
         for views in turns.values():
             wanted = set(views.values())
-            longest = max(map(self._engine.writers.longest, {request.strategy for request in views}))
+            longest = max(map(self._engine.selectors.longest, {request.strategy for request in views}))
             shared: dict[object, tuple[Inputs, Inputs | None]] = {}
             for request, own in views.items():
                 key = request.turn, (view := own.among(wanted)), longest
@@ -136,14 +136,14 @@ class Packer:
     def _needs(self, entry: Entry) -> dict[object, int]:
         """Returns the bytes that a request takes, keyed so that what requests share is counted once."""
         (request, processed), shape = entry, self._shape
-        steps = self._engine.writers.longest(request.strategy) - 1
+        steps = self._engine.selectors.longest(request.strategy) - 1
         row = shape.cached_values([steps] * shape.layers) * self._value_bytes + 12 * shape.vocabulary
         state = processed.tokens * shape.width * self._value_bytes
         pixels = sum(part.nbytes for part in processed.inputs.values())
-        trunk = shape.cached_values([processed.tokens] * shape.layers) * self._value_bytes + 3 * state + pixels
+        shared = shape.cached_values([processed.tokens] * shape.layers) * self._value_bytes + 3 * state + pixels
         reads = {read for step in steps_of(request.method, shape.layers) for read in step.reads}
         return {
-            processed: trunk * (2 if processed.donor else 1),
+            processed: shared * (2 if processed.donor else 1),
             **{(processed, read): state * (2 if processed.donor else 1) for read in reads},
             (processed, request.method): self._branch_values(processed, request.method) * self._value_bytes,
             request: rows_of(request.strategy) * row,
