@@ -12,11 +12,12 @@ from visual_depth.methods.suits import steps_of
 
 
 @pytest.mark.parametrize("layers", [2, 4, 30, 80])
-def test_every_range_fits_the_depth_and_survives_json_under_labels_of_its_own(layers):
-    entries = [
-        {"use": name} | ({"source": "other", "prices": {"input": 1, "output": 2}} if name == "Served" else {})
-        for name in BUILT_IN
-    ]
+def test_every_range_fits_the_depth_and_survives_json_under_labels_of_its_own(layers, tiny_folder):
+    required = {
+        "Served": {"source": "other", "prices": {"input": 1, "output": 2}},
+        "Model": {"source": str(tiny_folder("llava")), "processor": [None, {}, {"do_resize": False}]},
+    }
+    entries = [{"use": name} | required.get(name, {}) for name in BUILT_IN]
     entries.append({"use": "Options", "body": [{"mm_processor_kwargs": {"size": [1, 2]}}, {"use": "this"}]})
     named = [setting for entry in entries for setting in settings_of(entry, layers)]
     settings = [setting.with_layer_order(range(layers, 0, -1)) for setting in named]
@@ -25,7 +26,7 @@ def test_every_range_fits_the_depth_and_survives_json_under_labels_of_its_own(la
     assert len({each.label for each in settings}) == len(settings)
     for setting in settings:
         acts = steps_of(setting, layers) or setting.image_steps() or setting.tower_steps() or setting.passes
-        assert acts or type(setting).__name__ in ("Options", "Served")
+        assert acts or setting.model_variant() or type(setting).__name__ in ("Options", "Served")
         saved = json.loads(json.dumps(as_entry(setting)))
         assert saved == as_entry(setting) and from_entry(saved) == setting
 

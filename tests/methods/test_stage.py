@@ -87,7 +87,7 @@ def new_replies(config, tmp_path):
 
 def test_each_row_is_what_its_stored_setting_gives_and_costs_alone(config, vlm):
     costs, samples = table("method_costs").filter(adapted=False), table("methods_samples")
-    assert set(costs["method"]) == {*FOR_KNOWN_FAMILIES, "Latest", "base"}
+    assert set(costs["method"]) - {"Precision"} == {*FOR_KNOWN_FAMILIES, "Latest", "base"}
     bases = [vlm.sweep(*asked(index), [Cut(LAYERS)], 5)[0] for index in range(4)]
     for row in costs.filter(pl.col("method") != "base").iter_rows(named=True):
         method, flops = from_entry(json.loads(row["entry"]), find), []
