@@ -11,16 +11,16 @@ from transformers.image_transforms import to_pil_image
 
 from visual_depth.backends.engine.chat import batched, image_options
 from visual_depth.backends.engine.guard import guarded_pictures
-from visual_depth.backends.engine.tower import Loop
+from visual_depth.backends.engine.tower import TowerLoop
 from visual_depth.backends.engine.tuning import tune_tower
 from visual_depth.backends.hooks import Hooks
-from visual_depth.backends.stock.fewer_tokens import FewerTokens
+from visual_depth.backends.stock.pruning import TokenPruner
 from visual_depth.data.images import upright_rgb
 from visual_depth.errors import InputError
 from visual_depth.families.family import Family, Pictures
 from visual_depth.families.registry import family_of
 from visual_depth.methods.method import ImageStep, Method
-from visual_depth.methods.suits import ANY_DEPTH, acts_in_decoder, check_suits, steps_of, view_of
+from visual_depth.methods.suits import ANY_DEPTH, acts_in_decoder, changes_weights, check_suits, steps_of, view_of
 
 APPLIED = "_visual_depth_setting"
 
@@ -51,14 +51,18 @@ def apply(model: Any, processor: Any, setting: Method) -> Callable[[], None]:
         if steps or view.tower_steps:
             changes.enter_context(tune_tower(model, family, weights_are_fixed=False))
         if steps or (view.tower_steps and family.pads_patches):
-            changes.enter_context(FewerTokens(model, processor, family, Hooks()).applied(setting))
+            changes.enter_context(TokenPruner(model, processor, family, Hooks()).applied(setting))
         elif view.tower_steps:
-            changes.enter_context(Loop(family.tower(model), view.tower_steps, processor.image_processor).installed())
+            changes.enter_context(
+                TowerLoop(family.tower(model), view.tower_steps, processor.image_processor).installed()
+            )
         lasting.push(changes.pop_all())
     return lasting.close
 
 
 def why_not_applicable(setting: Method, layers: int) -> str | None:
+    if changes_weights(setting):
+        return "runs on other weights"
     if acts_in_decoder(setting, layers):
         return "acts inside the decoder"
     return "may answer twice" if setting.passes else None

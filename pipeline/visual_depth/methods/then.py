@@ -1,4 +1,4 @@
-"""Two methods as one."""
+"""Combining two methods into one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,13 +7,13 @@ from visual_depth.errors import InputError
 from visual_depth.families.family import Family
 from visual_depth.methods.baselines import Resolution
 from visual_depth.methods.by_attention import FastV
-from visual_depth.methods.method import Call, ImageStep, Method, Passes, Step, TowerStep
-from visual_depth.methods.suits import steps_of
+from visual_depth.methods.method import Call, ImageStep, Method, Passes, Step, TowerStep, Variant
+from visual_depth.methods.suits import single_passes, steps_of
 
 
 @dataclass(frozen=True)
 class Then(Method):
-    """Each step acts at its own depth, on the tokens that reach it. At equal depths, `first` goes first."""
+    """Both methods apply. Each step acts at its own depth, on the tokens that reach it, and `first` wins a tie."""
 
     first: Method
     second: Method
@@ -23,10 +23,12 @@ class Then(Method):
             raise InputError(f"{self}: takes two methods, such as Resolution(0.5) and FastV(0.5)")
         if self.first.passes and self.second.passes:
             raise InputError(f"{self.label}: only one of the two may be a cascade")
+        for each in single_passes(self):
+            each.model_variant()
 
     @classmethod
     def settings(cls, layers: int) -> list[Method]:
-        """One saving in the tower, and one in the decoder."""
+        """Returns combinations of one saving in the tower and one in the decoder."""
         return [cls(resolution, FastV(0.5)) for resolution in Resolution.settings(layers)]
 
     def unsuited(self, family: Family) -> str | None:
@@ -45,12 +47,18 @@ class Then(Method):
 
     @property
     def passes(self) -> Passes | None:
-        """What is combined with a cascade acts in both its passes."""
+        """The passes of a cascade among the two, with the other method applied in both, or None if there is none."""
         for name, other in (("first", self.second), ("second", self.first)):
             if own := getattr(self, name).passes:
                 first, second = (replace(self, **{name: each}) if each else other for each in own[:2])
                 return Passes(first, second, own.is_sure)
         return None
+
+    def model_variant(self) -> Variant:
+        first, second = (vars(each.model_variant()) for each in (self.first, self.second))
+        for name in (name for name in first if first[name] and second[name]):
+            raise InputError(f"{self.label}: only one of the two may choose the {name}")
+        return Variant(**{name: first[name] or second[name] for name in first})
 
     def tower_steps(self) -> list[TowerStep]:
         return [*self.first.tower_steps(), *self.second.tower_steps()]

@@ -1,4 +1,4 @@
-"""From a turn to the tokens that the decoder reads, with its images' pass through the vision tower."""
+"""Turning a turn's inputs into the tokens that the decoder reads, with its images' pass through the vision tower."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from visual_depth.backends.engine.decoder import Decoder
-from visual_depth.backends.engine.tower import Loop, Trunk
+from visual_depth.backends.engine.tower import SharedStates, TowerLoop
 from visual_depth.backends.engine.vision import TowerPass
 from visual_depth.backends.hooks import Hooks, VisionCache, uncached
 from visual_depth.errors import InputError
@@ -22,7 +22,7 @@ FLOPS_KEY = "-operations"  # Ends the key of a count, which is cached as the fea
 
 
 class TowerAttention(NamedTuple):
-    """A row for each token of the prompt, of zeros for text and separators."""
+    """What the tower attended to, with a row for each token of the prompt, and zeros for text and separators."""
 
     weights: Tensor
     keys: Tensor
@@ -32,18 +32,20 @@ class TowerAttention(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """The embedded tokens of one turn, ready for the decoder."""
+
     tokens: Tokens
-    opening: tuple[int, ...] = ()
-    """The ids before its first image, or its last token. Prompts that open alike have equal states there."""
+    prefix: tuple[int, ...] = ()
+    """The ids before the first image or the last token. Prompts with the same prefix have equal states there."""
     donor_states: Mapping[int, Tensor] = field(default_factory=dict)
-    taught: int = 0
-    """In training, how many of the tokens are a reply that follows the prompt."""
+    target_tokens: int = 0
+    """The number of tokens that are a reply which follows the prompt in training."""
     vision_flops: int = 0
     tower_attention: TowerAttention | None = None
     pixels: str = ""
-    """Their digest."""
+    """A digest of the prompt's pixels."""
     unseen: Tensor | None = None
-    """Whether all of a token's patches were dropped in the tower."""
+    """For each token, whether all of its patches were dropped in the tower."""
 
     @cached_property
     def image_tokens(self) -> int:
@@ -58,22 +60,32 @@ class Prompt:
         return int(self.tokens.positions.max()) + 1
 
     def followed_by(self, reply: Tensor) -> "Prompt":
-        """With a reply's embeddings fed in whole. It shares no opening, since each example has its own dropout."""
+        """Returns the prompt with a reply's embeddings appended.
+
+        It shares no prefix, since dropout differs by example.
+        """
         count, own = torch.arange(len(reply)), self.tokens
         positions = self.next_position + count[:, None].expand(-1, own.positions.shape[1])
         more = _text(reply, positions, own.late.shape[1]).replace(order=len(own) + count)
-        return replace(self, tokens=Tokens.joined([own, more]), opening=(), taught=len(reply))
+        return replace(self, tokens=Tokens.joined([own, more]), prefix=(), target_tokens=len(reply))
 
     def split(self, tokens: Tokens) -> tuple[Tokens, Tokens | None]:
-        """The prompt's own tokens, which are all that a step may see, and those of a taught reply."""
-        if not self.taught:
+        """Splits tokens into the prompt's own, which are all that a step may see, and those of a training reply."""
+        if not self.target_tokens:
             return tokens, None
-        return tokens.map(lambda rows: rows[: -self.taught]), tokens.map(lambda rows: rows[-self.taught :])
+        return tokens.map(lambda rows: rows[: -self.target_tokens]), tokens.map(
+            lambda rows: rows[-self.target_tokens :]
+        )
 
 
 class Encoder:
-    def __init__(self, model: Any, processor: Any, family: Family, decoder: Decoder, hooks: Hooks) -> None:
+    """Runs the vision tower through the cache, and puts its features among the text's embeddings."""
+
+    def __init__(
+        self, model: Any, processor: Any, family: Family, decoder: Decoder, hooks: Hooks, cache_prefix: str = ""
+    ) -> None:
         self._hooks = hooks
+        self._cache_prefix = cache_prefix
         self._model = model
         self._processor = processor
         self._family = family
@@ -86,19 +98,22 @@ class Encoder:
         inputs: Mapping[str, Tensor],
         view: View = STOCK_VIEW,
         ran: TowerPass | None = None,
-        trunk: Trunk | None = None,
+        shared: SharedStates | None = None,
     ) -> Prompt:
-        """`inputs` have had the view's image steps. `ran` is what `see` gave for them; its FLOPs are not counted."""
+        """Returns the prompt for `inputs` that have had the view's image steps.
+
+        `ran` is what `run_tower` gave for them, and its FLOPs are not counted.
+        """
         token_ids = inputs["input_ids"][0]
         is_image = token_ids == self._model.config.image_token_id
         # In some vocabularies the placeholder has no embedding.
         states = self._decoder.embed(token_ids.masked_fill(is_image, 0))
         positions = self._family.positions(self._model, inputs)
-        opening = tuple(token_ids[is_image.cumsum(0) == 0][: len(token_ids) - 1].tolist())
+        prefix = tuple(token_ids[is_image.cumsum(0) == 0][: len(token_ids) - 1].tolist())
         if not is_image.any():
-            return Prompt(_text(states, positions, 0), opening)
-        tower, pixels = ran or self._tower(inputs, view, trunk), self._digest(inputs)
-        cached = self._hooks.vision_cache if all(step.trusted for step in view.tower_steps) and not ran else uncached
+            return Prompt(_text(states, positions, 0), prefix)
+        tower, pixels = ran or self._tower(inputs, view, shared), self._digest(inputs)
+        cached = self._cached if all(step.trusted for step in view.tower_steps) and not ran else uncached
 
         def counted(view: View, count: Callable[[], int]) -> int:
             if ran or not self._hooks.counts_flops:
@@ -125,40 +140,45 @@ class Encoder:
             return own.new_zeros(len(tokens), own.shape[1]).index_put_((is_image.to(own.device),), own)
 
         noted = unseen = None
-        if view.watched:
+        if view.records_attention:
             flops, attention = counted(view, tower.attention_flops), by_token(view.key(pixels), lambda: tower.attention)
             in_tower = by_token(view.key(pixels) + "-states", lambda: tower.states)
             noted = TowerAttention(attention[:, 0], attention[:, 1:], in_tower, flops)
         if view.drops:
             unseen = by_token(view.plain.key(pixels) + "-dropped", lambda: tower.dropped)[:, 0].cpu() > 1 - 1e-4
-        return Prompt(tokens, opening, vision_flops=vision_flops, pixels=pixels, tower_attention=noted, unseen=unseen)
+        return Prompt(tokens, prefix, vision_flops=vision_flops, pixels=pixels, tower_attention=noted, unseen=unseen)
 
     def together(self, inputs: Mapping[str, Tensor], views: Collection[View]) -> Iterator[tuple[View, Prompt]]:
-        """Views of the same inputs share the tower's layers up to the first in which their steps differ."""
-        steps, trunk = {view.tower_steps for view in views}, None
-        if len(steps) > 1:
-            trunk = Trunk(steps, len(self._family.tower(self._model).layers))
-        for view in sorted(views, key=lambda view: not view.watched):  # A watched pass skips no layer.
-            yield view, self(inputs, view, trunk=trunk if trunk and trunk.forks(view.tower_steps) else None)
+        """Yields each view's prompt. The views share the tower's layers up to the first in which their steps differ."""
+        for int8 in (False, True):  # The two precisions have no state in common.
+            alike = [view for view in views if view.int8 == int8]
+            steps, shared = {view.tower_steps for view in alike}, None
+            if len(steps) > 1:
+                shared = SharedStates(steps, len(self._family.tower(self._model).layers))
+            for view in sorted(alike, key=lambda view: not view.records_attention):  # A recording pass skips no layer.
+                yield view, self(inputs, view, shared=shared if shared and shared.forks(view.tower_steps) else None)
 
-    def see(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW) -> TowerPass:
+    def _cached(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
+        return self._hooks.vision_cache(self._cache_prefix + key, compute)
+
+    def run_tower(self, inputs: Mapping[str, Tensor], view: View = STOCK_VIEW) -> TowerPass:
         """Runs the vision tower, past any cache."""
         tower = self._tower(inputs, view)
-        _ = tower.attention if view.watched else tower.features
+        _ = tower.attention if view.records_attention else tower.features
         return tower
 
-    def _tower(self, inputs: Mapping[str, Tensor], view: View, trunk: Trunk | None = None) -> TowerPass:
+    def _tower(self, inputs: Mapping[str, Tensor], view: View, shared: SharedStates | None = None) -> TowerPass:
         model, family, loop = self._model, self._family, None
-        if view.tower_steps or trunk:
-            loop = Loop(family.tower(model), view.tower_steps, self._processor.image_processor, trunk)
-        return TowerPass(model, family, cache(lambda: self.on_device(self._pixels(inputs))), view.watched, loop)
+        if view.tower_steps or shared:
+            loop = TowerLoop(family.tower(model), view.tower_steps, self._processor.image_processor, shared)
+        return TowerPass(model, family, cache(lambda: self.on_device(self._pixels(inputs))), view, loop)
 
     def _by_layout(self, view: View, inputs: Mapping[str, Tensor], count: Callable[[], int]) -> int:
-        """Counting slows the tower, so the stock one is counted once for each layout of images."""
+        """Returns the stock tower's FLOPs. Counting slows the tower, so it is done once for each layout of images."""
         layout = [part.shape if "pixel" in name else part.tolist() for name, part in self._pixels(inputs).items()]
         key = view.key(hashlib.sha256(str(layout).encode()).hexdigest()[:24])
         if key not in self._known_flops:
-            self._known_flops[key] = _count(self._hooks.vision_cache, key, count)
+            self._known_flops[key] = _count(self._cached, key, count)
         return self._known_flops[key]
 
     def on_device(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -171,7 +191,7 @@ class Encoder:
         return {name: inputs[name] for name in self._family.vision_inputs if name in inputs}
 
     def _digest(self, inputs: Mapping[str, Tensor]) -> str:
-        """Views that come to the same pixels share their features. They count as the tower gets them."""
+        """Hashes the pixels as the tower gets them, so that views with the same pixels share their features."""
         digest = hashlib.sha256()
         for given in self._pixels(inputs).values():
             tensor = given.to(self._model.dtype) if given.is_floating_point() else given

@@ -1,22 +1,26 @@
-"""A loaded model, taken apart into the pieces that a request passes through."""
+"""A loaded model, split into the components that a request passes through."""
 
 import torch
 
 from visual_depth.backends.engine.attention import IMPLEMENTATION
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.encoder import Encoder, Prompt
+from visual_depth.backends.engine.token_selection import TokenSelectors
 from visual_depth.backends.engine.tuning import tune_decoder, tune_tower
-from visual_depth.backends.engine.writers import Writers
 from visual_depth.backends.local import LocalModel
 from visual_depth.requests import Turn
 
 
 class Engine(LocalModel):
-    """`chat` makes a turn the model's inputs, `encoder` makes those a prompt, and `decoder` and `writers` reply."""
+    """A local model whose layers run under our own loop.
 
-    def take_apart(self) -> None:
+    `chat` turns a turn into the model's inputs, `encoder` turns those into a prompt, and `decoder` and `selectors`
+    generate the reply.
+    """
+
+    def set_up(self) -> None:
         self.decoder = Decoder(self.model, self.family)
-        self.encoder = Encoder(self.model, self.processor, self.family, self.decoder, self.hooks)
+        self.encoder = Encoder(self.model, self.processor, self.family, self.decoder, self.hooks, self.cache_prefix)
         self.layers = len(self.decoder.layers)
         self.decoder.module.set_attn_implementation(IMPLEMENTATION)
         tune_tower(self.model, self.family)
@@ -30,5 +34,5 @@ class Engine(LocalModel):
         return self.encoder(self.chat(turn))
 
     @property
-    def writers(self) -> Writers:
-        return Writers(self.processor.tokenizer, self.end_tokens)
+    def selectors(self) -> TokenSelectors:
+        return TokenSelectors(self.processor.tokenizer, self.end_tokens)

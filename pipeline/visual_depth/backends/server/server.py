@@ -1,4 +1,4 @@
-"""The backend: it asks a model's servers, a few requests at a time, and knows them again."""
+"""The server backend, which sends a few requests at a time, and fingerprints what each server serves."""
 
 import json
 import logging
@@ -40,7 +40,7 @@ from visual_depth.store.identity import Identity
 Result = TypeVar("Result")
 # After so many seconds without a reply, a server is asked whether it is there. It may stay silent once.
 QUIET_SECONDS, SILENCES = 10, 2
-# A wave is stored as a file, so a reply waits so long for those that were in flight with it.
+# A batch is stored as a file, so a reply waits so long for those that were in flight with it.
 GATHER_SECONDS = 0.25
 # A server's replies may vary, so an empty one is asked for again.
 ATTEMPTS = 3
@@ -56,7 +56,7 @@ class Server:
     layers = 0
 
     def __init__(self, entry: Model, spent: Path | None = None, known: Mapping[str, Any] = {}) -> None:
-        """`spent` keeps what its budget has paid for. `known` holds the `servers` of a fresh identity."""
+        """Takes a model's entry, the file of what its budget has `spent`, and the `servers` of a fresh identity."""
         self._entry, self._base = entry, base_call(entry)
         self.spending, self._servers = Spending(entry.budget, spent), dict(known)
         self.on_progress: Callable[[float], object] = lambda done: None
@@ -72,7 +72,7 @@ class Server:
         self.identify(calls)
 
     def identify(self, calls: Iterable[Call]) -> None:
-        """Asks each of their servers what it serves today."""
+        """Asks the server of each call what it serves today."""
         distinct: dict[str, Call] = {}
         for call in calls:
             if distinct.setdefault(call.server, call).prices != call.prices:
@@ -82,7 +82,10 @@ class Server:
         self._servers = {name: self._identified(call._replace(body=self._base.body)) for name, call in distinct.items()}
 
     def _identified(self, call: Call) -> dict[str, Any]:
-        """A listing does not show a projector or a limit on images, so the server also counts one probe's tokens."""
+        """Fingerprints a server.
+
+        Its listing shows no projector or limit on images, so it also counts a probe's tokens.
+        """
         about = self._to(call).describe(call.source)
         listed = [call.server, about.weights, about.setup, call.body, self._entry.revision]
         memo = cache_folder() / f"probe-{digest_of([listed, about.process])}.json"
@@ -90,8 +93,8 @@ class Server:
             probed = json.loads(memo.read_bytes())
         else:
             probe = Request(Turn((pattern(*PROBE_SIZE),), "Describe the image."), Method(), Greedy(1))
-            (wave,) = self._watched(lambda each: self._send(each, call)[0], [probe], call)
-            answer = wave[probe]
+            (batch,) = self._in_parallel(lambda each: self._send(each, call)[0], [probe], call)
+            answer = batch[probe]
             probed = [answer.get("model"), wire.usage_of(answer)[0]]
             if about.process:
                 with suppress(OSError), atomic(memo) as draft:  # A read-only home only costs a request.
@@ -111,14 +114,17 @@ class Server:
         )
 
     def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
-        for wave in self._watched(self._reply, list(dict.fromkeys(requests))):
-            self.on_progress(len(wave))
-            yield wave
+        for batch in self._in_parallel(self._reply, list(dict.fromkeys(requests))):
+            self.on_progress(len(batch))
+            yield batch
 
-    def _watched(
+    def _in_parallel(
         self, ask: Callable[[Request], Result], requests: list[Request], base: Call | None = None
     ) -> Iterator[dict[Request, Result]]:
-        """After a failure nothing more is sent, and what is in flight is still handed on, since it is paid for."""
+        """Runs `ask` on the requests in threads, and yields the results in batches.
+
+        After a failure nothing more is sent, and what is in flight is still yielded, since it is paid for.
+        """
         done, failed = SimpleQueue[tuple[Request, Result | None]](), list[BaseException]()
         waiting: dict[Request, Connection] = {}
 
@@ -160,8 +166,8 @@ class Server:
                     while len(finished) < min(left, self._entry.in_flight) or not done.empty():
                         finished.append(done.get(timeout=max(0, until - time.monotonic())))
                 left, silences = left - len(finished), 0
-                if wave := {request: result for request, result in finished if result is not None}:
-                    yield wave
+                if batch := {request: result for request, result in finished if result is not None}:
+                    yield batch
         if failed:
             raise failed[0]
 
@@ -194,22 +200,22 @@ class Server:
         text = sum(len(part.encode()) for _, parts in request.turn.chat for part in parts if part)
         pixels = [width * height for width, height in (Image.open(BytesIO(each)).size for each in images)]
         with self._slots:
-            aside, used = (
-                self.spending.set_aside(text + TEMPLATE_TOKENS, pixels, wire.longest(request), prices or None),
+            reserved, used = (
+                self.spending.reserve(text + TEMPLATE_TOKENS, pixels, wire.longest(request), prices or None),
                 None,
             )
             try:
                 answer, at_once = self._to(call).complete(body)
                 used = wire.usage_of(answer)
             finally:
-                self.spending.settle(aside, used, len(images), prices or None)
+                self.spending.settle(reserved, used, len(images), prices or None)
         return answer, at_once
 
     def _to(self, call: Call) -> Connection:
         return self._connection(call.endpoint, call.api_key_env)
 
     def costs(self, trace: Trace, new_tokens: int) -> Mapping[str, float]:
-        """By what the server really wrote, since that is what is paid for."""
+        """Returns the tokens and the money by what the server really wrote, since that is what is paid for."""
         prices = [self._servers[str(bill.server)]["prices"] for bill in trace.bills]
         if not all(prices):
             return billed_tokens(trace)
@@ -230,7 +236,9 @@ class Server:
         return Timing(self._read(answer, request, call_for(request.method, self._base)), milliseconds)
 
     def _timed(self, request: Request) -> tuple[Any, float]:
-        """The whole reply as the client sees it, with the client's own work on the images, past every cache."""
+        """Returns an answer and its milliseconds as the client sees them, with its work on the images, past every
+        cache.
+        """
 
         def undisturbed(_: Request) -> tuple[Any, float]:
             for _attempt in range(ATTEMPTS):  # A retry's pause is no part of a reply's time.
@@ -240,8 +248,8 @@ class Server:
                     return answer, 1000 * (time.perf_counter() - started)
             raise Disturbed("the server kept failing while it was timed")
 
-        (wave,) = self._watched(undisturbed, [request])
-        return wave[request]
+        (batch,) = self._in_parallel(undisturbed, [request])
+        return batch[request]
 
 
 def connect(endpoint: str, model: str, **keys: Any) -> Server:

@@ -1,6 +1,7 @@
-"""How the next tokens are chosen. A step's logits are reduced on their device to a few candidates for each row.
+"""Choosing the next tokens. A step's logits are reduced on their device to a few candidates for each row.
 
-Each strategy is a writer: it is sent its rows' candidates, says how they go on, and at last returns the reply.
+Each strategy is a coroutine, its selector: it is sent its rows' candidates, says how they go on, and at last returns
+the reply.
 """
 
 import random
@@ -23,11 +24,11 @@ ROWS_IN_CACHE = 64
 # Tokens with their log-probabilities, the best first. Only a beam has more than one.
 Candidates = list[tuple[int, float]]
 # Yields, for each of its rows, the row that it continues and the token that it adds.
-Writer = Generator[list[tuple[int, int]], list[Candidates], Parts]
+TokenSelector = Generator[list[tuple[int, int]], list[Candidates], Parts]
 
 
 def candidates(logits: Logits, strategies: Sequence[Strategy], step: int, end_tokens: int) -> list[Candidates]:
-    """For each row, under its own strategy."""
+    """Returns the candidates for each row's next token, under that row's own strategy."""
     highest, likeliest = logits.distinct.max(-1)
     check_finite(highest, "the logits")
     scores = torch.cat([rows.float().log_softmax(-1).amax(-1) for rows in logits.distinct.split(ROWS_IN_CACHE)])
@@ -56,7 +57,7 @@ def candidates(logits: Logits, strategies: Sequence[Strategy], step: int, end_to
 
 
 def sample(logits: Tensor, strategy: Sampling, draws: Sequence[float]) -> Tensor:
-    """The token on which each row's uniform draw falls."""
+    """Returns the token on which each row's uniform draw falls."""
     scores = TemperatureLogitsWarper(float(strategy.temperature))(None, logits)
     if strategy.top_k:
         scores = TopKLogitsWarper(strategy.top_k)(None, scores)
@@ -67,7 +68,7 @@ def sample(logits: Tensor, strategy: Sampling, draws: Sequence[float]) -> Tensor
 
 
 def nucleus(scores: Tensor, top_p: float) -> Tensor:
-    """As transformers' `TopPLogitsWarper`, which sorts indices too and so takes a CPU many times as long."""
+    """Filters scores like transformers' `TopPLogitsWarper`, which sorts indices too and is far slower on a CPU."""
     rising = scores.sort().values if scores.is_cuda else torch.from_numpy(np.sort(scores.numpy()))
     dropped = (rising.softmax(-1).cumsum(-1)[:, :-1] <= 1 - top_p).sum(-1, keepdim=True)
     lowest_kept = rising.gather(1, dropped)
@@ -81,28 +82,30 @@ def rows_of(strategy: Strategy) -> int:
 
 
 @dataclass(frozen=True)
-class Writers:
+class TokenSelectors:
+    """Starts the token selector of each decoding strategy, for one model's tokenizer."""
+
     tokenizer: Any
     end_tokens: Sequence[int]
 
-    def start(self, strategy: Strategy) -> Writer:
-        writer: Writer
+    def start(self, strategy: Strategy) -> TokenSelector:
+        selector: TokenSelector
         if isinstance(strategy, Beams):
-            writer = beam_search(strategy, self.end_tokens)
+            selector = beam_search(strategy, self.end_tokens)
         elif isinstance(strategy, Chain) and strategy.staged:
-            writer = self._in_stages(strategy)
+            selector = self._in_stages(strategy)
         else:
-            writer = self._freely(self.longest(strategy))
-        next(writer)
-        return writer
+            selector = self._freely(self.longest(strategy))
+        next(selector)
+        return selector
 
     def longest(self, strategy: Strategy) -> int:
-        """The most tokens that it can take."""
+        """Returns the most tokens that a reply under this strategy can have."""
         if isinstance(strategy, Chain):
             return 1 + sum(len(self._encode(a)) + budget + len(self._encode(b)) for a, b, budget in strategy.sections)
         return strategy.max_new_tokens if isinstance(strategy, Greedy) else 1
 
-    def _freely(self, longest: int) -> Writer:
+    def _freely(self, longest: int) -> TokenSelector:
         written: list[int] = []
         token = _first((yield []))
         while token not in self.end_tokens:
@@ -112,8 +115,8 @@ class Writers:
             token = _first((yield [(0, token)]))
         return [written]
 
-    def _in_stages(self, chain: Chain) -> Writer:
-        """Tags are forced between sections, and the row goes on from its own keys and values."""
+    def _in_stages(self, chain: Chain) -> TokenSelector:
+        """Generates a chain's sections. Tags are forced between them, and the row goes on from its own KV cache."""
         parts, forced = [], list[int]()
         token = _first((yield []))
         for opening, closing, budget in chain.sections:
@@ -130,7 +133,7 @@ class Writers:
         return parts
 
     def _encode(self, text: str) -> list[int]:
-        # The wrapper's `encode` resets the padding, which the thread that prepares the next wave may be using.
+        # The wrapper's `encode` resets the padding, which the thread that prepares the next batch may be using.
         return self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
 
 
@@ -141,7 +144,7 @@ def _first(offered: list[Candidates]) -> int:
 Hypothesis = tuple[float, list[int]]
 
 
-def beam_search(beams: Beams, end_tokens: Sequence[int]) -> Writer:
+def beam_search(beams: Beams, end_tokens: Sequence[int]) -> TokenSelector:
     running: list[Hypothesis] = [(0.0, [])]  # The rows start out alike, so only the first is extended.
     finished: list[Hypothesis] = []
     moves: list[tuple[int, int]] = []

@@ -1,4 +1,4 @@
-"""Packing requests into waves that fit the memory budget, with their images processed."""
+"""Packing requests into batches that fit the memory budget, with their images processed."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ import torch
 from visual_depth.backends.engine.chat import Inputs
 from visual_depth.backends.engine.decoder import Decoder
 from visual_depth.backends.engine.engine import Engine
-from visual_depth.backends.engine.writers import rows_of
+from visual_depth.backends.engine.token_selection import rows_of
 from visual_depth.errors import InputError
 from visual_depth.machine import available_memory
 from visual_depth.methods.method import Method, View
@@ -21,7 +21,7 @@ from visual_depth.requests import Request, Turn
 
 Item = TypeVar("Item")
 
-# Near a thousand rows of a small model. Each step of a wave reads all the weights, even when few rows are left.
+# Near a thousand rows of a small model. Each step of a batch reads all the weights, even when few rows are left.
 CPU_BUDGET = int(2.5 * 2**30)
 SHARE_OF_FREE_CPU_MEMORY = 0.25
 SHARE_OF_FREE_GPU_MEMORY = 0.7
@@ -29,7 +29,7 @@ SHARE_OF_FREE_GPU_MEMORY = 0.7
 
 @dataclass(frozen=True, eq=False)
 class Processed:
-    """A turn under one view, as the model would be called with it."""
+    """The model's inputs for one turn under one view."""
 
     view: View
     inputs: Inputs
@@ -65,22 +65,27 @@ def default_budget(decoder: Decoder) -> int:
     return int(free * SHARE_OF_FREE_GPU_MEMORY)
 
 
-class Packer:
+class Batcher:
+    """Groups requests into batches whose estimated memory fits a budget."""
+
     def __init__(self, engine: Engine) -> None:
         self.budget = engine.budget or default_budget(engine.decoder)
         self.pixel_budget = host_budget()
-        """A wave's pixels stay on the host, beside the next wave's, however much room a GPU has."""
+        """The limit on a batch's pixels, which stay on the host beside the next batch's, even with a GPU."""
         self._engine = engine
         self._shape, self._value_bytes = engine.decoder.shape, engine.decoder.dtype.itemsize
         # Samples share turns too: one's wrong image is another's own, and without images many are the same.
         self._in_use = WeakValueDictionary[tuple[Turn, View, int], Processed]()
 
-    def waves(self, requests: Sequence[Request]) -> Iterator[list[Entry]]:
-        """A sample's requests stay together, since they share the most, unless they alone exceed the budget."""
+    def batches(self, requests: Sequence[Request]) -> Iterator[list[Entry]]:
+        """Yields batches.
+
+        A sample's requests share the most, so they stay together unless they alone exceed the budget.
+        """
         samples: dict[Turn, list[Request]] = defaultdict(list)
         for request in requests:
             samples[request.reference or request.turn].append(request)
-        wave: list[Entry] = []
+        batch: list[Entry] = []
         held: dict[object, int] = {}
         total = pixels = 0
         for sample in samples.values():
@@ -89,15 +94,15 @@ class Packer:
             for index, (entry, own) in enumerate(needs):
                 more = sum(size for key, size in own.items() if key not in held) if index else whole
                 is_full = entry.processed not in held and pixels + entry.processed.nbytes > self.pixel_budget
-                if wave and (is_full or total + more > self.budget):
-                    yield wave
-                    wave, held, total, pixels = [], {}, 0, 0
+                if batch and (is_full or total + more > self.budget):
+                    yield batch
+                    batch, held, total, pixels = [], {}, 0, 0
                 pixels += 0 if entry.processed in held else entry.processed.nbytes
-                wave.append(entry)
+                batch.append(entry)
                 total += sum(size for key, size in own.items() if key not in held)
                 held |= own
-        if wave:
-            yield wave
+        if batch:
+            yield batch
 
     def _processed(self, requests: Sequence[Request]) -> Iterator[Entry]:
         turns: dict[Turn, dict[Request, View]] = defaultdict(dict)
@@ -105,7 +110,7 @@ class Packer:
             turns[request.turn][request] = view_of(request.method, self._engine.layers)
         for views in turns.values():
             wanted = set(views.values())
-            longest = max(map(self._engine.writers.longest, {request.strategy for request in views}))
+            longest = max(map(self._engine.selectors.longest, {request.strategy for request in views}))
             shared: dict[object, tuple[Inputs, Inputs | None]] = {}
             for request, own in views.items():
                 key = request.turn, (view := own.among(wanted)), longest
@@ -118,7 +123,7 @@ class Packer:
                 yield Entry(request, processed)
 
     def _inputs(self, request: Request, view: View, new_tokens: int) -> tuple[Inputs, Inputs | None]:
-        """Its own, and its donor's."""
+        """Returns the processed inputs of a request, and those with its donor's images."""
         chat, turn = self._engine.chat, request.turn
         try:
             inputs = chat(turn, view.image_steps, new_tokens)
@@ -129,23 +134,23 @@ class Packer:
         return inputs, chat.with_donor(turn, inputs, view.image_steps) if turn.donor else None
 
     def _needs(self, entry: Entry) -> dict[object, int]:
-        """The bytes that it takes, keyed so that what requests share is counted once."""
+        """Returns the bytes that a request takes, keyed so that what requests share is counted once."""
         (request, processed), shape = entry, self._shape
-        steps = self._engine.writers.longest(request.strategy) - 1
+        steps = self._engine.selectors.longest(request.strategy) - 1
         row = shape.cached_values([steps] * shape.layers) * self._value_bytes + 12 * shape.vocabulary
         state = processed.tokens * shape.width * self._value_bytes
         pixels = sum(part.nbytes for part in processed.inputs.values())
-        trunk = shape.cached_values([processed.tokens] * shape.layers) * self._value_bytes + 3 * state + pixels
+        shared = shape.cached_values([processed.tokens] * shape.layers) * self._value_bytes + 3 * state + pixels
         reads = {read for step in steps_of(request.method, shape.layers) for read in step.reads}
         return {
-            processed: trunk * (2 if processed.donor else 1),
+            processed: shared * (2 if processed.donor else 1),
             **{(processed, read): state * (2 if processed.donor else 1) for read in reads},
             (processed, request.method): self._branch_values(processed, request.method) * self._value_bytes,
             request: rows_of(request.strategy) * row,
         }
 
     def _branch_values(self, processed: Processed, method: Method) -> int:
-        """Its keys and values from its first step on, and its state, which is held twice within a layer."""
+        """Counts the values that a method holds alone: its KV cache from its first step on, and its state twice."""
         shape, images = self._shape, float(processed.image_tokens)
         steps, lengths = steps_of(method, shape.layers), [0.0] * (shape.layers + 1)
         for step in steps:
