@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import polars as pl
-from visual_depth.core.decide import Candidate, Decision
 
+from visual_depth.core.savings import Goal, Savings
+from visual_depth.core.schedules.grid import Ladder
 from visual_depth.core.score import SAID, quality_of
 from visual_depth.names import OUR_RUNTIME
 from visual_depth.stats.noninferiority import AlphaShare, QualityTarget, Totals, is_confirmed
@@ -15,8 +16,9 @@ TARGET = QualityTarget(retain=0.95, confidence=0.95)
 # Each cut's true share of base's quality. The cut before the true one is just under the bar.
 TRUE_CUT = 4
 RISING = np.array([0.3, 0.6, 0.85, 0.949, 0.98, 0.99, 1, 1])
-# The hardest case for the promise: any confirmation breaks it.
+# The hardest case for the guarantee: any confirmation breaks it.
 JUST_UNDER = np.full(8, 0.949)
+AS_BASE = {"control": pl.lit("base"), "exact_match": 1.0}
 
 
 def totals_of(kept, base, heaviest=1, samples=None):
@@ -25,14 +27,14 @@ def totals_of(kept, base, heaviest=1, samples=None):
     return [Totals(column, base, heaviest, samples, samples) for column in kept.T]
 
 
-def decision_on(totals, target=TARGET):
-    cuts = [Candidate(str(cut), "Cut", "Cut", OUR_RUNTIME, -cut, 0, 0, 0) for cut in range(len(totals))]
-    return Decision(cuts, {str(cut): each for cut, each in enumerate(totals)}, target, seed=0)
+def assessed(totals):
+    cuts = [Savings(str(cut), "Cut", "Cut", OUR_RUNTIME, -cut, 0, 0, 0) for cut in range(len(totals))]
+    return Ladder(Goal(TARGET)).test(cuts, {str(cut): each for cut, each in enumerate(totals)})
 
 
 def confirmed_from(totals):
     """Among cuts, which are one series. An index one past the end is no cut."""
-    return sum(not each.confirmed for each in decision_on(totals).assessed)
+    return sum(not each.passes for each in assessed(totals))
 
 
 def agreement(rng, n, shares):
@@ -41,7 +43,7 @@ def agreement(rng, n, shares):
 
 
 def accuracy(rng, n, shares):
-    """Base gets 70% right. A cut mends 1% of answers, and spoils enough others to keep its share."""
+    """Base gets 70% right. A cut fixes 1% of answers, and spoils enough others to keep its share."""
     base, luck = rng.random((n, 1)) < 0.7, rng.random((n, 1))
     kept = np.where(base, luck < shares - 0.01 / 0.7, luck < 0.01 / 0.3)
     return totals_of(kept.astype(float), base[:, 0].astype(float))
@@ -115,7 +117,9 @@ def confirmed_on_subsets(sizes, shares, n, trials):
         subsets = Subsets(
             {"d": dict(zip(names, map(str, subset), strict=True))}, {"d": {str(k): v for k, v in enumerate(sizes)}}
         )
-        totals = quality_of(subsets.weigh(scores), "exact_match", "d").totals()
+        totals = quality_of(
+            subsets.weigh(pl.concat([scores, scores.with_columns(**AS_BASE)])), "exact_match", "d"
+        ).totals()
         confirmed.append(confirmed_from(list(totals.values())) == 0)
     return np.mean(confirmed)
 
@@ -125,9 +129,8 @@ def outcomes_of_advice(kind, n, shares, trials):
     rng, outcomes = np.random.default_rng(n), []
     for _ in range(trials):
         (whole,) = kind(rng, 10_000, shares(rng))
-        decision = decision_on([first(whole, n)])
-        (cut,) = decision.assessed
-        if cut.promising and not cut.confirmed and (size := decision.samples_needed(cut)):
+        (cut,) = assessed([first(whole, n)])
+        if cut.is_promising and not cut.passes and (size := cut.samples_needed(Goal(TARGET))):
             outcomes.append(is_confirmed(first(whole, size), [AlphaShare(1)], TARGET))
     return outcomes
 

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from visual_depth.core.race import Race
 
+from visual_depth.core.schedules.race import Race
 from visual_depth.stats.noninferiority import AlphaShare, QualityTarget, Totals, is_confirmed
 
 TARGET = QualityTarget(retain=0.95, confidence=0.95)
@@ -43,9 +43,9 @@ def agreement(rng, n, shares):
 
 
 def accuracy(rng, n, shares):
-    """Base gets 70% right. A setting that changes replies mends 1% of them, and spoils enough to keep its share."""
-    base, luck, mended = rng.random((n, 1)) < 0.7, rng.random((n, len(shares))), 0.01 * (shares < 1)
-    return np.where(base, luck < shares - mended / 0.7, luck < mended / 0.3) * 1.0, base[:, 0] * 1.0, np.ones(n)
+    """Base gets 70% right. A setting that changes replies fixes 1% of them, and spoils enough to keep its share."""
+    base, luck, fixed = rng.random((n, 1)) < 0.7, rng.random((n, len(shares))), 0.01 * (shares < 1)
+    return np.where(base, luck < shares - fixed / 0.7, luck < fixed / 0.3) * 1.0, base[:, 0] * 1.0, np.ones(n)
 
 
 def similarity(rng, n, shares):
@@ -91,7 +91,7 @@ class Study(NamedTuple):
                 race.tell({label: self.totals(LABELS.index(label), n) for label, n in reach.items()})
                 yield race
 
-    def breaks_the_promise(self, sizes):
+    def confirms_a_bad_setting(self, sizes):
         """Whether a user who looks after every round ever sees a bad setting confirmed."""
         bad = {label for label, share in zip(LABELS, self.shares, strict=True) if share < TARGET.retain}
         return any(bad & race.among("confirmed").keys() for race in self.rounds(sizes))
@@ -116,7 +116,7 @@ class Study(NamedTuple):
 
 def broken(kind, world, sizes, trials):
     rng = np.random.default_rng(0)
-    return np.mean([Study.drawn(rng, kind, world, sizes[-1]).breaks_the_promise(sizes) for _ in range(trials)])
+    return np.mean([Study.drawn(rng, kind, world, sizes[-1]).confirms_a_bad_setting(sizes) for _ in range(trials)])
 
 
 def efficiency(kind, world, images, trials):

@@ -3,7 +3,8 @@
 import numpy as np
 
 from decisions.simulated_cuts import totals_of
-from visual_depth.core.decide import Candidate, Decision
+from visual_depth.core.savings import Goal, Savings
+from visual_depth.core.schedules.grid import Grid
 from visual_depth.names import ANY_ENGINE, OUR_RUNTIME
 from visual_depth.stats.noninferiority import QualityTarget
 
@@ -15,7 +16,7 @@ WORLDS = {
     "falling": [1, 0.99, 0.949, 0.949, 0.85, 0.6],
 }
 SETTINGS = [
-    Candidate(f"{method}({index})", str(method), str(method), OUR_RUNTIME if method else ANY_ENGINE, *[saved] * 4)
+    Savings(f"{method}({index})", str(method), str(method), OUR_RUNTIME if method else ANY_ENGINE, *[saved] * 4)
     for method in range(METHODS)
     for index, saved in enumerate(SAVED)
 ]
@@ -31,7 +32,7 @@ def agreement(rng, n, shares):
 
 
 def accuracy(rng, n, shares):
-    """Base gets 70% right. A setting mends 1% of answers, and spoils enough others to keep its share."""
+    """Base gets 70% right. A setting fixes 1% of answers, and spoils enough others to keep its share."""
     base, luck = rng.random((n, 1)) < 0.7, _luck(rng, n)
     kept = np.where(base, luck < shares - 0.01 / 0.7, luck < 0.01 / 0.3)
     return totals_of(kept.astype(float), base[:, 0].astype(float))
@@ -45,10 +46,8 @@ def outcomes(study, world, n, trials):
     """How often any bad setting is confirmed, whether or not it is then picked, and how often a good one is."""
     rng, shares = np.random.default_rng(n), np.tile(WORLDS[world], METHODS)
     good = {setting for setting, share in zip(SETTINGS, shares, strict=True) if share >= TARGET.retain}
-    studies = (
-        Decision(SETTINGS, labelled(SETTINGS, study(rng, n, shares)), TARGET, seed=0).assessed for _ in range(trials)
-    )
-    confirmed = [{each.candidate for each in assessed if each.confirmed} for assessed in studies]
+    studies = (Grid(Goal(TARGET)).test(SETTINGS, labelled(SETTINGS, study(rng, n, shares))) for _ in range(trials))
+    confirmed = [{each.savings for each in assessed if each.passes} for assessed in studies]
     return np.mean([bool(each - good) for each in confirmed]), np.mean([bool(each & good) for each in confirmed])
 
 

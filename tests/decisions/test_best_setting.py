@@ -1,4 +1,4 @@
-from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,26 +6,34 @@ from scipy import stats
 
 from decisions.simulated_cuts import totals_of
 from decisions.simulated_settings import TARGET, accuracy, agreement, labelled, outcomes
-from visual_depth.core.decide import Candidate, Decision
-from visual_depth.core.verdict import best_settings
+from visual_depth.core import verdict
+from visual_depth.core.answer_table import answer_rows
+from visual_depth.core.evidence import Coverage
+from visual_depth.core.savings import Goal, Savings
+from visual_depth.core.schedules.grid import Grid
 from visual_depth.names import ANY_ENGINE, OUR_RUNTIME
 
 
-def answers(*tried, n=1000, minimise="latency", target=TARGET):
+def answers(*tried, n=1000, minimise="latency"):
     """Each of `tried` is a label, its savings in FLOPs and time (perhaps with an interval), and its matches."""
-    settings = []
+    savings = {}
     for label, flops, latency, _ in tried:
         method = label.partition("(")[0]
-        settings.append(
-            Candidate(
-                label, method, method, ANY_ENGINE if method == "Res" else OUR_RUNTIME, flops, *np.resize(latency, 3)
-            )
-        )
+        place = ANY_ENGINE if method == "Res" else OUR_RUNTIME
+        savings[label] = Savings(label, method, method, place, flops, *np.resize(latency, 3))
     kept = np.arange(n)[:, None] < np.round([n * each[-1] for each in tried])
-    settings = [replace(each, minimise=minimise) for each in settings]
-    plain, ours = best_settings(
-        Decision(settings, labelled(settings, totals_of(kept.astype(float), np.ones(n))), target, 0)
+    evidence = SimpleNamespace(
+        savings=savings,
+        totals=labelled(savings.values(), totals_of(kept.astype(float), np.ones(n))),
+        quality=SimpleNamespace(metric="exact_match", against="truth", base_score=1),
+        costs=[{"flops_saved": 0}],
+        coverage=Coverage(n, n, None),
+        embedder_warnings=(),
+        was_busy=False,
     )
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(verdict, "failed_checks", lambda *_: [])
+        plain, ours = answer_rows(verdict.decide(evidence, Grid(Goal(TARGET, minimise))))
     assert (plain["runs_in"], ours["runs_in"]) == ("any engine", "visual-depth")
     return plain, ours
 
@@ -36,7 +44,7 @@ def brief(row):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("study", "world"), [(agreement, "all bad"), (accuracy, "falling")])
-def test_ten_methods_of_six_settings_seldom_break_the_promise(study, world):
+def test_ten_methods_of_six_settings_seldom_confirm_a_bad_one(study, world):
     broken, found = outcomes(study, world, n=300, trials=60)
     assert broken <= 0.05
     assert found >= 0.9 or world == "all bad"
@@ -87,7 +95,7 @@ def test_our_runtime_must_earn_its_place(minimise, flops_saved):
 
 def test_a_bad_costlier_setting_rules_out_the_cheaper_ones():
     plain, ours = answers(("Res(0.75)", 0.3, 0.3, 0.8), ("Res(0.5)", 0.6, 0.6, 1))
-    assert brief(plain) == (None, False, False) and "may be luck" in plain["note"]
+    assert brief(plain) == (None, False, False) and "perhaps by luck" in plain["note"]
     assert "No setting for visual-depth's runtime was tried" in ours["note"]
 
 

@@ -1,11 +1,8 @@
-import json
-
 import numpy as np
 import pytest
 
 from decisions.made_up_study import Study
-from visual_depth.core.decide import candidates_of
-from visual_depth.store.schemas import TIME_SAVED
+from visual_depth.core.savings import series_of
 
 ANY, OURS = ("short", "any engine"), ("short", "visual-depth")
 
@@ -47,7 +44,10 @@ def test_change_nothing_says_where_the_time_goes(tmp_path):
     study.setting("short", "FastV(0.5)", fastv(0.5), 0.01, 1.0)
     row = study.best()[OURS]
     assert row["setting"] is None and row["note"].startswith("Change nothing.")
-    assert "1,000 ms a reply, the vision tower takes 60%, the decoder's prefill 30% and decoding 10%" in row["note"]
+    assert (
+        "1,000 ms a reply, the vision tower takes 60%, the processor and the prefill 30% and decoding 10%"
+        in row["note"]
+    )
 
 
 def test_a_base_that_scores_nothing_confirms_nothing(tmp_path):
@@ -76,13 +76,6 @@ def test_a_metric_of_the_users_scores_the_settings(tmp_path):
     assert study.best(metric=f"{tmp_path}/mine.py:starts")[OURS]["confirmed"]
 
 
-def settings_of(*entries, adapted=()):
-    saved = {"method": "m", "flops_saved": 0, "runs_in": "", **dict.fromkeys(TIME_SAVED, 0)}
-    return candidates_of(
-        [saved | {"setting": str(i), "entry": json.dumps(e), "adapted": i in adapted} for i, e in enumerate(entries)]
-    )
-
-
 @pytest.mark.parametrize(
     ("entries", "series"),
     [
@@ -95,5 +88,5 @@ def settings_of(*entries, adapted=()):
     ],
 )
 def test_settings_are_tested_in_series(entries, series):
-    names = [setting.series for setting in settings_of(*entries)]
+    names = series_of([(entry, False) for entry in entries])
     assert [names.index(name) for name in names] == series

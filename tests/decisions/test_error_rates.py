@@ -1,4 +1,4 @@
-"""The intervals and the verdicts keep their promises in simulation."""
+"""The intervals and the verdicts hold their error rates in simulation."""
 
 import pytest
 

@@ -2,66 +2,66 @@
 
 from types import SimpleNamespace
 
-import numpy as np
 import polars as pl
 import pytest
 import torch
 
+from decisions import simulated_timings as simulated
+from decisions.scripted import Scripted, samples
 from in_process import make, outdated
 from tiny_models import picture
-from visual_depth import Cut, FastV, Method, load_model
-from visual_depth.backends.backend import Disturbed, Timing
-from visual_depth.backends.engine import meter
-from visual_depth.backends.engine.meter import is_disturbed, undisturbed
-from visual_depth.backends.engine.vlm import VLM
-from visual_depth.core.latency import FEWEST_ROUNDS, latencies
+from visual_depth import Cut, Method, Resolution, compare, load_model
+from visual_depth.backends import contention, stopwatch
+from visual_depth.backends.backend import Disturbed
+from visual_depth.backends.contention import is_disturbed, undisturbed
+from visual_depth.backends.local import LocalModel
+from visual_depth.core.latency import FEWEST_ROUNDS
 from visual_depth.requests import Greedy, Request, Turn
 
 BASE, SETTING = Method(), Cut(1)
 
 
-class Noisy:
-    """Samples differ threefold in their time, the machine drifts, and each timing has noise of its own."""
-
-    def __init__(self, savings, noise, rng):
-        self.savings, self.noise, self.rng, self.pace, self.orders = {BASE: 0} | savings, noise, rng, 1, []
-
-    def time(self, turn, methods):
-        self.orders.append(methods)
-        self.pace *= self.rng.lognormal(0, 0.1)
-        whole = 100 * self.pace * self.rng.uniform(1, 3)
-        return {
-            each: Timing(0, whole * (1 - self.savings[each]) * self.rng.lognormal(0, self.noise), 0) for each in methods
-        }
+@pytest.mark.slow
+@pytest.mark.parametrize("world", ["heavy-tailed lengths", "all four"])
+def test_the_interval_holds_the_workloads_saving(world):
+    holds, width, _ = simulated.coverage(world, 100)
+    assert holds >= 0.93 and width < 0.4
 
 
-def measured(saving, noise, rng):
-    return latencies(Noisy({SETTING: saving}, noise, rng), [None], [BASE, SETTING], 1, samples=100)[SETTING]
+def test_noise_earns_nothing():
+    assert simulated.counted_in_vain(40) <= 0.025
 
 
-def coverage(saving, noise, trials):
-    """How often the interval holds the saving, and how often its lower end reaches 5%."""
-    rng = np.random.default_rng(0)
-    rows = pl.DataFrame([measured(saving, noise, rng) for _ in range(trials)])
-    holds = (rows["latency_saved_low"] <= saving) & (rows["latency_saved_high"] >= saving)
-    return holds.mean(), (rows["latency_saved_low"] >= 0.05).mean()
+@pytest.mark.slow
+def test_a_setting_that_writes_at_length_on_some_images_is_not_recommended():
+    assert simulated.recommendations(simulated.Rambling(), Resolution(0.5), range(20)) <= 1
 
 
-@pytest.mark.parametrize(("saving", "noise"), [(0.03, 0.1), (0.2, 0.1), (0.7, 0.2)])
-def test_the_interval_holds_the_saving_and_noise_earns_nothing(saving, noise):
-    holds, counted = coverage(saving, noise, 200)
-    assert holds >= 0.93
-    assert counted <= 0.025 if saving < 0.05 else counted >= 0.95
+@pytest.mark.slow
+def test_a_real_saving_is_recommended_although_the_times_jitter():
+    assert simulated.recommendations(Scripted(jitter=0.25), Resolution(0.7), range(20)) >= 19
+
+
+def test_a_settings_own_reply_lengths_count():
+    row = compare(simulated.Rambling(), samples(100), [Resolution(0.5)], max_new_tokens=256).table.row(0, named=True)
+    assert row["flops_saved"] == 0.5 and row["latency_saved"] == pytest.approx(-0.27, abs=0.03)
+
+
+def test_a_search_times_again_what_noise_left_open(tmp_path):
+    options = {"search": True, "store": tmp_path}
+    noisy = compare(backend := Scripted(jitter=1.5), samples(100), [Resolution(0.7)], **options)
+    assert noisy.best is None and "Change nothing" not in noisy.note
+    backend.jitter, before = 0, backend.timed.total()
+    compare(backend, samples(100), [Resolution(0.7)], **options)
+    assert backend.timed.total() > before
 
 
 def test_settings_take_turns_with_base_until_each_interval_is_useful():
-    backend = Noisy({SETTING: 0.8, FastV(0.5): 0.07}, 0.08, np.random.default_rng(0))
-    found = latencies(backend, [None], list(backend.savings), 1, samples=100)
-    assert found[SETTING]["timings"] == FEWEST_ROUNDS < found[FastV(0.5)]["timings"]
+    backend = Scripted(jitter=0.04, drift=0.1)
+    base, clear, unclear = simulated.measured(backend, [Resolution(0.2), Resolution(0.93)])
+    assert clear["timings"] == FEWEST_ROUNDS < unclear["timings"]
     assert all(BASE in order for order in backend.orders) and len({order[0] for order in backend.orders}) > 1
-    assert found[SETTING]["latency_ms"] / found[BASE]["latency_ms"] == pytest.approx(
-        1 - found[SETTING]["latency_saved"]
-    )
+    assert clear["latency_ms"] / base["latency_ms"] == pytest.approx(1 - clear["latency_saved"])
 
 
 def test_a_disturbed_timing_is_taken_again(monkeypatch):
@@ -71,10 +71,10 @@ def test_a_disturbed_timing_is_taken_again(monkeypatch):
         clock[0], cpu[0] = clock[0] + 1, cpu[0] + shares[0]
         return shares.pop(0)
 
-    monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=lambda: clock[0], process_time=lambda: cpu[0]))
-    monkeypatch.setattr(meter.psutil, "cpu_percent", lambda: 0)
+    monkeypatch.setattr(contention, "time", SimpleNamespace(perf_counter=lambda: clock[0], process_time=lambda: cpu[0]))
+    monkeypatch.setattr(contention.psutil, "cpu_percent", lambda: 0)
     assert undisturbed(work, 1) == 1.0
-    shares += [0.4] * meter.ATTEMPTS
+    shares += [0.4] * contention.ATTEMPTS
     with pytest.raises(Disturbed):
         undisturbed(work, 1)
 
@@ -87,7 +87,7 @@ def test_a_machine_with_some_cores_free_is_timed_on_those(tiny_folder, monkeypat
         return work()
 
     vlm, used, usual = load_model(tiny_folder("llava"), device="cpu"), set(), torch.get_num_threads()
-    monkeypatch.setattr(meter, "undisturbed", on_two_free_cores)
+    monkeypatch.setattr(stopwatch, "undisturbed", on_two_free_cores)
     torch.set_num_threads(8)
     try:
         assert vlm.time(Request(Turn((picture(0),), "What?"), BASE, Greedy(1)), [BASE, SETTING])[SETTING].vision_ms > 0
@@ -103,7 +103,7 @@ def test_a_busy_machine_stores_no_time_and_the_next_run_takes_it(copied, monkeyp
     config = copied.config | {"methods": [{"use": "Cut", "layer": 1}]}
     targets = ("tables/best_setting.parquet", "tables/recommendation.parquet", "figures/methods.png")
     with monkeypatch.context() as patched:
-        patched.setattr(VLM, "time", busy)
+        patched.setattr(LocalModel, "time", busy)
         make(config | {"cost": {"timed_samples": 1}}, *targets)
     config |= {"cost": {"timed_samples": 1}}
     costs, best = (pl.read_parquet(f"results/tables/{name}.parquet") for name in ("method_costs", "best_setting"))
@@ -127,8 +127,3 @@ def test_a_busy_machine_stores_no_time_and_the_next_run_takes_it(copied, monkeyp
 )
 def test_a_timing_is_disturbed_when_its_threads_lack_cores(own, in_use, threads, cores, disturbed):
     assert is_disturbed(own, in_use, threads, cores) == disturbed
-
-
-if __name__ == "__main__":
-    for world in ((0.03, 0.1), (0.2, 0.1), (0.7, 0.2)):
-        print(world, coverage(*world, 1000))

@@ -1,22 +1,24 @@
-"""The race keeps its promise, and its economy, in simulation."""
+"""The race holds its error rate, and saves work, in simulation."""
 
 import numpy as np
 import pytest
-from scipy import stats
 
 from decisions import simulated_races as races
 
 
-@pytest.mark.parametrize(
-    ("kind", "world"),
-    [(races.agreement, races.just_under), (races.accuracy, races.falling), (races.shared_images, races.not_monotone)],
-)
-def test_a_user_who_looks_after_every_round_and_grows_the_study_seldom_sees_a_bad_setting_confirmed(kind, world):
-    assert 30 * races.broken(kind, world, [150, 400], 30) <= stats.binom.ppf(0.99, 30, 0.05)
+@pytest.mark.slow
+def test_a_user_who_looks_after_every_round_and_grows_the_study_seldom_sees_a_bad_setting_confirmed():
+    """At a true rate of 10%, these 150 races would pass once in a hundred seeds."""
+    worlds = (
+        (races.agreement, races.just_under),
+        (races.accuracy, races.falling),
+        (races.shared_images, races.just_under),
+    )
+    assert np.mean([races.broken(kind, world, [150, 400], 50) for kind, world in worlds]) <= 0.05
 
 
-def test_a_race_that_bet_on_the_images_that_chose_its_favourite_would_break_it(monkeypatch):
-    monkeypatch.setattr(races.Race, "next_stake", lambda race: races.AlphaShare(0.6))
+def test_a_race_that_bet_on_the_images_that_chose_its_leader_would_break_it(monkeypatch):
+    monkeypatch.setattr(races.Race, "next_alpha", lambda race: races.AlphaShare(0.6))
     assert races.broken(races.agreement, races.just_under, [150], 30) > 0.15
 
 

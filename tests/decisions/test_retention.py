@@ -62,7 +62,7 @@ def test_the_bounds_hold_the_estimate_and_the_lower_one_decides(scores, retain):
     assert (low >= retain) == is_confirmed(totals, WHOLE, target)
 
 
-def test_a_stake_gains_nothing_from_the_images_before_it():
+def test_a_share_of_alpha_gains_nothing_from_the_images_before_it():
     assert is_confirmed(matching(79, 79), [AlphaShare(1, 12)], TARGET)
     assert not is_confirmed(matching(78, 78), [AlphaShare(1, 12)], TARGET)
 

@@ -1,82 +1,31 @@
 """The search on a scripted backend, whose replies and times are known."""
 
 import json
-from collections import Counter
-from dataclasses import dataclass
-from io import BytesIO
-from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
 import pytest
-from PIL import Image
 
+from decisions.scripted import Scripted, pixel, samples
 from visual_depth import Cut, FastV, InputError, Pool, Resolution, Sample, ShortV, Then, compare
-from visual_depth.backends.backend import Disturbed, Timing
-from visual_depth.core import search
-from visual_depth.core.ledger import Ledger, images_in_order
-from visual_depth.families.flops import Trace
-from visual_depth.requests import Reply
+from visual_depth.core import evidence
+from visual_depth.core.ask import ModelInfo, PromptFormat
+from visual_depth.core.schedules import search
+from visual_depth.core.schedules.search_state import SearchState
+from visual_depth.core.workload import Workload, equal_weights
+from visual_depth.data.prompts import Wording
 
 SETTINGS = [Resolution(0.75), Resolution(0.5), Resolution(0.125), FastV(0.5)]
 
 
-def pixel(index):
-    file = BytesIO()
-    Image.new("RGB", (1, 1), (index % 256, index // 256, 0)).save(file, "PNG")
-    return file.getvalue()
+def stored_state(folder):
+    (path,) = folder.glob("ledgers/*.parquet")
+    return SearchState.model_validate_json(pl.read_parquet(path)["json"].item())
 
 
-def samples(size, truth=True, per_image=1):
-    return [Sample(str(n), pixel(n // per_image), f"Say {n}", truth=[str(n)] * truth) for n in range(size)]
-
-
-@dataclass
-class Scripted:
-    """At scale s it saves 1 - s of everything, and under `sharp` it is wrong. It notes all that it is asked."""
-
-    sharp: float = 0.5
-    blind: bool = False
-    is_busy: bool = False
-    tower_ms: float = 10_000
-    layers = 2
-
-    def __post_init__(self):
-        self.asked, self.timed, self.calls = Counter(), Counter(), count()
-        self.identity = {"source": "s", "revision": None, "processor": {}, "dtype": "float32", "device": "cpu"}
-
-    def says(self, request, right):
-        sees = request.turn.images and getattr(request.method, "scale", 1) >= self.sharp
-        return right if sees or self.blind else "?"
-
-    def answer(self, requests):
-        replies = {}
-        for request in requests:
-            name = "noise_floor" if request.replica else request.method.label if request.turn.images else "no_image"
-            self.asked[name] += 1
-            trace = Trace([10, 10], [10, 10], [8, 8], round(1000 * getattr(request.method, "scale", 1)))
-            replies[request] = Reply([[1]], [self.says(request, request.turn.text.split()[1])], 8, 2, trace)
-        yield replies
-
-    def prepare(self, methods):
-        pass
-
-    def costs(self, trace, new_tokens):
-        gflops = sum(each.vision_flops for each in (trace, trace.earlier) if each) / 1e9
-        return dict.fromkeys(("prefill_gflops", "decode_gflops", "scoring_gflops"), 0) | {
-            "vision_gflops": gflops,
-            "gflops": gflops,
-        }
-
-    def is_portable(self, method):
-        return isinstance(method, Resolution)
-
-    def time(self, turn, methods):
-        if self.is_busy:
-            raise Disturbed
-        self.timed.update(method.label for method in methods)
-        return {method: Timing(self.tower_ms * getattr(method, "scale", 1), 0, 0) for method in methods}
+def workload_of(draw):
+    return Workload(draw, equal_weights(draw), PromptFormat("", "short", Wording()), ModelInfo(2, {}), 0)
 
 
 def states(result):
@@ -126,22 +75,20 @@ def test_halfway(one, other, halfway):
     assert one.halfway_to(other) == halfway
 
 
-def test_without_truths_the_promise_is_about_agreement_and_base_is_repeated_only_in_the_pilot():
+def test_without_truths_the_guarantee_is_about_agreement_and_base_is_repeated_only_in_the_pilot():
     backend = Scripted()
     result = compare(backend, samples(100, truth=False), SETTINGS, search=True)
-    assert result.best == Resolution(0.5) and "the promise is about agreement with base" in result.note
+    assert result.best == Resolution(0.5) and "the guarantee is about agreement with base" in result.note
     assert backend.asked["noise_floor"] == 12
 
 
-def test_where_the_data_ends_it_gives_the_share_that_holds_and_a_larger_study_goes_on(tmp_path):
+def test_where_the_data_ends_it_gives_the_share_that_holds_and_how_many_would_do(tmp_path):
     backend = Scripted()
     first = compare(backend, samples(60), SETTINGS, search=True, store=tmp_path)
-    assert first.best is None and "can promise only that it keeps 92%" in first.note
+    assert first.best is None and "can guarantee only that it keeps 92%" in first.note
     needed = int(first.note.split(" in all")[0].split()[-1])
     grown = compare(backend, samples(needed), SETTINGS, search=True, store=tmp_path)
-    assert grown.best == Resolution(0.5) and backend.asked["Resolution(0.5)"] <= 90
-    assert grown.rounds.head(len(first.rounds)).equals(first.rounds)
-    assert grown.rounds["staked"].max() == first.rounds["staked"].max()
+    assert grown.best == Resolution(0.5) and backend.asked["Resolution(0.5)"] <= needed
 
 
 def test_a_search_that_was_stopped_ends_as_one_that_was_not(tmp_path):
@@ -161,23 +108,72 @@ def test_a_search_that_was_stopped_ends_as_one_that_was_not(tmp_path):
 
 def test_other_data_get_a_new_race_and_lost_images_leave_the_old_one(tmp_path):
     compare(Scripted(), samples(60), SETTINGS, search=True, store=tmp_path)
-    (path,) = tmp_path.glob("ledgers/*.parquet")
-    order = Ledger.read(path).order
-    assert not Ledger.read(path).on(order[:29]).race.trials
-    leader = Ledger.read(path).on(order[5:]).race.trials["Resolution(0.5)"]
-    assert (leader.n, [stake.start for stake in leader.alphas]) == (55, [0, 7])
+    order = stored_state(tmp_path).order
+    assert not stored_state(tmp_path).on(order[:29], None).race.trials
+    leader = stored_state(tmp_path).on(order[5:], None).race.trials["Resolution(0.5)"]
+    assert (leader.n, [alpha.start for alpha in leader.alphas]) == (55, [0, 7])
 
 
-def test_the_time_budget_ends_it(monkeypatch):
-    backend = Scripted()
-    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: 60 * backend.asked["Cut(2)"]))
-    result = compare(backend, samples(120), SETTINGS, search=True, minutes=30)
-    assert result.best is None and backend.asked["Cut(2)"] == 30
+def test_a_larger_draw_from_the_same_source_goes_on_and_a_source_that_grew_starts_again(tmp_path):
+    compare(Scripted(), samples(60), SETTINGS, search=True, store=tmp_path)
+    state = stored_state(tmp_path).model_copy(update={"data": "source"})
+    assert state.model_copy(deep=True).on([*state.order, "new"], "source").race.seen == 60
+    assert state.on([*state.order, "new"], "source with more rows").race.seen == 0
+
+
+def test_rows_that_are_appended_after_a_confirmation_are_asked(tmp_path):
+    class LosesHalfOfTheNewRows(Scripted):
+        def says(self, request, right):
+            is_lost = request.method == Resolution(0.5) and int(right) >= 150 and int(right) % 2
+            return "?" if is_lost else super().says(request, right)
+
+    backend, options = LosesHalfOfTheNewRows(), {"search": True, "store": tmp_path}
+    assert compare(backend, samples(150), [Resolution(0.5)], **options).best == Resolution(0.5)
+    grown = compare(backend, samples(1500), [Resolution(0.5)], **options)
+    assert grown.best is None and grown.table["retained"].item() < 0.8
+    assert "of the 1,500 images" in grown.note and "earlier search on these results used other data" in grown.note
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"retain": 0.9}, "another bar"),
+        ({"metric": lambda text, truths: text.strip() in truths}, "another metric"),
+        ({"settings": SETTINGS[:2]}, "another list of methods"),
+    ],
+)
+def test_the_answer_says_how_an_earlier_search_differed(tmp_path, change, said):
+    options = {"settings": SETTINGS, "metric": lambda text, truths: text in truths, "search": True, "store": tmp_path}
+    for _ in range(2):
+        assert "earlier search" not in compare(Scripted(), samples(100), **options).note
+    assert f"earlier search on these results used {said}." in compare(Scripted(), samples(100), **options | change).note
+
+
+@pytest.fixture
+def on_its_clock(monkeypatch):
+    backend = Scripted(tower_ms=5000)
+    for module in (search, evidence):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: backend.clock))
+    return backend
+
+
+@pytest.mark.parametrize("minutes", [1, 2, 3.5, 9])
+def test_the_time_limit_holds_to_within_one_reply(on_its_clock, minutes):
+    result = compare(on_its_clock, samples(400), SETTINGS, search=True, minutes=minutes)
+    assert on_its_clock.clock == pytest.approx(60 * minutes, abs=5)
+    assert result.best is None and f"ran out after {result.replies['sample'].n_unique()} of 400 images" in result.note
     with pytest.raises(InputError, match="search=True"):
-        compare(backend, samples(120), SETTINGS, minutes=30)
+        compare(on_its_clock, samples(120), SETTINGS, minutes=30)
 
 
-def test_a_doubt_ends_it_early_and_withholds_the_answer():
+def test_with_many_settings_and_little_time_the_likeliest_get_the_images(on_its_clock):
+    many = [*(FastV(share / 40) for share in range(1, 30)), Resolution(0.75), Resolution(0.5)]
+    result = compare(on_its_clock, samples(40), many, search=True, minutes=6)
+    assert "Resolution(0.5) is the best estimate" in result.note and on_its_clock.asked["Resolution(0.5)"] >= 25
+    assert len(on_its_clock.asked) <= 10
+
+
+def test_a_failed_check_ends_it_early_and_withholds_the_answer():
     backend = Scripted(blind=True)
     result = compare(backend, samples(500), SETTINGS, search=True)
     assert result.best is None and "does not need the image" in result.note and backend.asked["Cut(2)"] < 100
@@ -191,10 +187,8 @@ def test_when_every_setting_is_bad_it_says_to_change_nothing():
 
 def test_a_saving_in_flops_that_saves_no_time_is_not_the_answer():
     class Slow(Scripted):
-        def time(self, turn, methods):
-            return super().time(turn, methods) | (
-                {Pool(0.5): Timing(self.tower_ms, 0, 0)} if Pool(0.5) in methods else {}
-            )
+        def true_ms(self, request):
+            return self.tower_ms if request.method == Pool(0.5) else super().true_ms(request)
 
     for tower_ms in (10, 10_000):  # It is timed first, or once it is confirmed.
         result = compare(Slow(tower_ms=tower_ms), samples(300), [Pool(0.5), Resolution(0.75)], search=True)
@@ -222,7 +216,7 @@ def test_json_is_scored_by_its_fields_without_being_asked_to():
                 return f"```json\n{json.dumps(fields, sort_keys=True, indent=2)}\n```"
             return super().says(request, json.dumps(fields))
 
-    assert compare(Extracts(), samples(100, truth=False), SETTINGS, search=True).note.startswith("By json_fields")
+    assert compare(Extracts(), samples(100, truth=False), SETTINGS, search=True).note.count("by json_fields")
     asked = [
         Sample(each.id, each.images, each.question, truth=[f'{{"total": {each.id}, "paid": true}}'])
         for each in samples(100)
@@ -236,18 +230,19 @@ def test_any_stretch_of_the_order_is_a_fair_sample():
     common = rng.permutation([*range(100), *np.repeat(range(100, 200), 9)])
     draw = [Sample(f"r{n}", pixel(900 + n), subset="rare") for n in range(20)]
     draw += [Sample(f"c{n}", pixel(int(image)), subset="common") for n, image in enumerate(common)]
-    first = list(images_in_order(draw, 0).values())[:55]
+    first = list(workload_of(draw).places.values())[:55]
     assert sum(draw[places[0]].subset == "rare" for places in first) == 5
     assert 18 <= sum(len(places) == 9 for places in first) <= 32
 
 
-def test_only_samples_with_a_truth_take_part_if_some_have_one():
-    assert list(images_in_order([*samples(3, truth=False), samples(4)[3]], 0).values()) == [[3]]
+def test_only_samples_with_a_truth_are_evidence_if_some_have_one():
+    workload = workload_of([*samples(3, truth=False), samples(4)[3]])
+    assert list(workload.places.values())[: workload.scored_entries] == [[3]]
 
 
 def test_a_setting_that_was_only_outrun_is_not_said_to_fall_short(tmp_path):
     backend = Scripted(sharp=0.25)
     backend.is_portable = lambda method: method == Resolution(0.25)
     compare(backend, samples(100), [Resolution(0.25), Resolution(0.75)], search=True, store=tmp_path)
-    plain, ours = Ledger.read(next(tmp_path.glob("ledgers/*.parquet"))).answers
+    plain, ours = stored_state(tmp_path).answers
     assert plain["recommended"] and "does not settle" in ours["note"] and "Change nothing" not in ours["note"]

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw
 from visual_depth.core.price import counted
 
 from visual_depth import InputError, Options, Sample, Served, connect
-from visual_depth.core.ask import ModelInfo, PromptFormat, SampleContext, Setting, ask, settings_and_controls
+from visual_depth.core.ask import Candidate, ModelInfo, PromptFormat, SampleContext, ask, settings_and_controls
 from visual_depth.data.prompts import Wording
 from visual_depth.families.checkpoint import fetch
 
@@ -55,7 +55,7 @@ def start(tmp_path):
 
 def test_the_projectors_key_works_and_a_field_in_the_request_does_not(start, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    server, settings = connect(start(512), "smolvlm"), [Setting(Options(detail="low")), Setting(Served(start(0)))]
+    server, settings = connect(start(512), "smolvlm"), [Candidate(Options(detail="low")), Candidate(Served(start(0)))]
     for _ in range(10):
         with suppress(InputError):  # They are still loading.
             server.prepare(each.method for each in settings)

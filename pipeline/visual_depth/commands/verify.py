@@ -14,7 +14,7 @@ from visual_depth.config import sections
 from visual_depth.config.entries import Dataset
 from visual_depth.config.files import checked, load_config
 from visual_depth.config.servers import checked_endpoint
-from visual_depth.core.ask import ModelInfo, PromptFormat, Setting
+from visual_depth.core.ask import Candidate, ModelInfo, PromptFormat
 from visual_depth.core.evaluate import evaluate
 from visual_depth.core.evidence import Collector
 from visual_depth.core.savings import Goal
@@ -59,7 +59,7 @@ def verify(
         [replace(each, truth=()) for each in samples], prompt_format, ModelInfo(backend.layers, {}), 0
     )
     scorer = Scorer("data", prompt_format.task, equals_base, sections.Scoring().embedder)
-    collector = Collector(backend, workload, {method.label: Setting(method)}, scorer, len(samples))
+    collector = Collector(backend, workload, {method.label: Candidate(method)}, scorer, len(samples))
     with tqdm(total=2 * len(samples), leave=False, disable=None) as bar:
         backend.on_progress = bar.update
         verdict = evaluate(collector, Grid(Goal.of(sections.Recommendation()), controls=()))

@@ -147,7 +147,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Setting:
+class Candidate:
     """A candidate is a method, with the model variant that it names, and perhaps an adapter distilled for it."""
 
     method: Method
@@ -163,7 +163,7 @@ class Setting:
 
 
 def settings_and_controls(
-    context: SampleContext, settings: Iterable[Setting], controls: Collection[str] = CONTROLS
+    context: SampleContext, settings: Iterable[Candidate], controls: Collection[str] = CONTROLS
 ) -> Iterator[LabeledRequest]:
     """Yields the requests that a comparison of settings makes about one sample."""
     question = context.questions[0]

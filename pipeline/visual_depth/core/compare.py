@@ -14,7 +14,7 @@ from visual_depth.backends.backend import Backend
 from visual_depth.config import sections
 from visual_depth.config.files import checked
 from visual_depth.core.answer_table import answer_rows
-from visual_depth.core.ask import ModelInfo, PromptFormat, RepliesInMemory, Setting
+from visual_depth.core.ask import Candidate, ModelInfo, PromptFormat, RepliesInMemory
 from visual_depth.core.evaluate import evaluate
 from visual_depth.core.evidence import Collector
 from visual_depth.core.savings import Goal, check_aim
@@ -126,11 +126,11 @@ def _store(folder: Path, backend: Backend) -> ReplyStore:
     )
 
 
-def _checked_settings(settings: Iterable[Method], layers: int) -> dict[str, Setting]:
-    by_label: dict[str, Setting] = {}
+def _checked_settings(settings: Iterable[Method], layers: int) -> dict[str, Candidate]:
+    by_label: dict[str, Candidate] = {}
     for method in [settings] if isinstance(settings, Method) else settings:
         steps_of(method, layers)
-        if (other := by_label.setdefault(method.label, Setting(method))).method != method or method.label == BASE:
+        if (other := by_label.setdefault(method.label, Candidate(method))).method != method or method.label == BASE:
             raise InputError(f"{method} and {other.method} would both be called {method.label}")
     if not by_label:
         raise InputError("there are no settings to compare: give some, such as [Resolution(0.5)]")

@@ -13,7 +13,7 @@ import numpy as np
 
 from visual_depth.backends.backend import Backend
 from visual_depth.backends.cascade import answered
-from visual_depth.core.ask import Setting
+from visual_depth.core.ask import Candidate
 from visual_depth.core.workload import Workload
 from visual_depth.families.flops import Bill, Trace
 from visual_depth.methods.cuts import Cut
@@ -59,12 +59,12 @@ class Costs:
                 self._runs[label][row["sample"]] = _Run(trace and sys.intern(trace), row["new_tokens"])
                 self._images[row["sample"]] = row["image"] or row["sample"]
 
-    def rows(self, settings: Iterable[Setting]) -> list[Row]:
+    def rows(self, settings: Iterable[Candidate]) -> list[Row]:
         """Returns base's row and then each setting's, without times.
 
         FLOPs are counted at the length of base's reply, as the paper counts them. `new_tokens` is a setting's own.
         """
-        unchanged, layers = Setting(Method()), self._backend.layers
+        unchanged, layers = Candidate(Method()), self._backend.layers
         base = self._means(unchanged, self.samples_of(unchanged))
         rows = [unchanged.columns | base | {"method": BASE, "setting": BASE, "cut": layers, "runs_in": ANY_ENGINE}]
         for setting in settings:
@@ -83,27 +83,27 @@ class Costs:
                 row[saving] = 1 - row[cost] / base[cost] if base.get(cost) and cost in row else None
         return rows
 
-    def samples_of(self, setting: Setting) -> list[str]:
+    def samples_of(self, setting: Candidate) -> list[str]:
         """Returns the samples on which its cost is known. A cut's follows from base's trace on all of them."""
         return list(self._runs[setting.label] if _is_own(setting) and self._runs[setting.label] else self._runs[BASE])
 
-    def size(self, setting: Setting, sample: str) -> tuple[float, float]:
+    def size(self, setting: Candidate, sample: str) -> tuple[float, float]:
         """Returns the work on a stored reply's prompt, and the tokens that it wrote after its first."""
         trace, layer = self._trace(setting, sample)
         run = self._runs[setting.label if _is_own(setting) else BASE].get(sample) or self._runs[BASE][sample]
         costs = self._of_trace(trace, layer, 1)
         return costs.get("gflops", costs.get("prompt_tokens", 0)), later_tokens(_parsed(trace), run.new_tokens)
 
-    def mix(self, setting: Setting) -> Mix:
+    def mix(self, setting: Candidate) -> Mix:
         """Returns the sizes of its replies and of base's, on the samples that `samples_of` lists."""
         samples = self.samples_of(setting)
         own, base = (
-            np.array([self.size(each, name) for name in samples], float) for each in (setting, Setting(Method()))
+            np.array([self.size(each, name) for name in samples], float) for each in (setting, Candidate(Method()))
         )
         weights = np.array([self._workload.weight_of[name] for name in samples])
         return Mix(own, base, weights, np.unique([self._images[name] for name in samples], return_inverse=True)[1])
 
-    def _trace(self, setting: Setting, sample: str) -> tuple[str, int | None]:
+    def _trace(self, setting: Candidate, sample: str) -> tuple[str, int | None]:
         """Returns a stored trace, and the layer at which it is to be cut, if any."""
         layer = _layer(setting)
         label, method = (setting.label, setting.method) if _is_own(setting) and layer is None else (BASE, Method())
@@ -120,7 +120,7 @@ class Costs:
         trace = _parsed(stored) if layer is None else _parsed(stored).cut_at(layer)
         return {**self._backend.costs(trace, new_tokens), "asked_again": bool(trace.earlier)}
 
-    def _means(self, setting: Setting, samples: Sequence[str]) -> Row:
+    def _means(self, setting: Candidate, samples: Sequence[str]) -> Row:
         base, own = self._runs[BASE], self._runs[setting.label if _is_own(setting) else BASE]
         counts = Counter((*self._trace(setting, name), base[name].new_tokens) for name in samples)
         each = [self._of_trace(*key) for key in counts]
@@ -131,11 +131,11 @@ class Costs:
             "n": len(samples),
         }
 
-    def _beside_base(self, setting: Setting, samples: Sequence[str]) -> Row:
+    def _beside_base(self, setting: Candidate, samples: Sequence[str]) -> Row:
         """Says whether the bills show it to be `ignored`, and whether it `runs_otherwise` than its work suggests."""
         own, base = (
             [bill for name in samples for bill in _parsed(self._trace(each, name)[0]).bills[:1]]
-            for each in (setting, Setting(Method()))
+            for each in (setting, Candidate(Method()))
         )
         otherwise = changes_weights(setting.method) or any(
             (one.ran, one.server) != (other.ran, other.server) for one, other in zip(own, base, strict=False)
@@ -172,9 +172,9 @@ def _label_of(row: Row) -> str | None:
     return row.get("setting") or (Cut(row["cut"]).label if is_a_cut else None)
 
 
-def _is_own(setting: Setting) -> bool:
+def _is_own(setting: Candidate) -> bool:
     return setting.method != Method()
 
 
-def _layer(setting: Setting) -> int | None:
+def _layer(setting: Candidate) -> int | None:
     return setting.method.layer if type(setting.method) is Cut else None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import polars as pl
 
 from visual_depth.backends.backend import Backend
-from visual_depth.core.ask import Answer, RepliesInMemory, Setting, ask
+from visual_depth.core.ask import Answer, Candidate, RepliesInMemory, ask
 from visual_depth.core.costs import Costs
 from visual_depth.core.latency import UNCHANGED, LatencyMeter
 from visual_depth.core.savings import Savings, savings_of
@@ -88,7 +88,7 @@ class Collector:
 
     backend: Backend
     workload: Workload
-    settings: dict[str, Setting]
+    settings: dict[str, Candidate]
     """The settings by their labels. A schedule may add to them."""
     scorer: Scorer
     timed_samples: int
@@ -129,10 +129,11 @@ class Collector:
         tried = [setting for label, setting in self.settings.items() if label in self.answered]
         ignored = {row["setting"] for row in self._costs.rows(tried) if row.get("ignored")} if round.timed else ()
         timed = [self.settings.get(label, UNCHANGED) for label in round.timed if label not in ignored]
-        self.meter.measure([each for each in timed if each == UNCHANGED or each in tried], self._seconds_left)
+        had_time = self.meter.measure([each for each in timed if each in (UNCHANGED, *tried)], self._seconds_left)
+        is_late = not had_time or self._seconds_left() <= 0
 
         seen = self.workload.images.intersection(order[: max(self.answered.values())])
-        coverage = Coverage(len(seen), len(self.workload.images), self.workload.source, self._seconds_left() <= 0)
+        coverage = Coverage(len(seen), len(self.workload.images), self.workload.source, is_late)
         quality, totals, warnings = self._scored
         return Evidence(quality, totals, self.meter.rows(tried), coverage, warnings, bool(self.meter.busy_spells))
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from visual_depth.backends.backend import Backend, Disturbed, Timing
-from visual_depth.core.ask import Setting, written_tokens
+from visual_depth.core.ask import Candidate, written_tokens
 from visual_depth.core.costs import Costs, later_tokens, work_saved
 from visual_depth.core.workload import Workload
 from visual_depth.methods.method import Method
@@ -35,7 +35,7 @@ PATIENCE = 4
 # An estimate is precise enough within this many points of the saving, or within this share of it.
 POINTS, SHARE = 0.025, 0.05
 DISTURBED_ROUNDS_IN_A_ROW, BUSY_SPELLS = 3, 2
-UNCHANGED = Setting(Method())
+UNCHANGED = Candidate(Method())
 
 
 class TimedReply(NamedTuple):
@@ -71,21 +71,26 @@ class LatencyMeter:
         self._fresh: dict[str, int] = {}
         self._estimates: dict[tuple[str, int, int], tuple[TimeSaved | None, str | None]] = {}
 
-    def measure(self, settings: Sequence[Setting], seconds_left: Callable[[], float] = lambda: math.inf) -> None:
-        """Times them until each estimate is clear, the time is up, or the machine has stayed too busy."""
+    def measure(self, settings: Sequence[Candidate], seconds_left: Callable[[], float] = lambda: math.inf) -> bool:
+        """Times them until each estimate is clear or the machine has stayed too busy. Returns False if time ran out."""
         disturbed = 0
-        while pending := [each for each in settings if self.needs_timing(each)]:
-            if seconds_left() <= 0:
-                return
+        while disturbed < DISTURBED_ROUNDS_IN_A_ROW and (pending := list(filter(self.needs_timing, settings))):
+            # A round has two replies or more, and only its last may run past the limit.
+            if seconds_left() <= self._slowest_seconds:
+                return False
             try:
                 self._time(*self._next_round(pending, seconds_left()))
                 disturbed = 0
             except Disturbed:
-                if (disturbed := disturbed + 1) == DISTURBED_ROUNDS_IN_A_ROW:
-                    self.busy_spells += 1
-                    return
+                disturbed += 1
+        self.busy_spells += bool(disturbed)
+        return True
 
-    def needs_timing(self, setting: Setting) -> bool:
+    @property
+    def _slowest_seconds(self) -> float:
+        return max((reply.ms / 1000 for each in self.rounds for reply in each.values()), default=0)
+
+    def needs_timing(self, setting: Candidate) -> bool:
         """Says whether another round would help. Base alone needs one, which tells where its time goes."""
         if self.busy_spells >= BUSY_SPELLS:
             return False
@@ -104,14 +109,14 @@ class LatencyMeter:
         is_rough = saved.high >= LEAST_LATENCY_SAVED and saved.timing_error > max(POINTS, SHARE * saved.share)
         return is_rough and len(self._rounds_of(setting.label)) < min(most, self.timed_samples)
 
-    def is_unclear(self, setting: Setting) -> bool:
+    def is_unclear(self, setting: Candidate) -> bool:
         """Says whether the clock's noise leaves it open if the setting saves enough."""
         saved, _ = self._estimate(setting)
         if not saved or not saved.low < LEAST_LATENCY_SAVED <= saved.high:
             return False
         return saved.timing_error > max(POINTS, (saved.high - saved.low) / 4)
 
-    def _next_round(self, pending: Sequence[Setting], seconds: float) -> tuple[str, list[Setting]]:
+    def _next_round(self, pending: Sequence[Candidate], seconds: float) -> tuple[str, list[Candidate]]:
         """Chooses a sample for one of the settings, and the others that it serves too and that there is time for."""
         outliers = {each.label: self._estimate(each)[1] for each in pending}
         first = next((each for each in pending if outliers[each.label]), pending[len(self.rounds) % len(pending)])
@@ -122,11 +127,11 @@ class LatencyMeter:
             for each in pending
             if each != first and outliers[each.label] in (None, sample) and sample in self.costs.samples_of(each)
         ]
-        slowest = max((reply.ms / 1000 for each in self.rounds for reply in each.values()), default=0)
+        slowest = self._slowest_seconds
         # Base and the first setting take two of the replies that there is time for.
         return sample, [first, *(each for index, each in enumerate(joining) if (index + 3) * slowest < seconds)]
 
-    def _time(self, sample: str, settings: Sequence[Setting]) -> None:
+    def _time(self, sample: str, settings: Sequence[Candidate]) -> None:
         """An adapter is merged where it is deployed, so its setting is timed without it."""
         methods = list(dict.fromkeys(each.method for each in (UNCHANGED, *settings)))
         request = self.workload.request(sample, Method())
@@ -138,7 +143,7 @@ class LatencyMeter:
         self._fresh |= {label: self._fresh.get(label, 0) + 1 for label in labelled}
         self.on_round()
 
-    def _as_stored(self, setting: Setting, sample: str, request: Request, timing: Timing) -> TimedReply:
+    def _as_stored(self, setting: Candidate, sample: str, request: Request, timing: Timing) -> TimedReply:
         tokens = later_tokens(timing.reply.trace, written_tokens(timing.reply, request.strategy))
         work, _ = self.costs.size(setting, sample)
         return TimedReply(sample, timing.ms, work, tokens, timing.vision_ms, timing.decode_ms)
@@ -146,7 +151,7 @@ class LatencyMeter:
     def _rounds_of(self, label: str) -> list[Round]:
         return [each for each in self.rounds if label in each]
 
-    def _estimate(self, setting: Setting) -> tuple[TimeSaved | None, str | None]:
+    def _estimate(self, setting: Candidate) -> tuple[TimeSaved | None, str | None]:
         """Returns its saving if it has had enough rounds, and any sample that is unlike all that it was timed on."""
         rounds, samples = self._rounds_of(setting.label), self.costs.samples_of(setting)
         if len(rounds) < FEWEST_ROUNDS:
@@ -160,7 +165,7 @@ class LatencyMeter:
             self._estimates[key] = time_saved(own, base, mix), None if outlier is None else samples[outlier]
         return self._estimates[key]
 
-    def rows(self, settings: Sequence[Setting]) -> list[Row]:
+    def rows(self, settings: Sequence[Candidate]) -> list[Row]:
         """Returns the rows of `Costs`, with the COLUMNS of time. Those are null for a setting that was not timed."""
         base, *rows = (row | dict.fromkeys(COLUMNS) for row in self.costs.rows(settings))
         if self.rounds:

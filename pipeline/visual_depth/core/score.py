@@ -148,7 +148,7 @@ def _has_image(rows: pl.DataFrame) -> pl.Expr:
 
 
 def _stored_values(scores: pl.LazyFrame, metric: str) -> tuple[str, pl.LazyFrame]:
-    if metric == "json_fields":  # A reference that is not JSON must not leave its sample out of the promise.
+    if metric == "json_fields":  # A reference that is not JSON must not leave its sample out of the guarantee.
         scores = scores.with_columns(pl.coalesce(f"{metric}{each}", f"exact_match{each}") for each in ("", "_truth"))
     if scores.select(pl.col(f"{metric}_truth").count()).collect().item():
         return "truth", scores.with_columns(value=f"{metric}_truth")

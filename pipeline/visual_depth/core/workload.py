@@ -10,7 +10,14 @@ from typing import NamedTuple, Self
 import polars as pl
 from PIL import Image
 
-from visual_depth.core.ask import LabeledRequest, ModelInfo, PromptFormat, SampleContext, Setting, settings_and_controls
+from visual_depth.core.ask import (
+    Candidate,
+    LabeledRequest,
+    ModelInfo,
+    PromptFormat,
+    SampleContext,
+    settings_and_controls,
+)
 from visual_depth.core.score import row_limit
 from visual_depth.data.sample import Sample
 from visual_depth.files import digest_of
@@ -110,7 +117,9 @@ class Workload:
         weights = self.weights.select(pl.max_horizontal("weight", "undrawn_weight")).to_series().to_numpy()
         return float(max(weights[own].sum() * min(1, self.most_rows / len(own)) for own in self.places.values()))
 
-    def requests(self, settings: Mapping[str, Setting], due: Mapping[str, range]) -> Iterator[Iterator[LabeledRequest]]:
+    def requests(
+        self, settings: Mapping[str, Candidate], due: Mapping[str, range]
+    ) -> Iterator[Iterator[LabeledRequest]]:
         """Yields each sample's requests for the settings and controls whose range holds its image, and for base."""
         for index, image in enumerate(self.order[: max((own.stop for own in due.values()), default=0)]):
             if names := [name for name, own in due.items() if index in own]:

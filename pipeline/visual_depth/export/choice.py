@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from visual_depth.core.ask import Setting
+from visual_depth.core.ask import Candidate
 from visual_depth.errors import InputError, nearest
 from visual_depth.methods.cuts import Cut
 from visual_depth.names import ALL_TASKS
@@ -57,7 +57,7 @@ class Results:
         if finding.state != "sound":
             raise InputError(
                 f"{self.root / name} is not sound ({finding.state}: {finding.reason}). "
-                "`visual-depth audit` says how to mend it"
+                "`visual-depth audit` says how to fix it"
             )
         return finding.provenance
 
@@ -167,10 +167,10 @@ def a_cut(results: Results, cut: int | None, with_adapter: bool) -> Choice:
         cut, with_adapter = _recommended_cut(results, with_adapter)
     if not 0 <= cut <= results.layers:
         raise InputError(f"cut {cut} is outside the 0..{results.layers} layers of '{results.model}'")
-    adapted = StoredSetting.of(Setting(Cut(cut), adapted=True))
+    adapted = StoredSetting.of(Candidate(Cut(cut), adapted=True))
     if with_adapter and (results.root / results.adapter_of(adapted)).is_dir():
         return Choice(adapted, "recovery", {"cut": cut, "adapted": True})
-    return Choice(StoredSetting.of(Setting(Cut(cut))), "truncation", {"cut": cut})
+    return Choice(StoredSetting.of(Candidate(Cut(cut))), "truncation", {"cut": cut})
 
 
 def _recommended_cut(results: Results, with_adapter: bool) -> tuple[int, bool]:

@@ -8,7 +8,7 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from visual_depth.core.ask import LabeledRequest, SampleContext, Setting
+from visual_depth.core.ask import Candidate, LabeledRequest, SampleContext
 from visual_depth.figures.curves import Curve, Curves
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, METRICS, ORANGE, PURPLE, RED, SKY, Look
 from visual_depth.figures.sheet import X_LABELS, Panel, Row, Sheet, block, groups, main_metric, of_pair
@@ -115,7 +115,7 @@ class CutCosts(MeasureCosts):
 
     def run(self) -> None:
         cuts = range(self.read("models", "model")["layers"].item())
-        (base, *rows), provenance = self.measured([Setting(Cut(cut)) for cut in cuts], set(cuts) - {0, *self.cuts})
+        (base, *rows), provenance = self.measured([Candidate(Cut(cut)) for cut in cuts], set(cuts) - {0, *self.cuts})
         self.write(self.output(), "cost", [[*rows, base]], **provenance)
 
 

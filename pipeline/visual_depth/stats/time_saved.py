@@ -17,7 +17,7 @@ from visual_depth.stats.bounds import Floats
 # On each side. It is under 2.5%, since stopping once an interval is narrow favours those that are narrow by luck.
 TAIL = 0.01
 # The rates are not trusted if more than this share of some size lies outside the range that was timed.
-MOST_EXTRAPOLATED = 0.1
+MOST_EXTRAPOLATED = 0.025
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 

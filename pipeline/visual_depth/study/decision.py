@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from visual_depth.config import sections
-from visual_depth.core.ask import ModelInfo, PromptFormat, Setting
+from visual_depth.core.ask import Candidate, ModelInfo, PromptFormat
 from visual_depth.core.costs import Costs
 from visual_depth.core.evidence import Stored
 from visual_depth.core.latency import FEWEST_ROUNDS, UNCHANGED, USUAL_ROUNDS, LatencyMeter
@@ -47,7 +47,7 @@ def source_of(job: Job, dataset: str) -> str:
     return Path(job.provenance()["datasets"].get(dataset, {}).get("source") or dataset).name
 
 
-def needs_another_try(meter: LatencyMeter, settings: Sequence[Setting]) -> bool:
+def needs_another_try(meter: LatencyMeter, settings: Sequence[Candidate]) -> bool:
     """Says whether a later run should time again, since other work or noise has left a saving open."""
     return bool(meter.busy_spells) or any(map(meter.is_unclear, settings))
 
@@ -58,7 +58,7 @@ class MeasureCosts(Reusable, sections.Cost):
     cores = "all"
 
     def measured(
-        self, settings: Sequence[Setting], untimed_cuts: Collection[int] = ()
+        self, settings: Sequence[Candidate], untimed_cuts: Collection[int] = ()
     ) -> tuple[list[Row], dict[str, Any]]:
         """Returns base's row and the settings', and what their footer must say.
 

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from visual_depth.config import sections
 from visual_depth.core.answer_table import answer_rows
-from visual_depth.core.ask import LabeledRequest, ModelInfo, SampleContext, Setting, settings_and_controls
+from visual_depth.core.ask import Candidate, LabeledRequest, ModelInfo, SampleContext, settings_and_controls
 from visual_depth.core.evaluate import evaluate
 from visual_depth.core.evidence import Collector
 from visual_depth.core.savings import Goal
@@ -188,7 +188,7 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
     def _state(self) -> SearchState | None:
         return self._file.read() if self.input("models").exists() else None
 
-    def _settings(self, model: ModelInfo) -> dict[str, Setting]:
+    def _settings(self, model: ModelInfo) -> dict[str, Candidate]:
         return {each.label: each.rebuilt(model.layer_order) for each in self.methods}
 
     def _source_fingerprint(self) -> str:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from visual_depth.config import reads
 from visual_depth.config.sections import Section
-from visual_depth.core.ask import Setting
+from visual_depth.core.ask import Candidate
 from visual_depth.errors import InputError
 from visual_depth.methods.method import Method
 from visual_depth.methods.registry import VERSIONS, adapter_name, as_entry, find, from_entry, sources_of, use_of
@@ -31,7 +31,7 @@ class StoredSetting(Section):
     """The name of its adapter's folder."""
 
     @classmethod
-    def of(cls, setting: Setting) -> Self:
+    def of(cls, setting: Candidate) -> Self:
         method = setting.method
         return cls(
             label=setting.label,
@@ -45,7 +45,7 @@ class StoredSetting(Section):
     def runs_own_code(self) -> bool:
         return bool(self.sources.keys() - {kind.__name__ for kind in VERSIONS})
 
-    def cost_columns(self, rebuilt: Setting, model: str, dataset: str) -> dict[str, Any]:
+    def cost_columns(self, rebuilt: Candidate, model: str, dataset: str) -> dict[str, Any]:
         """What a table of costs says of it."""
         return {
             "entry": json.dumps(as_entry(rebuilt.method, use_of)),
@@ -53,9 +53,9 @@ class StoredSetting(Section):
             "adapter": self.adapter and f"adapters/{model}/{dataset}/{self.adapter}",
         }
 
-    def rebuilt(self, layer_order: Sequence[int]) -> Setting:
+    def rebuilt(self, layer_order: Sequence[int]) -> Candidate:
         method = _loaded(json.dumps(self.entry), json.dumps(self.sources, sort_keys=True))
-        return Setting(method.with_layer_order(layer_order) if self.calibrated else method, bool(self.adapter))
+        return Candidate(method.with_layer_order(layer_order) if self.calibrated else method, bool(self.adapter))
 
 
 @cache

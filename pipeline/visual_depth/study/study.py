@@ -14,7 +14,7 @@ from visual_depth import data
 from visual_depth.config.entries import Dataset, Model
 from visual_depth.config.files import Config
 from visual_depth.config.sections import AUTO, DISTIL, resolve_cuts
-from visual_depth.core.ask import Setting
+from visual_depth.core.ask import Candidate
 from visual_depth.core.savings import check_aim
 from visual_depth.data.prompts import Wording
 from visual_depth.data.records import Survey
@@ -210,7 +210,7 @@ def settings_to_try(config: Config, model: StudyModel, dataset: StudyDataset) ->
                 if reason := COSTLY_RANKING if is_unasked else _why_not(method, adapted, model, dataset):
                     left_out.append(LeftOut(index, type(method).__name__ + "+adapter" * adapted, reason))
                 else:
-                    chosen.setdefault((method, adapted), StoredSetting.of(Setting(method, adapted)))
+                    chosen.setdefault((method, adapted), StoredSetting.of(Candidate(method, adapted)))
             _check_labels(list(chosen.values()))
         except InputError as error:
             raise InputError(f"methods[{index}], for model '{model.entry.name}': {error}") from error

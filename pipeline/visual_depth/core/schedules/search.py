@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from itertools import pairwise, zip_longest
 
 from visual_depth.core.answer_table import answer_rows
-from visual_depth.core.ask import LabeledRequest, Setting
+from visual_depth.core.ask import Candidate, LabeledRequest
 from visual_depth.core.evidence import Collector, Evidence, Round
 from visual_depth.core.latency import FEWEST_ROUNDS, LEAST_LATENCY_SAVED, USUAL_ROUNDS, expected_time_saved
 from visual_depth.core.savings import Goal, Savings
@@ -56,7 +56,7 @@ class Search(Schedule):
         self,
         goal: Goal,
         workload: Workload,
-        settings: dict[str, Setting],
+        settings: dict[str, Candidate],
         file: StateFile,
         data: str | None = None,
         minutes: float | None = None,
@@ -253,7 +253,7 @@ class Search(Schedule):
         method = None if ends[0].adapted else ends[0].method.halfway_to(ends[1].method)
         if not method or method.label in self._settings:
             return None
-        self._settings[method.label] = Setting(method)
+        self._settings[method.label] = Candidate(method)
         return method.label
 
     @classmethod
@@ -268,10 +268,10 @@ class Search(Schedule):
         return Size(images, min(pilot, PROBE_IMAGES), images + pilot, min(images, 2 * pilot), USUAL_ROUNDS, most)
 
 
-def _likeliest_first(settings: Mapping[str, Setting]) -> list[str]:
+def _likeliest_first(settings: Mapping[str, Candidate]) -> list[str]:
     """Orders the settings by where they act, since the tower is most of a reply's cost, with the methods in turns."""
 
-    def tier(setting: Setting) -> int:
+    def tier(setting: Candidate) -> int:
         method, parts = setting.method, list(methods_in(setting.method))
         acts_before_the_tower = [each.image_steps() or each.call_steps() or changes_weights(each) for each in parts]
         if runs_own_code(method) or any(acts_before_the_tower):

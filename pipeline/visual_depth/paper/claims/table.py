@@ -61,7 +61,7 @@ class Claims(Job):
     @classmethod
     def plan(cls, study: Study) -> dict[str, Any]:
         inputs = {stage.name: stage.scores(study) for stage in PAPER_STAGES if stage.name in SCORED}
-        inputs |= {"models": model_cards(study), "costs": cost.cut_costs(study, *cost.PRICED_FROM)}
+        inputs |= {"models": model_cards(study), "costs": cost.cut_costs(study, *cost.COSTED_FROM)}
         inputs |= geometry.STAGE.table_inputs(study, "geometry_samples", "stabilisation")
         return {"seed": study.config.seed, "tolerance": study.config.geometry.tolerance, "inputs": inputs}
 

@@ -1,4 +1,4 @@
-"""A doubt withholds the promise from settings and cuts alike, and too little evidence is called that."""
+"""A failed check withholds the guarantee from settings and cuts alike, and too little evidence is called that."""
 
 import numpy as np
 import pytest
@@ -34,7 +34,7 @@ def decided(root, task="short", n=400, base=(), blind=None, warning=None, kept=1
 
 
 @pytest.mark.parametrize(
-    ("doubtful", "said"),
+    ("invalid", "said"),
     [
         ({"blind": 0.97}, "does not need the image"),
         ({"base": {"text": "The chart shows four bars."}}, "answers 400 of 400 questions in a sentence"),
@@ -46,8 +46,8 @@ def decided(root, task="short", n=400, base=(), blind=None, warning=None, kept=1
         ({"task": "choice", "base": {"letter_mass": 0.1}}, "only 10% of its probability"),
     ],
 )
-def test_a_doubt_withholds_the_promise(tmp_path, doubtful, said):
-    for row in decided(tmp_path, **doubtful):
+def test_a_failed_check_withholds_the_guarantee(tmp_path, invalid, said):
+    for row in decided(tmp_path, **invalid):
         assert (
             not row["confirmed"] and not row.get("recommended") and "No answer. " in row["note"] and said in row["note"]
         )
@@ -63,7 +63,7 @@ def test_a_doubt_withholds_the_promise(tmp_path, doubtful, said):
         {"task": "choice", "base": {"letter_mass": 0.9, "new_tokens": 1, "score": 0.9}},
     ],
 )
-def test_what_leaves_the_promise_whole_does_not(tmp_path, harmless):
+def test_what_leaves_the_guarantee_whole_does_not(tmp_path, harmless):
     assert all(row["confirmed"] for row in decided(tmp_path, **harmless))
 
 
@@ -75,7 +75,7 @@ def test_only_evidence_says_to_change_nothing(tmp_path, n, kept, opening):
     assert setting["note"].startswith(opening) and cut["note"].startswith(opening) and opening in for_all["note"]
 
 
-def test_on_a_few_samples_a_doubt_is_not_the_headline(tmp_path):
+def test_on_a_few_samples_a_failed_check_is_not_the_headline(tmp_path):
     setting, cut, _ = decided(tmp_path, n=4, blind=1.0)
     assert all(row["note"].startswith("Too little") and "need the image" in row["note"] for row in (setting, cut))
 
