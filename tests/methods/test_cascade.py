@@ -13,7 +13,6 @@ from decisions.test_search import Scripted, samples
 from oracle import Oracle
 from tiny_models import LAYERS, chart, picture
 from visual_depth import Cascade, Cut, FastV, InputError, Resolution, Sample, Then, compare
-from visual_depth.backends.engine import generate
 from visual_depth.core.latency import AskedAgain, latencies
 from visual_depth.methods.method import Method
 from visual_depth.methods.registry import FOR_KNOWN_FAMILIES, settings_of
@@ -45,8 +44,8 @@ def test_log_probabilities_are_stock_generates_with_the_end_token(family, tiny_v
 @pytest.mark.parametrize(("by", "summary"), [("mean", np.mean), ("least", min)])
 def test_it_asks_again_only_under_its_threshold_and_pays_for_both(llava, monkeypatch, by, summary):
     cheap, base, middle = llava.sweep([picture(1)], TEXT, [Cut(0), Cut(LAYERS), Cut(2)], 4)
-    confidence, asked, real = math.exp(summary(cheap.log_probabilities)), [], generate.generate
-    monkeypatch.setattr(generate, "generate", lambda vlm, own, **more: asked.extend(own) or real(vlm, own, **more))
+    confidence, asked, real = math.exp(summary(cheap.log_probabilities)), [], llava.answer_itself
+    monkeypatch.setattr(llava, "answer_itself", lambda own, *more: asked.extend(own) or real(own, *more))
     (sure,) = llava.sweep([picture(1)], TEXT, [Cascade(Cut(0), 0.99 * confidence, by=by)], 4)
     assert sure == cheap and [each.method for each in asked] == [Cut(0)]
     unsure = [Cascade(Cut(0), 1.01 * confidence, then, by) for then in (None, Cut(2))]

@@ -1,11 +1,11 @@
 """What a method saves is really not computed, and what it spends is recorded."""
 
 import pytest
-from visual_depth.backends.engine.meter import measure
 
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, DivPrune, FastV, KeepRandom, Resolution, ShortV, Then, VisionZip, load_model
 from visual_depth.backends.engine import meter
+from visual_depth.backends.engine.meter import measure
 from visual_depth.backends.engine.seen import SeenInPrefill
 from visual_depth.methods.method import View
 from visual_depth.requests import Turn

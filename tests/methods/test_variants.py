@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from runpy import run_path
+from types import SimpleNamespace
 
 import polars as pl
 import pytest
@@ -19,7 +20,7 @@ from torch import nn
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import tiny_models
-from in_process import counting, make, outdated
+from in_process import counting, jobs_of, make, outdated
 from stock_models import stock
 from tiny_models import LAYERS, picture, save_tiny_model
 from tiny_study import QUESTIONS, TinyStudy
@@ -47,7 +48,7 @@ from visual_depth.methods.suits import changes_weights, why_unsuited
 from visual_depth.requests import Adapter, Greedy, Request, Turn, key_of
 from visual_depth.study import precisions
 from visual_depth.study.study import Pair, Study
-from visual_depth.workflow.preflight import check_config
+from visual_depth.workflow.preflight import before_running, check_config
 from visual_depth.workflow.resources import Site
 
 IMAGE, TEXT, TOKENS = picture(0, 80, 60), "What is this?", 6
@@ -183,6 +184,12 @@ def test_the_int8_tower_is_the_stock_tower_with_rounded_factors(family, tiny_fol
         )
     assert (own - expected.main).norm() < 0.25 * (before - expected.main).norm()
     assert torch.equal(before, after) and not counts["loads"]
+
+
+@needs_int8
+def test_the_int8_tower_of_a_bfloat16_model_stays_near_it(tiny_folder):
+    base, own = on_cpu(tiny_folder("llava"), dtype="bfloat16").sweep([IMAGE], TEXT, [Method(), INT8], 1)
+    assert 0 < distance(own, base.first_logits) < 0.2 * base.first_logits.std()
 
 
 @needs_int8
@@ -382,6 +389,13 @@ def test_planning_needs_no_torch_and_prefetch_finds_the_other_model(config):
     assert (
         "/small" in subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout
     )
+
+
+def test_the_preflight_refuses_an_option_that_the_other_models_processor_lacks(config):
+    config["methods"] = [SMALL | {"processor": {"do_image_spliting": False}}]
+    here = SimpleNamespace(run=lambda task: task.work())
+    with pytest.raises(InputError, match=r"Model\(.*small.*unknown key 'do_image_spliting'"):
+        before_running(jobs_of(config), outdated(config, SHARD), here)
 
 
 @needs_int8

@@ -107,8 +107,9 @@ class LocalModel:
 
         if variant not in self._siblings:
             # At the commit that base has, which its branch may since have left.
-            revisions = {key: each for key, each in version_of(**self.origin).items() if key != "fingerprint"}
-            sibling = load_variant(self._load_options._replace(**revisions), variant, self.hooks)
+            base, version = self._load_options, version_of(**self.origin)
+            base = base._replace(revision=version.get("revision"), base_revision=version.get("base_revision"))
+            sibling = load_variant(base, variant, self.hooks)
             sibling.budget, sibling.on_progress = self.budget, lambda done: self.on_progress(done)
             self.hooks.on_load(sibling)
             self._siblings[variant] = sibling
@@ -121,7 +122,7 @@ class LocalModel:
             asked[replace(request, reference=None)].append(request)
         decoder = DecoderShape.of(self.family.decoder(self.model).config).to_json() if self.variant.model else None
         for batch in self.answer_itself(list(asked), keep_logits):
-            replies = {}
+            replies: dict[Request, Reply] = {}
             for request, reply in batch.items():
                 trace = reply.trace and replace(reply.trace, decoder=decoder, value_bytes=self.model.dtype.itemsize)
                 replies |= dict.fromkeys(asked[request], replace(reply, trace=trace))

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -62,7 +61,7 @@ class _Stopwatch:
 
     def time(self, model: "LocalModel", request: Request) -> tuple[Timing, TowerPasses]:
         with model.hooks.changed(vision_cache=self._tower, counts_flops=False, on_first_token=self._first_token):
-            (batch,), spent = timed(partial(list, model.answer([request])))
+            (batch,), spent = timed(lambda: list(model.answer([request])))
         decode_ms = 1000 * (time.perf_counter() - self.first_token_at)
         return Timing(batch[request], spent + self.skipped_ms, sum(self.used.values()), decode_ms), self.passes
 

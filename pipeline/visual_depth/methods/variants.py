@@ -73,7 +73,8 @@ class Model(Method):
         if pinned is None:
             family_of(read_config(source, self.revision), source)
             check_holds_weights(source)
-            pinned, folder = version_of(source, self.revision), (found := local_folder(source)) and str(found.resolve())
+            pinned = version_of(source, self.revision)
+            folder = str(found.resolve()) if (found := local_folder(source)) else None
         vars(self).update(
             source=without_home(source),
             processor=None if self.processor is None else Fields.of(self.processor, "the `processor` of Model"),

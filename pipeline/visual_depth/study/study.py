@@ -51,7 +51,7 @@ class StudyModel:
     def load_options(self) -> LoadOptions:
         """How its jobs will load it, as far as that is known before they run."""
         stated = self.entry.model_dump(include=set(LoadOptions._fields))
-        return LoadOptions(**stated | {"device": expected_device(self.entry)})
+        return LoadOptions(**stated)._replace(device=expected_device(self.entry))
 
     @cached_property
     def siblings(self) -> list["StudyModel"]:
