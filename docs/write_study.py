@@ -12,6 +12,7 @@ from typing import NamedTuple
 import polars as pl
 from PIL import Image
 
+from visual_depth.core.wording import all_savings
 from visual_depth.figures.render import render
 from visual_depth.figures.sheet import Block, wrapped_rows
 from visual_depth.methods.words import in_words
@@ -19,7 +20,6 @@ from visual_depth.names import BASE
 from visual_depth.paper.claims.evidence import INCONCLUSIVE
 from visual_depth.paper.claims.table import ALL_MODELS, Claims
 from visual_depth.paper.stages import FIGURES, SCORED
-from visual_depth.report.advice import savings
 from visual_depth.report.claims import gather
 from visual_depth.stats.comparisons import deciding_metric
 from visual_depth.store import parquet
@@ -86,7 +86,7 @@ def headline(pack: Path) -> str:
     (row,) = table(pack, "best_setting").filter("recommended").to_dicts()
     (entry,) = table(pack, "method_costs").filter(setting=row["setting"])["entry"]
     return (
-        f"**`{row['setting']}` {savings(row)}.** {in_words(json.loads(entry))} It kept {row['retained']:.0%} of "
+        f"**`{row['setting']}` {all_savings(row)}.** {in_words(json.loads(entry))} It kept {row['retained']:.0%} of "
         f"base's quality on {row['n']} images, and is confirmed to keep at least {row['retain']:.0%}."
     )
 

@@ -1,7 +1,7 @@
 """A backend whose replies and times are known, and samples for it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BytesIO
 from itertools import count
 
@@ -10,6 +10,7 @@ from PIL import Image
 
 from visual_depth import Resolution, Sample
 from visual_depth.backends.backend import Disturbed, Timing
+from visual_depth.backends.cascade import timed_passes
 from visual_depth.families.flops import Trace
 from visual_depth.requests import Reply
 
@@ -88,7 +89,7 @@ class Scripted:
         self.timed.update(method.label for method in methods)
         self.orders.append(methods)
         self.pace *= self.rng.lognormal(0, self.drift)
-        return {method: self._timing(type(request)(request.turn, method, request.strategy)) for method in methods}
+        return {method: timed_passes(self._timing, replace(request, method=method), self.layers) for method in methods}
 
     def _timing(self, request):
         noise = self.pace * self.rng.lognormal(0, self.jitter)

@@ -9,6 +9,8 @@ from visual_depth.workflow.progress import closing_lines
 
 TABLE = "tables/best_setting.parquet"
 SHARED = {"model": MODEL, "dataset": "photos", "metric": "semantic_similarity", "against": "truth", "n": 400}
+SHARED |= {"base_score": 0.612, "images": 400, "total_images": 500, "source": "t.csv"}
+OF_BASE = "Base scores 0.612 on 400 of the 500 images of t.csv, by semantic_similarity."
 PLAIN = SHARED | {
     "runs_in": "any engine",
     "setting": "Resolution(0.5)",
@@ -23,8 +25,9 @@ PLAIN = SHARED | {
     "note": "Confirmed on 400 images.",
 }
 OURS = PLAIN | {"runs_in": "visual-depth", "setting": "Mine(0.1)", "recommended": True, "latency_saved": 0.72}
-UNSURE = PLAIN | {"confirmed": False, "n_needed": 800, "note": "Too little evidence to tell. Too few."}
-NOTHING = OURS | {"setting": None, "confirmed": False, "recommended": False, "note": "Change nothing. All fall short."}
+UNSURE = PLAIN | {"confirmed": False, "n_needed": 800, "outcome": "undecided", "explanation": "Too few."}
+NOTHING = OURS | {"setting": None, "confirmed": False, "recommended": False, "outcome": "keep base"}
+NOTHING |= {"explanation": "All fall short."}
 
 
 def shown(root, *rows):
@@ -36,9 +39,10 @@ def shown(root, *rows):
 def test_both_answers_come_first_and_the_next_command_exports(tmp_path):
     page, lines = shown(tmp_path, PLAIN, OURS)
     assert page.index("Use Mine(0.1), which runs in") < page.index('id="cuts"')
-    assert lines[0] == f"{MODEL} on photos: Use Mine(0.1), which runs in visual-depth's runtime."
+    assert lines[0] == f"{MODEL} on photos: {OF_BASE}" and OF_BASE in page
+    assert lines[1] == "  Use Mine(0.1), which runs in visual-depth's runtime."
     assert "It saves 72% of the time" in page and "nothing of ours is Resolution(0.5), which saves 61%" in page
-    assert "It saves 72% of the time" in lines[1] and "use Resolution(0.5): it saves 61%" in "\n".join(lines)
+    assert "It saves 72% of the time" in lines[2] and "use Resolution(0.5): it saves 61%" in "\n".join(lines)
     assert shlex.split(lines[-1]) == ["Next:", "visual-depth", "export", str(tmp_path), "best", "--best"]
 
 
@@ -56,13 +60,13 @@ def test_each_dataset_gets_a_command_that_a_shell_reads_whole(tmp_path):
 )
 def test_what_is_not_confirmed_is_not_exported(tmp_path, rows, headline, step):
     page, lines = shown(tmp_path, *rows)
-    assert "--best" not in page and lines[0].endswith(headline)
+    assert "--best" not in page and lines[1].strip() == headline
     assert step in lines[-1] and "export" not in lines[-1].replace(str(tmp_path), "")
 
 
 def test_the_reason_to_change_nothing_comes_from_what_was_tried(tmp_path):
-    untried = NOTHING | {"runs_in": "any engine", "note": "Change nothing. No setting that runs there was tried."}
-    assert shown(tmp_path, untried, NOTHING)[1][1].strip() == "All fall short."
+    untried = NOTHING | {"runs_in": "any engine", "outcome": "not tried", "explanation": "None was tried."}
+    assert shown(tmp_path, untried, NOTHING)[1][2].strip() == "All fall short."
 
 
 def test_a_label_stays_text(tmp_path):

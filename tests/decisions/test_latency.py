@@ -29,7 +29,7 @@ def test_the_interval_holds_the_workloads_saving(world):
 
 
 def test_noise_earns_nothing():
-    assert simulated.counted_in_vain(40) <= 0.025
+    assert simulated.counted_in_vain(15) == 0
 
 
 @pytest.mark.slow

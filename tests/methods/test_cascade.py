@@ -1,7 +1,6 @@
 """A cascade: its confidence, its work, its price, and its place in a study."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +8,11 @@ import polars as pl
 import pytest
 import torch
 
-from decisions.test_search import Scripted, samples
+from decisions.scripted import Scripted, number_in, samples
+from decisions.simulated_timings import measured
 from oracle import Oracle
 from tiny_models import LAYERS, chart, picture
 from visual_depth import Cascade, Cut, FastV, InputError, Resolution, Sample, Then, compare
-from visual_depth.core.latency import AskedAgain, latencies
 from visual_depth.methods.method import Method
 from visual_depth.methods.registry import FOR_KNOWN_FAMILIES, settings_of
 from visual_depth.store import parquet
@@ -69,13 +68,12 @@ def test_what_is_combined_with_it_acts_in_both_passes(llava):
 class Knowing(Scripted):
     """At a low resolution it fails on every fourth image, and knows it."""
 
-    def answer(self, requests):
-        for batch in super().answer(dict.fromkeys(requests)):
-            for request, reply in batch.items():
-                fails = getattr(request.method, "scale", 1) < 1 and int(request.turn.text.split()[1]) % 4 == 0
-                texts = ["?"] if fails else reply.texts
-                batch[request] = replace(reply, texts=texts, log_probabilities=[math.log(0.3 if fails else 0.85)])
-            yield batch
+    unsure = range(0, 1000, 4)
+
+    def reply(self, request):
+        reply, fails = super().reply(request), self.work(request) < 1 and number_in(request) in self.unsure
+        texts = ["?"] if fails else reply.texts
+        return replace(reply, texts=texts, log_probabilities=[math.log(0.3 if fails else 0.85)])
 
 
 CASCADES = [Cascade(Resolution(0.125), threshold) for threshold in (0.9, 0.5, 0.4, 0.2)]
@@ -99,12 +97,13 @@ def test_a_search_chooses_its_threshold_on_the_pilot_and_confirms_it_on_fresh_im
 
 
 def test_the_interval_on_its_saving_allows_for_how_often_it_asks_again():
-    rng, covered = np.random.default_rng(0), Counter()
-    for count in rng.binomial(40, 0.25, 200):
-        again = {CASCADES[1]: AskedAgain(count / 40, 40)}
-        row = latencies(Knowing(), [None], [Method(), CASCADES[1]], 1, 40, again)[CASCADES[1]]
-        covered[row["latency_saved_low"] <= 0.625 <= row["latency_saved_high"]] += 1
-    assert covered[True] >= 190
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(60):
+        backend = Knowing(sharp=0)
+        backend.unsure = set(np.flatnonzero(rng.random(100) < 0.25))
+        _, row = measured(backend, [CASCADES[1]])
+        covered += row["latency_saved_low"] <= 0.625 <= row["latency_saved_high"] < 0.8
+    assert covered >= 57
 
 
 def test_a_stored_reply_without_log_probabilities_is_asked_again_only_by_a_cascade(llava, tmp_path, monkeypatch):

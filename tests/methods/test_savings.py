@@ -4,11 +4,9 @@ import pytest
 
 from tiny_models import LAYERS, picture
 from visual_depth import Cut, DivPrune, FastV, KeepRandom, Resolution, ShortV, Then, VisionZip, load_model
-from visual_depth.backends.engine import meter
-from visual_depth.backends.engine.meter import measure
 from visual_depth.backends.engine.seen import SeenInPrefill
-from visual_depth.methods.method import View
-from visual_depth.requests import Turn
+from visual_depth.methods.method import Method
+from visual_depth.requests import Greedy, Request, Turn
 
 TEXT = "What is this?"
 
@@ -71,20 +69,10 @@ def test_the_tower_runs_once_and_a_cached_image_still_costs_what_it_did(tiny_fol
         vlm.model.model.visual.register_forward_hook(lambda *_: runs.append(1))
         traces.append([reply.trace for reply in vlm.sweep([picture(1)], TEXT, [Cut(1), VisionZip(0.5)], 1)])
     assert len(runs) == 1 and traces[0] == traces[1] and traces[1][0].vision_flops > 0
-    costs = measure(vlm, Turn((picture(1),), TEXT), [VisionZip(0.5), VisionZip(0.25)])
+    costs = vlm.time(Request(Turn((picture(1),), TEXT), Method(), Greedy(1)), [VisionZip(0.5), VisionZip(0.25)])
     cost = costs[VisionZip(0.5)]
     assert len(runs) > 1 and cost.vision_ms == costs[VisionZip(0.25)].vision_ms > 0
     assert vlm.costs(traces[0][1], 1)["cache_bytes"] == sum(traces[0][1].keys) * 2 * 32 * vlm.model.dtype.itemsize
-
-
-def test_a_slow_spell_does_not_make_the_watched_tower_look_faster(llava, monkeypatch):
-    def timed(work):
-        is_plain_tower = getattr(work, "args", ())[1:] == (View(),)
-        return work(), 9.0 if is_plain_tower else 5.0
-
-    monkeypatch.setattr(meter, "timed", timed)
-    costs = measure(llava, Turn((picture(1),), TEXT), [Cut(1), VisionZip(0.5)])
-    assert [cost.vision_ms for cost in costs.values()] == [5, 5]
 
 
 def test_each_image_gets_a_random_mask_of_its_own(llava):

@@ -207,7 +207,7 @@ def test_a_search_ends_with_stock_replies_and_an_export_that_runs(
         "search": {},
         "methods": ["auto", {"use": "Downscale", "longest_edge": 24}],
     }
-    with patch("visual_depth.core.race_costs.QUICK_TIMING_MS", 0):
+    with patch("visual_depth.core.schedules.search.QUICK_TIMING_MS", 0):
         make(config, "tables/best_setting.parquet", "tables/methods.parquet")
     assert any("is left out of geometry, substitution" in line for line in notices(jobs_of(config).study))
     stock, rows = both(kind)[1], pl.read_parquet("results/scores/methods/tiny/d.parquet")

@@ -313,3 +313,10 @@ def test_replies_that_the_limit_cut_off_withhold_the_promise(serve):
 
 def test_a_budget_may_be_typed_with_an_exponent():
     assert Budget(**yaml.safe_load("tokens: 2e6")).tokens == 2_000_000
+
+
+@pytest.mark.parametrize("search", [False, True])
+def test_another_endpoint_with_the_same_model_and_tokens_is_timed(serve, search):
+    slow, fast = serve(seconds=0.12), serve(seconds=0.01)
+    result = compare(connect(slow.endpoint, "fake"), shades(20), [Served(fast.endpoint)], retain=0.7, search=search)
+    assert result.best == Served(fast.endpoint) and result.table["latency_saved"].item() > 0.5

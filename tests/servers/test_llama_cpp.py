@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 from PIL import Image, ImageDraw
-from visual_depth.core.price import counted
 
 from visual_depth import InputError, Options, Sample, Served, connect
-from visual_depth.core.ask import Candidate, ModelInfo, PromptFormat, SampleContext, ask, settings_and_controls
+from visual_depth.core.ask import Candidate, ModelInfo, PromptFormat, RepliesInMemory, ask
+from visual_depth.core.costs import Costs
+from visual_depth.core.workload import Workload
 from visual_depth.data.prompts import Wording
 from visual_depth.families.checkpoint import fetch
 
@@ -66,8 +67,10 @@ def test_the_projectors_key_works_and_a_field_in_the_request_does_not(start, tmp
     label = Image.new("RGB", (1200, 300), "ivory")
     ImageDraw.Draw(label).text((60, 100), "LOT 7311", fill="black", font_size=72)
     draw, asking = [Sample("a", label, "What number is shown?")], PromptFormat("", "short", Wording(), 16)
-    (rows,) = ask(server, [settings_and_controls(SampleContext(draw, 0, asking, ModelInfo(0, {})), settings, ())], 0)
+    workload, labelled = Workload.of(draw, asking, ModelInfo(0, {}), 0), {each.label: each for each in settings}
+    (rows,) = ask(server.answer, workload.requests(labelled, dict.fromkeys(labelled, range(1))), 0, RepliesInMemory())
     assert all("7311" in row["text"] and row["log_probability"] > -1 for row in rows)
-    base, detail, one_tile = counted(server, draw, asking, rows, settings)
+    (costs := Costs(server, workload)).add(rows)
+    base, detail, one_tile = costs.rows(settings)
     assert detail["ignored"] and not one_tile["ignored"]
     assert 64 <= base["prompt_tokens"] - one_tile["prompt_tokens"] < 128

@@ -98,7 +98,7 @@ def test_an_images_tower_time_is_the_same_for_every_job_that_is_timed_on_it(tiny
 
 
 @pytest.mark.parametrize(
-    ("limit", "promise", "needed"),
+    ("limit", "target", "needed"),
     [(66, {}, 67), (67, {}, None), (15, {"retain": 0.8}, 16), (16, {"retain": 0.8}, None)],
 )
 def test_too_few_samples_are_told_beforehand(config, limit, target, needed):
@@ -106,6 +106,15 @@ def test_too_few_samples_are_told_beforehand(config, limit, target, needed):
     said = list(what_can_be_confirmed(jobs_of(config | {"datasets": [charts], "recommendation": target}).study))
     assert len(said) == bool(needed)
     assert all(f"'charts' has {limit}," in line and f"takes {needed} images" in line for line in said)
+
+
+def test_questions_that_share_images_count_as_their_images(config, tmp_path):
+    for index in range(40):
+        picture(index).save(tmp_path / f"{index}.png")
+    (tmp_path / "t.csv").write_text("image,question\n" + "".join(f"{n // 2}.png,What is {n}?\n" for n in range(80)))
+    table = {"name": "t", "format": "table", "source": str(tmp_path / "t.csv"), "stages": ["truncation"]}
+    (said,) = what_can_be_confirmed(jobs_of(config | {"datasets": [table]}).study)
+    assert "'t' has 40" in said and "takes 67 images" in said
 
 
 def test_more_methods_need_more_samples_and_more_settings_do_not(config):

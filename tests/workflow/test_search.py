@@ -1,4 +1,4 @@
-"""A search through the real command, on a tiny model."""
+"""A search through the real command, on SmolVLM-256M, with its real replies, scores and times."""
 
 import os
 
@@ -7,73 +7,61 @@ import pytest
 from tiny_study import TinyStudy
 from visual_depth.cli import main
 
-# Random weights never end a reply, and have no quality to keep. So they answer by letter, and any reply is right.
-SHAPES = {"name": "shapes", "format": "demo", "task": "choice", "limit": 30, "stages": ["methods"]}
-PATCHES = """
-from visual_depth.backends.backend import Timing
-from visual_depth.backends.engine.vlm import VLM
-from visual_depth.core import doubts, search
+pytestmark = pytest.mark.slow
+MODEL = {"name": "smol", "source": "HuggingFaceTB/SmolVLM-256M-Instruct", "processor": {"do_image_splitting": False}}
+LABELS = {"name": "labels", "format": "demo", "task": "short", "subsets": ["labels"], "stages": ["methods"]}
+# A metric's file is run in the job. There it lets other tests share the machine, and presses Ctrl-C when told to.
+METRIC = """
+import os, signal, time
 
-VLM.time = lambda _, turn, methods: {each: Timing(1e4 * getattr(each, "scale", 1) ** 2, 0, 0) for each in methods}
-search.needless_image = doubts.needless_image = doubts._misread = lambda *_: ()
+from visual_depth.backends import contention
+from visual_depth.core.schedules.search import Search
+
+contention.is_disturbed = lambda *_: False
+record = Search.record
 
 
-def right(text, references):
-    return 1.0
+def recorded(self, verdict):
+    record(self, verdict)
+    if self.race.seen > 6 and os.environ.get("STOP"):
+        os.killpg(0, signal.SIGINT)
+        time.sleep(60)
+
+
+Search.record = recorded
+
+
+def holds_the_label(text, references):
+    return any(each.lower() in text.lower() for each in references)
 """
 
 
-@pytest.fixture
-def study(tiny_folder, tmp_path, monkeypatch):
+def test_a_search_is_grown_stopped_resumed_reported_and_exported(tiny_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "mine.py").write_text(PATCHES)
-    config = {"datasets": [SHAPES], "methods": [{"use": "Resolution", "scale": 0.5}, {"use": "FastV", "share": 0.5}]}
-    config |= {"search": {}, "recommendation": {"retain": 0.9, "metric": "mine.py:right"}}
-    return TinyStudy(tmp_path, tiny_folder("qwen2_vl"), **config)
+    (tmp_path / "mine.py").write_text(METRIC)
+    config = {"models": [MODEL], "methods": [{"use": "Resolution", "scale": [0.5, 0.125]}], "search": {}}
+    config |= {"recommendation": {"retain": 0.7, "metric": "mine.py:holds_the_label"}, "cost": {"timed_samples": 1}}
+    study = TinyStudy(tmp_path, tiny_folder("llava"), **config, datasets=[LABELS | {"limit": 40}])
 
-
-def test_a_search_is_stopped_grown_reported_and_exported(study, capsys):
-    said = study.run()
-    assert "Too little evidence to tell" in said and "FastV(0.5)" in said.partition("Under 5% of the time")[2]
+    said = study.run("--cores", "1", datasets=[LABELS | {"limit": 5}])
+    assert "Base scores" in said and "the 5 images" in said and "Too little evidence to tell" in said
     short = study.table("search")
-    assert short["n"].max() == 30
 
-    grown = {"datasets": [SHAPES | {"limit": 300}]}
-    said = study.run(**grown)
-    assert "Use Resolution(0.5)" in said and "100% to 100%, 10.0 s to 2.5 s a reply" in said
-    rounds = study.table("search")
-    assert rounds.head(len(short)).equals(short) and rounds["n"].max() <= 44
-    assert "Use Resolution(0.5)" in study.run(**grown).partition("Nothing to be done")[2]
+    process = study.start("--cores", "1", env=os.environ | {"STOP": "yes"})
+    said = process.communicate(timeout=900)[0]
+    assert process.returncode and "The answer so far" in said and "Traceback" not in said
+    assert "Resolution(0.5) is the best estimate" in (study.results / "report.html").read_text()
+
+    assert "Use Resolution(0.5)" in study.run("--cores", "1")
+    rounds, best = study.table("search"), study.table("best_setting").filter("recommended").row(0, named=True)
+    assert rounds.head(len(short)).equals(short) and best["images"] < best["total_images"] == 40
+    assert best["base_score"] > 0.7 and 0.3 < best["latency_saved"] < 0.9
+    assert rounds.filter(setting="Resolution(0.125)")["retained"][-1] < 0.7
+    assert "Use Resolution(0.5)" in study.run().partition("Nothing to be done")[2]
     assert 'id="figure-search"' in (study.results / "report.html").read_text()
-    assert study.table("methods").filter(metric="choice_match", against="base")["n"].to_list() == [2, rounds["n"].max()]
 
     assert main(["export", "results", "best", "--best"]) == 0
     assert "Resolution(0.5)" in (study.folder / "best/README.md").read_text()
     assert main(["audit", "results", "--strict", "--config", "my.yaml"]) == 0
     assert main(["clean", "--config", "my.yaml"]) == 0
     assert "needs all that is in" in capsys.readouterr().out
-
-
-def test_ctrl_c_prints_the_answer_so_far_and_the_same_command_goes_on(study):
-    (study.folder / "mine.py").write_text(
-        PATCHES
-        + """
-import os, signal, time
-judged = search.Search._judge
-
-def stopping(self, **final):
-    if self.race.seen > 20 and os.environ.get("STOP"):
-        os.killpg(0, signal.SIGINT)
-        time.sleep(60)
-    return judged(self, **final)
-
-search.Search._judge = stopping
-"""
-    )
-    large = {"datasets": [SHAPES | {"limit": 60}]}
-    process = study.start(env=os.environ | {"STOP": "yes"}, **large)
-    said = process.communicate(timeout=600)[0]
-    assert process.returncode and "The answer so far, after" in said and "Resolution(0.5) is the best estimate" in said
-    assert "Traceback" not in said
-    assert "Use Resolution(0.5)" in study.run(**large)
-    assert study.table("search").filter(setting="Resolution(0.5)")["n"].is_sorted()

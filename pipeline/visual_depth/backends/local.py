@@ -56,7 +56,7 @@ class LocalModel:
         self.model, self.processor, self.family = model.eval().requires_grad_(False), processor, family
         self.budget, self.origin, self.options = budget, origin, options
         self.on_progress: Callable[[float], object] = lambda done: None
-        self.hooks, self._warm = hooks or Hooks(), set[Method]()
+        self.hooks, self._warm, self._warm_towers = hooks or Hooks(), set[Method](), set[Variant]()
         self.variant, self._siblings = variant, dict[Variant, LocalModel]()
         tower = [variant.model and variant.model.pinned, variant.dtype]
         self.cache_prefix = f"{digest_of(tower)}-" if any(tower) else ""
@@ -93,6 +93,7 @@ class LocalModel:
                 self.prepare([request.method])
                 checked.add(variant)
             groups[variant.to_load].append(request)
+            self._warm_towers.update([variant] if request.turn.images else [])
         for variant, own in groups.items():
             model = self if variant == self.variant else self._sibling(variant)
             if any(each.tower and each.to_load == variant for each in checked):
@@ -135,10 +136,12 @@ class LocalModel:
 
     def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
         methods, text = list(methods), replace(request.turn, images=())
-        # A first reply packs the weights, and may load some. One without its images does that in a moment.
+        # A first reply packs the weights, and may load some. Once the tower has run, one without images will do.
         with patch.object(self, "on_progress", lambda done: None):
             for method in set(methods) - self._warm:
-                answered(self.answer, [Request(text, method, Greedy(2))], self.layers)
+                towers = {each.model_variant() for each in single_passes(method)}
+                turn = text if towers <= self._warm_towers else request.turn
+                answered(self.answer, [Request(turn, method, Greedy(2))], self.layers)
                 self._warm.add(method)
             return time_replies(self, request, methods)
 

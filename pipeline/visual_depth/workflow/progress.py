@@ -129,8 +129,9 @@ def _in_lines(answer: StoredAnswer) -> list[str]:
     others = answer.others
     if len(others) > MOST_OTHERS:
         others[MOST_OTHERS - 1 :] = [f"The report has {len(others) - MOST_OTHERS + 1} more lines."]
-    head, sentences = f"{answer.lead['model']} on {answer.lead['dataset']}:", [answer.headline, *answer.details]
-    return [f"{head} {answer.about_base}", *(f"  {each}" for each in sentences), *(f"  - {each}" for each in others)]
+    first, *sentences = filter(None, [answer.about_base, answer.headline, *answer.details])
+    opening = f"{answer.lead['model']} on {answer.lead['dataset']}: {first}"
+    return [opening, *(f"  {each}" for each in sentences), *(f"  - {each}" for each in others)]
 
 
 def answers_so_far(root: Path, unfinished: Iterable[Job]) -> Iterator[str]:
