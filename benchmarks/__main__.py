@@ -32,7 +32,7 @@ COLUMNS = (
 
 
 def compare(work: Work, oracle: Oracle, options: argparse.Namespace, seed: int) -> dict[str, float]:
-    """One photo's figures, in milliseconds. A sample of the variants stands for all in the baselines."""
+    """Returns one photo's times in milliseconds. In the baselines, a sample of the variants stands for all."""
     with peak_memory(options.device) as peak, phase_times() as phases:
         runs = [timed(work.engine) for _ in range(options.repeats)]
     results, count = runs[0][0], len(work.stock)

@@ -38,12 +38,12 @@ def study(results: Path, model: Path, table: Path, limit: int, cuts: Any, new_to
 
 
 def layer_calls_a_sample(folder: Path, model: Path) -> float:
-    """64 samples at all cuts, with the controls and the self-check, 32 tokens each."""
+    """Counts the calls for 64 samples at all cuts, with the controls and the self-check, at 32 tokens each."""
     return make(study(folder / "all cuts", model, questions(folder, "one"), 64, "all", 32), SCORES)["calls"] / 64
 
 
 def shares_of_a_fresh_study(folder: Path, model: Path, new_tokens: int = 32) -> dict[str, float]:
-    """The decoder tokens that each change to a finished study takes, over those of starting afresh."""
+    """Returns the decoder tokens that each change to a finished study takes, over those of starting afresh."""
     twelve, shares = list(range(2, 26, 2)), {}
     make(study(folder / "grown", model, questions(folder, "one"), 30, twelve, new_tokens), SCORES)
     for change, cuts in (("30 to 36 samples", twelve), ("a 13th cut", [*twelve, 15])):

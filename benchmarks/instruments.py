@@ -63,7 +63,7 @@ def peak_memory(device: str) -> Iterator[list[int]]:
 
 @torch.inference_mode()
 def matmul_rate(device: str, dtype: torch.dtype) -> float:
-    """FLOPs a second on large square matrices, with the fastest kernel that the engine has."""
+    """Measures the FLOPs a second on large square matrices, with the fastest kernel that the engine has."""
     size = 8192 if device == "cuda" else 2048
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     kernels = [lambda: matrix @ matrix]
@@ -73,7 +73,7 @@ def matmul_rate(device: str, dtype: torch.dtype) -> float:
 
 
 def usage_by_rule(results: Path) -> pl.DataFrame:
-    """The seconds and the CPU time of all of each rule's jobs, and the peak megabytes of their workers."""
+    """Returns the seconds and the CPU time of each rule's jobs, and the peak megabytes of their workers."""
     logs = results / "logs"
     jobs = (
         pl.read_csv(file, separator="\t").with_columns(

@@ -27,7 +27,7 @@ SETTINGS = 40
 
 
 def forty_settings(layers: int) -> list[Method]:
-    """From each method's own range in turn. The cost of ShortV does not depend on its order, so any will do."""
+    """Takes settings from each method's own range in turn. ShortV costs the same in any order of layers."""
     in_turn = chain(*zip_longest(*(settings_of({"use": name}, layers) for name in FOR_KNOWN_FAMILIES)))
     return [each.with_layer_order(range(layers, 0, -1)) for each in islice(filter(None, in_turn), SETTINGS)]
 

@@ -21,7 +21,7 @@ STOCK = "stock `generate`"
 
 
 def table(vlm: VLM, oracle: Oracle, images: list[Image], repeats: int) -> Iterator[str]:
-    """The processor's time counts on both sides."""
+    """Yields the table of an export's times beside stock's. The processor's time counts on both sides."""
 
     def stock(batch: list[Image]) -> None:
         inputs = oracle.batch([oracle.inputs([image], CAPTION) for image in batch])
@@ -50,7 +50,7 @@ ANSWER_TOKENS = 4
 
 
 def applied_table(oracle: Oracle, chart: Image, repeats: int) -> Iterator[str]:
-    """Stock `generate` with and without `apply`. The processor's time counts, and counting the FLOPs warms each up."""
+    """Times stock `generate` with and without `apply`, with the processor. Counting the FLOPs warms each up."""
 
     def answer(setting: Method) -> None:
         undo = apply(oracle.model, oracle.processor, setting)

@@ -40,7 +40,7 @@ class Comparison:
 
 
 def compare(model: dict[str, Any], oracle: Oracle, photos: list[Image], task: str = "caption") -> Comparison:
-    """`model` is its entry in the config. The task `short` is scored without the embedder, which needs a download."""
+    """Times a stage beside stock `generate`. `model` is its config entry, and the task `short` needs no embedder."""
     with TemporaryDirectory() as folder:
         for index, photo in enumerate(photos):
             photo.save(Path(folder, f"{index}.png"))

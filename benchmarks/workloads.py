@@ -53,7 +53,7 @@ def grid(vlm: VLM, oracle: Oracle, image: Image) -> Work:
 
 
 def decoding(vlm: VLM, oracle: Oracle, image: Image) -> Work:
-    """Three cuts under greedy, beam, and three repeats of each sampler."""
+    """Returns the work of three cuts under greedy, beam, and three repeats of each sampler."""
     cuts = [Cut(vlm.layers * quarter // 4) for quarter in (1, 2, 3)]
     strategies = [Greedy(32), Beams(32, 4), *(Sampling(32, seed, **each) for each in SAMPLERS for seed in "abc")]
     options = [{}, {"num_beams": 4}, *({"do_sample": True, "top_k": 0, **each} for each in SAMPLERS for _ in "abc")]

@@ -65,7 +65,7 @@ def table(pack: Path, name: str) -> pl.DataFrame:
 
 @cache
 def claims() -> pl.DataFrame:
-    """Judged anew from the scores of single samples."""
+    """Judges the claims anew from the scores of single samples."""
     stored = parquet.read_footer(PAPER / table_path("claims")).provenance
     places = {stage: f"scores/{stage}/" for stage in SCORED} | {"models": "models/", "costs": "costs/"}
     places |= {name: table_path(name) for name in ("geometry_samples", "stabilisation")}
@@ -92,7 +92,7 @@ def headline(pack: Path) -> str:
 
 
 def settings(pack: Path, shown: str = "") -> str:
-    """Those whose labels match `shown`."""
+    """Describes the settings whose labels match `shown`."""
     scores, costs = table(pack, "methods"), table(pack, "method_costs")
     measure = {"metric": deciding_metric(scores, table(pack, "best_setting")), "against": "truth"}
     base = table(pack, "controls/methods").filter(control=BASE, **measure).with_columns(setting=pl.lit(BASE))
@@ -135,7 +135,7 @@ def verdicts() -> str:
 
 
 def tally() -> str:
-    """How many claims got each verdict."""
+    """Says how many claims got each verdict."""
     counts = claims().filter(pl.col("model") != ALL_MODELS).group_by("model", "verdict").len().sort("model", "verdict")
     return " ".join(
         f"On {own['model'][0]}: {', '.join(f'{n} {verdict}' for _, verdict, n in own.reverse().rows())}."

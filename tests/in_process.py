@@ -5,8 +5,11 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from visual_depth.backends import loading
+from visual_depth.backends.backend import Timing
 from visual_depth.backends.engine.decoder import Decoder
+from visual_depth.backends.local import LocalModel
 from visual_depth.config.files import parse_config
+from visual_depth.requests import Reply
 from visual_depth.study.model import drop_model
 from visual_depth.study.study import Study
 from visual_depth.workflow.jobs import Jobs
@@ -60,3 +63,13 @@ def counting():
     drop_model()
     with patch.object(Decoder, "run_layer", counted_layer), patch.object(loading, "load_model", counted_load):
         yield counts
+
+
+def steady_clock(ms={}):
+    """Times each setting at its `ms`, and any other at 100, without running it."""
+
+    def time(model, request, methods):
+        reply = Reply([[1] * request.strategy.max_new_tokens], [""], 1, 1)
+        return {method: Timing(reply, ms.get(method, 100), 50) for method in methods}
+
+    return patch.object(LocalModel, "time", time)

@@ -11,10 +11,7 @@ from oracle import Oracle
 from tiny_models import LAYERS, picture
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Cut, FastV, InputError, KeepTop, Method, Resolution, Sample, ShortV, compare, load_model
-from visual_depth.backends.backend import Timing
 from visual_depth.backends.engine.vlm import VLM
-from visual_depth.families.flops import Trace
-from visual_depth.requests import Reply
 
 SETTINGS = [Resolution(0.5), FastV(1.0), Cut(1)]
 
@@ -30,45 +27,18 @@ def samples(count=4, **more):
     ]
 
 
-class Scripted:
-    """A backend that is not the engine. At scale s it saves 1 - s of everything, and under a half it is wrong."""
-
-    layers = 2
-
-    def answer(self, requests):
-        for request in requests:
-            scale = getattr(request.method, "scale", 1)
-            text = "?" if not request.turn.images else "4" if scale >= 0.5 else "5"
-            yield {request: Reply([[1]], [text], 8, 2, Trace([10, 10], [10, 10], [8, 8], round(1000 * scale)))}
-
-    def prepare(self, methods):
-        pass
-
-    def costs(self, trace, new_tokens):
-        gflops = sum(each.vision_flops for each in (trace, trace.earlier) if each) / 1e9
-        return dict.fromkeys(("prefill_gflops", "decode_gflops", "scoring_gflops"), 0) | {
-            "vision_gflops": gflops,
-            "gflops": gflops,
-        }
-
-    def is_portable(self, method):
-        return True
-
-    def time(self, turn, methods):
-        return {method: Timing(100 * getattr(method, "scale", 1), 0, 0) for method in methods}
-
-
 def test_any_backend_gets_the_cheapest_confirmed_setting():
     settings = [Resolution(0.25), Resolution(0.75), Resolution(0.5)]
-    result = compare(Scripted(), samples(70, truth=["4"]), settings)
-    assert result.best is settings[2] and "By answer_match against the truth. Confirmed on 70 images" in result.note
-    assert result.table.select("setting", "n", "retained", "confirmed", "flops_saved", "latency_saved").rows() == [
+    saved = pl.col("latency_saved").round(6)
+    result = compare(Scripted(), scripted.samples(70), settings)
+    assert result.best is settings[2] and "the 70 images, by answer_match. Confirmed on 70 images" in result.note
+    assert result.table.select("setting", "n", "retained", "confirmed", "flops_saved", saved).rows() == [
         ("Resolution(0.25)", 70, 0, False, 0.75, 0.75),
         ("Resolution(0.75)", 70, 1, True, 0.25, 0.25),
         ("Resolution(0.5)", 70, 1, True, 0.5, 0.5),
     ]
     assert result.table["low"][2] == pytest.approx(0.95 ** (67 / 70), abs=0.001)
-    few = compare(Scripted(), samples(10), settings)
+    few = compare(Scripted(), scripted.samples(10, truth=False), settings)
     assert few.best is None and not few.table["confirmed"].any() and "needs 67 images" in few.note
 
 
@@ -76,8 +46,8 @@ def test_a_function_is_the_metric():
     def any_digit(text, references):
         return text.isdigit()
 
-    result = compare(Scripted(), samples(70, truth="4"), [Resolution(0.25)], metric=any_digit)
-    assert result.best == Resolution(0.25) and "By any_digit" in result.note
+    result = compare(Scripted(sharp=0), scripted.samples(70), [Resolution(0.25)], metric=any_digit)
+    assert result.best == Resolution(0.25) and "by any_digit" in result.note
 
 
 def test_its_replies_are_stocks_and_it_writes_no_file(vlm, tiny_folder, tmp_path, monkeypatch):
@@ -98,9 +68,8 @@ def test_it_finds_what_the_workflow_finds(vlm, tiny_folder, tmp_path, monkeypatc
     study = TinyStudy(
         tmp_path, tiny_folder("qwen2_vl"), datasets=[dataset], methods=methods, recommendation={"retain": 0.2}
     )
-    timings = {Method(): Timing(50, 50, 0)} | dict.fromkeys(SETTINGS, Timing(50, 10, 0))
     # Random weights never end a reply, which would withhold the answer.
-    with patch.object(VLM, "time", lambda *_: timings), patch("visual_depth.core.validity._cut_off", lambda *_: ()):
+    with steady_clock(dict.fromkeys(SETTINGS, 60)), patch("visual_depth.core.validity._cut_off", lambda *_: ()):
         make(study.config, "tables/methods.parquet", "tables/best_setting.parquet")
         result = compare(vlm, samples(), SETTINGS, retain=0.2, max_new_tokens=5)
     tabled = study.table("methods").filter(metric="exact_match").join(result.table, on="setting")
@@ -123,7 +92,7 @@ def test_a_store_spares_the_replies_but_not_those_of_code_that_may_have_been_edi
         return compare(vlm, samples(), settings, max_new_tokens=5, store=store).replies["token_ids", "first_token_kl"]
 
     first = replies(SETTINGS, tmp_path)
-    with patch.object(VLM, "answer", None):
+    with patch.object(VLM, "answer", None), steady_clock():
         assert replies(SETTINGS, tmp_path).equals(first)
     assert not replies([own(1)], tmp_path).equals(replies([own(-1)], tmp_path))
 

@@ -30,7 +30,7 @@ class Greedy:
 
 @dataclass(frozen=True)
 class Sampling(Greedy):
-    """Its random numbers come from `seed` alone, so the rest of the batch cannot change a reply."""
+    """Sampling draws its random numbers from `seed` alone, so the rest of the batch cannot change a reply."""
 
     seed: str = ""
     temperature: float = 1.0
@@ -87,13 +87,13 @@ class Turn:
 
     @cached_property
     def content(self) -> tuple[object, ...]:
-        """Equal for turns that are the same to a model."""
+        """The turn's content, which is equal for turns that are the same to a model."""
         images, donor = (tuple(map(_image_identity, each)) for each in (self.images, self.donor))
         return images, self.text, self.reply_start, self.system, donor, *self.messages
 
     @property
     def chat(self) -> Messages:
-        """With the system prompt."""
+        """The turn as a list of chat messages, with the system prompt."""
         system: Messages = (("system", (self.system,)),) if self.system else ()
         return system + (self.messages or (("user", (*(None for _ in self.images), self.text)),))
 
@@ -112,7 +112,7 @@ def _image_identity(image: bytes | Image) -> str | int:
 class Adapter:
     folder: Path = field(compare=False)
     digest: str
-    """Of its weights and its config."""
+    """A digest of the adapter's weights and config."""
 
 
 @dataclass(frozen=True)
@@ -133,13 +133,13 @@ class Reply:
     texts: list[str]
     """Each part, decoded and stripped."""
     image_tokens: int | None
-    """Both are None if the backend cannot tell an image's tokens from the text's."""
+    """The prompt's image tokens. It and `text_tokens` are None if the backend cannot tell them apart."""
     text_tokens: int | None
     trace: Trace | None = None
     first_token_kl: float | None = None
     letter_mass: float | None = None
     log_probabilities: list[float] | None = field(default=None, compare=False)
-    """Of each token of a greedy reply, its end token too. A letter's is that of all its spellings.
+    """The log-probability of each token of a greedy reply, its end too. A letter's sums all its spellings.
 
     It is empty if a server gave none.
     """
@@ -169,6 +169,6 @@ def key_of(request: Request) -> str:
 
 
 def _method_identity(method: Method) -> object:
-    """A user's class may print itself as it likes, and may be edited under the same name."""
+    """Identifies a setting. A user's class may print itself as it likes, and may be edited under one name."""
     sources = sources_of(method)
     return [as_entry(method), sources] if sources else repr(method)

@@ -7,10 +7,8 @@ from unittest.mock import patch
 import polars as pl
 import pytest
 
-from in_process import make
-from visual_depth import FastV, InputError, Method, load_cut
-from visual_depth.backends.backend import Timing
-from visual_depth.backends.engine.vlm import VLM
+from in_process import make, steady_clock
+from visual_depth import FastV, InputError, load_cut
 from visual_depth.cli import main
 
 OWN = """
@@ -65,7 +63,7 @@ def test_each_kind_of_setting_replies_as_it_did_alone_and_in_a_batch(images, con
         assert model.answer(*questions(images)[1]) == studied(label)[1]
         assert model.cut == (1 if label == "Cut(1)" else None)
         card = Path(f"{number}/README.md").read_text()
-        assert "Nothing is promised" in card and "`exact_match`" in card
+        assert "Nothing is guaranteed" in card and "`exact_match`" in card
         assert ("undo = apply(" if "Pool" in label else "needs `load_cut`") in card
         assert json.loads(Path(f"{number}/visual_depth.json").read_text())["format_version"] == 2
 
@@ -89,12 +87,11 @@ def test_a_method_of_ones_own_runs_only_when_its_code_is_named(images, config_fo
     assert load_cut("out", code=moved).answer_batch(questions(images)) == studied("Latest(0.25)")
 
 
-def test_best_is_the_confirmed_setting_and_its_card_says_what_was_promised(images, config_for, capsys):
+def test_best_is_the_confirmed_setting_and_its_card_says_what_is_guaranteed(images, config_for, capsys):
     """Keeping every token changes no reply, and the clock is made to favour it."""
     config = config_for([{"use": "FastV", "share": 1.0}])
-    timings = {Method(): Timing(50, 50, 0), FastV(1.0): Timing(50, 10, 0)}
     # Random weights never end a reply, which would withhold the answer.
-    with patch.object(VLM, "time", lambda *_: timings), patch("visual_depth.core.validity._cut_off", lambda *_: ()):
+    with steady_clock({FastV(1.0): 60}), patch("visual_depth.core.validity._cut_off", lambda *_: ()):
         make(config, "tables/best_setting.parquet", "tables/methods.parquet")
     assert main(["export", "results", "out", "--best"]) == 0
     assert load_cut("out").method == FastV(1.0)

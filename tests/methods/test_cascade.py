@@ -10,6 +10,7 @@ import torch
 
 from decisions.scripted import Scripted, number_in, samples
 from decisions.simulated_timings import measured
+from in_process import steady_clock
 from oracle import Oracle
 from tiny_models import LAYERS, chart, picture
 from visual_depth import Cascade, Cut, FastV, InputError, Resolution, Sample, Then, compare
@@ -114,7 +115,8 @@ def test_a_stored_reply_without_log_probabilities_is_asked_again_only_by_a_casca
         parquet.write(file, "replies", [rows], parquet.read_footer(file).provenance)
     monkeypatch.setattr(llava, "answer", lambda requests: asked.extend(requests) or real(requests))
     for _ in range(2):
-        compare(llava, draw, [Cut(1), Cut(2), Cascade(Cut(1), 0.5)], store=tmp_path, max_new_tokens=2)
+        with steady_clock():
+            compare(llava, draw, [Cut(1), Cut(2), Cascade(Cut(1), 0.5)], store=tmp_path, max_new_tokens=2)
         assert len(set(asked)) == 2 and {each.method for each in asked} == {Cut(1)} and len(asked) <= 4
 
 

@@ -57,7 +57,7 @@ def test_one_summary_comes_first_and_leaves_no_dataset_out(tmp_path):
     assert "confirmed Use FastV(0.25), which runs in visual-depth's runtime." in photos and "Cut(4)" not in photos
     assert "What it does Of the image tokens, 25% stay after layer 2" in photos
     assert "What it saves It saves 21% of the time (5% to 50%) and 21% of the FLOPs." in photos
-    assert "What is promised It keeps at least 90% of base's quality, with 97.5% confidence." in photos
+    assert "What is guaranteed It keeps at least 90% of base's quality, with 97.5% confidence." in photos
     command = shlex.split(photos.partition("To export it ")[2])
     assert command == [
         "visual-depth",
@@ -90,12 +90,12 @@ def test_without_methods_the_summary_gives_the_cut(tmp_path, changes, said):
     )
 
 
-def test_an_unconfirmed_cut_promises_nothing_and_gives_its_doubt(tmp_path):
-    changes = {"confirmed": False, "cut": 0, "note": "No answer. Replies were cut off."}
+def test_an_unconfirmed_cut_guarantees_nothing_and_says_why(tmp_path):
+    changes = {"confirmed": False, "cut": 0, "outcome": "withheld", "explanation": "Replies were cut off."}
     page = sections(tmp_path, files() | {RECOMMENDATION: ("recommendation", [ADVICE | changes, ALL_TASKS | changes])})
     assert "dropped before the language model, which never sees the image." in page["summary"]
     assert "Nothing yet. It is not shown to keep at least 90% of base's quality." in page["summary"]
-    assert "But there is a doubt. Replies were cut off." in page["summary"]
+    assert "Replies were cut off." in page["summary"]
 
 
 def test_the_cuts_are_given_with_their_evidence(page):

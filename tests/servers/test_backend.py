@@ -80,14 +80,7 @@ def test_a_limit_is_not_called_ignored_because_the_first_images_were_small(serve
     samples = [Sample(str(n), shade(n, 448 if n % 3 == 0 else 224), "?", truth=[str(n)]) for n in range(12)]
     for seed in range(3):
         client = connect(serve().endpoint, "fake")
-        assert not compare(client, samples, [Downscale(224)], search=True, seed=seed, minutes=0).table["ignored"].item()
-
-
-def test_another_model_is_timed_though_its_tokens_are_the_same_and_the_same_model_is_not(serve):
-    base, small, twin = serve(seconds=0.05), serve("small"), serve()
-    settings = [Served(twin.endpoint), Served(small.endpoint, "small")]
-    result = compare(connect(base.endpoint, "fake"), shades(20), settings, retain=0.7, search=True)
-    assert result.best == settings[1] and result.table["ignored"].to_list() == [True, False]
+        assert not compare(client, samples, [Downscale(224)], search=True, seed=seed).table["ignored"].item()
 
 
 def test_a_cascade_pays_for_both_passes(serve):

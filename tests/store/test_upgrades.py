@@ -72,13 +72,12 @@ def test_a_setting_is_exported_without_another_run_and_replies_as_it_did(study):
         assert load_cut(stage, source="tiny").answer_batch(asked) == rows.sort("sample")["text"].to_list()
 
 
-def test_the_next_run_loads_the_model_only_to_price_cuts_and_keeps_every_reply_and_adapter(study):
-    prices = ["costs/tiny/questions.parquet"] + ["costs/methods/tiny/questions.parquet"] * ("methods" in study.config)
+def test_the_next_run_loads_the_model_only_to_time_it_and_keeps_every_reply_and_adapter(study):
+    costs = ["costs/tiny/questions.parquet"] + ["costs/methods/tiny/questions.parquet"] * ("methods" in study.config)
     shards = [path.relative_to(study.kept) for path in study.kept.glob("generations/*/*/*/*.parquet")]
-    is_earlier = study.kept.name != "format-2"
-    assert len(shards) >= 6 and ("cut_costs" in {job.rule for job in outdated(study.config, *prices)}) == is_earlier
+    assert len(shards) >= 6 and "cut_costs" in {job.rule for job in outdated(study.config, *costs)}
     assert not make(study.config, *map(str, shards), "tables/geometry.parquet")
-    assert make(study.config, *study.tables)["loads"] == is_earlier
+    assert make(study.config, *study.tables)["loads"] == 1
 
     for shard in shards:
         before = pl.read_parquet(study.kept / shard).drop("trace", strict=False)

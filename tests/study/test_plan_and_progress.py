@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from in_process import jobs_of, make
+from in_process import jobs_of, make, steady_clock
 from tiny_models import picture
 from tiny_study import QUESTIONS, TinyStudy
 from visual_depth import Method, load_model
@@ -50,7 +50,7 @@ def test_a_plan_of_a_search_says_what_it_can_confirm_and_keeps_its_timing(config
     charts = {"name": "charts", "format": "demo", "task": "short", "limit": 200, "stages": ["methods"]}
     racing = config | {"datasets": [charts], "search": None}
     said = plan(racing, capsys)
-    assert "needs 90 images if no reply changes; 'charts' has 200, which can confirm 98% at most" in said
+    assert "needs 90 images if no reply changes; 'charts' has 200 images, which can confirm 98% at most" in said
     assert "ShortV is left out" in said and "if its search confirms a setting early" in said
     monkeypatch.setattr(timing, "load_model", lambda *_, **__: pytest.fail("the model was loaded"))
     assert plan(racing, capsys).partition("Its shares")[2] == said.partition("Its shares")[2] != ""
@@ -61,7 +61,8 @@ def test_plan_loads_no_model_if_asked_not_to_or_if_the_work_is_done(config, caps
     assert "Expected time" not in plan(config, capsys, "--no-timing")
     stated = config | {"models": [config["models"][0] | {"layers": 4}]}
     assert "'tiny' is not timed: its entry states `layers`" in plan(stated, capsys)
-    make(config, "tables/recommendation.parquet")
+    with steady_clock():
+        make(config, "tables/recommendation.parquet")
     assert "No model has anything left to do" in plan(config, capsys)
 
 
@@ -105,7 +106,7 @@ def test_too_few_samples_are_told_beforehand(config, limit, target, needed):
     charts = {"name": "charts", "format": "demo", "task": "short", "limit": limit}
     said = list(what_can_be_confirmed(jobs_of(config | {"datasets": [charts], "recommendation": target}).study))
     assert len(said) == bool(needed)
-    assert all(f"'charts' has {limit}," in line and f"takes {needed} images" in line for line in said)
+    assert all(f"'charts' has {limit} images," in line and f"takes {needed} images" in line for line in said)
 
 
 def test_questions_that_share_images_count_as_their_images(config, tmp_path):

@@ -10,6 +10,7 @@ from visual_depth.cli import main
 pytestmark = pytest.mark.slow
 MODEL = {"name": "smol", "source": "HuggingFaceTB/SmolVLM-256M-Instruct", "processor": {"do_image_splitting": False}}
 LABELS = {"name": "labels", "format": "demo", "task": "short", "subsets": ["labels"], "stages": ["methods"]}
+METHODS = [{"use": "ToMe", "share": 0.5}, {"use": "Resolution", "scale": 0.125}]
 # A metric's file is run in the job. There it lets other tests share the machine, and presses Ctrl-C when told to.
 METRIC = """
 import os, signal, time
@@ -39,7 +40,7 @@ def holds_the_label(text, references):
 def test_a_search_is_grown_stopped_resumed_reported_and_exported(tiny_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(METRIC)
-    config = {"models": [MODEL], "methods": [{"use": "Resolution", "scale": [0.5, 0.125]}], "search": {}}
+    config = {"models": [MODEL], "methods": METHODS, "search": {}}
     config |= {"recommendation": {"retain": 0.7, "metric": "mine.py:holds_the_label"}, "cost": {"timed_samples": 1}}
     study = TinyStudy(tmp_path, tiny_folder("llava"), **config, datasets=[LABELS | {"limit": 40}])
 
@@ -50,18 +51,18 @@ def test_a_search_is_grown_stopped_resumed_reported_and_exported(tiny_folder, tm
     process = study.start("--cores", "1", env=os.environ | {"STOP": "yes"})
     said = process.communicate(timeout=900)[0]
     assert process.returncode and "The answer so far" in said and "Traceback" not in said
-    assert "Resolution(0.5) is the best estimate" in (study.results / "report.html").read_text()
+    assert "ToMe(0.5) is the best estimate" in (study.results / "report.html").read_text()
 
-    assert "Use Resolution(0.5)" in study.run("--cores", "1")
+    assert "Use ToMe(0.5)" in study.run("--cores", "1")
     rounds, best = study.table("search"), study.table("best_setting").filter("recommended").row(0, named=True)
     assert rounds.head(len(short)).equals(short) and best["images"] < best["total_images"] == 40
-    assert best["base_score"] > 0.7 and 0.3 < best["latency_saved"] < 0.9
+    assert best["base_score"] > 0.7 and 0.1 < best["latency_saved"] < 0.6
     assert rounds.filter(setting="Resolution(0.125)")["retained"][-1] < 0.7
-    assert "Use Resolution(0.5)" in study.run().partition("Nothing to be done")[2]
+    assert "Use ToMe(0.5)" in study.run().partition("Nothing to be done")[2]
     assert 'id="figure-search"' in (study.results / "report.html").read_text()
 
     assert main(["export", "results", "best", "--best"]) == 0
-    assert "Resolution(0.5)" in (study.folder / "best/README.md").read_text()
+    assert "ToMe(0.5)" in (study.folder / "best/README.md").read_text()
     assert main(["audit", "results", "--strict", "--config", "my.yaml"]) == 0
     assert main(["clean", "--config", "my.yaml"]) == 0
     assert "needs all that is in" in capsys.readouterr().out

@@ -98,7 +98,7 @@ class Collector:
     default_metric: str | None = None
     """The metric, once base's replies have chosen it and a schedule has fixed it."""
     on_round: Callable[[int, int, int], object] = lambda first, last, replies: None
-    """Is told how many images base has answered before and after the round that begins, and its number of replies."""
+    """A callback for a round's start, with base's images before and after it, and its number of replies."""
 
     def __post_init__(self) -> None:
         self.replies: dict[str, list[Row]] = defaultdict(list)

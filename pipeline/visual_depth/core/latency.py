@@ -116,6 +116,13 @@ class LatencyMeter:
             return False
         return saved.timing_error > max(POINTS, (saved.high - saved.low) / 4)
 
+    def needs_another_run(self, settings: Iterable[Candidate]) -> bool:
+        """Says whether other work kept it from timing, or noise hides a saving that seems to be twice the least."""
+        unclear = [self._estimate(each)[0] for each in settings if self.is_unclear(each)]
+        is_hidden = any(each and each.share >= 2 * LEAST_LATENCY_SAVED for each in unclear)
+        # A study of fewer samples gets few rounds, and would be left as unclear again.
+        return bool(self.busy_spells) or (is_hidden and len(self.costs.samples_of(UNCHANGED)) >= 2 * USUAL_ROUNDS)
+
     def _next_round(self, pending: Sequence[Candidate], seconds: float) -> tuple[str, list[Candidate]]:
         """Chooses a sample for one of the settings, and the others that it serves too and that there is time for."""
         outliers = {each.label: self._estimate(each)[1] for each in pending}
@@ -132,7 +139,7 @@ class LatencyMeter:
         return sample, [first, *(each for index, each in enumerate(joining) if (index + 3) * slowest < seconds)]
 
     def _time(self, sample: str, settings: Sequence[Candidate]) -> None:
-        """An adapter is merged where it is deployed, so its setting is timed without it."""
+        """Runs one round. An adapter is merged where it is deployed, so its setting is timed without it."""
         methods = list(dict.fromkeys(each.method for each in (UNCHANGED, *settings)))
         request = self.workload.request(sample, Method())
         timings = self.backend.time(request, random.Random(len(self.rounds)).sample(methods, len(methods)))
@@ -178,7 +185,7 @@ class LatencyMeter:
         return [base, *rows]
 
     def _columns(self, label: str, whole_ms: float, saved: TimeSaved) -> Row:
-        """The parts are those of the timed replies, scaled to `whole_ms`."""
+        """Returns the COLUMNS of one setting. The parts are those of its timed replies, scaled to `whole_ms`."""
         replies = [each[label] for each in self._rounds_of(label)]
         spent, tokens = [each.ms for each in replies], sum(each.later_tokens for each in replies)
         vision, decode = (sum(getattr(each, part) for each in replies) for part in ("vision_ms", "decode_ms"))

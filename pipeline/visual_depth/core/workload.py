@@ -50,7 +50,7 @@ class Workload:
         source: str | None = None,
         is_shuffled: bool = True,
     ) -> None:
-        """`weights` has a row for each `sample` that takes part, in their order, with the columns of `Subsets.weigh`.
+        """Takes the samples that have a row in `weights`, which is in their order and comes from `Subsets.weigh`.
 
         `source` names the data for a reader. Unless the samples are shuffled already, their order follows from `seed`.
         """

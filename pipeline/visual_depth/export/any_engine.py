@@ -28,16 +28,16 @@ from visual_depth.requests import Turn
 @dataclass(frozen=True)
 class AnyEngine:
     options: dict[str, Any]
-    """For every call of the processor."""
+    """The keyword arguments of every call of the processor."""
     attributes: dict[str, Any]
-    """Of the processor itself."""
+    """The attributes to set on the processor itself."""
     function: str | None
     """Where a family's limit depends on the image, the source of the function that applies it."""
     call: str | None
     special_tokens: bool
     """Whether the tokenizer adds the start token, which some chat templates hold already."""
     ends_in_space: bool
-    """Of a chat, before the reply."""
+    """Whether a chat's prompt ends in a space, before the reply."""
     is_peft: bool
     applied: str | None
     """The setting as Python, if it is put on with `apply`."""
@@ -53,7 +53,7 @@ class AnyEngine:
 
 
 def write_processor(folder: Path, record: Mapping[str, Any], layers: int) -> AnyEngine | None:
-    """None, and nothing is written, if the setting needs our runtime."""
+    """Saves the setting's processor. If the setting needs our runtime, it writes nothing and returns None."""
     try:
         setting = Cut(record["cut"]) if "cut" in record else from_entry(record["method"])
     except InputError:  # It is the user's own, and an export runs none of their code.
@@ -62,7 +62,7 @@ def write_processor(folder: Path, record: Mapping[str, Any], layers: int) -> Any
         return None
     try:
         checkpoint = locate(record["source"], record.get("revision"), record.get("base_revision"))
-    except InputError:  # The results may have travelled without their model. Only a resolution's lines are promised.
+    except InputError:  # The results may have travelled without their model. Only a resolution's lines are guaranteed.
         if type(setting) in (Resolution, Downscale):
             raise
         return None

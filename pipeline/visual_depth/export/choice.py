@@ -199,7 +199,7 @@ def record_of(results: Results, choice: Choice) -> dict[str, Any]:
     if choice.setting.adapter:
         adapter = results.adapter_of(choice.setting)
         results.provenance(f"{adapter}/loss.parquet")
-        parquet.verified(results.root / adapter / "loss.parquet")  # It vouches for the weights.
+        parquet.verified(results.root / adapter / "loss.parquet")  # It holds the weights' checksum.
         record["signature"] = read_record(results.root / adapter)["signature"]
     return record
 

@@ -166,7 +166,7 @@ def _check_same_weights(folder: Path, record: Mapping[str, Any], source: str) ->
 
 
 def method_of(record: Mapping[str, Any], code: Sequence[Place]) -> Method:
-    """A folder may come from anyone, so no code runs but what the caller names."""
+    """Rebuilds an export's setting. A folder may come from anyone, so it runs only code that the caller names."""
     if "cut" in record:
         return Cut(record["cut"])
     given = {plugins.source_hash(plugins.load(str(each))): each for each in code}

@@ -47,7 +47,7 @@ class OnServer:
 
 
 def on_server(record: Mapping[str, Any]) -> OnServer | None:
-    """None if the setting is the user's own, since an export runs none of their code."""
+    """Returns the setting's request, or None if it is the user's own, since an export runs none of their code."""
     try:
         setting = from_entry(record["method"])
     except InputError:

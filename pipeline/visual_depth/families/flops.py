@@ -120,7 +120,7 @@ class DecoderShape:
         )
 
     def to_json(self) -> str:
-        """Returns the shape as a trace holds it, so that a stored reply can be priced without its model."""
+        """Returns the shape as a trace holds it, so that a stored reply's cost can be counted without its model."""
         return json.dumps(asdict(self), separators=(",", ":"))
 
     def that_ran(self, trace: Trace) -> "DecoderShape":

@@ -120,9 +120,9 @@ def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, be
     curves, blocks = _looks(costs), []
     for rows in groups(methods, "dataset", "model"):
         metric, answers = deciding_metric(rows, best_setting), of_pair(best_setting, rows)
-        priced = of_pair(costs, rows)
+        with_costs = of_pair(costs, rows)
         deciding = "truth" if "truth" in rows.filter(metric=metric)["against"] else BASE
-        work = FLOPS if priced["gflops"].count() else TOKENS
+        work = FLOPS if with_costs["gflops"].count() else TOKENS
         shown = [(deciding, TIME), (deciding, work)]
         if work is FLOPS:
             shown += [(deciding, DECODER), *[(BASE, work)] * (deciding != BASE)]
@@ -134,7 +134,7 @@ def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, be
             levels = of_pair(controls, rows).filter(**measure)
             level = dict(levels["control", "mean"].iter_rows())
             points = _points(rows.filter(**measure), levels.filter(control=BASE))
-            points = points.join(priced.drop("n"), on="setting").with_columns(x=cost).drop_nulls(["mean", "x"])
+            points = points.join(with_costs.drop("n"), on="setting").with_columns(x=cost).drop_nulls(["mean", "x"])
             # Agreement is judged against base's with itself. A function of the user's is not what is drawn.
             whole = level.get("noise_floor" if against == BASE else BASE, level.get(BASE))
             retain = next(iter(answers.filter(**measure)["retain"].drop_nulls()), None)
@@ -151,7 +151,7 @@ def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, be
 
 
 def _points(settings: pl.DataFrame, base: pl.DataFrame) -> pl.DataFrame:
-    """In a search a setting is compared with base on its own samples, so its score is scaled to all of base's."""
+    """Returns the settings' points. In a search a setting sees fewer samples, so its score is scaled to base's."""
     level, most = base.select(pl.first("mean"), pl.first("n")).row(0)
     scale = (pl.col("retained") * level / pl.col("mean")).fill_nan(None).fill_null(1) if level else 1
     count = pl.when(pl.col("n") < (most or 0)).then(pl.format(", n = {}", "n")).otherwise(pl.lit(""))
@@ -164,7 +164,7 @@ def _points(settings: pl.DataFrame, base: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_curves(costs: pl.DataFrame) -> pl.DataFrame:
-    """A curve is a series of settings. It has its method's name, unless that would not tell it from another."""
+    """Names each setting's curve, which is its series, after its method unless two would then share a name."""
     tried = [(json.loads(entry or '{"use": ""}'), bool(adapted)) for entry, adapted in costs["entry", "adapted"].rows()]
     costs, names = costs.with_columns(series=pl.Series(series_of(tried), dtype=pl.String)), dict[str, str]()
     for own in groups(costs, "series"):
@@ -178,19 +178,19 @@ def _with_curves(costs: pl.DataFrame) -> pl.DataFrame:
 
 
 def _in_common(labels: Sequence[str]) -> str:
-    """With dots for the numbers that differ."""
+    """Returns what the labels share, with dots for the numbers that differ."""
     parts = zip(*map(NUMBER.split, labels), strict=False)
     return "".join(own[0] if len(set(own)) == 1 else DOTS for own in parts)
 
 
 def _on_its_curve(label: str, curve: str) -> str:
-    """The legend names a combination, so its points need only the numbers that stand for the dots."""
+    """Returns a point's label. The legend names a combination, so only the numbers for its dots are needed."""
     found = DOTS in curve and re.fullmatch(NUMBER.pattern.join(map(re.escape, curve.split(DOTS))), label)
     return ", ".join(found.groups()) if found else label
 
 
 def _looks(costs: pl.DataFrame) -> dict[str, Look]:
-    """A method's distilled settings take its colour, and a line of their own."""
+    """Chooses each curve's look. A method's distilled settings take its colour, and a line of their own."""
     names = [name for name in costs["curve"].unique(maintain_order=True) if name != BASE]
     others = [name for name in dict.fromkeys(name.removesuffix("+adapter") for name in names) if name not in KNOWN]
     styles = cycle((colour, line) for line in ("-", "--", ":") for colour in OTHER_COLOURS)

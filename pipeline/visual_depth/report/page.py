@@ -46,7 +46,7 @@ class Invocation(Section):
 
     command: str
     config: dict[str, Any]
-    """With every default filled in."""
+    """The study's config, with every default filled in."""
 
     @classmethod
     def of_this_process(cls, config: Section) -> Self:
@@ -131,7 +131,7 @@ class Report(Job):
         self.write_receipt()
 
     def _makers(self) -> Iterator[dict[str, Any]]:
-        """The provenance of the files that hold what a model gave."""
+        """Returns the provenance of the files that hold what a model gave."""
         for path in self.paths("scores"):
             for name in self.footers[path].provenance["inputs"]:
                 if name.startswith("generations/") and (self.root / name).exists():
@@ -176,9 +176,9 @@ class Download:
     """A figure's table as a CSV file inside the page."""
 
     path: str
-    """Of its Parquet file, under the results folder."""
+    """The path of its Parquet file, under the results folder."""
     csv: bytes | None
-    """None if it would make the page too large."""
+    """The table as CSV, or None if that would make the page too large."""
 
     @property
     def name(self) -> str:

@@ -30,7 +30,7 @@ SPENT = {
 ROUNDING = 0.005
 
 
-def priced(summary: pl.DataFrame, costs: pl.DataFrame, scores: pl.LazyFrame) -> pl.DataFrame:
+def with_costs(summary: pl.DataFrame, costs: pl.DataFrame, scores: pl.LazyFrame) -> pl.DataFrame:
     """Returns a summary's rows of settings, with their costs and the share of base's quality that they keep.
 
     The summary must also have base's rows.

@@ -47,11 +47,6 @@ def source_of(job: Job, dataset: str) -> str:
     return Path(job.provenance()["datasets"].get(dataset, {}).get("source") or dataset).name
 
 
-def needs_another_try(meter: LatencyMeter, settings: Sequence[Candidate]) -> bool:
-    """Says whether a later run should time again, since other work or noise has left a saving open."""
-    return bool(meter.busy_spells) or any(map(meter.is_unclear, settings))
-
-
 class MeasureCosts(Reusable, sections.Cost):
     """Counts and times the costs of settings whose replies are stored. It runs alone, so that no job disturbs it."""
 
@@ -76,7 +71,7 @@ class MeasureCosts(Reusable, sections.Cost):
         meter.measure([*timed, UNCHANGED])
         rows = meter.rows(settings)
         _interpolate(rows, untimed_cuts)
-        provenance = self.made_by(backend.identity) | {UNTIMED: needs_another_try(meter, timed)}
+        provenance = self.made_by(backend.identity) | {UNTIMED: meter.needs_another_run(timed)}
         return [self.columns | row for row in rows], provenance
 
     def stale_reason(self, provenance: Mapping[str, Any]) -> str | None:

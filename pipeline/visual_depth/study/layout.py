@@ -37,7 +37,7 @@ def tables(*names: str) -> Outputs:
 
 
 def key_of_table(name: str) -> str:
-    """Among a rule's named inputs or outputs."""
+    """Returns a table's key among a rule's named inputs or outputs."""
     return name.replace("/", "_of_")
 
 

@@ -74,7 +74,7 @@ class MethodsTables(Tables):
         return super().plan(study, stage) | {"inputs": {"results": stage.scores(study), "costs": costs}}
 
     def variants(self) -> pl.DataFrame:
-        return comparisons.priced(self.summary, self.read("costs", "method_costs"), pl.concat(self.by_pair))
+        return comparisons.with_costs(self.summary, self.read("costs", "method_costs"), pl.concat(self.by_pair))
 
     def tables(self) -> list[Batches]:
         costs = self.read("costs", "method_costs")

@@ -56,7 +56,7 @@ class Pin(Job):
     layers: int
     fingerprint: str | None = None
     calls: list[Call] = []  # noqa: RUF012
-    """To a served model's own server, and to those that its settings ask."""
+    """The calls to a served model's own server, and to those that its settings ask."""
     served: Model | None = Field(default=None, exclude=True)
 
     @classmethod
@@ -78,7 +78,7 @@ class Pin(Job):
         self.write(self.output(), "model", [[row]], models={self.model: weights})
 
     def served_today(self) -> Identity:
-        """The servers are asked once for each run."""
+        """Returns what the servers serve now. They are asked once for each run."""
         if (key := (self.root.resolve(), self.model_dump_json())) not in _served:
             assert self.served
             server = _server(self.served, self.root)
@@ -129,7 +129,7 @@ class OnModel(OnPair):
     """A job that may load the model."""
 
     stage: ClassVar[str]
-    """Under which a plan lists it."""
+    """The stage under which a plan lists the job."""
     split: ClassVar[Split] = "evaluation"
 
     loading: Loading
@@ -165,7 +165,7 @@ class OnModel(OnPair):
 
     @property
     def weights(self) -> Identity:
-        """As they were pinned."""
+        """The identity of the model's weights, as they were pinned."""
         return parquet.read_footer(self.input("models")).provenance["models"][self.model]
 
     def stale_reason(self, provenance: Mapping[str, Any]) -> str | None:
@@ -178,7 +178,7 @@ class OnModel(OnPair):
         return super().stale_reason(provenance)
 
     def _inputs_today(self) -> str:
-        """`Chat.fingerprint`. It takes torch, so it is kept for as long as the packages stay."""
+        """Returns `Chat.fingerprint`. That takes torch, so it is cached for as long as the packages stay."""
         key = digest_of([model_key({**self.weights, **self.loading.model_dump()}), package_versions()])
         if (memo := cache_folder() / f"inputs-{key}").exists():
             return memo.read_text()
@@ -190,7 +190,7 @@ class OnModel(OnPair):
         return found
 
     def needs_model(self) -> bool:
-        """False if all that it will ask for is stored."""
+        """Says whether the job must load its model, which it need not if all its requests are stored."""
         return True
 
     def backend(self, first: Sample) -> Backend:
@@ -213,7 +213,7 @@ class OnModel(OnPair):
         return _server(self.served, self.root, known)
 
     def load(self, first: Sample) -> "VLM":
-        """For a stage that takes only the models which the engine runs."""
+        """Loads the model of a stage that takes only those which the engine runs."""
         return cast("VLM", self.backend(first))
 
     @property
@@ -221,7 +221,7 @@ class OnModel(OnPair):
         return self.folder or self.weights["source"]
 
     def made_by(self, identity: Identity) -> dict[str, Any]:
-        """What its outputs' provenance says of the model."""
+        """Returns what its outputs' provenance says of the model."""
         return {
             "models": {self.model: identity},
             "engine_version": parquet.CACHE_VERSIONS["replies"],
@@ -242,7 +242,7 @@ def _check_torch_can_use_it() -> None:
 
 
 def _held_model(weights: Identity, **loading: Any) -> "VLM | StockModel":
-    """A process keeps its last model for the next job."""
+    """Loads a model, or returns the one that this process has kept from its last job."""
     from visual_depth.backends.loading import load_model
 
     key = json.dumps([weights, loading], sort_keys=True)

@@ -35,7 +35,7 @@ from visual_depth.store.identity import model_key, servers_key, weights_fingerpr
 from visual_depth.store.parquet import Row
 from visual_depth.store.replies import ReplyStore
 from visual_depth.study import layout
-from visual_depth.study.decision import UNTIMED, UNTIMED_REASON, needs_another_try, workload_of
+from visual_depth.study.decision import UNTIMED, UNTIMED_REASON, workload_of
 from visual_depth.study.experiment import Experiment, benchmark_scores
 from visual_depth.study.layout import Outputs
 from visual_depth.study.settings import StoredSetting
@@ -219,7 +219,7 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
         tried = {label: stored.get(label) or StoredSetting.of(each) for label, each in settings.items()}
         passing = [settings[each.label] for each in verdict.assessments if each.passes]
         provenance["tried"] = [each.model_dump() for label, each in tried.items() if label in collector.answered]
-        provenance[UNTIMED] = not verdict.lead.is_recommended and needs_another_try(collector.meter, passing)
+        provenance[UNTIMED] = not verdict.lead.is_recommended and collector.meter.needs_another_run(passing)
         for row in verdict.costs[1:]:
             row |= tried[row["setting"]].cost_columns(settings[row["setting"]], self.model, self.dataset)
         outputs: dict[str, tuple[str, Iterable[Sequence[Row]]]] = {

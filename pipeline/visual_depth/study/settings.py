@@ -24,7 +24,7 @@ class StoredSetting(Section):
     entry: dict[str, Any]
     """What `from_entry` rebuilds it from."""
     sources: dict[str, str]
-    """As `sources_of` gives them."""
+    """The code of the user's own methods in it, as `sources_of` gives that."""
     calibrated: bool
     """Whether it waits for the layers to be ranked."""
     adapter: str | None = None
@@ -46,7 +46,7 @@ class StoredSetting(Section):
         return bool(self.sources.keys() - {kind.__name__ for kind in VERSIONS})
 
     def cost_columns(self, rebuilt: Candidate, model: str, dataset: str) -> dict[str, Any]:
-        """What a table of costs says of it."""
+        """Returns the columns that describe the setting in a table of costs."""
         return {
             "entry": json.dumps(as_entry(rebuilt.method, use_of)),
             "sources": json.dumps(self.sources),
@@ -68,6 +68,6 @@ def _loaded(entry: str, sources: str) -> Method:
 
 
 def layer_order(shards: Sequence[Path]) -> tuple[int, ...]:
-    """What the calibration's shards found. Empty if there are no shards."""
+    """Returns the ranking that the calibration's shards found, which is empty if there are none."""
     tables = [pq.read_table(path, columns=["target", "first_token_kl"]).drop_null() for path in shards]
     return ranked_layers(tuple(row.values()) for table in tables for row in table.to_pylist()) if shards else ()

@@ -43,7 +43,7 @@ class Tables(Job):
 
     @classmethod
     def names(cls, stage: str) -> list[str]:
-        """The summary, the samples and the controls, and then a subclass's own."""
+        """Returns the names of its tables: the summary, the samples, the controls, and a subclass's own."""
         return [stage, f"{stage}_samples", f"controls/{stage}"]
 
     @classmethod
@@ -57,7 +57,7 @@ class Tables(Job):
             self.write(self.root / table_path(name), name.partition("/")[0], batches)
 
     def tables(self) -> list[Batches]:
-        """In the order of their `names`."""
+        """Returns its tables, in the order of their `names`."""
         controls = self.summary.filter(~IS_VARIANT).with_columns(stage=pl.lit(self.stage))
         controls = pl.concat([pl.DataFrame(SCHEMAS["controls"].empty_table()), controls], how="diagonal_relaxed")
         samples = (rows.filter(rows["control"].is_null()) for rows in all_rows(self))
@@ -73,7 +73,7 @@ class Tables(Job):
 
     @cached_property
     def summary(self) -> pl.DataFrame:
-        """Of the variants and the controls."""
+        """The summary of the variants and the controls."""
         keys, parts = ["control", *VARIANT_KEYS[self.stage]], []
         for path, scores in zip(self.paths("results"), self.by_pair, strict=True):
             means = self.means(scores, keys)
@@ -187,10 +187,10 @@ class Stage:
         return [layout.path(layout.SCORES, stage=self.name, **pair._asdict()) for pair in self.pairs(study)]
 
     def table_inputs(self, study: Study, *names: str) -> dict[str, list[str]]:
-        """These tables of its own, or none if it does not run."""
+        """Returns these tables of the stage as a job's inputs, or none if the stage does not run."""
         return {name: [table_path(name)] for name in names if self.pairs(study)}
 
 
 def pairs_in(study: Study, *stages: Stage) -> list[Pair]:
-    """Those that take part in any of them."""
+    """Returns the models and datasets that take part in any of the stages."""
     return [pair for pair in study.pairs if any(stage.takes_part(study, pair) for stage in stages)]

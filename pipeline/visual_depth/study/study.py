@@ -68,7 +68,7 @@ class StudyModel:
 
     @property
     def other_models(self) -> list["StudyModel"]:
-        """Those of its `siblings` that need a download or a processor of their own."""
+        """The `siblings` that need a download or a processor of their own."""
         own = {"source", "revision", "processor"}
         return [
             each for each in self.siblings if each.entry.model_dump(include=own) != self.entry.model_dump(include=own)
@@ -88,7 +88,7 @@ class StudyModel:
 
     @property
     def why_no_insides(self) -> str | None:
-        """Why the paper's stages cannot run on it. A stated depth promises that they can, and spares a download."""
+        """Why the paper's stages cannot run on it. A stated depth says that they can, and spares a download."""
         return None if self.entry.layers else self.family.why_no_decoder_steps
 
     @property
@@ -101,7 +101,7 @@ class StudyModel:
 
     @property
     def layers(self) -> int:
-        """0 if they are out of reach."""
+        """The number of the decoder's layers, or 0 if they are out of reach."""
         return self.entry.layers or (0 if self.family.why_no_token_steps else self._decoder["num_hidden_layers"])
 
     @property
@@ -112,7 +112,7 @@ class StudyModel:
 
     @cached_property
     def billions(self) -> float:
-        """Counted from the weights. It is a guess only for a plan that may not fetch them, and states no figure."""
+        """The billions of parameters, counted from the weights, or guessed for a plan that may not fetch them."""
         if self.entry.billions or self.entry.endpoint:
             return self.entry.billions or 0
         if count := count_parameters(self.entry.source, self.entry.revision, ask_the_hub=not self.entry.layers):
@@ -165,13 +165,13 @@ class StudyDataset:
         return {"evaluation": fingerprint(self.survey.files), "training": fingerprint(self.survey.training_files)}
 
     def count(self, stage: str) -> int:
-        """How many samples `stage` runs on."""
+        """Returns how many samples `stage` runs on."""
         limits: Mapping[Any, int] = self.entry.stage_limits
         return min(self.survey.evaluation, limits.get(stage, self.survey.evaluation))
 
 
 def remembered_survey(dataset: Dataset, seed: int) -> Survey:
-    """That of a large table is kept, so that the workflow need not read through its images at each start."""
+    """Surveys a dataset. A large table's survey is cached, so its images are not read at each start."""
     tables = local_tables(dataset)
     if sum(table.stat().st_size for table in tables) < LARGE_BYTES:
         return survey(dataset, seed)
@@ -190,7 +190,7 @@ def remembered_survey(dataset: Dataset, seed: int) -> Survey:
 
 class LeftOut(NamedTuple):
     entry: int
-    """Its place in `methods`."""
+    """The place of its entry in the config's `methods`."""
     name: str
     reason: str
 
@@ -218,7 +218,7 @@ def settings_to_try(config: Config, model: StudyModel, dataset: StudyDataset) ->
 
 
 def _asked_for(entry: Mapping[str, Any], model: StudyModel) -> Iterator[tuple[Method, bool]]:
-    """Each setting, and whether it has an adapter. A distilled one also runs without."""
+    """Yields each setting, and whether it has an adapter. A distilled one also runs without."""
     own = {key: value for key, value in entry.items() if key != DISTIL}
     entries = _automatic(model) if own["use"] == AUTO else [own]
     if list(own) == ["use"] and str(own["use"]).lower() == "precision":
@@ -312,7 +312,7 @@ class Study:
         return all(stages is None or stage in stages for stages in chosen)
 
     def calls(self, model: str) -> list[Call]:
-        """Base's, and one for each other server that a served model's settings ask."""
+        """Returns the call to base's server, and one for each other server that its settings ask."""
         base = base_call(self.models[model].entry)
         pairs = (pair for pair in self.pairs if pair.model == model and self.is_chosen(pair, "methods"))
         methods = (each.rebuilt(()).method for pair in pairs for each in self.methods(pair).settings)
@@ -329,7 +329,7 @@ class Study:
         return self._methods[pair]
 
     def check_methods(self) -> None:
-        """A method that the config names, and that can run nowhere, is a mistake. One of `auto` is only left out."""
+        """Refuses a method that the config names and that can run nowhere. One of `auto` is only left out."""
         left_out = [self.methods(pair).left_out for pair in self.pairs if self.is_chosen(pair, "methods")]
         for index, name, reason in left_out[0] if left_out else ():
             is_named = self.config.methods and self.config.methods[index]["use"] != AUTO

@@ -44,7 +44,7 @@ Prompts = tuple[Callable[[], Iterable[Sample]], PromptFormat]
 
 
 def check_config(study: Study) -> None:
-    """What can be told without a download, if the config states its sizes. Enough for a dry run."""
+    """Checks what needs no download if the config states its sizes, which is enough for a dry run."""
     for model in study.models.values():
         model.folder  # noqa: B018 - refuses a source that is neither a folder nor a Hub id
     check_metric(study.config.recommendation.metric, {dataset.survey.task for dataset in study.datasets.values()})
@@ -60,7 +60,7 @@ def check_config(study: Study) -> None:
 
 
 def before_running(jobs: Jobs, to_run: Sequence[Job], workers: Workers) -> None:
-    """What would otherwise fail hours in. It may download, and reads the samples that are not stored yet."""
+    """Checks what would otherwise fail hours in. It may download, and reads the samples that are not stored."""
     study, on_model = jobs.study, [job for job in to_run if isinstance(job, OnModel)]
     for name in dict.fromkeys(pair.model for pair in pairs_in(study, *STAGES)):
         study.models[name].check_against_checkpoint()
@@ -122,7 +122,7 @@ def _load_for_scoring(source: str) -> None:
 
 
 def _prompts(jobs: Jobs, on_model: Sequence[OnModel], drawn: Sequence[Samples]) -> list[Prompts]:
-    """Once for each samples file."""
+    """Builds the prompts, once for each samples file."""
     found: list[Prompts] = []
     remade = {job.output() for job in drawn}
     for path, job in {job.inputs["samples"][0]: job for job in on_model}.items():
@@ -133,7 +133,7 @@ def _prompts(jobs: Jobs, on_model: Sequence[OnModel], drawn: Sequence[Samples]) 
 
 
 def _check_prompts(model: Model, prompts: Sequence[Prompts]) -> None:
-    """Whether each fits the model's context, told from its processor alone, which also refuses an idle option.
+    """Checks that each prompt fits the model's context, by its processor, which also refuses an idle option.
 
     Processing every image would take long, so only the prompts that could come near the limit are processed.
     """

@@ -36,7 +36,7 @@ def held_gb(model: StudyModel, on_gpu: bool) -> float:
 
 
 def cpu_gigabytes(model: StudyModel) -> float:
-    """The weights are held twice, once packed for the CPU's kernels."""
+    """Returns a job's memory on a CPU, where the weights are held twice, once packed for its kernels."""
     return 5 + 2 * held_gb(model, on_gpu=False)
 
 
@@ -60,21 +60,21 @@ class Site:
         return min(filter(None, (self.cores, os.cpu_count() or 1)))
 
     def threads(self, model: StudyModel, alone: bool = False) -> int:
-        """Of any job on this model's results, the scoring too. A timed job runs `alone`."""
+        """Returns the threads of any job on this model's results, the scoring too. A timed job runs `alone`."""
         if not self.local:
             return max(1, int(model.entry.resources.get("cpus_per_task", CLUSTER_THREADS)))
         # A share for each GPU's job and one for a job that needs none. Two CPU jobs beat one with twice the threads.
         return self.all_cores if alone else max(1, self.all_cores // max(2, len(self.gpus) + 1))
 
     def jobs_at_once(self, model: StudyModel) -> int:
-        """How many of this model's jobs this machine runs side by side."""
+        """Returns how many of this model's jobs this machine runs side by side."""
         request = self.request(model, USUAL_MINUTES, attempt=1)
         gpus, megabytes = int(request["gpu"]), int(request["mem_mb"])
         by_cores = self.threads(model, alone=True) // self.threads(model)
         return max(1, min(by_cores, self.memory_mb // megabytes, len(self.gpus) // gpus if gpus else by_cores))
 
     def has_room_for(self, models: Iterable[StudyModel]) -> bool:
-        """Whether a process on each core could hold any of these models in the machine's own memory."""
+        """Says whether a process on each core could hold any of these models in the machine's own memory."""
         needs = (int(self.request(model, USUAL_MINUTES, attempt=1)["mem_mb"]) for model in models)
         return self.local and not self.gpus and self.all_cores * max(needs) <= self.memory_mb
 
@@ -82,7 +82,7 @@ class Site:
         return min(megabytes * attempt, self.memory_mb) if self.local else megabytes * attempt
 
     def request(self, model: StudyModel, minutes: int, attempt: int, needs_model: bool = True) -> dict[str, int | str]:
-        """A model rule's resources. A job that will not load its model gets those of a small CPU job.
+        """Returns a model rule's resources. A job that will not load its model gets those of a small CPU job.
 
         `minutes` are for a shard of a 7B model. They are generous: a job that runs out saves its work and requeues.
         """

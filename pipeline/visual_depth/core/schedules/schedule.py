@@ -109,7 +109,7 @@ class Schedule:
         raise NotImplementedError
 
     def record(self, verdict: "Verdict") -> None:
-        """Is told the verdict after each round."""
+        """Takes note of the verdict after each round."""
 
     @classmethod
     def opening_alphas(cls, target: QualityTarget, series: int) -> list[AlphaShare]:

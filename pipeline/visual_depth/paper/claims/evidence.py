@@ -162,7 +162,7 @@ class Means:
             return replace(found, verdict=CONTRADICTED)
         if None in (found.low, found.high):
             return found.noting("The statistic is undefined on many resamples.")
-        return found.noting("The interval is not clear of the threshold.")
+        return found.noting("The interval is not clear of the bar.")
 
     def _bound(self, parts: Parts, sign: int) -> float:
         """Returns a confidence bound on the smallest part: the lower if `sign` is 1, and the upper if it is -1.
