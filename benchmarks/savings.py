@@ -20,7 +20,7 @@ import polars as pl
 from visual_depth import Method, load_model
 from visual_depth.data.images import open_image
 
-SOURCE, PROCESSOR = "HuggingFaceTB/SmolVLM-256M-Instruct", {"size": {"longest_edge": 1024}}
+SOURCE, PROCESSOR = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
 NEW_TOKENS, HALF = 16, {"use": "Resolution", "scale": 0.5}
 METHODS = [
     HALF,

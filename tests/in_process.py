@@ -65,11 +65,11 @@ def counting():
         yield counts
 
 
-def steady_clock(ms={}):
+def steady_clock(ms=()):
     """Times each setting at its `ms`, and any other at 100, without running it."""
 
     def time(model, request, methods):
         reply = Reply([[1] * request.strategy.max_new_tokens], [""], 1, 1)
-        return {method: Timing(reply, ms.get(method, 100), 50) for method in methods}
+        return {method: Timing(reply, dict(ms).get(method, 100), 50) for method in methods}
 
     return patch.object(LocalModel, "time", time)

@@ -6,7 +6,9 @@ from unittest.mock import patch
 import polars as pl
 import pytest
 
-from in_process import counting, make
+from decisions import scripted
+from decisions.scripted import Scripted
+from in_process import counting, make, steady_clock
 from oracle import Oracle
 from tiny_models import LAYERS, picture
 from tiny_study import QUESTIONS, TinyStudy

@@ -181,7 +181,7 @@ def other_settings(verdict: Verdict) -> Iterator[str]:
     others = [each for each in verdict.assessments if each is not named and not each.savings.ignored]
     saving = [each for each in others if may_save(each, verdict.goal)]
     saving.sort(key=lambda each: -each.savings.latency_saved)
-    fared = {Status.FELL_SHORT: "fell short", Status.OUTDONE: "saves too little to go on"}
+    fared = {Status.FELL_SHORT: "fell short", Status.OUTDONE: "does not beat the answer"}
     for each in (each for each in saving if each.status is not Status.WAITING):
         outcome = "keeps enough too" if each.passes else fared.get(each.status, "is not confirmed")
         kept = "nothing to compare" if math.isnan(each.retained) else f"{each.retained:.0%}"
