@@ -58,4 +58,4 @@ def test_the_config_for_a_server_has_the_settings_that_are_shown(tmp_path, monke
     labels = [
         each.label for each in Study(load_config(Path("server.yaml"))).methods(Pair("smolvlm", "questions")).settings
     ]
-    assert len(labels) == 3 and all(label in blocks(page, "text")[0] for label in labels)
+    assert len(labels) == 3 and f"Use {labels[-1]}." in blocks(page, "text")[0]

@@ -28,7 +28,7 @@ class Config(Section):
     datasets: Annotated[list[Dataset], Field(min_length=1)]
     methods: MethodEntries = None
     """The [methods](ways-to-save.md) to compare: `auto`, or a list such as `[{use: FastV, share: [0.5, 0.25]}]`."""
-    search: sections.Search | None = None
+    search: sections.SearchOptions | None = None
     geometry: sections.Geometry = sections.Geometry()
     truncation: sections.Truncation = sections.Truncation()
     substitution: sections.Substitution = sections.Substitution()
@@ -51,8 +51,18 @@ class Config(Section):
         search = {} if values["search"] in (None, True) else values["search"]
         return values | {"search": search, "methods": values.get("methods") or AUTO}
 
+    def compares(self, model: str, dataset: str | None = None) -> bool:
+        """Says whether the schedule takes this model, and this dataset if one is named."""
+        scope = self.search or sections.SearchOptions()
+        return model in (scope.models or [model]) and dataset in (None, *(scope.datasets or [dataset]))
+
+    @property
+    def auto_ranks_layers(self) -> bool:
+        """Whether `auto` includes the methods that need the layers ranked, which takes longer than most searches."""
+        return not self.search
+
     @field_serializer("search")
-    def _absent_as_false(self, search: sections.Search | None) -> sections.Search | bool:
+    def _absent_as_false(self, search: sections.SearchOptions | None) -> sections.SearchOptions | bool:
         return search or False
 
     @model_validator(mode="after")

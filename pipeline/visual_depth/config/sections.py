@@ -193,9 +193,9 @@ class Scoring(Section):
     """The sentence-transformers model behind `semantic_similarity`: a Hub id or a folder."""
 
 
-class Search(Section):
+class SearchOptions(Section):
     minutes: Annotated[float, Field(ge=0)] | None = None
-    """A search stops with its best answer once it has run this long, over all its runs. By default it has no limit."""
+    """A search stops with its best answer within one reply of this time, over all its runs. By default it has none."""
     models: Annotated[list[str], OneOrMany] | None = None
     """The names of the models whose settings are searched. By default, all of them."""
     datasets: Annotated[list[str], OneOrMany] | None = None

@@ -80,14 +80,14 @@ class LabeledRequest(NamedTuple):
 class SampleContext:
     """A sample in its place among the drawn samples, with what it takes to ask a model about it."""
 
-    draw: Sequence[Sample]
+    drawn_samples: Sequence[Sample]
     index: int
     prompt_format: PromptFormat
     model: ModelInfo
 
     @cached_property
     def sample(self) -> Sample:
-        return self.draw[self.index]
+        return self.drawn_samples[self.index]
 
     @cached_property
     def wrong_images(self) -> tuple[bytes, ...] | None:
@@ -95,8 +95,8 @@ class SampleContext:
         own = self.sample.images
         if not own:
             return ()
-        for offset in range(1, len(self.draw)):
-            other = self.draw[(self.index + offset) % len(self.draw)].images
+        for offset in range(1, len(self.drawn_samples)):
+            other = self.drawn_samples[(self.index + offset) % len(self.drawn_samples)].images
             if other and set(own).isdisjoint(other):
                 return tuple(other[index % len(other)] for index in range(len(own)))
         return None
@@ -175,7 +175,7 @@ def settings_and_controls(
 
 
 # A backend's `answer`. It may stop early, as it does when a search's time is up.
-Answer = Callable[[list[Request]], Iterable[Mapping[Request, Reply]]]
+AnswerBatches = Callable[[list[Request]], Iterable[Mapping[Request, Reply]]]
 
 
 class RepliesInMemory(dict[str, Reply]):
@@ -189,7 +189,7 @@ class RepliesInMemory(dict[str, Reply]):
 
 
 def ask(
-    answer: Answer | None,
+    answer: AnswerBatches | None,
     samples: Iterable[Iterable[LabeledRequest]],
     layers: int,
     store: ReplyStore | RepliesInMemory,
@@ -215,7 +215,7 @@ def keyed_passes(request: Request, layers: int) -> dict[Request, str]:
 
 
 def _answers(
-    answer: Answer | None, asked: list[Request], layers: int, store: ReplyStore | RepliesInMemory
+    answer: AnswerBatches | None, asked: list[Request], layers: int, store: ReplyStore | RepliesInMemory
 ) -> dict[Request, Reply]:
     """Returns the replies to the requests' passes. Each batch is stored as it ends, so a killed job loses only one."""
     requests, keys = [each for request in asked for each in passes_of(request, layers)], dict[Request, str]()

@@ -89,7 +89,7 @@ def compare(
     bar = checked(
         sections.Recommendation, {"retain": retain, "confidence": confidence, "minimise": minimise}, "compare"
     )
-    if checked(sections.Search, {"minutes": minutes}, "compare").minutes is not None and not search:
+    if checked(sections.SearchOptions, {"minutes": minutes}, "compare").minutes is not None and not search:
         raise InputError("`minutes` limits a search: give `search=True` too")
     given, tried = list(samples), _checked_settings(settings, backend.layers or ANY_DEPTH)
     prompt_format = _prompt_format(given, task, Wording(prompt, template, system), max_new_tokens)
@@ -138,21 +138,21 @@ def _checked_settings(settings: Iterable[Method], layers: int) -> dict[str, Cand
 
 
 def _prompt_format(
-    draw: Sequence[Sample], task: Task | None, wording: Wording, max_new_tokens: int | None
+    samples: Sequence[Sample], task: Task | None, wording: Wording, max_new_tokens: int | None
 ) -> PromptFormat:
     """Checks the samples and returns how they are asked. The task follows from them as from a table's rows."""
-    if not draw or not all(isinstance(sample, Sample) for sample in draw):
+    if not samples or not all(isinstance(sample, Sample) for sample in samples):
         raise InputError("`samples` is a list of one or more Sample(id=..., images=[...], question=...)")
-    name, count = Counter(sample.id for sample in draw).most_common(1)[0]
+    name, count = Counter(sample.id for sample in samples).most_common(1)[0]
     if count > 1:
         raise InputError(f"{count} samples have the id '{name}'")
-    if (chosen := task or implied_task(draw)) not in NEW_TOKENS:
+    if (chosen := task or implied_task(samples)) not in NEW_TOKENS:
         raise InputError(f"task '{chosen}' is not one of {', '.join(NEW_TOKENS)}")
     if not task and chosen in ("short", "open"):
-        check_one_kind_of_answer(draw)
-    new_tokens, template = defaults_for(draw, chosen)
+        check_one_kind_of_answer(samples)
+    new_tokens, template = defaults_for(samples, chosen)
     wording = wording if wording.prompt or wording.template else replace(wording, template=template)
-    for sample in draw:
+    for sample in samples:
         try:
             if not sample.messages:
                 check_question(cast(Task, chosen), wording, sample.question, sample.choices)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import polars as pl
 
 from visual_depth.backends.backend import Backend
-from visual_depth.core.ask import Answer, Candidate, RepliesInMemory, ask
+from visual_depth.core.ask import AnswerBatches, Candidate, RepliesInMemory, ask
 from visual_depth.core.costs import Costs
 from visual_depth.core.latency import UNCHANGED, LatencyMeter
 from visual_depth.core.savings import Savings, savings_of
@@ -152,7 +152,7 @@ class Collector:
         self._take(due, indices, self._answer_in_time if math.isfinite(self.deadline) else self.backend.answer)
         self.__dict__.pop("_scored", None)
 
-    def _take(self, due: Mapping[str, range], indices: Sequence[int], answer: Answer) -> None:
+    def _take(self, due: Mapping[str, range], indices: Sequence[int], answer: AnswerBatches) -> None:
         """Asks about these entries of the order, and keeps those that were answered in full."""
         workload, rows, is_new = self.workload, list[Row](), list[bool]()
         within = (

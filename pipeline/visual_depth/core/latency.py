@@ -50,7 +50,7 @@ class TimedReply(NamedTuple):
 
 
 # The replies of one round, by the label of their setting. Base is always among them.
-Round = dict[str, TimedReply]
+TimedRound = dict[str, TimedReply]
 
 
 @dataclass
@@ -62,7 +62,7 @@ class LatencyMeter:
     costs: Costs
     timed_samples: int
     """The most rounds that a setting gets, once it is clear whether it saves enough."""
-    rounds: list[Round] = field(default_factory=list)
+    rounds: list[TimedRound] = field(default_factory=list)
     on_round: Callable[[], object] = lambda: None
     busy_spells: int = 0
     """How often other work has made it give up."""
@@ -155,7 +155,7 @@ class LatencyMeter:
         work, _ = self.costs.size(setting, sample)
         return TimedReply(sample, timing.ms, work, tokens, timing.vision_ms, timing.decode_ms)
 
-    def _rounds_of(self, label: str) -> list[Round]:
+    def _rounds_of(self, label: str) -> list[TimedRound]:
         return [each for each in self.rounds if label in each]
 
     def _estimate(self, setting: Candidate) -> tuple[TimeSaved | None, str | None]:
@@ -194,7 +194,7 @@ class LatencyMeter:
         return dict(zip(COLUMNS, (*values, TIMED), strict=True))
 
 
-def _timed(rounds: Iterable[Round], label: str) -> Timed:
+def _timed(rounds: Iterable[TimedRound], label: str) -> Timed:
     replies = [each[label] for each in rounds]
     return Timed(
         np.array([(each.work, each.later_tokens) for each in replies]), np.array([each.ms for each in replies])

@@ -26,7 +26,7 @@ from visual_depth.requests import Request
 from visual_depth.stats.summaries import UNWEIGHTED
 
 
-class _Row(NamedTuple):
+class _SampleKeys(NamedTuple):
     """What the order needs to know of a sample."""
 
     place: int
@@ -69,17 +69,17 @@ class Workload:
         return self.prompt_format.request(self.samples[self._place_of[sample]], method)
 
     @cached_property
-    def _rows(self) -> list[_Row]:
+    def _rows(self) -> list[_SampleKeys]:
         groups, rows = dict[str, str](), []
         for place in range(len(self.weights)):
             sample = self.samples[place]
             image = groups.setdefault(sample.group, sample.image_key) if sample.group else sample.image_key
             has_truth = bool(sample.truth or sample.doc)
-            rows.append(_Row(place, sample.id, sample.subset, image, bool(sample.images), has_truth))
+            rows.append(_SampleKeys(place, sample.id, sample.subset, image, bool(sample.images), has_truth))
         return rows if self._is_shuffled else sorted(rows, key=lambda row: digest_of([self._seed, "order", row.id]))
 
     @cached_property
-    def _scored(self) -> list[_Row]:
+    def _scored(self) -> list[_SampleKeys]:
         """The samples that count as evidence. Where some have a truth, only those do."""
         return [row for row in self._rows if row.has_truth] or self._rows
 
@@ -145,7 +145,7 @@ def equal_weights(samples: Iterable[Sample]) -> pl.DataFrame:
     return pl.DataFrame({"sample": [sample.id for sample in samples]}).with_columns(**UNWEIGHTED)
 
 
-def _in_fair_order(rows: Sequence[_Row], seed: int) -> dict[str, list[int]]:
+def _in_fair_order(rows: Sequence[_SampleKeys], seed: int) -> dict[str, list[int]]:
     """Orders the images of shuffled rows so that any stretch of them is a fair sample.
 
     An image stands where a random one of its samples does, since one with many would otherwise come early. Each subset

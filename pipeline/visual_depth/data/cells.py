@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from visual_depth.data.rows import Row, parse_json
+from visual_depth.data.rows import SourceRow, parse_json
 from visual_depth.errors import InputError
 
 # How JPEG, PNG, GIF, WebP, TIFF and BMP files begin in base64. A file's name would have a dot.
@@ -23,7 +23,7 @@ def text(cell: Any) -> str:
     return "" if cell is None or (isinstance(cell, float) and math.isnan(cell)) else str(cell).strip()
 
 
-def first_filled(row: Row, *columns: str) -> Any:
+def first_filled(row: SourceRow, *columns: str) -> Any:
     return next((row[column] for column in columns if row.get(column) not in (None, "", [])), None)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from visual_depth.data import cells
 from visual_depth.data.prompts import marked_images
-from visual_depth.data.rows import IMAGE_COLUMNS, Row
+from visual_depth.data.rows import IMAGE_COLUMNS, SourceRow
 from visual_depth.errors import InputError
 
 CHAT_COLUMNS = ("conversations", "conversation", "messages")
@@ -19,7 +19,7 @@ QWEN_IMAGE = re.compile(r"(?:Picture \d+: ?)?<img>([^<>]+)</img>")
 TEXT_PARTS, IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
 
 
-def unfolded(row: Row, questions: Sequence[str], answers: Sequence[str]) -> Row:
+def unfolded(row: SourceRow, questions: Sequence[str], answers: Sequence[str]) -> SourceRow:
     """Returns the row with any chat in it turned into a question and an answer.
 
     `questions` and `answers` are the headers that may have those roles.
@@ -41,7 +41,7 @@ def unfolded(row: Row, questions: Sequence[str], answers: Sequence[str]) -> Row:
     return row
 
 
-def _first_exchange(row: Row, column: str, turns: list[Row]) -> Row:
+def _first_exchange(row: SourceRow, column: str, turns: list[SourceRow]) -> SourceRow:
     """Returns a row for a chat's first question and answer, since later questions may depend on earlier turns."""
     roles = roles_of(column, turns)
     start = roles.index("user")
@@ -56,7 +56,7 @@ def _first_exchange(row: Row, column: str, turns: list[Row]) -> Row:
     return found
 
 
-def _last_question(row: Row, column: str, turns: list[Row], answered: bool) -> Row:
+def _last_question(row: SourceRow, column: str, turns: list[SourceRow], answered: bool) -> SourceRow:
     """Returns a row for the last question, with the earlier turns quoted in front of it.
 
     A row's truth and options belong to its last question.
@@ -72,23 +72,23 @@ def _last_question(row: Row, column: str, turns: list[Row], answered: bool) -> R
     return found | {column: question, EXCHANGES: 1}
 
 
-def _with_chat(row: Row, turns: list[Row], images: list[Any]) -> Row:
+def _with_chat(row: SourceRow, turns: list[SourceRow], images: list[Any]) -> SourceRow:
     """Returns the row with the chat's system prompt and images in place of its own."""
     rest = {name: cell for name, cell in row.items() if name != "system" and not (images and name == "images")}
     system = content_of(_of("system", turns))[0] or cells.text(row.get("system"))
     return rest | {SYSTEM: system} | ({"image": images} if images else {})
 
 
-def names_images(row: Row) -> bool:
+def names_images(row: SourceRow) -> bool:
     return any(cell and re.fullmatch(IMAGE_COLUMNS, name) for name, cell in row.items())
 
 
-def turns_in(cell: Any) -> list[Row]:
+def turns_in(cell: Any) -> list[SourceRow]:
     turns = cells.items(cell)
     return turns if all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns) else []
 
 
-def _history(cell: Any) -> list[Row] | None:
+def _history(cell: Any) -> list[SourceRow] | None:
     """Returns a history's turns, or None unless it holds turns or ms-swift's pairs of a question and its reply."""
     pairs = cells.items(cell)
     if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
@@ -97,24 +97,24 @@ def _history(cell: Any) -> list[Row] | None:
     return turns_in(cell) or None
 
 
-def roles_of(column: str, turns: list[Row]) -> list[str]:
+def roles_of(column: str, turns: list[SourceRow]) -> list[str]:
     if "user" not in (roles := [role_of(turn) for turn in turns]):
         raise InputError(f"`{column}` has no turn of the user's")
     return roles
 
 
-def _of(role: str, turns: list[Row]) -> list[Row]:
+def _of(role: str, turns: list[SourceRow]) -> list[SourceRow]:
     return [turn for turn in turns if role_of(turn) == role]
 
 
-def role_of(turn: Row) -> str:
+def role_of(turn: SourceRow) -> str:
     name = cells.text(cells.first_filled(turn, "role", "from"))
     if name.lower() not in ROLES:
         raise InputError(f"a turn's `role` or `from` is {name!r}, and not one of {', '.join(ROLES)}")
     return ROLES[name.lower()]
 
 
-def content_of(turns: list[Row], tags: bool = False) -> tuple[str, list[Any]]:
+def content_of(turns: list[SourceRow], tags: bool = False) -> tuple[str, list[Any]]:
     """Returns the text of these turns, with a mark at each image, and the images that they hold or name."""
     texts, images = [], []
     for text, image in (text_and_image(part) for turn in turns for part in parts_of(turn)):
@@ -125,7 +125,7 @@ def content_of(turns: list[Row], tags: bool = False) -> tuple[str, list[Any]]:
     return "\n".join(filter(None, texts)), images
 
 
-def parts_of(turn: Row) -> list[Any]:
+def parts_of(turn: SourceRow) -> list[Any]:
     keys = ("content", "value", "text", "parts")
     if not turn.keys() & keys:
         raise InputError(f"a turn has only {', '.join(turn)}; put what it says under `content`")

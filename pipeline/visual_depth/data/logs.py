@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from visual_depth.data import cells, chats
 from visual_depth.data.prompts import IMAGE_MARK, marked_images
-from visual_depth.data.rows import IMAGE_COLUMNS, Row, parse_json
+from visual_depth.data.rows import IMAGE_COLUMNS, SourceRow, parse_json
 from visual_depth.errors import InputError
 from visual_depth.requests import Messages
 
@@ -36,7 +36,7 @@ class Logged(NamedTuple):
         return (*earlier, (role, (None,) * (images - places) + parts))
 
 
-def unfolded(row: Row) -> Row | None:
+def unfolded(row: SourceRow) -> SourceRow | None:
     """Returns the row with its request's last question, and the whole request under `chats.LOGGED`.
 
     It returns None if the row holds no request.
@@ -72,12 +72,12 @@ def unfolded(row: Row) -> Row | None:
     return {"answer": [reply]} | found if reply else found
 
 
-def _request_in(row: Row) -> Row | None:
+def _request_in(row: SourceRow) -> SourceRow | None:
     inner = next(filter(None, (_object(row.get(name)) for name in WRAPPERS)), None)
     return inner and (inner if inner.keys() & {"messages", "input"} else _request_in(inner))
 
 
-def _object(cell: Any) -> Row:
+def _object(cell: Any) -> SourceRow:
     """Returns a cell's JSON object, also one that is stored as a string, as in a CSV file. Other cells give {}."""
     if isinstance(cell, str) and cell.lstrip().startswith("{"):
         with suppress(ValueError):
@@ -85,7 +85,7 @@ def _object(cell: Any) -> Row:
     return cell if isinstance(cell, dict) else {}
 
 
-def _is_request(row: Row, turns: list[Row], roles: list[str]) -> bool:
+def _is_request(row: SourceRow, turns: list[SourceRow], roles: list[str]) -> bool:
     """Says whether a chat is a request, and not a training file's chat whose first exchange has its image and truth."""
     parts = [part for turn in turns for part in chats.parts_of(turn)]
     if any(isinstance(part, dict) and part.get("image_url") for part in parts):
@@ -99,7 +99,9 @@ def _is_request(row: Row, turns: list[Row], roles: list[str]) -> bool:
     return bool(awaits_a_reply and (not listed or ("assistant" in roles and row.get("answer"))))
 
 
-def _messages(turns: list[Row], marks: bool = False) -> tuple[list[tuple[str, tuple[str | None, ...]]], list[Any]]:
+def _messages(
+    turns: list[SourceRow], marks: bool = False
+) -> tuple[list[tuple[str, tuple[str | None, ...]]], list[Any]]:
     """Returns the turns as messages, and the images that they hold.
 
     With `marks`, an <image> in a text stands for one of the row's.
@@ -124,7 +126,7 @@ def _text(parts: tuple[str | None, ...]) -> str:
     return "\n".join(filter(None, parts))
 
 
-def _limit(request: Row) -> int | None:
+def _limit(request: SourceRow) -> int | None:
     if not (given := cells.text(cells.first_filled(request, *LIMITS))) or given == "-1":  # llama.cpp's word for none.
         return None
     if not re.fullmatch(r"[1-9]\d*(\.0)?", given):
@@ -132,7 +134,7 @@ def _limit(request: Row) -> int | None:
     return int(float(given))
 
 
-def _is_set(request: Row, key: str) -> bool:
+def _is_set(request: SourceRow, key: str) -> bool:
     return str(request.get(key) or 0) not in ("0", "0.0")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from visual_depth.data import cells
 from visual_depth.data.image_refs import ImageRef, content_keys, embedded, image_file
-from visual_depth.data.rows import Row, Table
+from visual_depth.data.rows import SourceRow, Table
 from visual_depth.errors import Faults, InputError, quoted
 from visual_depth.names import Task
 from visual_depth.requests import Messages
@@ -76,7 +76,7 @@ class TableRow:
 
     Titles and empty rows do not count.
     """
-    cells: Row
+    cells: SourceRow
 
     @property
     def where(self) -> str:

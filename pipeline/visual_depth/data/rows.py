@@ -15,9 +15,9 @@ from typing import Any, TextIO
 from visual_depth.data.workbooks import visible_sheets
 from visual_depth.errors import InputError
 
-Row = dict[str, Any]
+SourceRow = dict[str, Any]
 # Each row with its number. One that cannot be read comes as its error, so that the rest are still checked.
-Rows = Iterator[tuple[int, Row | InputError]]
+Rows = Iterator[tuple[int, SourceRow | InputError]]
 
 IMAGE_COLUMNS = r"images?|img|image_?(?:path|file|name)s?|file_?name|file_?path|file|path"
 HEADER_NAMES = re.compile(
@@ -70,7 +70,7 @@ def numbered(objects: Iterable[Any]) -> Rows:
     return ((number, _as_row(fields)) for number, fields in enumerate(objects, 1))
 
 
-def _as_row(fields: Any) -> Row | InputError:
+def _as_row(fields: Any) -> SourceRow | InputError:
     if not isinstance(fields, dict):
         return InputError('expected an object, such as {"image": "cat.jpg"}')
     return {column_name(key): value for key, value in fields.items()}

@@ -8,7 +8,7 @@ from typing import Any
 from visual_depth.config.entries import Dataset
 from visual_depth.data import cells, chats, logs
 from visual_depth.data.columns import image_columns, possible_headers
-from visual_depth.data.rows import Row, Rows, Table, column_name
+from visual_depth.data.rows import Rows, SourceRow, Table, column_name
 from visual_depth.errors import InputError
 
 # The Cauldron's names for the two halves of a pair, and ours.
@@ -36,7 +36,9 @@ def unfolded(table: Table, dataset: Dataset) -> Table:
     return replace(table, rows=rows)
 
 
-def _one_by_one(row: Row, questions: Sequence[str], answers: Sequence[str], dataset: Dataset) -> Iterator[Row]:
+def _one_by_one(
+    row: SourceRow, questions: Sequence[str], answers: Sequence[str], dataset: Dataset
+) -> Iterator[SourceRow]:
     column = next((name for name in questions if row.get(name)), "")
     for name in [column] if column else row:
         if (pairs := _listed(row[name])) and all(_is_pair(pair, questions, answers) for pair in pairs):
@@ -64,7 +66,7 @@ def _is_pair(item: Any, questions: Sequence[str], answers: Sequence[str]) -> boo
     return "question" in keys or keys >= PAIR_HEADERS.keys() or bool(keys & {*questions} and keys & {*answers})
 
 
-def _paired(row: Row, column: str, answers: Sequence[str], dataset: Dataset) -> dict[str, list[Any]]:
+def _paired(row: SourceRow, column: str, answers: Sequence[str], dataset: Dataset) -> dict[str, list[Any]]:
     """Returns the cells that have an item for each question."""
     count, options = len(cells.items(row[column])), possible_headers("choices", dataset)
     images = possible_headers("image", dataset) or image_columns(row)

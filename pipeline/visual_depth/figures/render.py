@@ -19,7 +19,7 @@ from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
 from visual_depth.figures.looks import CHANCE, GREY, INK, LEVELS, SETTLED
-from visual_depth.figures.sheet import Block, Row, Sheet
+from visual_depth.figures.sheet import Block, PanelRow, Sheet
 from visual_depth.files import atomic
 
 OWN_FAMILY = "DejaVu Sans"
@@ -186,7 +186,7 @@ def _draw_header(figure: Figure, block: Block, left: float, top: float, room: fl
     figure.text(left, note_top, "\n".join(note), color="#555555", va="top", transform=inches)
 
 
-def _draw_rows(figure: Figure, rows: list[Row], left: float, top: float) -> None:
+def _draw_rows(figure: Figure, rows: list[PanelRow], left: float, top: float) -> None:
     width, height = figure.get_size_inches()
     for row in rows:
         bottom = top - row.above - row.height

@@ -37,7 +37,7 @@ class Panel(Protocol):
 
 
 @dataclass(frozen=True)
-class Row:
+class PanelRow:
     panels: Sequence[Panel]
     height: float = PANEL_HEIGHT
     span: float = 1
@@ -58,7 +58,7 @@ class Block:
 
     heading: str
     note: str
-    rows: list[Row]
+    rows: list[PanelRow]
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class Sheet:
     """The number of blocks side by side. By default they are stacked, until there are many."""
 
 
-def wrapped_rows(panels: Sequence[Panel], columns: int) -> list[Row]:
-    return [Row(panels[start : start + columns]) for start in range(0, len(panels), columns)]
+def wrapped_rows(panels: Sequence[Panel], columns: int) -> list[PanelRow]:
+    return [PanelRow(panels[start : start + columns]) for start in range(0, len(panels), columns)]
 
 
 def groups(table: pl.DataFrame, *keys: str) -> Iterator[pl.DataFrame]:
@@ -91,7 +91,7 @@ def with_controls(table: pl.DataFrame, controls: pl.DataFrame) -> pl.DataFrame:
     return pl.concat([table, controls.filter(~trivial)], how="diagonal")
 
 
-def block(summaries: pl.DataFrame, rows: list[Row]) -> Block:
+def block(summaries: pl.DataFrame, rows: list[PanelRow]) -> Block:
     """Returns a block of `rows`, headed with the dataset of `summaries`, its model or models, and its sample size."""
     models = summaries["model"].unique()
     sizes = summaries.group_by("model").agg(pl.col("n").max().fill_null(0))["n"].to_list()

@@ -15,7 +15,7 @@ from visual_depth.core.savings import series_of
 from visual_depth.figures.curves import say_no_values
 from visual_depth.figures.labels import Label, place_labels
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, GREY, INK, METRIC_LABELS, ORANGE, PURPLE, RED, SKY, Look
-from visual_depth.figures.sheet import Row, Sheet, block, groups, of_pair
+from visual_depth.figures.sheet import PanelRow, Sheet, block, groups, of_pair
 from visual_depth.names import BASE, MAIN_METRIC
 from visual_depth.stats.comparisons import deciding_metric, on_frontier
 
@@ -145,7 +145,7 @@ def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, be
                     points, curves, level.get("no_image"), bar, winner, AGAINST[against], xlabel, METRIC_LABELS[drawn]
                 )
             )
-        lines = [Row(panels[start : start + 2], HEIGHT, SPAN) for start in range(0, len(panels), 2)]
+        lines = [PanelRow(panels[start : start + 2], HEIGHT, SPAN) for start in range(0, len(panels), 2)]
         blocks.append(block(rows.filter(metric=metric), lines))
     return Sheet(blocks)
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from visual_depth.core.ask import Candidate, LabeledRequest, SampleContext
 from visual_depth.figures.curves import Curve, Curves
 from visual_depth.figures.looks import AGAINST, BLUE, GREEN, METRICS, ORANGE, PURPLE, RED, SKY, Look
-from visual_depth.figures.sheet import X_LABELS, Panel, Row, Sheet, block, groups, main_metric, of_pair
+from visual_depth.figures.sheet import X_LABELS, Panel, PanelRow, Sheet, block, groups, main_metric, of_pair
 from visual_depth.methods.baselines import RandomRank
 from visual_depth.methods.by_attention import FastV, last_token_attention
 from visual_depth.methods.cuts import Cut
@@ -193,7 +193,7 @@ def sheet(cost: pl.DataFrame, frontier: pl.DataFrame, recovered: pl.DataFrame) -
                 xlabel = "Decoder GFLOPs per sample"
                 cuts = dict(rows.select(decoder_gflops, "cut").unique().sort("cut").iter_rows())
                 panels.append(Frontier(curves, title, xlabel, METRICS[metric].label, cuts=cuts))
-        blocks.append(block(costs if untrained.is_empty() else untrained, [Row([*panels, CostSplit(costs)])]))
+        blocks.append(block(costs if untrained.is_empty() else untrained, [PanelRow([*panels, CostSplit(costs)])]))
     return Sheet(blocks)
 
 

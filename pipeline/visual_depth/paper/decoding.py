@@ -11,7 +11,7 @@ from visual_depth.core.ask import LabeledRequest, SampleContext
 from visual_depth.data.sample import Sample
 from visual_depth.figures.curves import Curve, Curves
 from visual_depth.figures.looks import ADAPTED, GREEN, INK, METRICS, ORANGE, PURPLE, SKY, Look
-from visual_depth.figures.sheet import X_LABELS, Row, Sheet, block, groups, main_metric, of_pair
+from visual_depth.figures.sheet import X_LABELS, PanelRow, Sheet, block, groups, main_metric, of_pair
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.registry import adapter_name
 from visual_depth.names import MATCH_METRICS, STRATEGIES
@@ -102,7 +102,7 @@ def sheet(decoding: pl.DataFrame, stability: pl.DataFrame) -> Sheet:
             cv = of_pair(spread, summaries).filter(metric=metric, adapted=adapted)
             variations.append(Curve.of(ADAPTED[adapted], cv, cut))
         panels.append(Curves(variations, "Spread of the strategies", xlabel, "Coefficient of variation", "gain"))
-        blocks.append(block(summaries, [Row(panels)]))
+        blocks.append(block(summaries, [PanelRow(panels)]))
     return Sheet(blocks)
 
 

@@ -53,11 +53,11 @@ class Activations(Shard, Reusable):
     def run(self) -> None:
         if not self.indices:
             return self.write(self.output(), "activations", [])
-        vlm = self.load(self.draw[self.indices[0]])
+        vlm = self.load(self.drawn_samples[self.indices[0]])
         return self.write(self.output(), "activations", self._states(vlm), **self.made_by(vlm.identity))
 
     def _states(self, vlm: "VLM") -> Iterator[list[parquet.Row]]:
-        for sample in map(self.draw.__getitem__, self.counted(self.indices, "samples")):
+        for sample in map(self.drawn_samples.__getitem__, self.counted(self.indices, "samples")):
             keys = {"sample": sample.id, "image": sample.image_key}
             for modality, states in vars(vlm.states_of(self.prompt_format.plain_turn(sample))).items():
                 for layer, state in enumerate(states if states.shape[1] else []):

@@ -6,7 +6,7 @@ import polars as pl
 
 from visual_depth.core.ask import LabeledRequest, SampleContext
 from visual_depth.figures.looks import ADAPTED, AGAINST, GREEN, METRICS, Look
-from visual_depth.figures.sheet import Lineup, Row, Sheet, block, groups, main_metric, with_controls
+from visual_depth.figures.sheet import Lineup, PanelRow, Sheet, block, groups, main_metric, with_controls
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.registry import adapter_name
 from visual_depth.paper.truncation import AtCuts
@@ -79,7 +79,7 @@ def sheet(recovery: pl.DataFrame, controls: pl.DataFrame) -> Sheet:
             )
         if lineup.is_single:
             lines = [[panel for line in lines for panel in line]]
-        blocks.append(block(summaries, [Row(line) for line in lines]))
+        blocks.append(block(summaries, [PanelRow(line) for line in lines]))
     return Sheet(blocks)
 
 

@@ -12,7 +12,7 @@ from visual_depth.config import sections
 from visual_depth.core.ask import LabeledRequest, SampleContext
 from visual_depth.figures.curves import Curve, Curves
 from visual_depth.figures.looks import METRICS, MODALITIES, ORANGE, PURPLE, SKY, Look
-from visual_depth.figures.sheet import Panel, Row, Sheet, block, groups, main_metric, of_pair
+from visual_depth.figures.sheet import Panel, PanelRow, Sheet, block, groups, main_metric, of_pair
 from visual_depth.methods.cuts import CONTROLS, Substitute
 from visual_depth.stats.summaries import IS_INERT, summarise_scores
 from visual_depth.study.experiment import Experiment
@@ -124,7 +124,7 @@ def sheet(substitution: pl.DataFrame, gaps: pl.DataFrame) -> Sheet:
         ]
         curves = _gap_curves(of_pair(gaps, rows).filter(metric=main_metric(rows), against="base"))
         panels.append(Curves(curves, "Against base, by gap", "Gap (target \N{MINUS SIGN} source)", score))
-        blocks.append(block(rows, [Row(panels, 1.6)]))
+        blocks.append(block(rows, [PanelRow(panels, 1.6)]))
     return Sheet(blocks)
 
 

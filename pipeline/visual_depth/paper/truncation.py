@@ -9,7 +9,7 @@ import polars as pl
 from visual_depth.core.ask import LabeledRequest, Question, SampleContext
 from visual_depth.figures.curves import Curves
 from visual_depth.figures.looks import AGAINST, METRICS, Look
-from visual_depth.figures.sheet import NO_TITLE, X_TICKS, Lineup, Row, Sheet, block, groups, with_controls
+from visual_depth.figures.sheet import NO_TITLE, X_TICKS, Lineup, PanelRow, Sheet, block, groups, with_controls
 from visual_depth.methods.cuts import Cut
 from visual_depth.study.experiment import Experiment
 from visual_depth.study.stage import Figure, Stage
@@ -63,12 +63,16 @@ def sheet(truncation: pl.DataFrame, controls: pl.DataFrame) -> Sheet:
         if upright:
             # Where only other datasets have a truth, the panel against base takes its room too.
             height = 2 * SCORE_HEIGHT + X_TICKS + NO_TITLE if any_truth and not truth else SCORE_HEIGHT
-            rows = [Row([replace(panel, title="", xlabel="", ylabel=panel.title)], height) for panel in base + truth]
-            rows.append(Row([replace(divergence[0], title="", ylabel="First-token\nKL (nats)")], DIVERGENCE_HEIGHT))
+            rows = [
+                PanelRow([replace(panel, title="", xlabel="", ylabel=panel.title)], height) for panel in base + truth
+            ]
+            rows.append(
+                PanelRow([replace(divergence[0], title="", ylabel="First-token\nKL (nats)")], DIVERGENCE_HEIGHT)
+            )
         elif lineup.is_single:
-            rows = [Row(base + truth + divergence)]
+            rows = [PanelRow(base + truth + divergence)]
         else:
-            rows = [Row(panels) for panels in (base + divergence, truth) if panels]
+            rows = [PanelRow(panels) for panels in (base + divergence, truth) if panels]
         blocks.append(block(summaries, rows))
     return Sheet(blocks, MOST_ACROSS if upright else None)
 

@@ -100,11 +100,11 @@ class Report(Job):
         outcomes = list(Summary(*best, tables["recommendation"], layers, *bar, folder).outcomes(self.pairs))
         galleries, prompts = {}, {}
         for samples in self.paths("samples"):
-            dataset, draw = samples.parent.name, self.footers[samples].provenance["settings"]
-            wording, by_stage = Wording.of(draw["entry"]), self._scores_by_stage(dataset)
+            dataset, source = samples.parent.name, self.footers[samples].provenance["settings"]
+            wording, by_stage = Wording.of(source["entry"]), self._scores_by_stage(dataset)
             named = {each.model: each.setting for each in outcomes if each.dataset == dataset}
             galleries[dataset] = gallery.exhibits(samples, wording, by_stage, named)
-            prompts[dataset] = gallery.first_prompts(samples, wording, draw["task"], by_stage)
+            prompts[dataset] = gallery.first_prompts(samples, wording, source["task"], by_stage)
         html = render(
             settings=self.settings,
             outcomes=outcomes,

@@ -39,7 +39,7 @@ def workload_of(job: OnModel, count: int, prompt_format: PromptFormat, model: Mo
     names = pl.scan_parquet(job.input("samples"), glob=False).select("sample").head(count)
     names = names.with_columns(model=pl.lit(job.model), dataset=pl.lit(job.dataset))
     weights = subsets_of(job).weigh(names).drop("model", "dataset").collect()
-    return Workload(job.draw, weights, prompt_format, model, job.seed, source_of(job, job.dataset))
+    return Workload(job.drawn_samples, weights, prompt_format, model, job.seed, source_of(job, job.dataset))
 
 
 def source_of(job: Job, dataset: str) -> str:
@@ -60,7 +60,10 @@ class MeasureCosts(Reusable, sections.Cost):
         The latency of the `untimed_cuts` is interpolated between the other cuts.
         """
         (first, *_), replies = self.paths("generations"), list(self._replies())
-        backend, longest = self.backend(self.draw[0]), self.footers[first].provenance["settings"]["max_new_tokens"]
+        backend, longest = (
+            self.backend(self.drawn_samples[0]),
+            self.footers[first].provenance["settings"]["max_new_tokens"],
+        )
         samples, whole = len({row["sample"] for row in replies}), replace(self.prompt_format, max_new_tokens=longest)
         workload = workload_of(self, samples, whole, ModelInfo(backend.layers, {}))
         (costs := Costs(backend, workload)).add(replies)

@@ -77,11 +77,11 @@ class Shard(OnModel):
 
     @property
     def indices(self) -> range:
-        return self.indices_in(self.draw)
+        return self.indices_in(self.drawn_samples)
 
-    def indices_in(self, draw: Sequence[Sample]) -> range:
+    def indices_in(self, drawn_samples: Sequence[Sample]) -> range:
         # A Hub dataset may hold fewer samples than the config allows for, which leaves shards empty.
-        return range(len(draw))[slice(*self.samples)]
+        return range(len(drawn_samples))[slice(*self.samples)]
 
 
 class Experiment(Shard):
@@ -107,14 +107,19 @@ class Experiment(Shard):
             layers, dict(map(stored_adapter, self.paths("adapters"))), layer_order(self.paths("calibration"))
         )
 
-    def asked(self, draw: Sequence[Sample], model: ModelInfo) -> Iterator[Iterator[LabeledRequest]]:
+    def asked(self, drawn_samples: Sequence[Sample], model: ModelInfo) -> Iterator[Iterator[LabeledRequest]]:
         """Returns the requests for each of the shard's samples."""
         prompt_format = self.prompt_format
-        return (self.requests(SampleContext(draw, index, prompt_format, model)) for index in self.indices_in(draw))
+        return (
+            self.requests(SampleContext(drawn_samples, index, prompt_format, model))
+            for index in self.indices_in(drawn_samples)
+        )
 
-    def keys(self, draw: Sequence[Sample], model: ModelInfo) -> list[str]:
+    def keys(self, drawn_samples: Sequence[Sample], model: ModelInfo) -> list[str]:
         """Returns a cache key for each generation and each of its passes, so equal requests repeat their keys."""
-        keyed = (keyed_passes(each.request, model.layers) for asked in self.asked(draw, model) for each in asked)
+        keyed = (
+            keyed_passes(each.request, model.layers) for asked in self.asked(drawn_samples, model) for each in asked
+        )
         return [key for passes in keyed for key in passes.values()]
 
     @property
@@ -138,15 +143,15 @@ class Experiment(Shard):
     def needs_model(self) -> bool:
         if not self.reply_folder.is_dir():
             return True
-        keys = set(self.keys(self.draw, self.model_info))
+        keys = set(self.keys(self.drawn_samples, self.model_info))
         return keys != self.store(self.weights).held(keys)[1]
 
     def run(self) -> None:
-        draw, model_info, weights, backend = self.draw, self.model_info, self.weights, None
-        keys = set(self.keys(draw, model_info))
+        drawn_samples, model_info, weights, backend = self.drawn_samples, self.model_info, self.weights, None
+        keys = set(self.keys(drawn_samples, model_info))
         identity, stored = self.store(weights).held(keys)
         if keys - stored:
-            backend = self.backend(draw[self.samples[0]])
+            backend = self.backend(drawn_samples[self.samples[0]])
             identity = backend.identity
         identity = {**(identity or self.loading.model_dump()), **weights}
         provenance = self.provenance(**self.made_by(identity if keys else weights))
@@ -156,7 +161,9 @@ class Experiment(Shard):
         provenance["made_with"] = self.made_with(store, keys, is_adding=bool(backend))
         if backend:
             backend.on_progress = self.counter(new, "replies")
-        answered = ask(backend.answer if backend else None, self.asked(draw, model_info), model_info.layers, store)
+        answered = ask(
+            backend.answer if backend else None, self.asked(drawn_samples, model_info), model_info.layers, store
+        )
         if self.runs_own_code:  # The footer comes first, and must name every file that its replies depend on.
             answered = iter(list(answered))
             provenance["reads"] = store.files_read_for(keys)

@@ -160,7 +160,7 @@ class OnModel(OnPair):
         return PromptFormat(self.dataset, self.task, Wording(self.prompt, self.template, self.system))
 
     @property
-    def draw(self) -> StoredSamples:
+    def drawn_samples(self) -> StoredSamples:
         return StoredSamples(self.input("samples"))
 
     @property

@@ -64,7 +64,7 @@ class Reusable(OnModel):
     @property
     def indices(self) -> range:
         """Returns the indices of the samples that the model sees."""
-        return range(len(self.draw))
+        return range(len(self.drawn_samples))
 
     @property
     def content_key(self) -> str:
@@ -80,7 +80,7 @@ class Reusable(OnModel):
         )
 
     def _seen(self) -> Iterator[str]:
-        for sample in map(self.draw.__getitem__, self.indices):
+        for sample in map(self.drawn_samples.__getitem__, self.indices):
             yield digest_of([sample.id, [turn.content for turn in self.prompt_format.turns(sample)]])
         if order := layer_order(self.paths("calibration")):
             yield str(order)

@@ -159,11 +159,15 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
     def answer_so_far(self) -> list[Row]:
         return [self.columns | row for row in state.answers] if (state := self._state()) else []
 
-    def asked(self, draw: Sequence[Sample], model: ModelInfo) -> Iterator[Iterator[LabeledRequest]]:
+    def asked(self, drawn_samples: Sequence[Sample], model: ModelInfo) -> Iterator[Iterator[LabeledRequest]]:
         """Yields each sample's requests that the search has made so far."""
         if state := self._state():
             workload = Workload(
-                draw, equal_weights(islice(draw, self.samples[1])), self.prompt_format, model, self.seed
+                drawn_samples,
+                equal_weights(islice(drawn_samples, self.samples[1])),
+                self.prompt_format,
+                model,
+                self.seed,
             )
             yield from Search(self._goal, workload, self._settings(model), self._file, state.data).requests_so_far()
 

@@ -206,7 +206,7 @@ def settings_to_try(config: Config, model: StudyModel, dataset: StudyDataset) ->
     for index, entry in enumerate(config.methods or ()):
         try:
             for method, adapted in _asked_for(entry, model):
-                is_unasked = config.search and entry["use"] == AUTO and method.needs_layer_order
+                is_unasked = entry["use"] == AUTO and method.needs_layer_order and not config.auto_ranks_layers
                 if reason := COSTLY_RANKING if is_unasked else _why_not(method, adapted, model, dataset):
                     left_out.append(LeftOut(index, type(method).__name__ + "+adapter" * adapted, reason))
                 else:
@@ -285,8 +285,8 @@ def _check_labels(settings: Sequence[StoredSetting]) -> None:
 
 
 def _methods_for(model: Model, config: Config) -> Sequence[Mapping[str, Any]]:
-    is_raced = not (config.search and config.search.models) or model.name in config.search.models
-    return config.methods or () if is_raced and (model.stages is None or "methods" in model.stages) else ()
+    takes_part = config.compares(model.name) and (model.stages is None or "methods" in model.stages)
+    return config.methods or () if takes_part else ()
 
 
 class Pair(NamedTuple):
@@ -305,10 +305,8 @@ class Study:
 
     def is_chosen(self, pair: Pair, stage: str) -> bool:
         chosen = (self.models[pair.model].entry.stages, self.datasets[pair.dataset].entry.stages)
-        if stage == "methods" and (search := self.config.search):
-            racing = (search.models, search.datasets)
-            if any(names and name not in names for name, names in zip(pair, racing, strict=True)):
-                return False
+        if stage == "methods" and not self.config.compares(*pair):
+            return False
         return all(stages is None or stage in stages for stages in chosen)
 
     def calls(self, model: str) -> list[Call]:

@@ -141,8 +141,8 @@ class Distil(Reusable, sections.Training):
         from visual_depth.backends.engine.adapters import new_adapter, save_adapter
         from visual_depth.backends.engine.training import Distiller
 
-        draw, folder, unfinished = self.draw, self.output().parent, self.unfinished
-        vlm, batches = self.load(draw[0]), self._batches(len(draw))
+        drawn_samples, folder, unfinished = self.drawn_samples, self.output().parent, self.unfinished
+        vlm, batches = self.load(drawn_samples[0]), self._batches(len(drawn_samples))
         targets = self._targets(vlm)
         torch.manual_seed(self.seed)
         with new_adapter(vlm, self.rank, self.alpha, self.dropout) as adapted:
@@ -187,10 +187,10 @@ class Distil(Reusable, sections.Training):
         from visual_depth.backends.engine.batching import one_ahead
         from visual_depth.backends.engine.training import Example, ExampleInputs, example_inputs
 
-        draw = self.draw
+        drawn_samples = self.drawn_samples
 
         def processed(index: int) -> tuple[ExampleInputs, list[int]]:
-            sample = draw[index]
+            sample = drawn_samples[index]
             turn = self.prompt_format.turn(sample, written_form(self.task, sample))
             return example_inputs(vlm, self.method, turn), targets[sample.id]
 
@@ -208,7 +208,7 @@ class Distil(Reusable, sections.Training):
             pq.read_table(path, columns=["sample", "token_ids", "new_tokens"]) for path in self.paths("generations")
         )
         replies, targets = {row["sample"]: row for table in tables for row in table.to_pylist()}, {}
-        for sample in self.draw:
+        for sample in self.drawn_samples:
             written = targets[sample.id] = replies[sample.id]["token_ids"]
             if len(written) < replies[sample.id]["new_tokens"]:
                 written.append(

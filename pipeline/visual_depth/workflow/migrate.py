@@ -76,7 +76,7 @@ def _import_replies(job: Experiment) -> None:
     for row in pq.read_table(job.output()).to_pylist():
         named[_name(row)].append(row)
     replies: dict[str, Reply] = {}
-    for each in (each for asked in job.asked(job.draw, job.model_info) for each in asked):
+    for each in (each for asked in job.asked(job.drawn_samples, job.model_info) for each in asked):
         if rows := named.get(_name({"sample": each.sample.id, "form": each.form, **each.columns})):
             replies.setdefault(key_of(each.request), _reply(each, rows))
     if replies:

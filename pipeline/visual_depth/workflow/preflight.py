@@ -65,8 +65,8 @@ def before_running(jobs: Jobs, to_run: Sequence[Job], workers: Workers) -> None:
     for name in dict.fromkeys(pair.model for pair in pairs_in(study, *STAGES)):
         study.models[name].check_against_checkpoint()
     drawn = [job for job in to_run if isinstance(job, Samples)]
-    for name in dict.fromkeys(draw.entry.name for draw in drawn):
-        splits = sorted(draw.split for draw in drawn if draw.entry.name == name)
+    for name in dict.fromkeys(job.entry.name for job in drawn):
+        splits = sorted(job.split for job in drawn if job.entry.name == name)
         check_samples(study.datasets[name].entry, study.config.seed, splits)
     _check_folder(jobs.root, sum(disk_gb(study, job) for job in on_model if not job.output().exists()))
     if any(job.embeds for job in to_run):

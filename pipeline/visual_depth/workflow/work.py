@@ -121,9 +121,9 @@ class WorkLeft:
     def keys(self, job: Experiment) -> list[str]:
         return job.keys(self._draw(job.inputs["samples"][0]), self._model_info(job))
 
-    def asked_by(self, job: Experiment, draw: Sequence[Sample]) -> list[LabeledRequest]:
+    def asked_by(self, job: Experiment, drawn_samples: Sequence[Sample]) -> list[LabeledRequest]:
         """Returns what a job would ask about the first of these samples."""
-        return list(job.requests(SampleContext(draw, 0, job.prompt_format, self._model_info(job))))
+        return list(job.requests(SampleContext(drawn_samples, 0, job.prompt_format, self._model_info(job))))
 
     def weights(self, job: OnModel) -> Identity:
         (card,) = job.inputs["models"]

@@ -10,14 +10,14 @@ import torch
 from visual_depth.backends.engine.feature_check import on_our_features
 from visual_depth.backends.engine.tuning import tune_tower
 from visual_depth.backends.stock.pruning import PrunedPrompt, TokenPruner
-from visual_depth.backends.stock.whole import Row, StockModel
+from visual_depth.backends.stock.whole import BatchRow, StockModel
 from visual_depth.families.flops import Trace
 from visual_depth.methods.suits import view_of
 from visual_depth.requests import Request
 
 
 @dataclass(frozen=True)
-class PrunedRow(Row):
+class PrunedRow(BatchRow):
     pruned: PrunedPrompt
 
 

@@ -30,7 +30,7 @@ KEPT_DEFAULTS = ("bos_token_id", "decoder_start_token_id")
 
 
 @dataclass(frozen=True)
-class Row:
+class BatchRow:
     """A request's prompt, ready for a batch."""
 
     request: Request
@@ -76,17 +76,17 @@ class StockModel(LocalModel):
             do_sample=False, eos_token_id=self.end_tokens, pad_token_id=tokenizer.pad_token_id, **kept
         )
 
-    def row(self, request: Request) -> Row:
+    def row(self, request: Request) -> BatchRow:
         inputs = self.chat(request.turn, request.method.image_steps(), _longest(request))
         shapes = digest_of({name: list(part.shape) for name, part in inputs.items()})
-        return Row(request, inputs, Trace([], [], bill=Bill(inputs["input_ids"].shape[1], 0, shapes)))
+        return BatchRow(request, inputs, Trace([], [], bill=Bill(inputs["input_ids"].shape[1], 0, shapes)))
 
     def feeding(self, rows: Sequence[Any]) -> AbstractContextManager[object]:
         """Returns a context that stays open while `generate` runs on these rows."""
         return nullcontext()
 
     def answer_itself(self, requests: Sequence[Request], keep_logits: bool) -> Iterator[dict[Request, Reply]]:
-        waiting: dict[Hashable, list[Row]] = {}
+        waiting: dict[Hashable, list[BatchRow]] = {}
         for request in dict.fromkeys(requests):
             if request.adapter or type(request.strategy) not in (Greedy, Letter):
                 raise InputError("this model runs through stock `generate`, which gives only greedy replies here")
@@ -98,7 +98,7 @@ class StockModel(LocalModel):
         for rows in waiting.values():
             yield from self._run_or_split(rows)
 
-    def _run_or_split(self, rows: Sequence[Row]) -> Iterator[dict[Request, Reply]]:
+    def _run_or_split(self, rows: Sequence[BatchRow]) -> Iterator[dict[Request, Reply]]:
         """Runs one batch, or each half of it if the model cannot take a batch or the device runs out of memory."""
         if len(rows) == 1 or self._takes_batches:
             try:
@@ -136,7 +136,7 @@ class StockModel(LocalModel):
         """Returns a context that stays open while the self-check runs the stock model on this row's prompt."""
         return nullcontext()
 
-    def _early_logits(self, rows: Sequence[Row]) -> Tensor:
+    def _early_logits(self, rows: Sequence[BatchRow]) -> Tensor:
         """Returns two steps' logits, as [rows, 2, vocabulary]. The second follows a fixed token, so ties do no harm."""
         found = []
 
@@ -153,7 +153,9 @@ class StockModel(LocalModel):
         return torch.stack(found, 1)
 
     @torch.no_grad()
-    def _generate(self, rows: Sequence[Row], watcher: Callable[[Tensor, Tensor], Tensor], **lengths: int) -> Tensor:
+    def _generate(
+        self, rows: Sequence[BatchRow], watcher: Callable[[Tensor, Tensor], Tensor], **lengths: int
+    ) -> Tensor:
         side = "right" if self.model.config.is_encoder_decoder else "left"
         inputs = batched([row.inputs for row in rows], self.processor.tokenizer, side)
         with self.feeding(rows), without_cudnn():
@@ -161,7 +163,7 @@ class StockModel(LocalModel):
                 **inputs.to(self.model.device, self.model.dtype), **lengths, logits_processor=[watcher]
             )
 
-    def _replies(self, rows: Sequence[Row]) -> dict[Request, Reply]:
+    def _replies(self, rows: Sequence[BatchRow]) -> dict[Request, Reply]:
         steps = _LogitsRecorder(self.hooks.on_first_token)
         output = self._generate(rows, steps, max_new_tokens=max(_longest(row.request) for row in rows))
         written = output[:, -len(steps.log_probabilities) :].tolist()  # Not every model repeats the prompt.
@@ -188,7 +190,7 @@ class StockModel(LocalModel):
             replies[row.request] = reply
         return replies
 
-    def _counts(self, row: Row) -> tuple[int | None, int | None]:
+    def _counts(self, row: BatchRow) -> tuple[int | None, int | None]:
         """Returns the numbers of a row's image and text tokens, or None for both if they cannot be told apart."""
         if (placeholder := getattr(self.model.config, "image_token_id", None)) is None:
             return None, None

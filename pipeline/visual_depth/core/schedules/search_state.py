@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from visual_depth.core.latency import Round
+from visual_depth.core.latency import TimedRound
 from visual_depth.core.savings import Goal
 from visual_depth.core.schedules.race import Race
 from visual_depth.errors import InputError
@@ -75,7 +75,7 @@ class SearchState(BaseModel):
     """The pairs of settings halfway between which one was added."""
     metric: str | None = None
     """The default metric, once base's replies have chosen it."""
-    timings: list[Round] = []
+    timings: list[TimedRound] = []
     timed_on: str = ""
     """The device and dtype of the timings."""
     seconds: float = 0
