@@ -13,7 +13,7 @@ from visual_depth.backends.engine.vlm import VLM
 from visual_depth.cli import parser
 from visual_depth.config.entries import Dataset, Model
 from visual_depth.config.files import Config, json_schema
-from visual_depth.config.sections import Search, Section
+from visual_depth.config.sections import SearchOptions, Section
 from visual_depth.core.compare import Comparison
 from visual_depth.export.exported import CutModel
 from visual_depth.methods.method import Method, Step, TowerStep
@@ -88,7 +88,7 @@ def _config_keys() -> Iterator[str]:
     }
     for name, field in Config.model_fields.items():
         if name == "search":
-            sections["`search`"] = Search
+            sections["`search`"] = SearchOptions
         elif isinstance(field.default, Section):
             sections[f"`{name}`"] = type(field.default)
     for title, section in sections.items():

@@ -54,7 +54,7 @@ class Config(Section):
     def compares(self, model: str, dataset: str | None = None) -> bool:
         """Says whether the schedule takes this model, and this dataset if one is named."""
         scope = self.search or sections.SearchOptions()
-        return model in (scope.models or [model]) and dataset in (None, *(scope.datasets or [dataset]))
+        return model in (scope.models or [model]) and (not dataset or dataset in (scope.datasets or [dataset]))
 
     @property
     def auto_ranks_layers(self) -> bool:
