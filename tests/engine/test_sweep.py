@@ -113,7 +113,7 @@ def test_control_tokens_in_the_users_text_stay_text(vlm, images):
 
 def test_bfloat16_stays_close_to_float32(family, tiny_folder, vlm, images):
     narrow = load_model(tiny_folder(family), dtype="bfloat16")
-    assert narrow.states(images, TEXT).image.dtype == torch.bfloat16
+    assert narrow.model.dtype == torch.bfloat16
     for ours, exact in zip(narrow.sweep(images, TEXT, CUTS, 4), vlm.sweep(images, TEXT, CUTS, 4), strict=True):
         assert torch.cosine_similarity(ours.first_logits.float(), exact.first_logits, 0) > 0.98
 
