@@ -102,8 +102,8 @@ def counted_in_vain(trials):
 
 if __name__ == "__main__":
     for name in WORLDS:
-        print("| {} | {:.1%} | {:.0%} | {:.0f} |".format(name, *coverage(name, 400)), flush=True)
-    print(f"a saving of 3% is counted in {counted_in_vain(400):.1%}")
+        print("| {} | {:.1%} | {:.0%} | {:.0f} |".format(name, *coverage(name, 200)), flush=True)
+    print(f"a saving of 3% is counted in {counted_in_vain(100):.1%}")
     for is_search in (True, False):
         slower = recommendations(Rambling(), Resolution(0.5), range(40), is_search)
         faster = recommendations(Scripted(jitter=0.25), Resolution(0.7), range(40), is_search)

@@ -1,5 +1,6 @@
 """The interval on a saving in time, on made-up clocks."""
 
+from itertools import count
 from types import SimpleNamespace
 
 import polars as pl
@@ -15,7 +16,7 @@ from visual_depth.backends import contention, stopwatch
 from visual_depth.backends.backend import Disturbed
 from visual_depth.backends.contention import is_disturbed, undisturbed
 from visual_depth.backends.local import LocalModel
-from visual_depth.core.latency import FEWEST_ROUNDS
+from visual_depth.core.latency import DISTURBED_ROUNDS_IN_A_ROW, FEWEST_ROUNDS
 from visual_depth.requests import Greedy, Request, Turn
 
 BASE, SETTING = Method(), Cut(1)
@@ -96,9 +97,15 @@ def test_a_machine_with_some_cores_free_is_timed_on_those(tiny_folder, monkeypat
         torch.set_num_threads(usual)
 
 
-def test_a_busy_machine_stores_no_time_and_the_next_run_takes_it(copied, monkeypatch):
-    def busy(*_):
-        raise Disturbed
+@pytest.mark.parametrize("rounds", [0, 2])
+def test_a_busy_machine_stores_no_saving_and_the_next_run_takes_it(copied, monkeypatch, rounds):
+    """It may become busy after some rounds, which have timed base but give no saving."""
+    calls, time = count(), LocalModel.time
+
+    def busy(*arguments):
+        if next(calls) % (rounds + DISTURBED_ROUNDS_IN_A_ROW) >= rounds:
+            raise Disturbed
+        return time(*arguments)
 
     config = copied.config | {"methods": [{"use": "Cut", "layer": 1}]}
     targets = ("tables/best_setting.parquet", "tables/recommendation.parquet", "figures/methods.png")
@@ -107,7 +114,7 @@ def test_a_busy_machine_stores_no_time_and_the_next_run_takes_it(copied, monkeyp
         make(config | {"cost": {"timed_samples": 1}}, *targets)
     config |= {"cost": {"timed_samples": 1}}
     costs, best = (pl.read_parquet(f"results/tables/{name}.parquet") for name in ("method_costs", "best_setting"))
-    assert costs["latency_ms"].null_count() == 2 and costs["gflops"].null_count() == 0
+    assert costs["latency_ms"].null_count() == 2 - bool(rounds) and costs["gflops"].null_count() == 0
     assert not best["confirmed"].any() and "too busy to time" in best["note"][0]
     assert {"method_costs", "cut_costs"} <= {job.rule for job in outdated(config, *targets)}
     make(config, *targets)

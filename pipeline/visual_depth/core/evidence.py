@@ -78,7 +78,8 @@ class Stored:
 
     def collect(self, round: Round) -> Evidence:
         images = self.quality.bases.filter("has_image")["image"].n_unique()
-        coverage, was_busy = Coverage(images, images, self.source), self.costs[0].get("latency_ms") is None
+        coverage = Coverage(images, images, self.source)
+        was_busy = any(row["latency_saved"] is None and not row.get("ignored") for row in self.costs)
         return Evidence(self.quality, self.quality.totals(), self.costs, coverage, self.embedder_warnings, was_busy)
 
 

@@ -211,8 +211,8 @@ def expected_time_saved(row: Mapping[str, float], base: Mapping[str, float]) -> 
         ("decode_gflops",): base["latency_ms"] - base["vision_ms"] - base["first_token_ms"],
     }
     saved = (
-        ms * (1 - sum(row[key] for key in keys) / whole)
+        ms * (1 - sum(row.get(key) or 0 for key in keys) / whole)
         for keys, ms in spent.items()
-        if (whole := sum(base[key] for key in keys))
+        if (whole := sum(base.get(key) or 0 for key in keys))
     )
     return float(sum(saved) / base["latency_ms"])
