@@ -195,7 +195,7 @@ def other_settings(verdict: Verdict) -> Iterator[str]:
     if measured := [each for each, guessed in zip(useless, is_guess, strict=True) if not guessed]:
         yield f"{little} is saved by {_named(measured)}."
     if guessed := [each for each, guessed in zip(useless, is_guess, strict=True) if guessed]:
-        yield f"{little} would be saved by {_named(guessed)}, which were not timed."
+        yield f"{little} would be saved by {_named(guessed)} (not timed)."
     if verdict.untried:
         yield f"The search did not come to {_listed(verdict.untried)}."
 
