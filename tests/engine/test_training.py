@@ -6,8 +6,10 @@ from tiny_models import LAYERS, picture
 from visual_depth import Cut, FastV, InputError, load_model
 from visual_depth.backends.engine.adapters import new_adapter, save_adapter, stored_adapter
 from visual_depth.backends.engine.generate import replies_to
+from visual_depth.backends.engine.kernels import Dropout
 from visual_depth.backends.engine.training import Distiller, Example, end_token, target_logits
 from visual_depth.config.sections import Training
+from visual_depth.families.flops import TRAINING_STATES
 from visual_depth.requests import Adapter, Greedy, Request, Turn
 
 TEXT = "What is this?"
@@ -93,6 +95,20 @@ def test_a_batch_beyond_the_memory_budget_keeps_little_for_its_backward_pass_and
 
     (losses, roomy), (tight_losses, tight) = trained(2**30), trained(1)
     assert tight_losses == pytest.approx(losses, rel=1e-5) and tight < roomy / 2
+    # Under the cut, the later layers hold only the text. What fits so is not computed again, and of more only the rest.
+    whole = sum(len(each.prompt.tokens) + len(each.target) - 1 for each in examples)
+    text = whole - sum(int(each.prompt.tokens.is_image.sum()) for each in examples)
+    needed = (2 * whole + (LAYERS - 2) * text) * TRAINING_STATES * vlm.decoder.shape.width * 4
+    assert trained(needed)[1] == roomy and tight < trained(needed // 3)[1] < roomy
+
+
+def test_dropout_drops_its_share_keeps_the_mean_and_follows_the_seed():
+    layer, ones = Dropout(0.05), torch.ones(999, 301)
+    torch.manual_seed(1)
+    first, second = layer(ones), layer(ones)
+    torch.manual_seed(1)
+    assert torch.equal(layer(ones), first) and not torch.equal(first, second) and layer.eval()(ones) is ones
+    assert ((first == 0).float().mean(), first.mean()) == pytest.approx((0.05, 1), abs=0.002)
 
 
 @on_one_family

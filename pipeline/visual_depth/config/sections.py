@@ -150,8 +150,8 @@ class Training(Section):
     micro_batch_size: PositiveInt = 4
     """The number of samples per forward pass. Gradients accumulate up to `batch_size`."""
     gradient_checkpointing: bool = False
-    """If true, each layer is computed again in the backward pass, which saves memory. By default only a batch
-    that would exceed the model's `memory_gb` is."""
+    """If true, each layer is computed again in the backward pass, which saves memory. By default only those
+    layers are that would exceed the model's `memory_gb`."""
 
 
 class Recovery(Training):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from visual_depth.backends.engine.engine import Engine
+from visual_depth.backends.engine.kernels import Dropout
 from visual_depth.backends.local import LocalModel
 from visual_depth.errors import InputError
 from visual_depth.methods.cuts import Cut
@@ -25,6 +26,8 @@ def new_adapter(engine: Engine, rank: int, alpha: int, dropout: float) -> Iterat
     targets = rf"{decoder}\.layers\.\d+\.\w+\.({PROJECTIONS})"
     config = LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=targets)
     with _attached(engine, get_peft_model(engine.model, config)) as adapted:
+        for layer in (each for each in adapted.modules() if hasattr(each, "lora_dropout") and dropout):
+            layer.lora_dropout["default"] = Dropout(dropout)
         yield adapted
 
 

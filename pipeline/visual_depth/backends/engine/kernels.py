@@ -1,4 +1,4 @@
-"""The fastest matrix product and attention that torch has for this CPU, in float32 and in bfloat16.
+"""The fastest matrix product, attention and dropout for this CPU, in float32 and in bfloat16.
 
 The choice follows from what the CPU reports and never from a timing, so a machine always rounds alike.
 """
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad, scaled_dot_product_attention
@@ -176,6 +177,19 @@ class Int8Product:
             "",
         )[: len(flat)]
         return torch.addcmul(self._bias, result, scales, out=result).to(rows.dtype).view(*rows.shape[:-1], -1)
+
+
+class Dropout(nn.Dropout):
+    """A dropout layer whose mask comes from NumPy on a CPU, where torch's takes a quarter of a forward pass."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if not (self.training and rows.is_cpu):
+            return super().forward(rows)
+        # Torch's generator gives the seed, so that a layer that is computed again draws the same mask.
+        words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-rows.numel() // 4))
+        levels, dropped = words.view(np.uint16)[: rows.numel()], min(round(self.p * 2**16), 2**16 - 1)
+        mask = np.multiply(levels >= dropped, 1 / (1 - dropped / 2**16), dtype=np.float32)
+        return rows * torch.from_numpy(mask).view(rows.shape).to(rows.dtype)
 
 
 def padded_count(rows: int) -> int:

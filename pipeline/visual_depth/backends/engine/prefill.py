@@ -1,5 +1,6 @@
 """Prefill as a tree. Paths run through the layers together, and part at the first step in which they differ."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -60,12 +61,12 @@ class Prefilled:
 
 
 def prefill(
-    decoder: Decoder, paths: Sequence[Path], *, decoding: bool = True, recompute: bool = False, counted: bool = False
+    decoder: Decoder, paths: Sequence[Path], *, decoding: bool = True, room: float = math.inf, counted: bool = False
 ) -> Prefilled:
     """Runs the paths' prompts through the decoder. The KV cache is kept only for `decoding`.
 
-    `recompute` saves memory in training. If it is `counted`, the steps' FLOPs are counted, which takes time that a
-    latency must not include.
+    In training, the layers keep their inner values for `room` tokens in all, and later ones are computed again in the
+    backward pass. If it is `counted`, the steps' FLOPs are counted, which takes time that a latency must not include.
     """
     layers = len(decoder.layers)
     steps = {method: steps_of(method, layers) for method in dict.fromkeys(path.method for path in paths)}
@@ -78,10 +79,10 @@ def prefill(
 
     for layer in range(layers):
         parted = [branch for node in nodes for branch in _branches(decoder, paths, scoring, node, layer)]
-        nodes = []
+        nodes, room = [], room - sum(len(node.tokens) for node in parted)
         for bucket in _buckets(parted):
             block = Block([(node.tokens.order, len(node.prompt.tokens)) for node in bucket]) if decoding else None
-            nodes += _run_layer(decoder, layer, bucket, block, recompute)
+            nodes += _run_layer(decoder, layer, bucket, block, recompute=room < 0)
             if block:
                 cache.add(layer, block, [list(node.waiting) for node in bucket])
         for node in parted:

@@ -3,6 +3,7 @@
 The reply goes through the prefill of inference.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +53,7 @@ def example_inputs(engine: Engine, method: Method, turn: Turn) -> ExampleInputs:
     return engine.chat(turn, view.image_steps), None if view.plain == STOCK_VIEW else engine.chat(turn)
 
 
-def target_logits(decoder: Decoder, examples: Sequence[Example], method: Method, recompute: bool = False) -> Tensor:
+def target_logits(decoder: Decoder, examples: Sequence[Example], method: Method, room: float = math.inf) -> Tensor:
     """Returns the logits that predict each target token, example after example: [target tokens, vocabulary]."""
     is_stock = not (method.image_steps() or method.tower_steps())
     assert is_stock or all(each.base_prompt for each in examples), "make examples with Example.of"
@@ -60,7 +61,7 @@ def target_logits(decoder: Decoder, examples: Sequence[Example], method: Method,
     paths = [
         prefill.Path(example.prompt.followed_by(reply), method) for example, reply in zip(examples, fed, strict=True)
     ]
-    last_states = prefill.prefill(decoder, paths, decoding=False, recompute=recompute).last_states
+    last_states = prefill.prefill(decoder, paths, decoding=False, room=room).last_states
     predicting = [states[-len(example.target) :] for states, example in zip(last_states, examples, strict=True)]
     return decoder.logits(torch.cat(predicting))
 
@@ -114,11 +115,10 @@ class Distiller:
 
     def _summed_loss(self, examples: Sequence[Example]) -> Tensor:
         base = self._base_log_probabilities(examples) if self._settings.loss == "kl" else None
-        shape, tokens = self._decoder.shape, sum(len(each.prompt.tokens) + len(each.target) for each in examples)
-        kept = TRAINING_STATES * shape.layers * tokens * shape.width * self._decoder.dtype.itemsize
-        # Computing a layer again changes no result, so it is done whenever the memory calls for it.
-        recompute = self._settings.gradient_checkpointing or kept > self._budget
-        logits = target_logits(self._decoder, examples, self._method, recompute)
+        # Computing a layer again changes no result, so it is done for as many layers as the memory calls for.
+        token_bytes = TRAINING_STATES * self._decoder.shape.width * self._decoder.dtype.itemsize
+        room = 0 if self._settings.gradient_checkpointing else self._budget / token_bytes
+        logits = target_logits(self._decoder, examples, self._method, room)
         if base is not None:
             return (base.exp() * (base - logits.float().log_softmax(-1))).sum()
         targets = torch.tensor([token for example in examples for token in example.target])
