@@ -23,7 +23,7 @@ from oracle import Oracle
 from visual_depth.backends.engine.instruments import timed
 from visual_depth.config.files import BUNDLE
 from visual_depth.data.images import open_image
-from visual_depth.study.samples import StoredSamples
+from visual_depth.data.stored_samples import StoredSamples
 
 NEW_TOKENS = 32
 # Each reply by its control or cut, and its sample's place in the draw.

@@ -27,6 +27,27 @@ def shades(count, truth=True):
     return [Sample(str(index), shade(index), "Which shade?", truth=[str(index)] * truth) for index in range(count)]
 
 
+def is_probe(body):
+    return "Describe the image." in str(body["messages"][-1]["content"])[-60:]
+
+
+def images_in(body):
+    """The files of a request's images."""
+    parts = (
+        part for message in body["messages"] if isinstance(message.get("content"), list) for part in message["content"]
+    )
+    urls = (part["image_url"] for part in parts if "image_url" in part)
+    return [b64decode((url if isinstance(url, str) else url["url"]).partition(",")[2]) for url in urls]
+
+
+def shade_in(body):
+    """The shade and the side of a request's image, or None twice."""
+    for file in images_in(body):
+        image = Image.open(BytesIO(file)).convert("RGB")
+        return image.getpixel((image.width // 2, image.height // 2))[0], image.width
+    return None, None
+
+
 class FakeServer(ThreadingHTTPServer):
     """It honours `max_pixels` and ignores `detail`. An image that it has seen takes no time."""
 
@@ -37,9 +58,12 @@ class FakeServer(ThreadingHTTPServer):
         self.name, self.seconds, self.seconds_a_token, self.key = name, seconds, seconds_a_token, key
         self.sharp, self.pixels_a_token, self.gives_logprobs = 200, 28 * 28, True
         self.fault = lambda body, number: None
-        """Returns a status with its JSON and headers, or changes to the choice, or None."""
+        """Returns a status with its JSON and headers, or changes to the choice, or None. It sees no probe."""
+        self.quirk = lambda body, answer: None
+        """Changes any answer in place, or returns a status with its JSON and headers."""
+        self.listing = None
         self.requests, self.headers, self.seen, self.tokens = [], [], set(), 0
-        self.in_flight = self.most_in_flight = 0
+        self.asked = self.in_flight = self.most_in_flight = 0
         self.lock, self.awake = threading.Lock(), threading.Event()
         self.awake.set()
         self.endpoint = f"http://127.0.0.1:{self.server_port}/v1"
@@ -59,21 +83,17 @@ class FakeServer(ThreadingHTTPServer):
     @property
     def questions(self):
         """Its requests, but for the probes."""
-        return [body for body in self.requests if body.get("max_tokens") != 1]
+        return [body for body in self.requests if not is_probe(body)]
 
     def completion(self, body):
-        content = body["messages"][-1]["content"]
-        urls = (
-            [part["image_url"]["url"] for part in content if "image_url" in part] if isinstance(content, list) else []
-        )
-        tokens, text, sureness = 10, "unknown", 0.5
-        for url in urls:
-            image = Image.open(BytesIO(b64decode(url.partition(",")[2])))
+        files, tokens, text, sureness = images_in(body), 10, "unknown", 0.5
+        for file in files:
+            image = Image.open(BytesIO(file)).convert("RGB")
             pixels = min(image.width * image.height, body.get("mm_processor_kwargs", {}).get("max_pixels", math.inf))
             tokens += pixels // self.pixels_a_token
             if pixels >= self.sharp**2:
                 text, sureness = str(image.getpixel((image.width // 2, image.height // 2))[0]), 0.99
-        key = (*urls, tokens)
+        key = (*files, tokens)
         time.sleep(self.seconds + self.seconds_a_token * tokens * (key not in self.seen))
         self.seen.add(key)
         logprobs = {"content": [{"token": text, "logprob": math.log(sureness)}]} if self.gives_logprobs else None
@@ -90,22 +110,24 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self._answer(lambda: (200, {"data": [{"id": self.server.name, "created": time.time()}]}, {}))
+        listed = {"data": [{"id": self.server.name, "created": time.time()}]}
+        self._answer(lambda: self.server.listing or (200, listed, {}))
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
             server.requests.append(body)
             server.in_flight += 1
-            number, server.most_in_flight = len(server.requests), max(server.most_in_flight, server.in_flight)
+            server.asked += not is_probe(body)
+            number, server.most_in_flight = server.asked, max(server.most_in_flight, server.in_flight)
 
         def reply():
             try:
-                if isinstance(fault := server.fault(body, number), tuple):
+                if isinstance(fault := None if is_probe(body) else server.fault(body, number), tuple):
                     return fault
                 answer = server.completion(body)
                 answer["choices"][0] |= fault or {}
-                return 200, answer, {}
+                return server.quirk(body, answer) or (200, answer, {})
             finally:
                 with server.lock:
                     server.in_flight -= 1

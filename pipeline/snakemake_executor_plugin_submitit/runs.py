@@ -1,41 +1,40 @@
 """Tracks which SLURM jobs belong to which run of Snakemake, also after that run has died.
 
-A run's id is part of its jobs' names. Its marker file exists while it may have jobs, and is locked by the
-Snakemake that is responsible for them: a marker that is not locked belongs to an abandoned run.
+A run's id is part of its jobs' names. Its marker file exists while it may have jobs, and the Snakemake that is
+responsible for them holds its lock: a marker without a held lock belongs to an abandoned run.
 """
 
-import fcntl
 import itertools
 import secrets
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import IO, Self
+from typing import Self
 
+from filelock import BaseFileLock
 from snakemake.logging import logger
 from snakemake_interface_common.exceptions import WorkflowError
 
 from snakemake_executor_plugin_submitit import slurm
+from visual_depth.locks import acquired
 
 RUNS = Path(".snakemake/submitit")
-MARKER = "active"
+MARKER, LOCK = "active", "lock"
 
 
 class Run:
-    def __init__(self, folder: Path, locked_marker: IO[str]) -> None:
+    def __init__(self, folder: Path, lock: BaseFileLock) -> None:
         self.folder = folder
-        self._marker = locked_marker
+        self._lock = lock
         self._numbers = itertools.count(1)
 
     @classmethod
     def begin(cls) -> Self:
         folder = RUNS.absolute() / secrets.token_hex(4)
         folder.mkdir(parents=True)
-        # Locked before it gets its name, so that a run starting beside it never sees it unlocked.
-        draft = folder / f"{MARKER}.new"
-        marker = draft.open("w")
-        fcntl.flock(marker, fcntl.LOCK_EX)
-        draft.rename(folder / MARKER)
-        return cls(folder, marker)
+        lock = acquired(folder / LOCK)  # Before the marker, so that a run starting beside it never takes it over.
+        assert lock
+        (folder / MARKER).touch()
+        return cls(folder, lock)
 
     @classmethod
     def abandoned(cls) -> Iterator[Self]:
@@ -44,16 +43,8 @@ class Run:
         This process is responsible for them from now on.
         """
         for path in RUNS.absolute().glob(f"*/{MARKER}"):
-            try:
-                marker = path.open("r+")
-            except FileNotFoundError:
-                continue  # that run has just ended
-            try:
-                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                marker.close()  # that run is alive
-            else:
-                yield cls(path.parent, marker)
+            if (lock := acquired(path.with_name(LOCK))) and path.exists():  # Its run may just have ended.
+                yield cls(path.parent, lock)
 
     def new_job_name(self, rule: str) -> str:
         return f"{rule}.{self.folder.name}.{next(self._numbers)}"
@@ -84,9 +75,11 @@ class Run:
         raise self._unknown_state_error()
 
     def close(self) -> None:
-        with self._marker:
+        try:
             self.cancel()
             (self.folder / MARKER).unlink(missing_ok=True)
+        finally:
+            self._lock.release()
 
     def _jobs_now(self) -> list[slurm.QueueEntry]:
         own = (job for job in slurm.queue().values() if f".{self.folder.name}." in job.name)

@@ -100,7 +100,7 @@ def parser() -> argparse.ArgumentParser:
     which = export.add_mutually_exclusive_group()
     which.add_argument("--best", action="store_true", help="the best confirmed setting of any method")
     which.add_argument("--setting", metavar="LABEL", help="any setting that was tried, such as 'FastV(0.5)'")
-    which.add_argument("--cut", type=int, help="a cut; with none of these three, the recommended one")
+    which.add_argument("--cut", type=int, help="a cut; with none of these three, the study's answer")
     export.add_argument("--no-adapter", action="store_true", help="leave out the adapter even if there is one")
 
     verify = command(
@@ -111,6 +111,9 @@ def parser() -> argparse.ArgumentParser:
     verify.add_argument("--limit", type=int, default=20, help="how many samples; by default, 20")
     verify.add_argument(
         "--endpoint", action="append", dest="moved", metavar="[OLD=]NEW", help="where a server has moved; may repeat"
+    )
+    verify.add_argument(
+        "--key", action="append", dest="keys", metavar="VARIABLE=ENDPOINT", help="where a key may go; may repeat"
     )
     verify.add_argument("--source", help="where a local model has moved")
     verify.add_argument("--device", default="auto", help="as in a model's config entry")
@@ -156,6 +159,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run(config: Path | None, profile: str | None, for_snakemake: list[str]) -> None:
     """Replaces this process with Snakemake, which runs the study."""
+    if os.name != "posix":
+        raise InputError("a study runs on Linux or macOS. On Windows use WSL, or `compare` in Python")
     # Cluster jobs read the config again when they start. They get a copy, which later edits cannot change.
     settled = load_config(config).model_dump_json(indent=2)
     copy = Path(".snakemake", "configs", f"{digest_of(settled)}.json")

@@ -1,6 +1,5 @@
 """Writes files atomically, and hashes their content."""
 
-import fcntl
 import glob
 import hashlib
 import json
@@ -11,7 +10,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from visual_depth.errors import InputError
 
@@ -80,20 +79,6 @@ def file_digest(path: Path) -> str:
 def digest_of(value: Any) -> str:
     """Returns a short, stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
-
-
-def lock(results: Path) -> IO[str]:
-    """Keeps every other writer out of a results folder until it is closed, or this process ends in whatever way."""
-    results.mkdir(parents=True, exist_ok=True)
-    file = (results / ".lock").open("a")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise InputError(
-            f"a run is writing to {results}: wait for it to end, or give this study other `results`"
-        ) from None
-    return file
 
 
 def without_home(value: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +18,9 @@ from visual_depth.methods.registry import as_entry, sources_of
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
+
+# A server cannot be made to start its reply, so it gets room to write a sentence around the letter.
+LETTER_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Letter:
     """The likeliest of `letters`, as the first token."""
 
     letters: str
+    max_new_tokens: int = field(default=LETTER_TOKENS, repr=False)
+    """The limit on a server's reply, from which the letter is read."""
 
 
 @dataclass(frozen=True)
@@ -84,12 +90,14 @@ class Turn:
     """What to call it in a message."""
     messages: Messages = ()
     """The whole chat after the system prompt, where it is more than the images and then `text`."""
+    request: str | None = None
+    """A logged request, as `data/chat_body.py` keeps it. A server is sent this, with the `images`."""
 
     @cached_property
     def content(self) -> tuple[object, ...]:
         """The turn's content, which is equal for turns that are the same to a model."""
         images, donor = (tuple(map(_image_identity, each)) for each in (self.images, self.donor))
-        return images, self.text, self.reply_start, self.system, donor, *self.messages
+        return images, self.text, self.reply_start, self.system, donor, *self.messages, *filter(None, [self.request])
 
     @property
     def chat(self) -> Messages:
@@ -125,6 +133,19 @@ class Request:
     adapter: Adapter | None = None
     replica: int = 0
     """Requests that differ only in this are computed apart, which shows the noise of the arithmetic."""
+    needs_log_probabilities: bool = field(default=False, compare=False)
+    """Whether it is a cascade's first pass. No other adds a field for them to a logged request."""
+
+
+class Failure(StrEnum):
+    """Why a server gave no reply to one request, though it answers others."""
+
+    FILTERED = "filtered"
+    REFUSED = "refused by the model"
+    OUT_OF_TOKENS = "out of tokens before its answer"
+    REJECTED = "rejected by the server"
+    BROKE_OFF = "server error"
+    TIMED_OUT = "timed out"
 
 
 @dataclass(frozen=True)
@@ -147,6 +168,8 @@ class Reply:
     """As JSON, the files that a user's method had read, each with its hash."""
     served_by: str | None = None
     """The fingerprint of the server that gave it."""
+    failure: str | None = None
+    """The `Failure` that stands in place of a reply, whose text is then empty."""
     first_logits: Tensor | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -165,6 +188,8 @@ class Reply:
 def key_of(request: Request) -> str:
     reference, adapter = request.reference and request.reference.content, request.adapter and request.adapter.digest
     method, strategy = _method_identity(request.method), repr(request.strategy)
+    if isinstance(request.strategy, Letter) and request.strategy.max_new_tokens != LETTER_TOKENS:
+        strategy += str(request.strategy.max_new_tokens)
     return digest_of([request.turn.content, method, strategy, reference, adapter, request.replica])
 
 

@@ -187,7 +187,7 @@ def test_both_fixes_for_a_reply_that_may_be_the_truth_work():
         ({"messages": [{"role": "user", "says": "Why?"}]}, "row 1: a turn has only role, says"),
         (
             {"image": None, "messages": chat([{"type": "image"}, "Why?"], "So.")},
-            "row 1: its chat has a place for an image",
+            "row 1: it has a place for an image",
         ),
         ({"items": [{"ask": "Why?"}]}, "Give each question a row"),
     ],

@@ -100,7 +100,7 @@ def test_examples_before_a_marked_image_are_sent_too():
 def test_what_a_logged_reply_is_taken_for_is_said():
     row = {"request": request(temperature=0.7), "response": response("7")}
     said = StudyDataset(log(row), 0).survey.describe("log")
-    assert "measured against base's own reply" in said and "`temperature` is not replayed" in said
+    assert "measured against base's own reply" in said and "sent as it was logged" in said
     as_truth = log(row, columns={"answer": "logged_reply"})
     assert samples(as_truth)[0].truth == ("7",) and "against that model" in StudyDataset(as_truth, 0).survey.describe(
         "log"
@@ -111,13 +111,12 @@ def test_what_a_logged_reply_is_taken_for_is_said():
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        (request(tools=[{"type": "function"}]), "row 1: the request offers tools"),
         (request(max_tokens="many"), "row 1: its limit on tokens is 'many'"),
         ({"method": "POST", "question": "Why?"}, "no other seems to hold images"),
         ({"method": "POST", "question": "Why?", "scan": "a.png"}, "columns: {image: scan}"),
     ],
 )
-def test_what_cannot_be_replayed_is_refused_with_a_mend_that_fits(row, cause):
+def test_what_cannot_be_replayed_is_refused_with_a_fix_that_fits(row, cause):
     assert cause in refusal(log(row))
 
 

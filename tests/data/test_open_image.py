@@ -4,11 +4,16 @@ from io import BytesIO
 
 import numpy as np
 import pytest
-from PIL import Image, PngImagePlugin
+from PIL import Image, ImageDraw, PngImagePlugin
 
 from data.sample_files import encoded, png
-from visual_depth.data.images import open_image, upright_rgb
+from visual_depth import Sample
+from visual_depth.config.entries import Model
+from visual_depth.core.ask import PromptFormat
+from visual_depth.data.images import open_image, size_of, upright_rgb
+from visual_depth.data.prompts import Wording
 from visual_depth.errors import InputError
+from visual_depth.workflow.preflight import _check_prompts
 
 NOISE = np.random.default_rng(0).integers(0, 256, (12, 20, 3), dtype=np.uint8)
 
@@ -122,3 +127,25 @@ def test_a_png_with_large_metadata_keeps_its_turn_and_its_transparency(metadata)
     assert np.array_equal(open_image(data), np.rot90(expected, -1))
     with pytest.raises(InputError, match="damaged"):
         open_image(data[:-200])
+
+
+@pytest.mark.parametrize(("ink", "ground"), [("white", (128, 128, 128)), ("black", (255, 255, 255))])
+def test_text_on_a_transparent_ground_stays_visible(ink, ground):
+    clear = Image.new("RGBA", (200, 60))
+    ImageDraw.Draw(clear).text((10, 10), "LOT 42", fill=ink, font_size=36)
+    opened = open_image(encoded(clear))
+    darkest, lightest = opened.convert("L").getextrema()
+    assert opened.getpixel((0, 0)) == ground and lightest - darkest > 120
+
+
+def test_a_page_with_clear_corners_stays_on_white():
+    page = Image.new("RGBA", (200, 200))
+    ImageDraw.Draw(page).rounded_rectangle((0, 0, 199, 199), 30, "white")
+    assert open_image(encoded(page)).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_a_png_with_a_large_text_chunk_passes_every_check(tiny_folder):
+    data = encoded(Image.fromarray(NOISE), pnginfo=_long_comment())
+    model = Model(name="m", source=str(tiny_folder("llava")))
+    _check_prompts(model, [(lambda: [Sample("a", data, "Why?")], PromptFormat("d", "short", Wording()))])
+    assert size_of(data) == (20, 12)

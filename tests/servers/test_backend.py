@@ -9,6 +9,7 @@ import yaml
 from PIL import Image
 
 from fake_server import shade, shades
+from servers.helpers import AT_ONCE, asked, requests
 from visual_depth import (
     Cascade,
     Downscale,
@@ -25,30 +26,12 @@ from visual_depth import (
 from visual_depth.backends.server import connection, wire
 from visual_depth.backends.server import server as backend
 from visual_depth.config.servers import Budget
+from visual_depth.families.flops import Bill
 from visual_depth.methods.method import Call, Method
 from visual_depth.requests import Greedy, Letter, Request, Turn
 
 SLOW_TOWER = {"seconds_a_token": 1.5e-4}
 LIMIT = Options({"mm_processor_kwargs": {"max_pixels": 224**2}})
-AT_ONCE = {"retry-after-ms": "1"}
-
-
-def requests(count):
-    return [
-        Request(Turn(each.images, "Which?", name=f"sample '{each.id}'"), Method(), Greedy(4)) for each in shades(count)
-    ]
-
-
-def asked(server, count=8, **keys):
-    """The replies that came before any error, and the error."""
-    client, replies = connect(server.endpoint, server.name, **keys), {}
-    try:
-        client.prepare([])
-        for batch in client.answer(requests(count)):
-            replies |= batch
-    except InputError as error:
-        return replies, str(error)
-    return replies, None
 
 
 def rows_of(result):
@@ -155,34 +138,12 @@ def test_a_passing_fault_is_retried(serve, status):
     assert (len(replies), error, len(server.requests)) == (8, None, 18)
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [
-        ({"message": {"content": " "}}, "its reply is empty"),
-        ({"message": {"content": None}, "finish_reason": "length"}, "raise `max_new_tokens`"),
-        ({"message": {"content": None, "refusal": "I cannot"}}, "refused.*I cannot"),
-        ({"finish_reason": "content_filter"}, "content_filter"),
-        ({"message": "?"}, "no chat completion"),
-        ((200, {"error": {"message": "out of memory"}}, {}), "out of memory"),
-        ((400, {"error": {"message": "too long"}}, {}), "answered 400.*too long"),
-        ((500, {"error": "broken"}, AT_ONCE), "answered 500.*broken"),
-    ],
-)
-def test_a_failed_reply_stops_the_work_and_is_no_answer(serve, fault, cause):
-    server = serve()
-    server.fault = lambda body, number: fault if number > 4 else None
-    replies, error = asked(server, in_flight=1)
-    assert len(replies) == 3 and all(reply.text.isdigit() for reply in replies.values())
-    with pytest.raises(InputError, match=f"sample '.', under base: .*{cause}"):
-        raise InputError(error)
-
-
 def test_a_server_that_hangs_is_given_up_and_one_that_is_slow_is_not(serve, monkeypatch):
     monkeypatch.setattr(backend, "QUIET_SECONDS", 0.05)
     monkeypatch.setattr(connection, "ASKING_SECONDS", 0.5)
     assert asked(serve(seconds=0.3), 2)[1] is None
     server = serve()
-    server.fault = lambda body, number: server.awake.clear() if number == 4 else None
+    server.fault = lambda body, number: server.awake.clear() if number == 3 else None
     replies, error = asked(server, in_flight=1)
     assert len(replies) == 3 and "has stopped answering" in error
 
@@ -223,7 +184,7 @@ def test_images_follow_no_redirect_and_no_proxy(serve, monkeypatch):
         monkeypatch.setenv(name, stranger.endpoint.removesuffix("/v1"))
     for name in ("NO_PROXY", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
-    server.fault = lambda body, number: (307, {}, {"Location": f"{stranger.endpoint}/chat/completions"})
+    server.quirk = lambda body, answer: (307, {}, {"Location": f"{stranger.endpoint}/chat/completions"})
     assert "answered 307" in asked(server)[1] and not stranger.headers
 
 
@@ -236,7 +197,6 @@ def test_images_follow_no_redirect_and_no_proxy(serve, monkeypatch):
         (lambda url: connect(url, "fake", dtype="float16"), "`dtype` is for a model without"),
         (lambda url: connect(url, "fake", budget={"money": 1}), "needs `prices`"),
         (lambda url: Options({"messages": []}), "cannot set `messages`"),
-        (lambda url: compare(connect(url, "faek"), shades(1), [Downscale(9)]), "nearest of its models is 'fake'"),
         (lambda url: compare(connect(url, "fake"), shades(1), [FastV(0.5)]), "does not show its model's insides"),
         (lambda url: compare(connect(url, "fake"), shades(1), [Resolution(0.5)]), "use Downscale"),
         (lambda url: compare(connect(url, "fake"), shades(1), [Downscale(9)], minimise="money"), "needs the `prices`"),
@@ -251,14 +211,14 @@ def test_bad_input_is_refused_before_a_question_is_paid_for(serve, attempt, caus
 
 def test_a_logged_chat_keeps_its_turns_and_a_body_may_leave_fields_out():
     turn = Turn(
-        (shade(1), shade(2)),
+        Sample("", [shade(1), shade(2)]).images,
         "",
         system="Be brief.",
         messages=(("user", ("A", None)), ("assistant", ("B",)), ("user", (None, "C"))),
     )
     setting = Then(Options(detail="low"), Options({"seed": 1}))
     request, call = Request(turn, setting, Greedy(7)), Call("e", "m", body={"max_tokens": None, "logprobs": None})
-    body = wire.body_of(request, backend.call_for(setting, call), wire.images_of(request))
+    body = wire.body_of(request, backend.call_for(setting, call), list(turn.images))
     system, first, reply, second = (message["content"] for message in body.pop("messages"))
     assert body == {"model": "m", "temperature": 0, "max_completion_tokens": 7, "seed": 1}
     assert (system, reply, first[0]["text"], second[1]["text"]) == ("Be brief.", "B", "A", "C")
@@ -270,30 +230,12 @@ def test_a_logged_chat_keeps_its_turns_and_a_body_may_leave_fields_out():
     assert {each["detail"] for each in urls} == {"low"}
 
 
-def test_a_photo_is_sent_upright_and_otherwise_untouched():
-    def jpeg(orientation):
-        (exif := Image.Exif())[0x0112] = orientation
-        shade(9).resize((40, 20)).save(file := BytesIO(), "JPEG", exif=exif)
-        return file.getvalue()
-
-    plain, turned = wire.images_of(Request(Turn((jpeg(1), jpeg(6)), ""), Method(), Greedy(1)))
-    assert plain == jpeg(1) and Image.open(BytesIO(turned)).size == (20, 40)
-
-
-@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
-def test_a_mark_is_faint_and_survives_shrinking(kind):
-    Image.new("RGB", (2000, 1500), "white").save(file := BytesIO(), kind)
-    turns = [wire.marked(Turn((file.getvalue(),), "")) for _ in range(6)]
-    assert len({wire.images_of(Request(turn, Downscale(256), Greedy(1)))[0] for turn in turns}) == 6
-    assert min(low for low, _ in Image.open(BytesIO(turns[0].images[0])).getextrema()) > 240
-
-
 @pytest.mark.parametrize(
     ("said", "text", "mass"), [("The answer is B.", "B", 1), ("A dog.", "A dog.", 0), ("C", "C", 0)]
 )
 def test_a_letter_is_read_from_the_reply(said, text, mass):
     answer = {"choices": [{"message": {"content": said}, "finish_reason": "stop"}]}
-    reply = wire.reply_of(answer, Request(Turn((), ""), Method(), Letter("AB")), backend.Bill(1, 3, ""))
+    reply = wire.reply_of(answer, Request(Turn((), ""), Method(), Letter("AB")), Bill(1, 3, ""))
     assert (reply.text, reply.letter_mass) == (text, mass)
 
 

@@ -58,7 +58,7 @@ def test_a_search_on_a_server_ends_in_an_export_that_is_verified_there(table, se
     server.requests.clear()
     assert "Nothing to be done" in run() and not server.questions
 
-    assert main(["export", "results", "best", "--best"]) == main(["audit", "results", "--strict"]) == 0
+    assert main(["export", "results", "best"]) == main(["audit", "results", "--strict"]) == 0
     ran = subprocess.run([sys.executable, "best/run.py", "7.png", "--question", "Which shade?"], capture_output=True)
     assert ran.stdout == b"7\n" and load_cut("best").answer([shade(8)], "Which shade?") == "8"
     from_the_file, from_the_study = server.questions
@@ -89,7 +89,7 @@ def test_a_grid_goes_on_after_its_server_died_and_starts_again_for_another_model
     server.fault = lambda body, number: (503, {"error": "gone"}, {"retry-after-ms": "1"}) if number > 40 else None
     said = run(status=1)
     assert "answered 503" in said and "Model 'mine' is left out of geometry" in said and server.most_in_flight == 3
-    paid = [str(body) for body in server.requests[1:40] if isinstance(body["messages"][0]["content"], list)]
+    paid = [str(body) for body in server.questions[:40] if isinstance(body["messages"][0]["content"], list)]
     server.fault = lambda body, number: None
     server.requests.clear()
     run()

@@ -39,6 +39,7 @@ datasets:
   - name: blink-caption
     format: blink
     task: caption
+    max_new_tokens: 32
     size: 1901
     stages: *first_three
     stage_limits: &blink_limits {geometry: 256, substitution: 64}
@@ -49,7 +50,7 @@ datasets:
     train_limit: 4000
     stages: &recovering [recovery, decoding, cost]
     stage_limits: {decoding: 256}
-  - {name: flickr8k, format: flickr8k, limit: 1000, train_limit: 4000, stages: *recovering, stage_limits: {decoding: 256}}
+  - {name: flickr8k, format: flickr8k, max_new_tokens: 32, limit: 1000, train_limit: 4000, stages: *recovering, stage_limits: {decoding: 256}}
   - {name: m3cot, format: m3cot, limit: 512, stages: [reasoning]}
 
 geometry: {keep_activations: false}

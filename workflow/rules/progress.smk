@@ -26,7 +26,7 @@ def the_answer():
 
 
 def what_is_kept():
-    run = (job_of(job.output[0]) for job in workflow.dag.jobs if job.output)
+    run = (job_of(job.output[0]) for job in workflow.dag.needrun_jobs() if job.output)
     kept = f"Finished files and replies are kept in {jobs.root}. The same command goes on from there."
     return [*answers_so_far(jobs.root, run), kept]
 

@@ -10,7 +10,7 @@ from snakemake.cli import parse_args
 from snakemake_executor_plugin_submitit import cancel_abandoned_runs
 from visual_depth.config.files import DEMO, over_the_demo, parse_config
 from visual_depth.errors import InputError
-from visual_depth.files import lock
+from visual_depth.locks import lock
 from visual_depth.names import CONFIG_VARIABLE
 from visual_depth.paper.stages import notices
 from visual_depth.study.study import Study

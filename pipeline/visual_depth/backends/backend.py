@@ -10,6 +10,9 @@ from visual_depth.methods.method import Method
 from visual_depth.requests import Reply, Request
 from visual_depth.store.identity import Identity
 
+# The key among a reply's costs that is true if its server leaves the images out of its count of tokens.
+UNCOUNTED_IMAGES = "uncounted_images"
+
 
 @dataclass(frozen=True)
 class Timing:

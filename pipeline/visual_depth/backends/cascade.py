@@ -15,7 +15,8 @@ def passes_of(request: Request, layers: int) -> list[Request]:
     """Returns every request that a backend may be asked for this one: itself, or a cascade's two passes."""
     if not (passes := request.method.passes):
         return [request]
-    return [replace(request, method=method) for method in (passes.first, passes.second or Cut(layers))]
+    first = replace(request, method=passes.first, needs_log_probabilities=True)
+    return [first, replace(request, method=passes.second or Cut(layers))]
 
 
 def reply_to(request: Request, replies: Replies, layers: int) -> Reply | None:

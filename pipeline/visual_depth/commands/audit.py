@@ -17,7 +17,7 @@ from tqdm import tqdm
 from visual_depth.commands.clean import DAMAGED
 from visual_depth.config.files import load_config
 from visual_depth.errors import InputError
-from visual_depth.files import lock
+from visual_depth.locks import lock
 from visual_depth.store.parquet import read_footer
 from visual_depth.study.study import Study
 from visual_depth.workflow.jobs import Jobs

@@ -1,6 +1,7 @@
 """Shows, and then frees, what a results folder holds that today's config no longer needs.
 
-A file that we did not write is never among it, nor one that another config in that folder needs.
+A file that we did not write is never among it, nor one that another config in that folder needs. What cannot be shown
+to be unwanted stays.
 """
 
 import os
@@ -18,7 +19,7 @@ from tqdm import tqdm
 
 from visual_depth.config.files import DEMO, load_config
 from visual_depth.errors import InputError
-from visual_depth.files import lock
+from visual_depth.locks import lock
 from visual_depth.store import parquet, replies
 from visual_depth.store.identity import model_key
 from visual_depth.study.experiment import Experiment
@@ -85,26 +86,29 @@ def _results(jobs: Jobs, of_others: set[str]) -> Iterator[Leftover]:
 
 
 def _replies(left: WorkLeft, asking: list[Experiment], of_others: Pairs) -> Iterator[Leftover]:
-    stores = {job.reply_folder: job.store(left.weights(job)) for job in asking}
+    """Yields the replies that the config will not ask for. A server may come to serve an earlier model again."""
+    weights = {job.reply_folder: None if job.served else left.weights(job) for job in asking}
+    stores = {job.reply_folder: job.store(known) for job in asking if (known := weights[job.reply_folder])}
+    open_ended = {job.reply_folder for job in asking if not left.knows_keys(job)}
     wanted: dict[Path, set[str]] = defaultdict(set)
-    for job in asking:
+    for job in (job for job in asking if job.reply_folder not in open_ended):
         wanted[job.reply_folder].update(replies.plain(left.keys(job)))
     for path, provenance in _ours(left.jobs.root, replies.FOLDER):
-        if path.parts[-3:-1] in of_others:
+        may_serve = path.parent in weights and (path.parent not in stores or stores[path.parent].holds(provenance))
+        if path.parts[-3:-1] in of_others or (may_serve and path.parent in open_ended):
             continue
         with suppress(OSError, ValueError):  # A damaged file is for `audit`.
             keys = pq.read_table(path, columns=["key"])["key"].to_pylist()
-            is_ours = path.parent in stores and stores[path.parent].holds(provenance)
-            kept = wanted[path.parent].intersection(keys) if is_ours else set()
+            kept = wanted[path.parent].intersection(keys) if may_serve else set()
             if unwanted := sum(key not in kept for key in keys):
                 size = path.stat().st_size * unwanted // len(keys)
                 yield Leftover("replies that it does not ask for", path, size, frozenset(kept))
 
 
 def _features(left: WorkLeft, of_others: Pairs) -> Iterator[Leftover]:
-    in_use = {
-        (job.dataset, model_key({**left.weights(job), **vars(job.loading)})) for job in left.jobs.of_kind(OnModel)
-    }
+    weights = [(job, left.weights(job)) for job in left.jobs.of_kind(OnModel) if not job.served]
+    in_use = {(job.dataset, model_key({**known, **vars(job.loading)})) for job, known in weights if known}
+    of_others = of_others | {(job.model, job.dataset) for job, known in weights if not known}
     for path, provenance in _ours(left.jobs.root, *(f"cache/{kind}" for kind in NAMED_BY_VERSION)):
         (identity,) = provenance["models"].values()
         serves = {(name.removesuffix(" (training)"), model_key(identity)) for name in provenance["datasets"]}

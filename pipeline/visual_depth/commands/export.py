@@ -26,6 +26,8 @@ def export(
     if no_adapter and (best or setting is not None):
         raise InputError("--no-adapter is for a cut. A setting has an adapter only if its label ends in +adapter")
     study = Results(results, model, dataset)
+    if not (best or no_adapter or setting is not None or cut is not None) and (raced := study.with_an_answer()):
+        study, best = Results(results, study.model, raced[0] if len(raced) == 1 else dataset), True
     if setting is not None:
         choice = named_setting(study, setting)
     else:

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from functools import partial
 from pathlib import Path
 from shlex import quote
 
@@ -23,12 +22,10 @@ models: [{model}]
 datasets:
   - {dataset}
     limit: {limit}  # the most samples that the search may use
-{longer}    stages: [methods]
+    stages: [methods]
 search: {{}}  # searches every built-in method that suits the model; {{minutes: 60}} would stop it in an hour
 recommendation: {{retain: 0.95}}  # the share of the unchanged model's quality to keep
 """
-# The task's default is the paper's, which cuts off so many captions that no answer would be given.
-LONGER_CAPTIONS = "    max_new_tokens: 128\n"
 # Files that only one public dataset has.
 IDENTIFYING_FILES = {
     "chartqa": ("test/test_human.json", "test/test_augmented.json", "ChartQA Dataset/test"),
@@ -61,14 +58,11 @@ def init(
     dataset["name"] = _name(dataset["name"], "data")
     entry |= {key: value for key, value in (("endpoint", endpoint), ("api_key_env", api_key_env)) if value}
     StudyModel(checked(Model, entry, "init")).check_against_checkpoint()
-    text = partial(SHORT.format, model=_yaml(entry, True), dataset=_yaml(dataset, False), limit=LIMIT)
-    path.write_text(text(longer=""), "utf-8")
+    path.write_text(SHORT.format(model=_yaml(entry, True), dataset=_yaml(dataset, False), limit=LIMIT), "utf-8")
     print(f"Wrote {path}.")
     # After writing it, since what a reader asks for, such as `columns:`, goes into that file.
     config = load_config(path)
     survey = StudyDataset(config.datasets[0], config.seed).survey
-    if survey.task == "caption":
-        path.write_text(text(longer=LONGER_CAPTIONS), "utf-8")
     print(survey.describe(dataset["name"]))
     steps = {"preview": "the first samples, as the model gets them", "plan": "the time that it will take"}
     print("Next:", *(f"  visual-depth {step} {option}   # {what}" for step, what in steps.items()), sep="\n")

@@ -30,6 +30,7 @@ from visual_depth.errors import InputError
 from visual_depth.export.deployed import Deployed, InProcess, Measured, OnServers
 from visual_depth.export.exported import method_of
 from visual_depth.methods.method import Method
+from visual_depth.names import BASE
 from visual_depth.scoring.answers import normalised
 from visual_depth.store.identity import read_record
 
@@ -41,6 +42,7 @@ def verify(
     data: str,
     limit: int,
     moved: list[str] | None,
+    keys: list[str] | None,
     source: str | None,
     device: str,
     code: list[str] | None,
@@ -50,7 +52,9 @@ def verify(
     if not record.get("asking", {}).get("task"):
         raise InputError(f"{folder} holds no dataset's prompt: export again with --dataset")
     method, (samples, prompt_format) = method_of(record, code or ()), _samples(data, limit, record["asking"])
-    backend = OnServers(record, method) if "endpoint" in record else InProcess(folder, record, method, source, device)
+    allowed = {endpoint: variable for variable, _, endpoint in (each.partition("=") for each in keys or ())}
+    is_served = "endpoint" in record
+    backend = OnServers(record, method, allowed) if is_served else InProcess(folder, record, method, source, device)
     print(
         f"{method.label} beside base, on {len(samples):,} samples, one request at a time.\n{backend.place}.\n",
         flush=True,
@@ -108,6 +112,8 @@ def _samples(data: str, limit: int, prompt_format: Mapping[str, Any]) -> tuple[l
 
 def _report(verdict: Verdict, collector: Collector, backend: Deployed, method: Method) -> int:
     """Prints what was measured, and returns the exit status."""
+    if len(left_out := verdict.failures.get(BASE, {})) == len(collector.replies):
+        raise InputError(f"base could not answer any sample: {', '.join(sorted(set(left_out.values())))}")
     (own,), (base_costs, costs) = verdict.assessments, verdict.costs
     # A cascade's passes are asked apart, so its whole replies are those of the rounds of timing.
     rounds = [each[method.label].ms / 1000 for each in collector.meter.rounds if method.label in each]
@@ -117,7 +123,8 @@ def _report(verdict: Verdict, collector: Collector, backend: Deployed, method: M
         _line(method.label, passes, costs, rounds * bool(method.passes)),
     ]
     print(tabulate(lines, HEADERS, floatfmt=("", ".3g", ".3g", ".3g", ",.0f", ".2f"), missingval="not seen"))
-    same = [equals_base(each["text"], [base["text"]]) for base, each in collector.replies.values()]
+    answered = [(base, each) for base, each in collector.replies.values() if not base["failure"]]
+    same = [not each["failure"] and equals_base(each["text"], [base["text"]]) for base, each in answered]
     print(f"\n{sum(same):,.0f} of {len(same):,} replies equal base's ({np.mean(same):.0%}).\n{speed_up(own.savings)}")
     return int(bool(own.savings.ignored) or own.savings.latency_saved_high < 0)
 

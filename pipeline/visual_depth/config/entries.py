@@ -12,7 +12,7 @@ from visual_depth.names import AnswerStyle, Format, Role, StageName, Task
 
 LOCAL_KEYS = ("dtype", "quantization", "device", "processor", "memory_gb", "layers", "width", "billions")
 SERVER_KEYS = ("api_key_env", "in_flight", "timeout", "body", "prices", "budget")
-TABLE_KEYS = ("columns", "images", "answers_are")
+TABLE_KEYS = ("columns", "images", "answers_are", "drop_fields")
 
 
 def _folder_safe(name: str) -> str:
@@ -73,13 +73,16 @@ class Model(Section):
     in_flight: PositiveInt = 4
     """The most requests that are sent to the server at once."""
     timeout: PositiveFloat | None = None
-    """The seconds that a reply may take. By default they are 600, as long as the server shows that it is alive."""
+    """The seconds that a reply may take. By default they follow from how long the earlier replies took."""
     body: Body = {}  # noqa: RUF012
     """Fields to add to every request, base's too. A field that is `null` is left out."""
     prices: Prices | None = None
-    """The prices of a million input and output tokens, as in `{input: 0.15, output: 0.6}`."""
+    """The prices of a million tokens, as in `{input: 0.15, cached_input: 0.075, output: 0.6}`."""
     budget: Budget | None = None
-    """The most `requests`, `tokens` or `money` that all runs in one results folder may spend."""
+    """The most `requests`, `tokens` or `money` that all runs in one results folder may spend.
+
+    With `prices` it is `{money: 5}` by default, and `{}` sets no limit.
+    """
 
     @model_validator(mode="after")
     def _keys_suit_the_place(self) -> Self:
@@ -112,6 +115,8 @@ class Dataset(Section):
     """The folder of a table's images, or a pattern that is filled from each row, such as `val/{image_id}.jpg`."""
     answers_are: Annotated[AnswerStyle, AnyCase] | None = None
     """How a table's answers name their options: `letters`, `texts`, `indexes_from_0` or `indexes_from_1`."""
+    drop_fields: Annotated[list[str], OneOrMany] = []  # noqa: RUF012
+    """The fields to leave out of a log's requests, such as `stop` or `detail`."""
     prompt: str | None = None
     """The caption prompt, or the instruction that follows each question."""
     template: str | None = None
@@ -125,7 +130,7 @@ class Dataset(Section):
     stage_limits: dict[Annotated[StageName, AnyCase], PositiveInt] = {}  # noqa: RUF012
     """A lower limit for a costly stage, as in `{substitution: 4}`. That stage takes the first drawn samples."""
     max_new_tokens: PositiveInt | None = None
-    """The longest reply. By default 64 for short answers, 128 for open ones, a benchmark's or log's own, or 32."""
+    """The longest reply. By default a benchmark's or log's own, 32 for options, 64 for short answers, or else 128."""
     stages: Stages | None = None
     """The stages that the dataset takes part in. By default it takes part in every stage that suits it."""
     size: PositiveInt | None = None

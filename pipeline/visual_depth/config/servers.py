@@ -1,8 +1,10 @@
-"""Validates a served model's address, the prices of its tokens, and the budget for it."""
+"""Validates a served model's address and key, the prices of its tokens, and the budget for it."""
 
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -10,8 +12,11 @@ from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, Positive
 
 from visual_depth.config.sections import Section
 from visual_depth.errors import InputError
+from visual_depth.files import cache_folder, digest_of
 
 OUR_FIELDS = ("model", "messages", "stream", "n", "max_completion_tokens")
+# The budget of a model that has prices and names none, in their currency.
+DEFAULT_MONEY = 5
 
 
 def checked_endpoint(given: str) -> str:
@@ -52,6 +57,22 @@ def key_in(variable: str | None) -> str | None:
     return key
 
 
+def allow_key(variable: str | None, endpoint: str) -> None:
+    """Notes that this user sends the key in `variable` to `endpoint`, so that their exports may do so too."""
+    if variable:
+        with suppress(OSError):  # With a read-only home, an export asks for the user's word each time.
+            _permission(variable, endpoint).parent.mkdir(parents=True, exist_ok=True)
+            _permission(variable, endpoint).touch()
+
+
+def is_key_allowed(variable: str, endpoint: str) -> bool:
+    return _permission(variable, endpoint).exists()
+
+
+def _permission(variable: str, endpoint: str) -> Path:
+    return cache_folder() / "keys" / digest_of([variable, endpoint])
+
+
 Endpoint = Annotated[str, AfterValidator(checked_endpoint)]
 Variable = Annotated[str, AfterValidator(checked_variable)]
 # YAML reads 2e6 as text.
@@ -62,9 +83,16 @@ Body = Annotated[dict[str, Any], AfterValidator(checked_body)]
 class Prices(Section):
     input: NonNegativeFloat
     output: NonNegativeFloat
+    cached_input: NonNegativeFloat | None = None
 
-    def of(self, prompt_tokens: float, output_tokens: float) -> float:
-        return (prompt_tokens * self.input + output_tokens * self.output) / 1e6
+    @property
+    def stated(self) -> dict[str, float]:
+        return self.model_dump(exclude_none=True)
+
+    def of(self, prompt_tokens: float, output_tokens: float, cached_tokens: float = 0) -> float:
+        """Returns the price of a reply, of whose `prompt_tokens` some were cached."""
+        discount = 0 if self.cached_input is None else self.input - self.cached_input
+        return (prompt_tokens * self.input - cached_tokens * discount + output_tokens * self.output) / 1e6
 
 
 class Budget(Section):

@@ -225,7 +225,9 @@ def _answers(
                 keys[each] = max(key, keys.get(each, key))
     stored = store.read(set(keys.values()))
     answers = {request: stored[key] for request, key in keys.items() if key in stored}
-    if missing := [request for request in dict.fromkeys(requests) if request not in answers]:
+    # Of two equal requests, the one that asks for more is sent.
+    distinct = {each: each for each in (*requests, *(each for each in requests if each.needs_log_probabilities))}
+    if missing := [request for request in distinct.values() if request not in answers]:
         if not answer:
             raise InputError("replies vanished from the store while they were read: run again")
         files = []
@@ -262,6 +264,7 @@ def _rows(asked: Sequence[LabeledRequest], answers: Mapping[Request, Reply]) -> 
             "first_token_kl": reply.first_token_kl,
             "letter_mass": reply.letter_mass,
             "log_probability": reply.log_probability,
+            "failure": reply.failure,
             "trace": reply.trace.to_json() if reply.trace and has_trace else None,
         }
 

@@ -1,5 +1,6 @@
 """The evaluation loop in one call, for a notebook or a script."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ from visual_depth.core.score import Scorer
 from visual_depth.core.verdict import Verdict
 from visual_depth.core.wording import StoredAnswer
 from visual_depth.core.workload import Workload
+from visual_depth.data.chat_body import limited
 from visual_depth.data.images import open_image
 from visual_depth.data.prompts import NEW_TOKENS, Wording
 from visual_depth.data.sample import Sample
@@ -92,6 +94,7 @@ def compare(
     if checked(sections.SearchOptions, {"minutes": minutes}, "compare").minutes is not None and not search:
         raise InputError("`minutes` limits a search: give `search=True` too")
     given, tried = list(samples), _checked_settings(settings, backend.layers or ANY_DEPTH)
+    given = [_limited(sample, max_new_tokens) for sample in given]
     prompt_format = _prompt_format(given, task, Wording(prompt, template, system), max_new_tokens)
     _check_metric(metric, prompt_format.task, any(sample.truth for sample in given))
     backend.prepare(each.method for each in tried.values())
@@ -115,6 +118,12 @@ def compare(
     scores = collector.scores.sort(pl.col("sample").replace_strict(places), maintain_order=True)
     rounds = pl.DataFrame(pa.Table.from_pylist(list(schedule.history), SCHEMAS["search"])).drop(PAIR)
     return Comparison(_table(verdict), best, f"{answer.about_base} {answer.lead['note']}", scores, rounds)
+
+
+def _limited(sample: Sample, max_new_tokens: int | None) -> Sample:
+    if not (isinstance(sample, Sample) and sample.request):
+        return sample
+    return replace(sample, request=json.dumps(limited(json.loads(sample.request), max_new_tokens)))
 
 
 def _store(folder: Path, backend: Backend) -> ReplyStore:

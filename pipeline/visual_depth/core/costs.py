@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from visual_depth.backends.backend import Backend
+from visual_depth.backends.backend import UNCOUNTED_IMAGES, Backend
 from visual_depth.backends.cascade import answered
 from visual_depth.core.ask import Candidate
 from visual_depth.core.workload import Workload
@@ -40,6 +40,7 @@ class _Run(NamedTuple):
 
     trace: str | None
     new_tokens: int
+    has_failed: bool = False
 
 
 class Costs:
@@ -55,8 +56,11 @@ class Costs:
         """Notes rows that `ask` gave. A row of the paper's stages that has only a `cut` counts for that cut."""
         for row in (row for row in replies if row["form"] != "index_answer"):
             if label := _label_of(row):
-                trace = row.get("trace")
-                self._runs[label][row["sample"]] = _Run(trace and sys.intern(trace), row["new_tokens"])
+                trace, runs = row.get("trace"), self._runs[BASE]
+                run = _Run(trace and sys.intern(trace), row["new_tokens"], bool(row.get("failure")))
+                # A failure's own cost would pass for a saving. Base's serves a setting that never answers.
+                is_lost = run.has_failed and label != BASE
+                self._runs[label][row["sample"]] = runs[row["sample"]]._replace(has_failed=True) if is_lost else run
                 self._images[row["sample"]] = row["image"] or row["sample"]
 
     def rows(self, settings: Iterable[Candidate]) -> list[Row]:
@@ -71,21 +75,31 @@ class Costs:
             row = self._means(setting, samples := self.samples_of(setting))
             if row["n"] < base["n"]:  # As if on all of base's samples, so that the costs of settings can be compared.
                 beside = self._means(unchanged, samples)
-                for key in (key for key in row if key not in ("n", "asked_again")):
+                for key in (key for key in row if key not in ("n", "asked_again", UNCOUNTED_IMAGES)):
                     like = key if beside.get(key) else "gflops" if "gflops" in base else "prompt_tokens"
-                    row[key] *= base[like] / beside[like]
+                    row[key] *= base[like] / beside[like] if beside[like] else 0
             is_portable = not setting.adapted and self._backend.is_portable(setting.method)
             row |= {"cut": _layer(setting), "entry": json.dumps(as_entry(setting.method), default=repr)}
             row |= {"runs_in": ANY_ENGINE if is_portable else OUR_RUNTIME, **self._beside_base(setting, samples)}
             rows.append(setting.columns | row)
         for row in rows:
+            is_uncounted = row.get(UNCOUNTED_IMAGES) or base.get(UNCOUNTED_IMAGES)
             for saving, cost in SAVINGS.items():
-                row[saving] = 1 - row[cost] / base[cost] if base.get(cost) and cost in row else None
+                is_known = base.get(cost) and cost in row and not is_uncounted
+                row[saving] = 1 - row[cost] / base[cost] if is_known else None
+            row |= {"ignored": None, "runs_otherwise": True} if is_uncounted else {}
         return rows
 
     def samples_of(self, setting: Candidate) -> list[str]:
-        """Returns the samples on which its cost is known. A cut's follows from base's trace on all of them."""
-        return list(self._runs[setting.label] if _is_own(setting) and self._runs[setting.label] else self._runs[BASE])
+        """Returns the samples that it and base have answered. A cut's cost follows from base's trace on all."""
+        known = self._runs[setting.label] if _is_own(setting) and self._runs[setting.label] else self._runs[BASE]
+        answered = [name for name in known if not self._runs[BASE][name].has_failed]
+        return [name for name in answered if not known[name].has_failed] or answered or list(known)
+
+    def has_a_reply(self, setting: Candidate) -> bool:
+        """Says whether it and base have both answered any sample, without which it cannot be timed."""
+        first = self.samples_of(setting)[0]
+        return not any(run.has_failed for label in (BASE, setting.label) if (run := self._runs[label].get(first)))
 
     def size(self, setting: Candidate, sample: str) -> tuple[float, float]:
         """Returns the work on a stored reply's prompt, and the tokens that it wrote after its first."""
@@ -140,7 +154,8 @@ class Costs:
         otherwise = changes_weights(setting.method) or any(
             (one.ran, one.server) != (other.ran, other.server) for one, other in zip(own, base, strict=False)
         )
-        return {"runs_otherwise": otherwise, "ignored": not otherwise and _are_alike(own, base) if own else None}
+        is_ignored = not otherwise and self.has_a_reply(setting) and _are_alike(own, base)
+        return {"runs_otherwise": otherwise, "ignored": is_ignored if own else None}
 
 
 def _are_alike(own: Sequence[Bill], base: Sequence[Bill]) -> bool:

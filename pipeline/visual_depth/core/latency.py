@@ -7,7 +7,7 @@ with base in the same rounds, so a machine that drifts slows both. `stats/time_s
 import math
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -92,7 +92,7 @@ class LatencyMeter:
 
     def needs_timing(self, setting: Candidate) -> bool:
         """Says whether another round would help. Base alone needs one, which tells where its time goes."""
-        if self.busy_spells >= BUSY_SPELLS:
+        if self.busy_spells >= BUSY_SPELLS or not self.costs.has_a_reply(setting):
             return False
         if setting == UNCHANGED:
             return not self.rounds
@@ -143,6 +143,10 @@ class LatencyMeter:
         methods = list(dict.fromkeys(each.method for each in (UNCHANGED, *settings)))
         request = self.workload.request(sample, Method())
         timings = self.backend.time(request, random.Random(len(self.rounds)).sample(methods, len(methods)))
+        if (base := timings[Method()]).reply.failure:
+            raise Disturbed("base failed while it was timed")
+        # A failure may be quick, but it leaves base to give the reply.
+        timings |= {key: replace(base, ms=base.ms + own.ms) for key, own in timings.items() if own.reply.failure}
         labelled = {BASE: UNCHANGED} | {each.label: each for each in settings if each != UNCHANGED}
         self.rounds.append(
             {label: self._as_stored(each, sample, request, timings[each.method]) for label, each in labelled.items()}

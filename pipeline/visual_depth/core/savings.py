@@ -60,7 +60,8 @@ class Savings:
 
     def gain(self, minimise: Minimise) -> tuple[float, float, float]:
         """Returns its saving in what must go down, with the least and the most. Fewer FLOPs must also be faster."""
-        if minimise in ("latency", "flops"):
+        # A server that leaves the images out of its count shows neither tokens nor money.
+        if minimise in ("latency", "flops") or self.tokens_saved is None:
             return self.latency_saved, self.latency_saved_low, self.latency_saved_high
         exact = 0.0 if self.ignored else getattr(self, f"{minimise}_saved")
         return exact, exact, exact

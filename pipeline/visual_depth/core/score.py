@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import cache
 
 import polars as pl
 import pyarrow as pa
@@ -65,6 +65,8 @@ class Quality:
     """The KEYS of each scored reply, its `value`, the `reference` beside it, and whether its sample `has_image`."""
     bases: pl.DataFrame
     """Base's scored reply to each sample, with the columns of SAID."""
+    failures: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """For base and for each setting, the cause of each failure by its sample. Base's samples count for nothing."""
 
     def totals(self, orders: Mapping[str, Sequence[str]] = {}, most_rows: int | None = None) -> dict[str, Totals]:
         """Returns each setting's scores by image, in the order that `orders` gives for it, if any.
@@ -114,7 +116,7 @@ def _totals(rows: pl.DataFrame, most_rows: int, order: Sequence[str] | None) -> 
 
 def default_metric(scores: pl.LazyFrame, task: str, format: str | None = None) -> str:
     """Returns the metric that base's replies and the truths call for. No setting has a part in the choice."""
-    bases = scores.filter(pl.col("form").ne_missing("index_answer"), control=BASE)
+    bases = scores.filter(pl.col("form").ne_missing("index_answer"), pl.col("failure").is_null(), control=BASE)
     has_truth = pl.col("truth").list.len() > 0
     parsed = pl.when(has_truth.any()).then(pl.col("json_fields_truth").count() / has_truth.sum())
     structured = parsed.otherwise(pl.col("json_fields").count() / pl.len()) >= 0.5
@@ -126,20 +128,34 @@ def quality_of(scores: pl.LazyFrame, metric: Metric, dataset: str) -> Quality:
     """Returns the quality of weighted `scores`, whose column `stage` says where each row is from."""
     scores = scores.with_columns(pl.col("adapted").fill_null(False))
     against, scored = _own_values(scores, metric) if is_own(metric) else _stored_values(scores, str(metric))
+    failed = scores.filter(pl.col("failure").is_not_null()).select("sample", "control", "setting", "failure").collect()
+    is_left_out = pl.col("sample").is_in(failed.filter(control=BASE)["sample"].to_list())
     # A cosine can dip below 0, and the bound needs a floor.
-    values = scored.select(*KEYS, pl.col("value").clip(0, 1)).drop_nulls("value").collect()
-    values = values.with_columns(has_image=_has_image(values))
-    if values.is_empty():
+    value = pl.when(is_left_out | pl.col("failure").is_not_null()).then(0.0).otherwise(pl.col("value").clip(0, 1))
+    # A setting keeps its row of a sample that is left out, as it does that of one without an image.
+    rows = scored.filter(~is_left_out | pl.col("control").is_null())
+    values = rows.select(*KEYS, value=value).drop_nulls("value").collect()
+    values = values.with_columns(has_image=_has_image(values) & ~is_left_out)
+    if values.is_empty() and failed.is_empty():
         raise InputError(f"{KEY}: dataset '{dataset}' has no '{metric}' scores; does it have answers?")
     said = scores.filter(pl.col("form").ne_missing("index_answer"), control="base").select("stage", "sample", *SAID)
     bases = values.filter(control="base").join(said.collect(), on=["stage", "sample"]).unique("sample", keep="first")
-    quality = partial(Quality, name_of(metric), against, bases=bases)
     if against == "truth":
-        base = values.filter(control="base").select("stage", "sample", reference="value")
-        return quality(values.join(base, on=["stage", "sample"]))
-    # Recovery does not measure the noise floor; truncation's serves its samples too.
-    floor = values.filter(control="noise_floor").select("sample", reference="value")
-    return quality(values.join(floor, on="sample", how="left").with_columns(pl.col("reference").fill_null(1)))
+        references = values.filter(control="base").select("stage", "sample", reference="value")
+    else:  # Recovery does not measure the noise floor; truncation's serves its samples too.
+        references = values.filter(control="noise_floor").select("sample", reference="value")
+    known = pl.col("reference").fill_null(1) if against == BASE else pl.col("reference")
+    reference = pl.when(is_left_out).then(0.0).otherwise(known)
+    values = values.join(references, on=references.columns[:-1], how="left").with_columns(reference=reference)
+    return Quality(name_of(metric), against, values.drop_nulls("reference"), bases, _by_setting(failed))
+
+
+def _by_setting(failed: pl.DataFrame) -> dict[str, dict[str, str]]:
+    found: dict[str, dict[str, str]] = {BASE: dict(failed.filter(control=BASE)["sample", "failure"].iter_rows())}
+    for sample, control, setting, failure in failed.iter_rows():
+        if not control and sample not in found[BASE]:
+            found.setdefault(setting, {})[sample] = failure
+    return {label: own for label, own in found.items() if own}
 
 
 def _has_image(rows: pl.DataFrame) -> pl.Expr:
@@ -156,15 +172,15 @@ def _stored_values(scores: pl.LazyFrame, metric: str) -> tuple[str, pl.LazyFrame
 
 
 def _own_values(scores: pl.LazyFrame, metric: Metric) -> tuple[str, pl.LazyFrame]:
-    rows = (
-        scores.filter(pl.col("form").ne_missing("index_answer")).select(*KEYS, "text", "truth", "base_text").collect()
-    )
+    columns = (*KEYS, "text", "truth", "base_text", "failure")
+    rows = scores.filter(pl.col("form").ne_missing("index_answer")).select(columns).collect()
     answered = rows.filter(pl.col("truth").list.len() > 0)
     against, rows = ("truth", answered) if len(answered) else ("base", rows)
     references = pl.col("truth") if against == "truth" else pl.concat_list("base_text")
     # Deep cuts mostly repeat base's text, and the function may be slow.
     score = cache(lambda text, references: own_score(metric, text, list(references)))
-    values = [score(text, tuple(given)) for text, given in rows.select("text", references).iter_rows()]
+    said = rows.select("text", references, "failure").iter_rows()
+    values = [0.0 if failure else score(text, tuple(given)) for text, given, failure in said]
     return against, rows.with_columns(value=pl.Series(values, dtype=pl.Float64)).lazy()
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from visual_depth.core.score import Quality
+from visual_depth.names import BASE
 from visual_depth.stats.summaries import weighted_mean
 
 # These match a reply as a whole.
@@ -15,11 +16,14 @@ WHOLE_REPLY_METRICS = ("exact_match", "relaxed_accuracy", "vqa_accuracy", "anls"
 SPARE_WORDS = 2
 TOLERATED_SENTENCES = 0.2
 LOW_LETTER_MASS = 0.5
+# Base may fail on this share of the samples, and on so many in any case, since a search may see few.
+TOLERATED_FAILURES, FEW_FAILURES = 0.1, 3
 
 
 class Check(Enum):
     """The ways in which base or its controls can show that the scores are not to be trusted."""
 
+    BASE_FAILS = auto()
     NO_IMAGES = auto()
     BASE_SCORES_NOTHING = auto()
     IMAGE_IS_NEEDLESS = auto()
@@ -38,7 +42,10 @@ class FailedCheck(NamedTuple):
 
 def failed_checks(quality: Quality, retain: float, embedder_warnings: Sequence[str] = ()) -> list[FailedCheck]:
     """Runs every check. They read base and its controls, and no setting."""
-    pictured = quality.bases.filter("has_image")
+    pictured, failures = quality.bases.filter("has_image"), quality.failures.get(BASE, {})
+    samples = len(quality.bases) + len(failures)
+    if len(failures) > max(TOLERATED_FAILURES * samples, min(FEW_FAILURES, len(pictured))):
+        return [FailedCheck(Check.BASE_FAILS, {"count": len(failures), "samples": samples})]
     if pictured.is_empty():
         return [FailedCheck(Check.NO_IMAGES, {})]
     found = [] if pictured["value"].sum() else [FailedCheck(Check.BASE_SCORES_NOTHING, {"metric": quality.metric})]

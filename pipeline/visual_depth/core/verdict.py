@@ -1,8 +1,8 @@
 """The verdict as typed data: which setting to use, or why there is none. `wording.py` puts it into words."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 
 from visual_depth.core.evidence import Coverage, Evidence
@@ -86,6 +86,8 @@ class Verdict:
     untried: Sequence[str] = ()
     earlier: Sequence[str] = ()
     """What differed in earlier searches on the same model and prompts."""
+    failures: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """For base and for each setting, the cause of each failure by its sample."""
 
     @property
     def lead(self) -> Answer:
@@ -119,6 +121,7 @@ def decide(evidence: Evidence, schedule: Schedule) -> Verdict:
         evidence.was_busy,
         schedule.untried,
         schedule.earlier,
+        quality.failures,
     )
 
 

@@ -1,6 +1,7 @@
 """A verdict in words. Every sentence about one is made here, from typed data, and no code reads the sentences."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from visual_depth.core.schedules.schedule import Assessment, Status
 from visual_depth.core.validity import Check
 from visual_depth.core.verdict import Answer, Outcome, Reason, Verdict, may_save
 from visual_depth.names import ANY_ENGINE, BASE, INTERPOLATED, NOT_TIMED, OUR_RUNTIME, PROSE_METRICS
+from visual_depth.requests import Failure
 from visual_depth.stats.noninferiority import FEWEST_TO_FORECAST
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import TIME_SAVED
@@ -27,6 +29,10 @@ SPENT = {"latency": "time", "flops": "time", "tokens": "prompt tokens", "money":
 NO_SETTING = {ANY_ENGINE: "No setting for any engine", OUR_RUNTIME: "No setting for visual-depth's runtime"}
 # Each is a clause that ends in its fix.
 FAILED_CHECKS = {
+    Check.BASE_FAILS: (
+        "base could not answer {count:,} of {samples:,} samples, so the rest may not stand for your data; remove the "
+        "cause, and if that is on the server, give the model a new `revision`"
+    ),
     Check.NO_IMAGES: "no sample has an image; check the column that names them",
     Check.BASE_SCORES_NOTHING: "base scores 0 on {metric}, so there is no quality to keep; see its replies",
     Check.IMAGE_IS_NEEDLESS: (
@@ -115,6 +121,12 @@ def _remarks(answer: Answer, verdict: Verdict) -> Iterator[str]:
     is_answered, needs_a_saving = verdict.lead.is_recommended, verdict.goal.least_saving is not None
     if coverage.ran_out_of_time:
         yield f"Time ran out after {coverage.images:,} of {coverage.total_images:,} images; raise `minutes` to go on."
+    if left_out := verdict.failures.get(BASE):
+        yield f"Left out, since base could not answer: {_by_cause(left_out)}."
+        if Failure.OUT_OF_TOKENS in left_out.values():
+            yield "Raise `max_new_tokens`, towards which thinking counts."
+    if base.get("prompt_tokens") and base.get("tokens_saved") is None:
+        yield "The server counts no tokens for an image, so the settings are judged by their time."
     if verdict.was_busy and not is_answered:
         yield _sentence(BUSY)
     if verdict.earlier:
@@ -130,6 +142,13 @@ def _remarks(answer: Answer, verdict: Verdict) -> Iterator[str]:
             f"Of base's {base['latency_ms']:,.0f} ms a reply, the vision tower takes {vision:.0%}, the processor and "
             f"the prefill {prefill:.0%} and decoding {max(0, 1 - vision - prefill):.0%}."
         )
+
+
+def _by_cause(failures: Mapping[str, str]) -> str:
+    samples = defaultdict(list)
+    for sample, cause in sorted(failures.items()):
+        samples[cause].append(sample)
+    return "; ".join(f"{len(own):,} {cause} ({_listed(own)})" for cause, own in samples.items())
 
 
 def _sentence(clause: str) -> str:
@@ -175,6 +194,8 @@ def other_settings(verdict: Verdict) -> Iterator[str]:
             f"prompts had just as many tokens as base's, about {verdict.costs[0]['prompt_tokens']:,.0f}. The setting "
             "was ignored or undone, or the images are that small already."
         )
+    for label in sorted(verdict.failures.keys() - {BASE}):
+        yield f"{label} lost samples that base answered: {_by_cause(verdict.failures[label])}."
     if verdict.failed_checks:
         return
     named = verdict.lead.best or verdict.lead.estimate

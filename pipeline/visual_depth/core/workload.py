@@ -2,13 +2,12 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from io import BytesIO
+from itertools import islice
 from typing import NamedTuple, Self
 
 import polars as pl
-from PIL import Image
 
 from visual_depth.core.ask import (
     Candidate,
@@ -19,7 +18,9 @@ from visual_depth.core.ask import (
     settings_and_controls,
 )
 from visual_depth.core.score import row_limit
+from visual_depth.data.images import size_of
 from visual_depth.data.sample import Sample
+from visual_depth.data.stored_samples import keys_of
 from visual_depth.files import digest_of
 from visual_depth.methods.method import Method
 from visual_depth.requests import Request
@@ -71,11 +72,9 @@ class Workload:
     @cached_property
     def _rows(self) -> list[_SampleKeys]:
         groups, rows = dict[str, str](), []
-        for place in range(len(self.weights)):
-            sample = self.samples[place]
-            image = groups.setdefault(sample.group, sample.image_key) if sample.group else sample.image_key
-            has_truth = bool(sample.truth or sample.doc)
-            rows.append(_SampleKeys(place, sample.id, sample.subset, image, bool(sample.images), has_truth))
+        for place, sample in enumerate(islice(keys_of(self.samples), len(self.weights))):
+            image = groups.setdefault(sample.group, sample.image) if sample.group else sample.image
+            rows.append(_SampleKeys(place, sample.id, sample.subset, image, sample.has_image, sample.has_truth))
         return rows if self._is_shuffled else sorted(rows, key=lambda row: digest_of([self._seed, "order", row.id]))
 
     @cached_property
@@ -136,13 +135,13 @@ class Workload:
     def up_to_the_largest(self, entries: int) -> int:
         """Returns how many of the first so many entries it takes to reach the image with the longest side."""
         files = (self.samples[self.places[image][0]].images for image in self.order[:entries])
-        sides = [max((max(Image.open(BytesIO(each)).size) for each in own), default=0) for own in files]
+        sides = [max((max(size_of(each)) for each in own), default=0) for own in files]
         return sides.index(max(sides)) + 1
 
 
-def equal_weights(samples: Iterable[Sample]) -> pl.DataFrame:
+def equal_weights(samples: Sequence[Sample]) -> pl.DataFrame:
     """Returns the weights of samples that all count alike."""
-    return pl.DataFrame({"sample": [sample.id for sample in samples]}).with_columns(**UNWEIGHTED)
+    return pl.DataFrame({"sample": [sample.id for sample in keys_of(samples)]}).with_columns(**UNWEIGHTED)
 
 
 def _in_fair_order(rows: Sequence[_SampleKeys], seed: int) -> dict[str, list[int]]:

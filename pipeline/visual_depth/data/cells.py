@@ -13,6 +13,8 @@ from visual_depth.errors import InputError
 
 # How JPEG, PNG, GIF, WebP, TIFF and BMP files begin in base64. A file's name would have a dot.
 BASE64_IMAGE = re.compile(r"data:image/[\w.+-]+;base64,|(?=(?:/9j/|iVBOR|R0lGO|UklGR|SUkq|TU0A|Qk)[^.]{50})")
+# What loggers write in place of an image: Langfuse's reference to it, and the words of LiteLLM and others.
+CUT_OUT = re.compile(r"\A(?:@@@langfuseMedia|[\[<_]*(?i:redacted|omitted|truncated)(?![^.]*\.\w{3,4}\Z))")
 PYTHON_STRING = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")\s*,?""")
 ABOUT_AN_ANSWER = re.compile(r"id$|confidence|^(?:answer|raw|tokens|type)")
 
@@ -68,9 +70,14 @@ def _image(item: Any) -> bytes | str:
     if isinstance(item, bytes):
         return item
     name = text(item)
-    if not (prefix := BASE64_IMAGE.match(name)):
+    prefix = BASE64_IMAGE.match(name)
+    if not prefix and not CUT_OUT.match(name):
         return name
-    try:
-        return base64.b64decode(name[prefix.end() :])
-    except ValueError as error:
-        raise InputError(f"the image is not valid base64: {error}") from None
+    digits = "".join(name[prefix.end() :].split()).rstrip("=") if prefix else ""
+    with suppress(ValueError):  # Google's clients write the alphabet for URLs.
+        if data := base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True):
+            return data
+    shown = name if len(name) <= 90 else f"{name[:30]}...{name[-50:]}"
+    raise InputError(
+        f"the logger cut the image out, or it is not valid base64: {shown!r}. Log images whole, or give their paths"
+    )

@@ -16,6 +16,7 @@ ROLES |= {"system": "system", "developer": "system"}
 ADDED = SYSTEM, EXCHANGES, SHOWN, LOGGED = "chat system", "chat exchanges", "chat images", "chat request"
 MARK = "<|image|>"
 QWEN_IMAGE = re.compile(r"(?:Picture \d+: ?)?<img>([^<>]+)</img>")
+VIDEO = "it holds a video, and only images are read; leave such rows out, or give their frames as images"
 TEXT_PARTS, IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
 
 
@@ -130,13 +131,16 @@ def parts_of(turn: SourceRow) -> list[Any]:
     if not turn.keys() & keys:
         raise InputError(f"a turn has only {', '.join(turn)}; put what it says under `content`")
     content = cells.first_filled(turn, *keys)
-    return content if isinstance(content, list) else [content]
+    held = [{"type": "image", "image": each} for each in cells.items(turn.get("images")) if each]  # as Ollama has them
+    return [*held, *(content if isinstance(content, list) else [content])]
 
 
 def text_and_image(part: Any) -> tuple[str, Any]:
     """Returns a message part's text and image. The image is None if there is none, and empty if the row lists it."""
     if not isinstance(part, dict):
         return cells.text(part), None
+    if "video" in str(part.get("type")) or part.get("video"):
+        raise InputError(VIDEO)
     kind, image = part.get("type"), cells.first_filled(part, "image_url", "image", "url", "path")
     if kind not in (None, *TEXT_PARTS, *IMAGE_PARTS):
         raise InputError(f"a turn holds a part of type {kind!r}; only text and images are read")

@@ -3,11 +3,11 @@
 import re
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from io import BytesIO
 from pathlib import Path
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFilter, UnidentifiedImageError
 
 from visual_depth.errors import InputError
 
@@ -32,13 +32,30 @@ NEEDED_CHUNK = re.compile(rb"\A.{4}(?:[A-Z]|tRNS|eXIf|.{4}Raw profile type exif)
 
 
 def open_image(data: bytes) -> Image.Image:
+    return _read(data, upright_rgb)
+
+
+def decoded(data: bytes) -> Image.Image:
+    """Returns an image as its file holds it: in its own mode, and not turned."""
+    return _read(data, Image.Image.copy)
+
+
+def header_of(data: bytes) -> Image.Image:
+    """Returns an image for its format and its size, which takes no decoding."""
+    return _read(data, lambda image: image)
+
+
+def size_of(data: bytes) -> tuple[int, int]:
+    return header_of(data).size
+
+
+def _read(data: bytes, use: Callable[[Image.Image], Image.Image]) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore"):
             try:
-                image = _decoded(data)
+                return use(_opened(data))
             except MALFORMED:
-                image = _decoded_past_metadata(data)
-            return upright_rgb(image)
+                return use(_opened_past_metadata(data))
     except Image.DecompressionBombError:
         raise InputError(f"the image has more than the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
@@ -55,36 +72,44 @@ def open_image_file(path: Path) -> Image.Image:
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """Returns the image as 8-bit RGB, rotated as its EXIF tag says, with any transparency laid on white."""
+    """Returns the image as 8-bit RGB, rotated as its EXIF tag says, with any transparency filled in."""
     image.load()  # A TIFF rotates itself as it loads.
     if (turn := TURNS.get(_orientation(image))) is not None:
         image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):
         image = _eight_bit(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
+    image = opaque(image) if image.has_transparency_data else image.convert("RGB")
     image.info = {}  # With the tag gone, nothing rotates it again.
     return image
 
 
-def _decoded(data: bytes) -> Image.Image:
+def opaque(image: Image.Image) -> Image.Image:
+    """Lays an image on white, or on grey if its outlines are so light that they would vanish on white."""
+    image = image.convert("RGBA")
+    alpha = image.getchannel("A")
+    outlines = image.convert("L").histogram(alpha.filter(ImageFilter.FIND_EDGES))
+    is_light = 4 * sum(outlines[200:]) > sum(outlines) and 4 * alpha.histogram()[0] > image.width * image.height
+    return Image.alpha_composite(Image.new("RGBA", image.size, "gray" if is_light else "white"), image).convert("RGB")
+
+
+def _opened(data: bytes) -> Image.Image:
     image = Image.open(BytesIO(data), formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    image.load()
     return image
 
 
-def _decoded_past_metadata(data: bytes) -> Image.Image:
-    """Decodes an image with its metadata hidden, since a large colour profile or an odd tag makes Pillow give up."""
+def _opened_past_metadata(data: bytes) -> Image.Image:
+    """Opens an image with its metadata hidden, since a large colour profile or an odd tag makes Pillow give up."""
     if data.startswith(PNG):
-        return _decoded(PNG + b"".join(filter(NEEDED_CHUNK.search, _png_chunks(data))))
-    image = _decoded(data.replace(b"Exif", b"Skip", 1))
+        return _opened(PNG + b"".join(filter(NEEDED_CHUNK.search, _png_chunks(data))))
+    image = _opened(data.replace(b"Exif", b"Skip", 1))
     for _, segment in getattr(image, "applist", ()):
         if segment.startswith(b"Skip"):
             image.info["exif"] = b"Exif" + segment.removeprefix(b"Skip")
-    return image.copy()
+    copy = image.copy()  # It has not read the tag yet.
+    copy.format = image.format
+    return copy
 
 
 def _png_chunks(data: bytes) -> Iterator[bytes]:

@@ -1,72 +1,86 @@
-"""Reads rows that hold a request as it was sent to a server. It is replayed unchanged, with its turns and limit."""
+"""Reads rows that hold a request as it was sent to a server. It is kept whole, so that it can be sent again."""
 
+import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any, NamedTuple
 
-from visual_depth.data import cells, chats
-from visual_depth.data.prompts import IMAGE_MARK, marked_images
-from visual_depth.data.rows import IMAGE_COLUMNS, SourceRow, parse_json
+from visual_depth.data import cells, chat_body, chats, log_dialects
+from visual_depth.data.chat_body import Body
+from visual_depth.data.prompts import marked_images
+from visual_depth.data.rows import IMAGE_COLUMNS, Number, SourceRow, parse_json
 from visual_depth.errors import InputError
-from visual_depth.requests import Messages
 
 WRAPPERS = ("body", "request", "request_body", "params")
 RESPONSES = ("response", "response_body", "completion", "output", "reply")
-LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 # Beside a chat, any of these shows that a model wrote its reply.
-REQUEST_KEYS = ("model", "temperature", *LIMITS)
-# A server acts on these outside the prompt.
-NOT_REPLAYED = ("temperature", "top_p", "stop", "response_format")
+REQUEST_KEYS = ("model", "temperature", *chat_body.LIMITS, *log_dialects.RENAMED, "generationconfig")
+# Where a request's fields stand among a log's own columns, only these are taken for fields, so nothing else is sent.
+FIELDS = re.compile(
+    r"model|temperature|seed|n|(top|min|typical)_[pk]|stop(_\w+)?|(max|min)_\w*tokens|\w+_penalty|logit_bias"
+    r"|(top_)?logprobs|response_format|tools|tool_?(choice|config)|parallel_tool_calls|functions|function_call"
+    r"|reasoning(_effort)?|verbosity|think(ing)?|enable_thinking|guided_\w+|structured_outputs|grammar|json_schema"
+    r"|\w+_kwargs|chat_template|add_\w+_(prompt|tokens)|continue_final_message|skip_special_tokens|ignore_eos"
+    r"|bad_words|safety_?settings|prediction|provider|service_tier|web_search_options|stream(_options)?|keep_alive"
+)
 # The keys that lead to the reply, in the responses of the usual APIs.
-REPLY_KEYS = ("body", "choices", "output", "message", "content", "text")
+REPLY_KEYS = ("body", "choices", "candidates", "output", "message", "content", "parts", "text", "response")
 REPLY_COLUMN = "logged_reply"
+DATA_URL_START = re.compile(r"data:[^,]{0,100},")
 
 
 class Logged(NamedTuple):
-    system: str
-    messages: Messages
-    max_new_tokens: int | None
-    not_replayed: list[str]
+    """A logged request, without the images themselves."""
 
-    def placing(self, images: int) -> Messages:
-        """Returns the messages with a slot for each image. If the chat has no slots, they open its last message."""
-        *earlier, (role, parts) = self.messages
-        if (places := sum(parts.count(None) for _, parts in self.messages)) not in (0, images):
+    body: Body
+    is_translated: bool
+    """Whether it was logged in another API than OpenAI's for chats."""
+
+    def placing(self, images: int) -> Body:
+        """Returns the body with a part for each image. If its chat has none, they open its last question."""
+        if (places := len(chat_body.image_parts(self.body))) not in (0, images):
             raise InputError(f"its chat has places for {places} images, and the row has {images}")
-        return (*earlier, (role, (None,) * (images - places) + parts))
+        if places == images:
+            return self.body
+        body = deepcopy(self.body)
+        last = _last_question(body)
+        last["content"] = [*(chat_body.image_part() for _ in range(images)), *chat_body.parts_of(last)]
+        return body
 
 
-def unfolded(row: SourceRow) -> SourceRow | None:
-    """Returns the row with its request's last question, and the whole request under `chats.LOGGED`.
+def unfolded(row: SourceRow, dropped: Collection[str] = ()) -> SourceRow | None:
+    """Returns the row with its request's last question and images, and the request under `chats.LOGGED`.
 
-    It returns None if the row holds no request.
+    It returns None if the row holds no request. The `dropped` fields are left out of the request.
     """
-    request = _request_in(row) or row
-    column = next((name for name in (*chats.CHAT_COLUMNS, "input") if chats.turns_in(request.get(name))), None)
-    if not column or row.keys() & {"question", "query", "caption", "captions"}:
+    wrapped = _request_in(row)
+    if row.keys() & {"question", "query", "caption", "captions"} or not (chat := _chat_key(wrapped or row, row)):
         return None
-    turns, responses = chats.turns_in(request[column]), [name for name in RESPONSES if row.get(name)]
-    is_log = request is not row or (column in ("messages", "input") and any(map(row.get, REQUEST_KEYS)))
-    is_log |= any(_object(row[name]) for name in responses)
-    roles = chats.roles_of(column, turns)
-    if not (is_log or _is_request(row, turns, roles)):
+    responses = [name for name in RESPONSES if row.get(name)]
+    is_log = bool(wrapped) or (chat not in chats.CHAT_COLUMNS[:2] and any(map(row.get, REQUEST_KEYS)))
+    is_log |= chat == "contents" or any(_object(row[name]) for name in responses)
+    if not (is_log or _is_request(row, chat)):
         return None
-    if request.get("tools") or request.get("functions"):
-        raise InputError("the request offers tools, which cannot be replayed; leave such rows out of the file")
+    request = wrapped or _fields_among(row, chat, is_log)
+    if chat != "prompt":
+        request = request | {chat: cells.items(request[chat])}
+    body = _with_numbers(log_dialects.as_chat_body(_with_numbers(request), chat, marks=chats.names_images(row)))
+    is_translated = chat != "messages" or any(name in request for name in (*log_dialects.GROUPS[:4], "system"))
+    messages, reply = body["messages"], ""
+    if not any(message["role"] == "user" for message in messages):
+        raise InputError(f"`{chat}` has no turn of the user's")
+    while not wrapped and messages[-1]["role"] == "assistant":  # In a request of its own, that is the reply's start.
+        reply = chat_body.text_of(messages.pop()).strip()
+    images = _taken_out(body, dropped)
+    _check_limit(body)
 
-    end = len(roles) - roles[::-1].index("user")
-    messages, images = _messages(turns[:end], marks=chats.names_images(row))
-    system = cells.first_filled(request, "system", "instructions")
-    system = messages.pop(0)[1] if roles[0] == "system" else _messages([{"role": "system", "content": system}])[0][0][1]
-    logged = Logged(
-        _text(system), tuple(messages), _limit(request), [key for key in NOT_REPLAYED if _is_set(request, key)]
-    )
-
-    taken = {column, "system", "instructions", *WRAPPERS, *RESPONSES * is_log, *(["images"] if images else [])}
+    taken = {*([] if wrapped else request), *WRAPPERS, *RESPONSES * is_log, *(["images"] if images else [])}
     found = {name: cell for name, cell in row.items() if name not in taken} | ({"image": images} if images else {})
-    found |= {"question": _text(messages[-1][1]).strip(), chats.LOGGED: logged}
-    found |= {"id": row["custom_id"]} if row.get("custom_id") and not row.get("id") else {}
-    reply = chats.content_of(turns[end : end + 1])[0]
+    found |= {"question": chat_body.text_of(_last_question(body)).strip(), chats.LOGGED: Logged(body, is_translated)}
+    if not row.get("id") and (name := cells.first_filled(row, "custom_id", "key")):
+        found["id"] = name
     if is_log:
         return found | {REPLY_COLUMN: reply or next((_reply_in(row[name]) for name in responses), "")}
     return {"answer": [reply]} | found if reply else found
@@ -74,7 +88,76 @@ def unfolded(row: SourceRow) -> SourceRow | None:
 
 def _request_in(row: SourceRow) -> SourceRow | None:
     inner = next(filter(None, (_object(row.get(name)) for name in WRAPPERS)), None)
-    return inner and (inner if inner.keys() & {"messages", "input"} else _request_in(inner))
+    if not inner or not inner.keys() & {*log_dialects.CHATS, "prompt"}:
+        return inner and _request_in(inner)
+    if "messages" in inner and not inner["messages"] and not inner.keys() & {"input", "contents", "prompt"}:
+        raise InputError("the logger left the request's messages out; have it record their content")
+    return {name if name.lower() not in log_dialects.GROUPS else name.lower(): each for name, each in inner.items()}
+
+
+def _chat_key(request: SourceRow, row: SourceRow) -> str | None:
+    """Returns the key of a request's messages, which is `prompt` for Ollama's requests that have only one."""
+    for name in log_dialects.CHATS:
+        turns = cells.items(request.get(name))
+        if turns and all(
+            isinstance(each, dict) and each.keys() & {"role", "from", "parts", "call_id"} for each in turns
+        ):
+            return name
+    is_ollamas = request is not row or "stream" in row or "num_predict" in _object(row.get("options"))
+    return "prompt" if is_ollamas and request.get("model") and isinstance(request.get("prompt"), str) else None
+
+
+def _fields_among(row: SourceRow, chat: str, is_log: bool) -> SourceRow:
+    """Returns the fields of a request that is a row itself. In a file of text cells, they are read as JSON."""
+
+    def is_field(name: str, cell: Any) -> bool:
+        if name in (chat, *log_dialects.SYSTEMS) or (name == "images" and chat == "prompt"):
+            return True
+        if name in log_dialects.GROUPS:  # A question's `options` may be a mapping too, from letters.
+            return any(len(key) > 1 for key in _object(cell))
+        is_format = name == "format" and (cell == "json" or bool(_object(cell)))
+        return is_format or bool(FIELDS.fullmatch(name) and (is_log or name != "n"))
+
+    def value(name: str, cell: Any) -> Any:
+        if isinstance(row[chat], str) and isinstance(cell, str) and name not in (chat, "model", *log_dialects.SYSTEMS):
+            with suppress(ValueError):
+                return parse_json(cell.lower() if cell.lower() in ("true", "false") else cell)
+        return cell
+
+    return {name: value(name, cell) for name, cell in row.items() if cell != "" and is_field(name, cell)}
+
+
+def _with_numbers(value: Any) -> Any:
+    """Returns a copy of parsed JSON whose numbers are numbers again."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_numbers, value))
+    return json.loads(value) if isinstance(value, Number) else value
+
+
+def _taken_out(body: Body, dropped: Collection[str]) -> list[Any]:
+    """Takes the images and the `dropped` fields out of a body, and returns the images."""
+    images = []
+    for part in chat_body.image_parts(body):
+        fields = {name: each for name, each in chat_body.image_fields(part).items() if name not in dropped}
+        images += [url] if (url := fields.get("url")) else []
+        start = match[0] if isinstance(url, str) and (match := DATA_URL_START.match(url)) else ""
+        part["image_url"] = start if isinstance(part["image_url"], str) else fields | {"url": start}
+    for name in (body.keys() - {"messages"}).intersection(dropped):
+        del body[name]
+    return images
+
+
+def _check_limit(body: Body) -> None:
+    for name in body.keys() & chat_body.LIMITS:
+        if not re.fullmatch(r"(-[12]|[1-9]\d*)(\.0)?", given := cells.text(body[name])):
+            raise InputError(f"its limit on tokens is {given!r}, and not a whole number above 0")
+        body[name] = int(float(given))
+
+
+def _last_question(body: Body) -> Body:
+    return next(message for message in reversed(body["messages"]) if message["role"] == "user")
 
 
 def _object(cell: Any) -> SourceRow:
@@ -85,11 +168,12 @@ def _object(cell: Any) -> SourceRow:
     return cell if isinstance(cell, dict) else {}
 
 
-def _is_request(row: SourceRow, turns: list[SourceRow], roles: list[str]) -> bool:
+def _is_request(row: SourceRow, chat: str) -> bool:
     """Says whether a chat is a request, and not a training file's chat whose first exchange has its image and truth."""
-    parts = [part for turn in turns for part in chats.parts_of(turn)]
-    if any(isinstance(part, dict) and part.get("image_url") for part in parts):
+    turns = cells.items(row[chat])
+    if any(isinstance(part, dict) and part.get("image_url") for turn in turns for part in chats.parts_of(turn)):
         return True
+    roles = chats.roles_of(chat, turns)
     first_reply = roles.index("assistant") if "assistant" in roles else len(roles)
     listed = sum(len(cells.items(cell)) for name, cell in row.items() if cell and re.fullmatch(IMAGE_COLUMNS, name))
     before, after = (marked_images(chats.content_of(some)[0]) for some in (turns[:first_reply], turns[first_reply:]))
@@ -97,45 +181,6 @@ def _is_request(row: SourceRow, turns: list[SourceRow], roles: list[str]) -> boo
         return True
     awaits_a_reply = roles[-1] == "user" and (before or after or listed)
     return bool(awaits_a_reply and (not listed or ("assistant" in roles and row.get("answer"))))
-
-
-def _messages(
-    turns: list[SourceRow], marks: bool = False
-) -> tuple[list[tuple[str, tuple[str | None, ...]]], list[Any]]:
-    """Returns the turns as messages, and the images that they hold.
-
-    With `marks`, an <image> in a text stands for one of the row's.
-    """
-    messages, images = [], []
-    for turn in turns:
-        parts: list[str | None] = []
-        for part in chats.parts_of(turn):
-            text, image = chats.text_and_image(part)
-            if image is not None:
-                parts.append(None)
-                images += [image] if image else []
-            written = part.get("text") if isinstance(part, dict) else part  # With the spaces that it was sent with.
-            text = written if isinstance(written, str) else text
-            first, *others = IMAGE_MARK.split(text)[::2] if marks else [text]
-            parts += [piece for piece in (first, *(each for other in others for each in (None, other))) if piece != ""]
-        messages.append((chats.role_of(turn), tuple(parts)))
-    return messages, images
-
-
-def _text(parts: tuple[str | None, ...]) -> str:
-    return "\n".join(filter(None, parts))
-
-
-def _limit(request: SourceRow) -> int | None:
-    if not (given := cells.text(cells.first_filled(request, *LIMITS))) or given == "-1":  # llama.cpp's word for none.
-        return None
-    if not re.fullmatch(r"[1-9]\d*(\.0)?", given):
-        raise InputError(f"its limit on tokens is {given!r}, and not a whole number above 0")
-    return int(float(given))
-
-
-def _is_set(request: SourceRow, key: str) -> bool:
-    return str(request.get(key) or 0) not in ("0", "0.0")
 
 
 def _reply_in(response: Any) -> str:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, Self
 
+from visual_depth.data.chat_body import reworded
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.names import SECTIONS, Form
-from visual_depth.requests import Greedy, Letter, Strategy, Turn
+from visual_depth.requests import LETTER_TOKENS, Greedy, Letter, Strategy, Turn
 
 FORMS: dict[str, tuple[Form, ...]] = {
     "caption": ("caption",),
@@ -36,9 +37,9 @@ INSTRUCTIONS: dict[Form, str] = {
 REPLY_STARTS: dict[Form, str] = {"letter": "Answer:"}
 AS_ASKED = "{question}"
 CONCLUSION_TOKENS = 8
-# The token limit for a logged request that names none.
+# A local model's limit for a logged request that names none.
 UNLIMITED_TOKENS = 512
-NEW_TOKENS = {"caption": 32, "short": 64, "open": 128, "choice": 32}
+NEW_TOKENS = {"caption": 128, "short": 64, "open": 128, "choice": 32}
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,18 @@ class Wording:
     def turn(self, sample: Sample, form: Form, name: str = "") -> Turn:
         """Returns the model's input for a sample. Studies, the training of adapters and exports all use this."""
         text, messages = self.text(sample, form), sample.messages
-        if messages and text != sample.question:  # Options, or the config's own words, go into the last message.
+        is_reworded = bool(messages) and text != sample.question
+        if is_reworded:  # Options, or the config's own words, go into the last message.
             *earlier, (role, parts) = messages
             messages = (*earlier, (role, (*(part for part in parts if part is None), text)))
         system = self.system or sample.system
-        return Turn(sample.images, text, REPLY_STARTS.get(form, ""), system, name=name, messages=messages)
+        request = sample.request and reworded(sample.request, system, text if is_reworded else None)
+        return Turn(sample.images, text, REPLY_STARTS.get(form, ""), system, (), name, messages, request)
 
 
 def likeliest(sample: Sample, form: Form, max_new_tokens: int) -> Strategy:
-    return Letter(sample.letters) if form == "letter" else Greedy(sample.longest_reply(max_new_tokens))
+    longest = sample.longest_reply(max_new_tokens)
+    return Letter(sample.letters, max(LETTER_TOKENS, longest)) if form == "letter" else Greedy(longest)
 
 
 def forms_of(sample: Sample, task: str) -> tuple[Form, ...]:

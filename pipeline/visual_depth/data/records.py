@@ -33,6 +33,8 @@ class Record:
     system: str | None = None
     messages: Messages = ()
     max_new_tokens: int | None = None
+    request: tuple[str, ...] = ()
+    """A logged request as JSON, in pieces."""
     logged_reply: str = ""
     """The reply in a request log. It is not a truth, but shows what kind of reply is wanted."""
 
@@ -55,6 +57,7 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     system: str | None = None
     """The system prompt of the table's chats, if they all have the same one."""
+    has_requests: bool = False
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ NO_HEADER = (
 # Few enough that a batch of embedded images stays small.
 BATCH_ROWS = 16
 # Lists of objects that are no rows: they belong to one row, or describe the file.
-NOT_ROWS = ("messages", "conversations", "answers", "licenses", "categories")
+NOT_ROWS = ("messages", "conversations", "contents", "tools", "answers", "licenses", "categories")
+OF_ONE_ROW = ("image", "question", "messages", "conversations", "contents", "request", "body", "attributes")
 SPLITS = ("train", "val", "dev", "test")
 
 
@@ -145,9 +146,15 @@ def _workbook(path: Path, headers: set[str]) -> Rows:
             yield number, dict(zip(header, cells, strict=True))
 
 
+class Number(str):
+    """A number of JSON, as the text that was written."""
+
+    __slots__ = ()
+
+
 def parse_json(text: str) -> Any:
     """Parses JSON, keeping numbers as the text that was written: an answer of 1.50 is not 1.5."""
-    return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+    return json.loads(text, parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
 
 
 def _json_lines(path: Path, headers: set[str]) -> Rows:
@@ -220,7 +227,7 @@ def listed_rows(document: Any) -> list[Any]:
     lists = {key: rows for key, rows in document.items() if _holds_rows(rows) and key.lower() not in NOT_ROWS}
     if {"images", "annotations"} <= lists.keys():
         return _coco(lists["images"], lists["annotations"])
-    if any(key.lower() in ("image", "question", "messages", "conversations", "request", "body") for key in document):
+    if any(key.lower() in OF_ONE_ROW for key in document) or document.keys() >= {"model", "input"}:
         return [document]
     if len(lists) == 1 and not next(iter(lists)).lower().startswith(SPLITS):
         return next(iter(lists.values()))

@@ -40,6 +40,8 @@ class Sample:
     """A logged chat, which is sent as it stands: (role, parts) pairs, with None where the next image goes."""
     max_new_tokens: int | None = None
     """The sample's own limit on a reply's length."""
+    request: str | None = field(default=None, repr=False)
+    """The logged request that `system`, `messages` and `max_new_tokens` were read from, as JSON without its images."""
 
     def __post_init__(self) -> None:
         try:

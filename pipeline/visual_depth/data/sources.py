@@ -87,7 +87,7 @@ def read_samples(dataset: Dataset, seed: int, split: Split) -> Iterator[Sample]:
             for record in map(listing.completed, part.records):
                 images = tuple(map(read, record.images))
                 given = record.question, record.choices, record.answers, record.subset
-                own = record.system, record.messages, record.max_new_tokens
+                own = record.system, record.messages, record.max_new_tokens, "".join(record.request) or None
                 yield Sample(record.id, images, *given, record.group or None, record.doc or None, *own)
 
 

@@ -1,20 +1,21 @@
 """Parses each row of a user's table into a record with its images, and notes how the table was interpreted."""
 
+import json
 import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from sys import intern
 
 from visual_depth.config.entries import Dataset
-from visual_depth.data import cells, chats
+from visual_depth.data import cells, chat_body, chats
 from visual_depth.data.columns import Columns, image_columns
 from visual_depth.data.image_refs import ImageRef, find_file, image_file
 from visual_depth.data.logs import REPLY_COLUMN, Logged
 from visual_depth.data.options import checked_options, without_letters
 from visual_depth.data.origins import local_path
-from visual_depth.data.prompts import with_marks_numbered, without_placeholders
+from visual_depth.data.prompts import marked_images, with_marks_numbered, without_placeholders
 from visual_depth.data.records import Record, TableRow
 from visual_depth.data.rows import Table, column_name
 from visual_depth.errors import InputError, nearest
@@ -23,6 +24,9 @@ from visual_depth.names import Role
 # {image_id}, or {image_id:012} for a number that is padded with zeros.
 FIELD = re.compile(r"\{([^{}:]+)(?::0?(\d{1,2})d?)?\}")
 TRAINING_SPLIT = re.compile(r"train(?:ing|set|val)?(?![a-z]).*", re.DOTALL)
+VIDEO_COLUMN = re.compile(r"videos?(?:_?(?:path|file|name|url)s?)?")
+# A request is split here, so that rows share one copy of each message and list of tools that they have in common.
+BEFORE_A_MESSAGE = re.compile(r'(?=\{"role": )')
 LETTER = re.compile(r"[^\W\d_]")
 # What pandas writes for an empty cell.
 NAN = "nan"
@@ -91,7 +95,7 @@ def _folder(given: str) -> Path:
 
 
 class TableParser:
-    def __init__(self, columns: Columns, images: TableImages, captions_may_repeat: bool) -> None:
+    def __init__(self, columns: Columns, images: TableImages, dataset: Dataset) -> None:
         self.training_ids: set[str] = set()
         self.notes: Counter[str] = Counter()
         """Each interpretation that the headers do not show, with the number of rows that it applied to."""
@@ -106,7 +110,8 @@ class TableParser:
         self._ids: dict[str, int] = {}
         self._columns = columns
         self._images = images
-        self._captioned: dict[tuple, str] | None = {} if captions_may_repeat else None
+        self._captioned: dict[tuple, str] | None = {} if dataset.task in (None, "caption") else None
+        self._max_new_tokens = dataset.max_new_tokens
 
     def record(self, row: TableRow) -> Record | None:
         """Returns a row's record, or None if the row is empty or only adds captions to an earlier one.
@@ -122,13 +127,16 @@ class TableParser:
             self.notes["the hint `nan` is read as empty"] += 1
         answers, captions = self._texts(row, "answer"), self._texts(row, "caption")
         texts = [hint, self._text(row, "question"), *self._choices(row, answers)]
-        if not images and chats.MARK in texts[1]:
-            raise InputError("its chat has a place for an image, but the row names none; list them as `images`")
         logged: Logged | None = row.cells.get(chats.LOGGED)
+        has_video = any(cell and VIDEO_COLUMN.fullmatch(name) for name, cell in row.cells.items())
+        if (has_video and not images) or ("<video>" in texts[1] and (has_video or not logged)):
+            raise InputError(chats.VIDEO)
+        if not images and not logged and marked_images(texts[1]):
+            raise InputError("it has a place for an image, but the row names none; list them as `images`")
         marked = 0 if logged else len(images)  # A request's text stays as it was sent.
         hint, asked, *options = with_marks_numbered(texts, marked)
         question = "\n".join(filter(None, (without_placeholders(text, marked) for text in (hint, asked))))
-        if not images and not question:
+        if not (images or question or logged):
             raise InputError("it has neither an image nor a question")
         # An option that is nothing but a mark must still name its image.
         several = max(len(images), 2) if images else 0
@@ -150,8 +158,17 @@ class TableParser:
         record = Record(name, row.where, images, question, choices, answers, captions, subset)
         if not logged:
             return replace(record, system=row.cells.get(chats.SYSTEM) or None)
-        request: dict[str, Any] = {"messages": logged.placing(len(images)), "max_new_tokens": logged.max_new_tokens}
-        return replace(record, system=logged.system or None, logged_reply=row.text(REPLY_COLUMN), **request)
+        body = chat_body.limited(logged.placing(len(images)), self._max_new_tokens)
+        chat = tuple((role, tuple(part and intern(part) for part in parts)) for role, parts in chat_body.chat_of(body))
+        return replace(
+            record,
+            question=intern(question),
+            system=intern(chat_body.system_of(body)) or None,
+            messages=chat,
+            max_new_tokens=chat_body.limit_of(logged.body),
+            request=tuple(map(intern, BEFORE_A_MESSAGE.split(json.dumps(body, ensure_ascii=False, default=str)))),
+            logged_reply=row.text(REPLY_COLUMN),
+        )
 
     def _new_id(self, row: TableRow) -> str:
         """Returns a unique id. Many files name a row after its image, so repeats are numbered: 7, 7#2, 7#3."""
@@ -179,9 +196,9 @@ class TableParser:
                 self.notes["the chat goes on, and only its first exchange is asked"] += 1
 
     def _note_a_request(self, row: TableRow, logged: Logged) -> None:
-        self.notes["a request is asked as it was logged, with its own turns and limit"] += 1
-        for key in logged.not_replayed:
-            self.notes[f"a request's `{key}` is not replayed, since every reply is greedy"] += 1
+        self.notes["a request is sent as it was logged, with all its turns and fields"] += 1
+        for name in sorted(logged.body.keys() - {"messages", "model"}) if logged.is_translated else ():
+            self.notes[f"a request is translated into OpenAI's chat API, with the field `{name}`"] += 1
         if row.text(REPLY_COLUMN):
             is_truth = REPLY_COLUMN in self._columns["answer"]
             self.notes[f"a logged reply is a model's, {AS_TRUTH if is_truth else AS_NO_TRUTH}"] += 1

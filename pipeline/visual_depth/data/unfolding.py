@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from visual_depth.config.entries import Dataset
-from visual_depth.data import cells, chats, logs
+from visual_depth.data import cells, chats, logs, spans
 from visual_depth.data.columns import image_columns, possible_headers
 from visual_depth.data.rows import Rows, SourceRow, Table, column_name
 from visual_depth.errors import InputError
@@ -25,11 +25,12 @@ def unfolded(table: Table, dataset: Dataset) -> Table:
             try:
                 if isinstance(row, InputError):
                     raise row
-                if logged := logs.unfolded(row):
-                    yield number, logged
-                else:
-                    plain = chats.unfolded(row, questions, answers)
-                    yield from ((number, each) for each in _one_by_one(plain, questions, answers, dataset))
+                for own in spans.rows_in(row):
+                    if logged := logs.unfolded(own, dataset.drop_fields):
+                        yield number, logged
+                    else:
+                        plain = chats.unfolded(own, questions, answers)
+                        yield from ((number, each) for each in _one_by_one(plain, questions, answers, dataset))
             except InputError as error:
                 yield number, error
 

@@ -1,5 +1,6 @@
 """The files of an export that people read and run: its card, run.py and what that requires."""
 
+import inspect
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from visual_depth.data.images import opaque
 from visual_depth.data.prompts import Wording, forms_of
 from visual_depth.data.sample import Sample
 from visual_depth.export.choice import Choice, Results
@@ -31,14 +33,15 @@ def files(
     environment = templates("visual_depth.export", keep_trailing_newline=True)
     environment.filters |= {"repr": repr, "code": _code, "share": "{:.1%}".format}
     run, asking = results.runs(choice.stage)[0], record["asking"]
-    served, packages = on_server(record) if "endpoint" in record else None, run.get("made_with", [run["packages"]])[-1]
-    drawn = _drawn(results, run)
+    drawn, packages = _drawn(results, run), run.get("made_with", [run["packages"]])[-1]
+    is_log = any(drawn.get("messages", ()))
+    served = on_server(record, is_log) if "endpoint" in record else None
     turn, (costs, machine) = (
         asking.get("task") and _example_turn(asking, any(drawn["question"])),
         _costs(results, choice),
     )
-    is_log = any(drawn.get("messages", ()))
     facts = {
+        "opaque": inspect.getsource(opaque),
         "model": results.model,
         "label": choice.label,
         "meaning": in_words(choice.setting.entry),

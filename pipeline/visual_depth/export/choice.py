@@ -16,7 +16,7 @@ from visual_depth.store import parquet
 from visual_depth.store.identity import read_record
 from visual_depth.study import layout
 from visual_depth.study.layout import table_path
-from visual_depth.study.schedules import SCHEDULE_JOBS, OnSettings
+from visual_depth.study.schedules import SCHEDULE_JOBS, OnSettings, SearchJob
 from visual_depth.study.settings import StoredSetting, layer_order
 from visual_depth.workflow.status import Audit, Finding
 
@@ -43,6 +43,15 @@ class Results:
     @property
     def layers(self) -> int:
         return self.rows(layout.path(layout.MODEL, model=self.model))["layers"].item()
+
+    def with_an_answer(self) -> list[str]:
+        """Returns the datasets whose answer is a setting: those of a search, or of a study that tried no cuts."""
+
+        def is_scored(stage: str, dataset: str) -> bool:
+            return (self.root / layout.path(layout.SCORES, stage=stage, model=self.model, dataset=dataset)).exists()
+
+        compared = (each for each in self.datasets if is_scored("methods", each))
+        return [each for each in compared if self.settings_job(each) is SearchJob or not is_scored("truncation", each)]
 
     def one_dataset(self) -> str:
         return _chosen("dataset", None, set(self.datasets))

@@ -89,8 +89,8 @@ class Deployed:
 class OnServers(Deployed):
     """The export of a served model, whose requests go past the servers' caches."""
 
-    def __init__(self, record: Mapping[str, Any], method: Method) -> None:
-        super().__init__(server := server_of(record))
+    def __init__(self, record: Mapping[str, Any], method: Method, keys: Mapping[str, str]) -> None:
+        super().__init__(server := server_of(record, method, keys))
         server.prepare([method])
         self._call = Call(record["endpoint"], record["source"])
         software = (f"{name}: {each['software']}" for name, each in server.identity["servers"].items())

@@ -1,5 +1,6 @@
 """Running an exported setting."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -11,14 +12,16 @@ from PIL.Image import Image
 from visual_depth.backends.backend import Backend
 from visual_depth.backends.cascade import answered
 from visual_depth.config import plugins
-from visual_depth.data import cells, chats, logs
+from visual_depth.config.servers import checked_endpoint, checked_variable, is_key_allowed
+from visual_depth.data import cells, chat_body, chats, logs
 from visual_depth.data.prompts import UNLIMITED_TOKENS, Wording, forms_of, likeliest
 from visual_depth.data.sample import Sample
 from visual_depth.data.tasks import check_question
 from visual_depth.errors import InputError
 from visual_depth.methods import registry
 from visual_depth.methods.cuts import Cut
-from visual_depth.methods.method import Method, Variant
+from visual_depth.methods.method import Call, Method, Variant
+from visual_depth.methods.on_server import calls_for
 from visual_depth.methods.registry import built_in, from_entry
 from visual_depth.methods.variants import LoadOptions
 from visual_depth.requests import Greedy, Request, Strategy, Turn
@@ -65,17 +68,19 @@ class CutModel:
         return self.replies(self._as_studied(*each) for each in questions)
 
     def reply_to(self, request: Mapping[str, Any]) -> str:
-        """Returns the greedy reply to the body of an OpenAI chat request, as a study of a log asks it.
+        """Returns the reply to the body of an OpenAI chat request, as a study of a log asks it.
 
-        Its images are data URLs. It keeps its own system prompt, earlier turns and limit on tokens.
+        Its images are data URLs. It keeps all its turns and fields. Calls of tools are returned as JSON.
         """
         if not (row := logs.unfolded({"body": dict(request)})):
             raise InputError("a request has `messages`, each with a `role` and its `content`")
         logged, images = row[chats.LOGGED], cells.images(row.get("image"))
         if len(held := tuple(image for image in images if isinstance(image, bytes))) < len(images):
             raise InputError("a request's images are data URLs: no file or address is opened")
-        turn = Turn(held, "", system=logged.system or None, messages=logged.placing(len(held)))
-        strategy = Greedy(logged.max_new_tokens or UNLIMITED_TOKENS)
+        body = logged.placing(len(held))
+        system, messages = chat_body.system_of(body) or None, chat_body.chat_of(body)
+        turn = Turn(held, "", system=system, messages=messages, request=json.dumps(body))
+        strategy = Greedy(chat_body.limit_of(body) or UNLIMITED_TOKENS)
         return self._texts([Request(turn, self.method, strategy)])[0]
 
     def replies(self, asked: Iterable[tuple[Turn, Strategy]]) -> list[str]:
@@ -84,7 +89,11 @@ class CutModel:
         return self._texts(requests)
 
     def _texts(self, requests: Sequence[Request]) -> list[str]:
-        return [reply.text for reply in answered(self._backend.answer, requests, self._backend.layers)]
+        replies = answered(self._backend.answer, requests, self._backend.layers)
+        for number, reply in enumerate(replies, 1):
+            if reply.failure:
+                raise InputError(f"request {number} of {len(replies)} got no reply: {reply.failure}")
+        return [reply.text for reply in replies]
 
     def _as_studied(
         self, images: Sequence[Image], question: str = "", options: Sequence[str] = ()
@@ -99,19 +108,25 @@ class CutModel:
 
 
 def load_cut(
-    folder: Place, *, source: Place | None = None, device: str = "auto", code: Place | Sequence[Place] = ()
+    folder: Place,
+    *,
+    source: Place | None = None,
+    device: str = "auto",
+    code: Place | Sequence[Place] = (),
+    keys: Mapping[str, str] = {},
 ) -> CutModel:
     """Loads what `visual-depth export` wrote.
 
     `source` says where a local base model has moved to, and `device` is `auto`, `cpu` or `cuda`. `code` names the files
-    or modules of a method of your own.
+    or modules of a method of your own. `keys` names, for each endpoint, the environment variable whose key may go
+    there. It is not needed for a key that you have sent there from this machine before.
     """
     folder = Path(folder).expanduser()
     record = read_record(folder)
     method = method_of(record, [code] if isinstance(code, str | PathLike) else code)
     backend: Backend
     if "endpoint" in record:
-        backend = server_of(record)
+        backend = server_of(record, method, keys)
     elif not method.passes and (variant := method.model_variant().to_load):
         backend = _variant_of(folder, record, source, device, variant)
     else:
@@ -119,10 +134,22 @@ def load_cut(
     return CutModel(backend, method, record.get("asking"))
 
 
-def server_of(record: Mapping[str, Any]) -> "Server":
+def server_of(record: Mapping[str, Any], method: Method, keys: Mapping[str, str]) -> "Server":
+    """Connects to an export's servers. A folder may come from anyone, so its word alone sends no key anywhere."""
     from visual_depth.backends.server.server import connect
 
-    return connect(record["endpoint"], record["source"], api_key_env=record["api_key_env"], body=record["body"])
+    allowed = {checked_endpoint(endpoint): checked_variable(variable) for endpoint, variable in keys.items()}
+    endpoint, named = checked_endpoint(record["endpoint"]), record["api_key_env"]
+    base = Call(endpoint, record["source"], allowed.get(endpoint) or (named and checked_variable(named)))
+    for call in (base, *calls_for(method, base)):
+        variable, place = call.api_key_env, call.endpoint
+        if variable and allowed.get(place) != variable and not is_key_allowed(variable, place):
+            raise InputError(
+                f"this export would send the key in {variable} to {place}. If you trust that, say so: "
+                f"load_cut(folder, keys={ {place: variable}!r}), or `verify --key {variable}={place}`"
+            )
+    # A study's default budget is no limit for production.
+    return connect(endpoint, base.source, api_key_env=base.api_key_env, body=record["body"], budget={})
 
 
 def model_of(

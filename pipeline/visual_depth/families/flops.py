@@ -25,6 +25,8 @@ class Bill:
     ran: str
     """A digest of whatever else the cost depends on: a server's weights, or the shapes of a local model's inputs."""
     server: str | None = None
+    cached_tokens: int | None = None
+    """How many of the prompt's tokens came from the server's cache."""
 
 
 @dataclass(frozen=True)

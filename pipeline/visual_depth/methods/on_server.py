@@ -61,12 +61,13 @@ class Options(Method):
         return [self._with_fields]
 
     def _with_fields(self, call: Call) -> Call:
-        return call._replace(body=_merged(call.body, self._fields))
+        return call._replace(body=merged(call.body, self._fields))
 
 
-def _merged(fields: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+def merged(fields: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `fields` with `more` laid over them. Where both have a mapping, the keys that `more` lacks stay."""
     both = (key for key in more if isinstance(more[key], Mapping) and isinstance(fields.get(key), Mapping))
-    return {**fields, **more, **{key: _merged(fields[key], more[key]) for key in both}}
+    return {**fields, **more, **{key: merged(fields[key], more[key]) for key in both}}
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Served(Method):
             endpoint=self.endpoint and checked_endpoint(self.endpoint),
             source=self.source and str(self.source),
             api_key_env=self.api_key_env and checked_variable(self.api_key_env),
-            prices=self.prices and Fields(checked(Prices, self.prices, "the `prices` of Served")),
+            prices=self.prices and Fields(checked(Prices, self.prices, "the `prices` of Served").stated),
         )
 
     @property
@@ -108,7 +109,7 @@ class Served(Method):
 
 def base_call(entry: Model) -> Call:
     assert entry.endpoint
-    prices = entry.prices.model_dump() if entry.prices else None
+    prices = entry.prices.stated if entry.prices else None
     return Call(entry.endpoint, entry.source, entry.api_key_env, prices, entry.body)
 
 

@@ -12,11 +12,11 @@ import polars as pl
 from visual_depth.data.images import open_image
 from visual_depth.data.prompts import Wording, forms_of
 from visual_depth.data.sample import Sample
+from visual_depth.data.stored_samples import StoredSamples
 from visual_depth.names import Form
 from visual_depth.paper.claims.evidence import IS_BASE, main_metric
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import SCHEMAS
-from visual_depth.study.samples import StoredSamples
 
 # The stages that are shown, and their rows that truncation does not show already.
 ROWS_OF = {

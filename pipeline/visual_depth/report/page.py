@@ -9,17 +9,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from io import BytesIO
 from pathlib import Path
 from typing import Any, Self
 
 import polars as pl
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from PIL import Image
 from pydantic import Field
 
 from visual_depth.config.sections import Section
+from visual_depth.data.images import size_of
 from visual_depth.data.prompts import Wording
 from visual_depth.files import atomic, without_home
 from visual_depth.names import COMMAND_VARIABLE
@@ -200,7 +199,7 @@ def render(**parts: Any) -> str:
     environment = templates(
         "visual_depth.report", autoescape=True, finalize=lambda value: UNKNOWN if value is None else value
     )
-    environment.filters |= {"formatted": _formatted, "data_url": _data_url, "yaml": _yaml, "width": _width}
+    environment.filters |= {"formatted": _formatted, "data_url": _data_url, "yaml": _yaml, "size": size_of}
     return environment.get_template("report.html").render(format_version=FORMAT_VERSION, **parts)
 
 
@@ -214,7 +213,3 @@ def _data_url(file: bytes, media_type: str) -> str:
 
 def _yaml(value: object) -> str:
     return yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
-
-
-def _width(image: bytes) -> int:
-    return Image.open(BytesIO(image)).width

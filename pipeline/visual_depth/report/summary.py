@@ -95,11 +95,10 @@ class Summary:
         bar = f"at least {100 * self.retain:g}% of base's quality"
         target = f"It keeps {bar}, with {100 * self.confidence:g}% confidence."
         measured = [f"{kept}, by {row['metric'].replace('_', ' ')} against {against}."] * bool(kept)
+        is_costed = any(row.get(key) is not None for key in ("flops_saved", "tokens_saved", "latency_saved"))
         facts = {
             "What it does": meaning,
-            "What it saves": f"It {all_savings(row)}."
-            if row["flops_saved"] is not None or row.get("tokens_saved") is not None
-            else "",
+            "What it saves": f"It {all_savings(row)}." if is_costed else "",
             "What is guaranteed": target if is_confirmed else f"Nothing yet. It is not shown to keep {bar}.",
             "The evidence": " ".join([*measured, *base_to_setting(row), note]),
         }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 
 from visual_depth.data.options import YES_AND_NO
+from visual_depth.names import MATCH_METRICS
 from visual_depth.scoring.answers import final_answer, is_degenerate, normalised, parse_option, relaxed_match
 from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.scoring.cider import Cider
@@ -73,7 +74,17 @@ def scored(rows: list[Row], embedder: str, context: Context = Context()) -> list
         row["unparsed_rate"] = 1.0
         if not context.benchmark:  # Its own code has scored an empty reply.
             row |= {metric: 0.0 for metric, score in row.items() if metric.endswith("_truth") and score}
+    _score_failures(rows)
     return rows
+
+
+def _score_failures(rows: list[Row]) -> None:
+    """Gives a failure the score 0, and takes all scores from a sample that base failed on."""
+    left_out = {row["sample"] for row in rows if row["control"] == "base" and row.get("failure")}
+    for row in rows:
+        if row["sample"] in left_out or row.get("failure"):
+            scores = [name for name in row if name.removesuffix("_truth") in MATCH_METRICS and row[name] is not None]
+            row |= dict.fromkeys(scores, None if row["sample"] in left_out else 0.0)
 
 
 def _field_scores(row: Row) -> Row:

@@ -22,15 +22,15 @@ if TYPE_CHECKING:
     import polars as pl
     from torch import Tensor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Raise one when what it holds changes; "replies" is the engine's, and the generating rules' versions go up with it.
 CACHE_VERSIONS = {"replies": 1, "vision": 1, "self_check": 2, "ledger": 1, "pack": 1}
 PROVENANCE_KEY = b"visual_depth"
 CHECKSUM_KEY = b"visual_depth.sha256"
 # The checksum is of the whole file with these zeros in its place.
 UNSEALED = b"0" * 64
-# Pixels and floats barely compress, and are the bulk of what is written.
-BULK_KINDS = ("samples", "vision", "activations")
+# Floats barely compress, and are the bulk of what is written.
+BULK_KINDS = ("vision", "activations")
 REPAIR = "set it aside with `visual-depth audit RESULTS --repair`, and run again"
 
 Row = dict[str, Any]

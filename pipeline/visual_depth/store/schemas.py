@@ -44,6 +44,7 @@ OUTPUT = {
     "first_token_kl": FLOAT,
     "letter_mass": FLOAT,
     "log_probability": FLOAT,
+    "failure": TEXT,
 }
 # A score under its plain name is against base.
 SCORES = {
@@ -69,6 +70,8 @@ _COLUMNS = {
         "images": pa.list_(pa.large_binary()),
         **_each(TEXT, "group", "doc", "system", "messages"),
         "max_new_tokens": INT,
+        "request": TEXT,
+        "image_places": pa.list_(pa.list_(INT)),
     },
     "model": {"model": TEXT, "source": TEXT, "revision": TEXT, "family": TEXT, "layers": INT},
     "self_check": {"sample": TEXT, "difference": FLOAT, "tolerance": FLOAT},
@@ -81,7 +84,7 @@ _COLUMNS = {
         "trace": TEXT,
         **_each(FLOAT, "first_token_kl", "letter_mass"),
         "log_probabilities": pa.list_(FLOAT),
-        **_each(TEXT, "reads", "served_by"),
+        **_each(TEXT, "reads", "served_by", "failure"),
     },
     "ledger": {"json": TEXT},
     "receipt": {"file": TEXT},

@@ -28,7 +28,8 @@ from visual_depth.study.reuse import Reusable
 from visual_depth.study.samples import subsets_of
 from visual_depth.study.study import Study
 
-COUNTED_COLUMNS = {"sample", "image", "form", "control", "setting", "method", "cut", "adapted", "trace", "new_tokens"}
+COUNTED_COLUMNS = {"sample", "image", "form", "control", "setting", "method", "cut", "adapted"}
+COUNTED_COLUMNS |= {"trace", "new_tokens", "failure"}
 # A footer has this key if its job should run again when the machine is quieter.
 UNTIMED = "untimed"
 UNTIMED_REASON = "the machine was too busy or too noisy to time it"

@@ -17,6 +17,7 @@ from visual_depth.config.sections import Section
 from visual_depth.core.ask import PromptFormat
 from visual_depth.data.prompts import Wording
 from visual_depth.data.sample import Sample
+from visual_depth.data.stored_samples import StoredSamples
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import locate, read_config
 from visual_depth.files import atomic, cache_folder, digest_of
@@ -28,7 +29,6 @@ from visual_depth.store.identity import Identity, model_key, pinned
 from visual_depth.store.parquet import Row
 from visual_depth.study import layout
 from visual_depth.study.job import Cores, Job, package_versions
-from visual_depth.study.samples import StoredSamples
 from visual_depth.study.study import Pair, Study
 
 if TYPE_CHECKING:

@@ -1,8 +1,6 @@
 """Stores a dataset's drawn samples with their images, so that later jobs never read the source."""
 
-import json
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow.parquet as pq
@@ -11,11 +9,11 @@ from visual_depth.config.entries import Dataset
 from visual_depth.data.prompts import forms_of, prompt_for
 from visual_depth.data.sample import Sample
 from visual_depth.data.sources import read_samples, subset_sizes
+from visual_depth.data.stored_samples import in_row_groups
 from visual_depth.files import digest_of
 from visual_depth.names import Split, Task
 from visual_depth.stats.summaries import Benchmark, Subsets
 from visual_depth.store import parquet
-from visual_depth.store.parquet import Row
 from visual_depth.study import layout
 from visual_depth.study.job import Job
 from visual_depth.study.study import Study
@@ -26,6 +24,7 @@ NOT_AFFECTING_SAMPLES = {"stage_limits", "max_new_tokens", "stages"}
 
 class Samples(Job):
     rule = "samples"
+    version = 2
     fingerprinted = "the data"
 
     entry: Dataset
@@ -39,6 +38,8 @@ class Samples(Job):
         source = study.datasets[dataset]
         # Only an evaluation that takes all that training leaves depends on how much training takes.
         left_out = NOT_AFFECTING_SAMPLES | ({"train_limit"} if split == "evaluation" and source.entry.limit else set())
+        if source.survey.reading.has_requests:  # The limit is written into each.
+            left_out -= {"max_new_tokens"}
         return {
             "entry": Dataset(
                 **source.entry.model_dump(exclude={*left_out, "template"}), template=source.wording.template
@@ -58,28 +59,13 @@ class Samples(Job):
         facts: dict[str, Any] = {"datasets": {f"{dataset.name} (training)": origin}}
         if self.split == "evaluation":
             facts = {"datasets": {dataset.name: origin}, "subset_sizes": subset_sizes(dataset, self.seed)}
-        self.write(self.output(), "samples", ([self._row(sample)] for sample in self.drawn()), **facts)
+        groups = (
+            [row | {"prompt": self._prompt(sample)} for sample, row in each] for each in in_row_groups(self.drawn())
+        )
+        self.write(self.output(), "samples", groups, **facts)
 
-    def _row(self, sample: Sample) -> Row:
-        prompt = prompt_for(sample, forms_of(sample, self.task)[0], self.entry.prompt, self.entry.template)
-        messages = json.dumps(sample.messages) if sample.messages else None
-        return {**vars(sample), "sample": sample.id, "image": sample.image_key, "prompt": prompt, "messages": messages}
-
-
-class StoredSamples(Sequence[Sample]):
-    """A sequence of the samples in a stored file, which has a row group for each sample."""
-
-    def __init__(self, path: Path) -> None:
-        self._file = pq.ParquetFile(path)
-
-    def __len__(self) -> int:
-        return self._file.num_row_groups
-
-    def __getitem__(self, index: Any) -> Any:
-        (row,) = self._file.read_row_group(range(len(self))[index], use_threads=False).to_pylist()
-        given = {name: row.get(name) for name in ("question", "choices", "truth", "subset", "system", "max_new_tokens")}
-        given |= {name: row.get(name) for name in ("group", "doc")}
-        return Sample(row["sample"], row["images"], **given, messages=json.loads(row.get("messages") or "[]"))
+    def _prompt(self, sample: Sample) -> str:
+        return prompt_for(sample, forms_of(sample, self.task)[0], self.entry.prompt, self.entry.template)
 
 
 def subsets_of(job: Job) -> Subsets:

@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import islice
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -164,7 +163,7 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
         if state := self._state():
             workload = Workload(
                 drawn_samples,
-                equal_weights(islice(drawn_samples, self.samples[1])),
+                equal_weights(drawn_samples).head(self.samples[1]),
                 self.prompt_format,
                 model,
                 self.seed,

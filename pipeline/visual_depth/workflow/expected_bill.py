@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from visual_depth.backends.backend import UNCOUNTED_IMAGES
 from visual_depth.core.ask import CONTROLS
 from visual_depth.core.latency import FEWEST_ROUNDS, PATIENCE
 from visual_depth.data.sources import read_samples
@@ -37,8 +38,7 @@ def expected_bill(planned: Sequence[tuple[OnModel, Work]], left: WorkLeft, may_a
             f"If each costs what base's does, that is {totals['tokens']:,.0f} tokens{money}, and "
             f"{duration(totals['seconds'])} one after another. To find that out, base was asked once for each dataset."
         )
-    for key, spent in first.server().spending.spent.items():
-        rest = getattr(entry.budget, key) - spent
+    for key, rest in first.server().spending.left(entry.prices).items():
         short = ", so the run may stop early" * (totals.get(key, 0) > rest)
         yield f"Its budget has {rest:,.{2 * (key == 'money')}f} left in {key}{short}."
 
@@ -63,5 +63,5 @@ def _of_one_request(job: Experiment, left: WorkLeft, servers: dict[str, object])
     (timing,) = server.time(job.prompt_format.request(sample, Method()), [Method()]).values()
     reply, milliseconds = timing.reply, timing.ms
     assert reply.trace
-    costs = dict(server.costs(reply.trace, 1))
+    costs = {key: amount for key, amount in server.costs(reply.trace, 1).items() if key != UNCOUNTED_IMAGES}
     return {"tokens": costs.pop("prompt_tokens") + costs.pop("output_tokens"), "seconds": milliseconds / 1000, **costs}

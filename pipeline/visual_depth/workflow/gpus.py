@@ -1,6 +1,5 @@
 """Shares this machine's GPUs among the jobs that run on it. It imports no torch, as CUDA must not have started."""
 
-import fcntl
 import logging
 import os
 import shutil
@@ -12,9 +11,15 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
+from filelock import BaseFileLock
+
+from visual_depth.locks import acquired
+
 logger = logging.getLogger(__name__)
 
 FIRST_CAPABILITY_WITH_BFLOAT16 = 8
+# A lock ends when nothing refers to it any longer.
+_held: dict["Gpu", BaseFileLock] = {}
 
 
 @dataclass(frozen=True)
@@ -50,20 +55,14 @@ def claim(count: int) -> None:
 
 def _lock(gpus: list[Gpu], count: int) -> list[Gpu]:
     """Locks `count` GPUs or none, so that two jobs never deadlock. The locks end with the process, even on SIGKILL."""
-    held: dict[int, Gpu] = {}
     for gpu in gpus:
         path = Path(tempfile.gettempdir(), f"visual-depth-{os.getuid()}-{gpu.uuid.replace('/', '-')}.lock")
-        descriptor = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            continue
-        held[descriptor] = gpu
-        if len(held) == count:
-            return list(held.values())
-    for descriptor in held:
-        os.close(descriptor)
+        if lock := acquired(path):
+            _held[gpu] = lock
+        if len(_held) == count:
+            return list(_held)
+    while _held:
+        _held.popitem()[1].release()
     return []
 
 

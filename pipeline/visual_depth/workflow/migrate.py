@@ -21,7 +21,7 @@ from visual_depth.study.reuse import Reusable
 from visual_depth.workflow.jobs import JOB_TYPES
 
 # This file marks a results folder as migrated.
-MARKER = f"cache/format-{parquet.FORMAT_VERSION}"
+MARKER = "cache/format-2"
 RULES_OF_FORMAT_1 = {"pruning": "cost", "cost": "cut_costs"}
 NAMING_COLUMNS = [column for column in ("sample", "form", "repeat", *ANY_VARIANT) if column != "section"]
 

@@ -5,15 +5,14 @@ import shutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from io import BytesIO
 from pathlib import Path
-
-from PIL import Image
 
 from visual_depth.config.entries import Model
 from visual_depth.core.ask import PromptFormat
+from visual_depth.data.images import size_of
 from visual_depth.data.sample import Sample
 from visual_depth.data.sources import check_samples
+from visual_depth.data.stored_samples import StoredSamples
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import fetch, locate
 from visual_depth.methods.variants import with_processor_hint
@@ -24,7 +23,7 @@ from visual_depth.store.identity import weights_fingerprint
 from visual_depth.study import layout
 from visual_depth.study.job import Job
 from visual_depth.study.model import OnModel, Pin
-from visual_depth.study.samples import Samples, StoredSamples
+from visual_depth.study.samples import Samples
 from visual_depth.study.stage import pairs_in
 from visual_depth.study.study import Study
 from visual_depth.workflow.jobs import Jobs
@@ -162,7 +161,7 @@ def _check_other_model(model: Model, prompts: Sequence[Prompts]) -> None:
 def _extreme_images(samples: Iterable[Sample]) -> set[bytes]:
     best: dict[object, tuple[float, bytes]] = {}
     for image in (image for sample in samples for image in sample.images):
-        size = Image.open(BytesIO(image)).size
+        size = size_of(image)
         for measure in EXTREMES:
             if measure not in best or measure(*size) > best[measure][0]:
                 best[measure] = measure(*size), image

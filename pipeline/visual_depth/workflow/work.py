@@ -14,6 +14,7 @@ from visual_depth.core.ask import LabeledRequest, ModelInfo, SampleContext
 from visual_depth.core.savings import Goal
 from visual_depth.core.schedules.schedule import Size
 from visual_depth.data.sample import Sample
+from visual_depth.data.stored_samples import StoredSamples
 from visual_depth.errors import InputError
 from visual_depth.families.flops import TRAINING_STATES
 from visual_depth.files import stamp
@@ -26,8 +27,7 @@ from visual_depth.study.experiment import Experiment, Shard, stored_adapter
 from visual_depth.study.job import Job
 from visual_depth.study.model import OnModel
 from visual_depth.study.reuse import Reusable
-from visual_depth.study.samples import StoredSamples
-from visual_depth.study.schedules import OnSettings
+from visual_depth.study.schedules import OnSettings, SearchJob
 from visual_depth.study.settings import layer_order
 from visual_depth.study.study import Study, StudyModel
 from visual_depth.study.training import Distil
@@ -125,22 +125,30 @@ class WorkLeft:
         """Returns what a job would ask about the first of these samples."""
         return list(job.requests(SampleContext(drawn_samples, 0, job.prompt_format, self._model_info(job))))
 
-    def weights(self, job: OnModel) -> Identity:
+    def weights(self, job: OnModel) -> Identity | None:
+        """Returns the identity that a job's model will have, or None if a server or the Hub would have to tell."""
         (card,) = job.inputs["models"]
-        if self.freshness.why_outdated(card):
-            pin = self.jobs.making(card)
-            with suppress(InputError):  # With its server down, nothing is known to be stored.
-                if pin.served:
-                    return pin.served_today()
-            return pin.model_dump(include={"source", "revision", "fingerprint"})
-        return job.weights
+        if not self.freshness.why_outdated(card):
+            return job.weights
+        if (pin := self.jobs.making(card)).served:
+            with suppress(InputError):
+                return pin.served_today()
+        return pin.model_dump(include={"source", "revision", "fingerprint"}) if pin.fingerprint else None
+
+    def knows_keys(self, job: Experiment) -> bool:
+        """Says whether `keys` are all that a job may come to ask. A search, or a new ranking, may ask others."""
+        ranking = tuple(job.inputs.get("calibration", ()))
+        return not isinstance(job, SearchJob) and (not ranking or bool(self._layer_order(ranking)))
+
+    def _held(self, job: Experiment, keys: Iterable[str]) -> set[str]:
+        return job.store(weights).held(set(keys))[1] if (weights := self.weights(job)) else set()
 
     def _generations(self, job: Experiment) -> tuple[int, int]:
         """Returns how many replies the job asks for, and how many of those are stored."""
         keys = self.keys(job) if job.reply_folder.is_dir() else None
         if keys is not None and self.freshness.is_settled(job):
             return len(keys), len(keys)
-        held = job.store(self.weights(job)).held(set(keys))[1] if keys else set()
+        held = self._held(job, keys) if keys else set()
         stored = sum(key in held for key in keys or ())
         if isinstance(job, OnSettings):
             return max(len(keys or ()), self.size_of_schedule(job).replies(len(job.methods))), stored
@@ -186,7 +194,7 @@ class WorkLeft:
 
     def _are_stored(self, paths: Iterable[str]) -> bool:
         jobs = map(self.jobs.making, paths)
-        return all((keys := set(self.keys(job))) == job.store(self.weights(job)).held(keys)[1] for job in jobs)
+        return all((keys := set(self.keys(job))) == self._held(job, keys) for job in jobs)
 
 
 _needs_model: dict[tuple[object, ...], bool] = {}

@@ -24,6 +24,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoProcessor, BatchFeature
 
 from visual_depth.backends.engine.guard import guarded_pictures
+from visual_depth.data.chat_body import check_suits_a_local_model
 from visual_depth.data.images import open_image, pattern, upright_rgb
 from visual_depth.errors import InputError, nearest
 from visual_depth.families.checkpoint import locate
@@ -89,6 +90,8 @@ class Chat:
 
     def text(self, turn: Turn) -> str:
         """Returns the turn in the model's chat template, with one placeholder for each image."""
+        if turn.request:
+            check_suits_a_local_model(turn.request, turn.name or "the request")
         shown = (
             (role, [part for part in parts if turn.images or part is not None] or [""]) for role, parts in turn.chat
         )

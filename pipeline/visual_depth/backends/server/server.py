@@ -1,40 +1,34 @@
-"""The server backend, which sends a few requests at a time, and fingerprints what each server serves."""
+"""The server backend, which sends a few requests at a time. A request that fails has that failure as its reply."""
 
-import json
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
-from io import BytesIO
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from PIL import Image
-
-from visual_depth.backends.backend import Disturbed, Timing, billed_tokens
+from visual_depth.backends.backend import UNCOUNTED_IMAGES, Disturbed, Timing, billed_tokens
 from visual_depth.backends.cascade import timed_passes
-from visual_depth.backends.server import wire
+from visual_depth.backends.server import probe, uploads, wire
+from visual_depth.backends.server.client import Client
 from visual_depth.backends.server.connection import Connection
+from visual_depth.backends.server.faults import Fault
 from visual_depth.backends.server.spending import Spending
 from visual_depth.config.entries import Model
 from visual_depth.config.files import checked
 from visual_depth.config.servers import Prices
-from visual_depth.data.images import pattern
 from visual_depth.errors import InputError
 from visual_depth.families.family import OnServer
 from visual_depth.families.flops import Bill, Trace
-from visual_depth.files import atomic, cache_folder, digest_of
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Call, Method
 from visual_depth.methods.on_server import base_call, call_for, calls_for
 from visual_depth.methods.registry import runs_own_code
 from visual_depth.methods.suits import check_suits
-from visual_depth.requests import Greedy, Letter, Reply, Request, Turn
+from visual_depth.requests import Failure, Greedy, Letter, Reply, Request
 from visual_depth.store.identity import Identity
 
 Result = TypeVar("Result")
@@ -42,12 +36,7 @@ Result = TypeVar("Result")
 QUIET_SECONDS, SILENCES = 10, 2
 # A batch is stored as a file, so a reply waits so long for those that were in flight with it.
 GATHER_SECONDS = 0.25
-# A server's replies may vary, so an empty one is asked for again.
-ATTEMPTS = 3
-# Flat, so that it costs little, and wide, so that a limit on images shows in its tokens.
-PROBE_SIZE = (2048, 256)
-# The most that a chat template adds.
-TEMPLATE_TOKENS = 100
+TIMING_ATTEMPTS = 3
 
 
 class Server:
@@ -60,9 +49,8 @@ class Server:
         self._entry, self._base = entry, base_call(entry)
         self.spending, self._servers = Spending(entry.budget, spent), dict(known)
         self.on_progress: Callable[[float], object] = lambda done: None
-        self._slots = threading.Semaphore(entry.in_flight)
-        self._connection = cache(partial(Connection, timeout=entry.timeout, on_retry=self.spending.count_retry))
-        self._warned = False
+        self._client, self._said = Client(entry, self.spending), set[object]()
+        self._uploaded, self._cached_text = set[int](), dict[str, int]()
 
     def prepare(self, methods: Iterable[Method]) -> None:
         calls = [self._base]
@@ -79,28 +67,10 @@ class Server:
                 raise InputError(f"{call.server} is given different `prices`")
             if self._entry.budget and self._entry.budget.money and not call.prices:
                 raise InputError(f"a budget in `money` needs the `prices` of {call.server}")
-        self._servers = {name: self._identified(call._replace(body=self._base.body)) for name, call in distinct.items()}
-
-    def _identified(self, call: Call) -> dict[str, Any]:
-        """Fingerprints a server.
-
-        Its listing shows no projector or limit on images, so it also counts a probe's tokens.
-        """
-        about = self._to(call).describe(call.source)
-        listed = [call.server, about.weights, about.setup, call.body, self._entry.revision]
-        memo = cache_folder() / f"probe-{digest_of([listed, about.process])}.json"
-        if about.process and memo.exists():
-            probed = json.loads(memo.read_bytes())
-        else:
-            probe = Request(Turn((pattern(*PROBE_SIZE),), "Describe the image."), Method(), Greedy(1))
-            (batch,) = self._in_parallel(lambda each: self._send(each, call)[0], [probe], call)
-            answer = batch[probe]
-            probed = [answer.get("model"), wire.usage_of(answer)[0]]
-            if about.process:
-                with suppress(OSError), atomic(memo) as draft:  # A read-only home only costs a request.
-                    draft.write_text(json.dumps(probed))
-        known = {"software": about.software, "weights": about.weights, "prices": call.prices and dict(call.prices)}
-        return known | {"fingerprint": digest_of([listed, probed])}
+        self._servers = {
+            name: probe.identified(self._client, call._replace(body=self._base.body), self._entry.revision)
+            for name, call in distinct.items()
+        }
 
     @property
     def identity(self) -> Identity:
@@ -119,11 +89,11 @@ class Server:
             yield batch
 
     def _in_parallel(
-        self, ask: Callable[[Request], Result], requests: list[Request], base: Call | None = None
+        self, ask: Callable[[Request], Result], requests: list[Request]
     ) -> Iterator[dict[Request, Result]]:
         """Runs `ask` on the requests in threads, and yields the results in batches.
 
-        After a failure nothing more is sent, and what is in flight is still yielded, since it is paid for.
+        After an error nothing more is sent, and what is in flight is still yielded, since it is paid for.
         """
         done, failed = SimpleQueue[tuple[Request, Result | None]](), list[BaseException]()
         waiting: dict[Request, Connection] = {}
@@ -132,7 +102,7 @@ class Server:
             result = None
             try:
                 if not failed:
-                    waiting[request] = self._to(call_for(request.method, base or self._base))
+                    waiting[request] = self._client.to(call_for(request.method, self._base))
                     result = ask(request)
             except Exception as error:
                 failed.append(error)
@@ -174,56 +144,65 @@ class Server:
     def _reply(self, request: Request) -> Reply:
         if request.adapter or type(request.strategy) not in (Greedy, Letter):
             raise InputError("a server gives only greedy replies here")
-        call, attempts = call_for(request.method, self._base), ATTEMPTS
-        while True:
-            try:
-                return self._read(self._send(request, call)[0], request, call)
-            except InputError as error:
-                if not isinstance(error, wire.BadReply) or not (attempts := attempts - 1):
-                    setting = "base" if request.method in (Method(), Cut(0)) else request.method.label
-                    blind = "" if request.turn.images else ", with no image"
-                    raise InputError(f"{request.turn.name or 'a request'}, under {setting}{blind}: {error}") from None
+        return self._sent(request)[0]
 
-    def _read(self, answer: Any, request: Request, call: Call) -> Reply:
-        server = self._servers[call.server]
-        reply = wire.reply_of(answer, request, Bill(*wire.usage_of(answer), server["weights"], call.server))
-        if not reply.log_probabilities and not self._warned:
-            self._warned = True
-            logging.getLogger(__name__).warning(
-                "%s gives no log-probabilities, so a cascade always asks again", call.server
-            )
-        return replace(reply, served_by=server["fingerprint"])
+    def _sent(self, request: Request) -> tuple[Reply, bool]:
+        """Returns a request's reply, and whether it came at the first attempt. It raises what must stop the run."""
+        call, is_base = call_for(request.method, self._base), request.method in (Method(), Cut(0))
+        server, blind = self._servers[call.server], "" if request.turn.images else ", with no image"
+        where = f"{request.turn.name or 'a request'}, under {'base' if is_base else request.method.label}{blind}"
+        images = uploads.images_of(request, uploads.formats_read_by(server["software"]))
+        body = wire.body_of(request, call, images, server.get("refuses", ()))
+        try:
+            answer, attempts = self._client.send(call, body, images)
+            reply, said = wire.reply_of(answer, request, self._bill(wire.usage_of(answer), call, images)), ""
+        except Fault as fault:
+            if not fault.failure or (is_base and images and fault.is_about_a_field) or not self._is_well(call, fault):
+                raise InputError(f"{where}: {fault}") from None
+            reply, attempts, said = wire.failed(fault.failure, self._bill(wire.Usage(0, 0), call, [])), 1, f": {fault}"
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        if reply.failure and images:
+            self._say_once((reply.failure, request.method), f"{where} failed ({reply.failure}){said}")
+        elif request.needs_log_probabilities and not reply.log_probabilities:
+            self._say_once(call.server, f"{call.server} gives no log-probabilities, so a cascade always asks again")
+        return replace(reply, served_by=server["fingerprint"]), attempts == 1
 
-    def _send(self, request: Request, call: Call) -> tuple[Any, bool]:
-        images, prices = wire.images_of(request), call.prices and Prices(**call.prices)
-        body = wire.body_of(request, call, images)
-        text = sum(len(part.encode()) for _, parts in request.turn.chat for part in parts if part)
-        pixels = [width * height for width, height in (Image.open(BytesIO(each)).size for each in images)]
-        with self._slots:
-            reserved, used = (
-                self.spending.reserve(text + TEMPLATE_TOKENS, pixels, wire.longest(request), prices or None),
-                None,
-            )
-            try:
-                answer, at_once = self._to(call).complete(body)
-                used = wire.usage_of(answer)
-            finally:
-                self.spending.settle(reserved, used, len(images), prices or None)
-        return answer, at_once
+    def _is_well(self, call: Call, fault: Fault) -> bool:
+        """Says whether a fault is the request's own. An outage must not be stored as the outcome of every sample."""
+        if fault.failure in (Failure.FILTERED, Failure.REJECTED):
+            return True
+        refused = self._servers[call.server].get("refuses", ())
+        try:
+            probe.ask(self._client, call._replace(body=self._base.body), refused, probe.LIMITS[0])
+        except Fault as again:
+            return again.failure is Failure.REJECTED
+        return True
 
-    def _to(self, call: Call) -> Connection:
-        return self._connection(call.endpoint, call.api_key_env)
+    def _say_once(self, topic: object, news: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            logging.getLogger(__name__).warning("  %s", news)
+
+    def _bill(self, usage: wire.Usage, call: Call, images: list[bytes]) -> Bill:
+        """Returns a reply's bill. An image that is cached only because a study sent it before is billed as new."""
+        if (keys := {hash((call.server, image)) for image in images}) and self._uploaded.isdisjoint(keys):
+            self._cached_text[call.server] = usage.cached
+        self._uploaded |= keys
+        cached = min(usage.cached, self._cached_text.get(call.server, 0))
+        return Bill(usage.prompt, usage.output, self._servers[call.server]["weights"], call.server, cached or None)
 
     def costs(self, trace: Trace, new_tokens: int) -> Mapping[str, float]:
         """Returns the tokens and the money by what the server really wrote, since that is what is paid for."""
-        prices = [self._servers[str(bill.server)]["prices"] for bill in trace.bills]
-        if not all(prices):
-            return billed_tokens(trace)
+        servers = [self._servers[str(bill.server)] for bill in trace.bills]
+        found = billed_tokens(trace) | {UNCOUNTED_IMAGES: any("counts_no_image_tokens" in each for each in servers)}
+        if not all(each["prices"] for each in servers):
+            return found
         each = (
-            Prices(**own).of(bill.prompt_tokens, bill.output_tokens)
-            for own, bill in zip(prices, trace.bills, strict=True)
+            Prices(**server["prices"]).of(bill.prompt_tokens, bill.output_tokens, bill.cached_tokens or 0)
+            for server, bill in zip(servers, trace.bills, strict=True)
         )
-        return billed_tokens(trace) | {"money": sum(each)}
+        return found | {"money": sum(each)}
 
     def is_portable(self, method: Method) -> bool:
         return not runs_own_code(method)
@@ -232,20 +211,14 @@ class Server:
         return {each: timed_passes(self._time_pass, replace(request, method=each), self.layers) for each in methods}
 
     def _time_pass(self, request: Request) -> Timing:
-        answer, milliseconds = self._timed(request)
-        return Timing(self._read(answer, request, call_for(request.method, self._base)), milliseconds)
+        """Times a reply as the client sees it, with the client's work on the images, and past every cache."""
 
-    def _timed(self, request: Request) -> tuple[Any, float]:
-        """Returns an answer and its milliseconds as the client sees them, with its work on the images, past every
-        cache.
-        """
-
-        def undisturbed(_: Request) -> tuple[Any, float]:
-            for _attempt in range(ATTEMPTS):  # A retry's pause is no part of a reply's time.
-                fresh, started = replace(request, turn=wire.marked(request.turn)), time.perf_counter()
-                answer, at_once = self._send(fresh, call_for(request.method, self._base))
-                if at_once:
-                    return answer, 1000 * (time.perf_counter() - started)
+        def undisturbed(_: Request) -> Timing:
+            for _attempt in range(TIMING_ATTEMPTS):  # A retry's pause is no part of a reply's time.
+                fresh, started = replace(request, turn=uploads.marked(request.turn)), time.perf_counter()
+                reply, is_at_once = self._sent(fresh)
+                if is_at_once:
+                    return Timing(reply, 1000 * (time.perf_counter() - started))
             raise Disturbed("the server kept failing while it was timed")
 
         (batch,) = self._in_parallel(undisturbed, [request])

@@ -1,153 +1,163 @@
 """Turning a request into the body of a chat completion, and the server's answer into a reply."""
 
-import os
+import json
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from io import BytesIO
-from typing import Any
+from typing import Any, NamedTuple
 
-from PIL import ExifTags, Image, ImageChops
-
-from visual_depth.data.images import open_image, upright_rgb
+from visual_depth.backends.server.uploads import media_type
+from visual_depth.data import chat_body
+from visual_depth.data.chat_body import Body
 from visual_depth.errors import InputError, quoted
-from visual_depth.families.family import OnServer, Pictures
 from visual_depth.families.flops import Bill, Trace
 from visual_depth.methods.method import Call
-from visual_depth.requests import Greedy, Letter, Reply, Request, Turn
+from visual_depth.methods.on_server import merged
+from visual_depth.requests import Failure, Greedy, Letter, Reply, Request
 from visual_depth.scoring.answers import parse_option
 
-# A server cannot be made to start its reply, so it gets room to write a sentence around the letter.
-LETTER_TOKENS = 256
-JPEG_QUALITY = 95
 UNKNOWN_TOKEN = -1
-MARK_BLOCKS, MARK_SIDE, MARK_LEVELS = 2, 32, 8
+# The fields of our own that a server may refuse, as reasoning models do.
+REFUSABLE = ("max_tokens", "temperature", "logprobs")
+LOG_PROBABILITIES = {"logprobs": True, "top_logprobs": 1}
+CUT_OFF = ("length", "max_tokens", "model_length")
+# Any other reason is some server's word for a reply that has ended.
+FAILING = {
+    **dict.fromkeys(("content_filter", "safety", "recitation", "prohibited_content", "sensitive"), Failure.FILTERED),
+    **dict.fromkeys(("error", "abort", "cancelled", "insufficient_system_resource"), Failure.BROKE_OFF),
+    "refusal": Failure.REFUSED,
+}
 
 
-class BadReply(InputError):
-    """An error that says that the server answered, but with nothing that may be stored or scored."""
+class Usage(NamedTuple):
+    """The tokens that a server bills for one answer."""
+
+    prompt: int
+    output: int
+    cached: int = 0
+    """How many of the prompt's tokens came from its cache."""
 
 
 def longest(request: Request) -> int:
-    return request.strategy.max_new_tokens if isinstance(request.strategy, Greedy) else LETTER_TOKENS
+    assert isinstance(request.strategy, Greedy | Letter)
+    return request.strategy.max_new_tokens
 
 
-def images_of(request: Request) -> list[bytes]:
-    """Returns a request's images as JPEG or PNG files, after the setting's steps. An unchanged file stays as it is."""
-    given, steps = request.turn.images, request.method.image_steps()
-    if not steps:
-        return [
-            image if isinstance(image, bytes) and _is_plain(image) else _encoded(_opened(image), image)
-            for image in given
-        ]
-    pictures = Pictures(list(map(_opened, given)), {})
-    for step in steps:
-        pictures = step(pictures, OnServer(), None)
-    return list(map(_encoded, pictures.images, given))
+def own_fields(limit: int) -> Body:
+    """Returns the fields of a request that no log gives: they ask for the greedy reply."""
+    return {"temperature": 0, "max_tokens": limit, **LOG_PROBABILITIES}
 
 
-def marked(turn: Turn) -> Turn:
-    """Returns the turn with a faint, random mark in a corner of each image, so that no cache of a server's knows it."""
+def split_fields(fields: Body, call: Call, refused: Collection[str] = ()) -> tuple[Body, Body]:
+    """Returns a request's `fields` as a call changes them, and then the fields that it gives each image.
 
-    def with_mark(given: bytes | Image.Image) -> bytes:
-        image, levels = _opened(given), bytes(byte % MARK_LEVELS for byte in os.urandom(3 * MARK_BLOCKS**2))
-        width, height = (min(side, max(MARK_SIDE, side // MARK_SIDE)) for side in image.size)
-        corner = image.crop((0, 0, width, height))
-        mark = Image.frombytes("RGB", (MARK_BLOCKS,) * 2, levels).resize(corner.size, Image.Resampling.NEAREST)
-        image.paste(ImageChops.difference(corner, mark))
-        return _encoded(image, given)
-
-    return replace(turn, images=tuple(map(with_mark, turn.images)))
-
-
-def _opened(image: bytes | Image.Image) -> Image.Image:
-    return open_image(image) if isinstance(image, bytes) else upright_rgb(image)
+    A field that the call sets to None is left out, and so is one that the server has `refused`.
+    """
+    changes = dict.fromkeys(refused) | dict(call.body)
+    own: Body = merged(fields, changes) | {"model": call.source}
+    if "max_tokens" in changes and (limit := fields.get("max_tokens")):  # Reasoning models know it by another name.
+        own["max_completion_tokens"] = limit
+    if "logprobs" in changes and not own["logprobs"]:
+        own["top_logprobs"] = None
+    of_images = ({"detail": own.pop("detail")} if "detail" in changes else {}) | own.pop("image_url", {})
+    return {name: value for name, value in own.items() if value is not None}, of_images
 
 
-def _is_plain(file: bytes) -> bool:
-    """Returns whether a file is an upright, opaque RGB JPEG or PNG. Servers differ in what they make of any other."""
+def body_of(request: Request, call: Call, images: Sequence[bytes], refused: Collection[str] = ()) -> Body:
+    """Returns the body to send. A logged request stays whole, but for its model and what the setting changes."""
+    turn = request.turn
+    if turn.request:
+        is_wanted = request.needs_log_probabilities and "logprobs" not in refused
+        given, refused = json.loads(turn.request) | (LOG_PROBABILITIES if is_wanted else {}), ()
+    else:
+        given = own_fields(longest(request)) | {"messages": chat_body.messages_of(turn.chat)}
+    body, of_images = split_fields(given, call, refused)
+    if not images:
+        for message in body["messages"]:
+            if any(map(chat_body.is_image, chat_body.parts_of(message))):
+                message["content"] = chat_body.text_of(message)
+    for part, file in zip(chat_body.image_parts(body), images, strict=True):
+        fields = chat_body.image_fields(part) | of_images
+        start = fields["url"] if fields["url"] and file in turn.images else f"data:{media_type(file)};base64,"
+        fields = {name: each for name, each in fields.items() if each is not None}
+        fields["url"] = start + b64encode(file).decode()
+        part["image_url"] = fields["url"] if isinstance(part["image_url"], str) and not of_images else fields
+    return body
+
+
+def usage_of(answer: Mapping[str, Any]) -> Usage:
+    """Returns what an answer is billed for. Some servers count a model's thinking only in the total."""
     try:
-        image = Image.open(BytesIO(file), formats=("JPEG", "PNG"))
-        tags = image.getexif() if "exif" in image.info else {}
-        return image.mode == "RGB" and not image.has_transparency_data and tags.get(ExifTags.Base.Orientation, 1) == 1
-    except (OSError, SyntaxError, ValueError):
-        return False
+        usage = answer["usage"]
+        prompt, cached = int(usage["prompt_tokens"]), (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        output = max(int(usage.get("completion_tokens") or 0), int(usage.get("total_tokens") or 0) - prompt)
+        return Usage(prompt, output, min(prompt, int(cached or usage.get("prompt_cache_hit_tokens") or 0)))
+    except (TypeError, KeyError, ValueError, AttributeError):
+        with suppress(InputError):
+            if _choice_in(answer).failure:  # A filter's answer may have no counts.
+                return Usage(0, 0)
+        raise InputError(f"its answer has no counts of tokens, so no cost can be told: {quoted(str(answer))}") from None
 
 
-def _is_jpeg(image: object) -> bool:
-    return isinstance(image, bytes) and image.startswith(b"\xff\xd8")
+class _Choice(NamedTuple):
+    text: str
+    is_cut_off: bool
+    failure: Failure | None
+    token_ids: list[int]
+    log_probabilities: list[float]
 
 
-def _encoded(image: Image.Image, original: object) -> bytes:
-    image.save(file := BytesIO(), "JPEG" if _is_jpeg(original) else "PNG", quality=JPEG_QUALITY, compress_level=1)
-    return file.getvalue()
-
-
-def split_fields(call: Call, limit: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns a request's fields beside its messages, and those of each image."""
-    fields = {"model": call.source, "temperature": 0, "max_tokens": limit, "logprobs": True, "top_logprobs": 1}
-    fields |= call.body
-    if fields["max_tokens"] is None:  # Reasoning models know the limit by another name.
-        fields["max_completion_tokens"] = limit
-    if not fields["logprobs"]:
-        fields["top_logprobs"] = None
-    of_images = {"detail": fields.pop("detail", None), **(fields.pop("image_url", None) or {})}  # type: ignore[dict-item]
-    own, each = ({key: value for key, value in part.items() if value is not None} for part in (fields, of_images))
-    return own, each
-
-
-def body_of(request: Request, call: Call, images: list[bytes]) -> dict[str, Any]:
-    turn, (fields, of_images) = request.turn, split_fields(call, longest(request))
-    urls = (f"data:image/{'jpeg' if _is_jpeg(each) else 'png'};base64,{b64encode(each).decode()}" for each in images)
-
-    def content(parts: tuple[str | None, ...]) -> object:
-        if None not in parts or not images:
-            return "\n".join(filter(None, parts))
-        return [
-            {"type": "image_url", "image_url": {"url": next(urls), **of_images}}
-            if part is None
-            else {"type": "text", "text": part}
-            for part in parts
-            if part != ""
-        ]
-
-    return fields | {"messages": [{"role": role, "content": content(parts)} for role, parts in turn.chat]}
-
-
-def usage_of(answer: Any) -> tuple[int, int]:
-    """Returns the numbers of the prompt's tokens and the reply's, from a server's answer."""
+def _choice_in(answer: Mapping[str, Any]) -> _Choice:
     try:
-        return int(answer["usage"]["prompt_tokens"]), int(answer["usage"]["completion_tokens"])
-    except (TypeError, KeyError, ValueError):
-        raise BadReply(
-            f"its answer has no counts of tokens, which alone show that a setting works: {_shown(answer)}"
-        ) from None
-
-
-def reply_of(answer: Any, request: Request, bill: Bill) -> Reply:
-    try:
+        if not answer["choices"]:  # Gemini answers so when it has blocked the prompt.
+            return _Choice("", False, Failure.FILTERED, [], [])
         choice = answer["choices"][0]
-        message, reason = choice["message"], choice.get("finish_reason")
-        text, tokens = (message.get("content") or "").strip(), (choice.get("logprobs") or {}).get("content") or []
-        log_probabilities = [float(token["logprob"]) for token in tokens]
+        reason = str(choice.get("finish_reason")).lower().partition(":")[0]
+        message, logged = choice.get("message") or {}, choice.get("logprobs") or {}
+        failure, text = Failure.REFUSED if message.get("refusal") else FAILING.get(reason), _text_of(message)
+        tokens = logged.get("content") or [{"logprob": each} for each in logged.get("token_logprobs") or ()]
+        ids, logs = [each.get("id", UNKNOWN_TOKEN) for each in tokens], [float(each["logprob"]) for each in tokens]
     except (TypeError, LookupError, AttributeError, ValueError):
-        raise BadReply(f"its answer is no chat completion: {_shown(answer)}") from None
-    if message.get("refusal") or reason not in ("stop", "length"):
-        raise BadReply(f"it refused, or broke off: {_shown(message.get('refusal') or f'finish_reason {reason}')}")
-    if not text:
-        raise BadReply(
-            "its reply is empty" + ", since it ran out of tokens; raise `max_new_tokens`" * (reason == "length")
-        )
+        raise InputError(f"its answer is no chat completion: {quoted(str(answer))}") from None
+    is_cut_off = reason in CUT_OFF
+    return _Choice(text, is_cut_off, failure or (Failure.OUT_OF_TOKENS if is_cut_off and not text else None), ids, logs)
+
+
+def _text_of(message: Mapping[str, Any]) -> str:
+    """Returns a message's text without its thinking, or as JSON the tools that it calls."""
+    functions = [*(each["function"] for each in message.get("tool_calls") or ()), message.get("function_call")]
+    if calls := list(filter(None, functions)):
+        named = [{"name": each["name"], "arguments": _parsed(each.get("arguments"))} for each in calls]
+        return json.dumps(named, ensure_ascii=False, sort_keys=True)
+    if isinstance(content := message.get("content") or "", list):
+        content = "".join(part["text"] for part in content if part.get("type") in ("text", "output_text"))
+    return content.strip()
+
+
+def _parsed(arguments: Any) -> Any:
+    with suppress(TypeError, ValueError):
+        return json.loads(arguments)
+    return arguments
+
+
+def reply_of(answer: Mapping[str, Any], request: Request, bill: Bill) -> Reply:
+    choice = _choice_in(answer)
+    if choice.failure:
+        return failed(choice.failure, bill)
     # A reply that was cut off is known by its length.
-    count = longest(request) if reason == "length" else min(max(bill.output_tokens - 1, 1), longest(request) - 1)
-    ids = [*(token.get("id", UNKNOWN_TOKEN) for token in tokens), *[UNKNOWN_TOKEN] * count][:count]
-    reply = Reply([ids], [text], None, None, Trace([], [], bill=bill), log_probabilities=log_probabilities)
+    count = longest(request) if choice.is_cut_off else min(max(bill.output_tokens - 1, 1), longest(request) - 1)
+    ids = [*choice.token_ids, *[UNKNOWN_TOKEN] * count][:count]
+    # Where they were not asked for, a cascade may still get them.
+    was_asked = request.needs_log_probabilities or not request.turn.request
+    logs = choice.log_probabilities if choice.log_probabilities or was_asked else None
+    reply = Reply([ids], [choice.text], None, None, Trace([], [], bill=bill), log_probabilities=logs)
     if isinstance(request.strategy, Letter):
-        letter, _ = parse_option(text, 26) or ("?", "")
+        letter, _ = parse_option(choice.text, 26) or ("?", "")
         is_option = letter in request.strategy.letters
-        return replace(reply, texts=[letter if is_option else text], letter_mass=float(is_option))
+        return replace(reply, texts=[letter if is_option else choice.text], letter_mass=float(is_option))
     return reply
 
 
-def _shown(answer: object) -> str:
-    return quoted(str(answer["error"] if isinstance(answer, Mapping) and "error" in answer else answer))
+def failed(failure: Failure, bill: Bill) -> Reply:
+    return Reply([[]], [""], None, None, Trace([], [], bill=bill), log_probabilities=[], failure=failure.value)

@@ -33,8 +33,8 @@ class Grid(Schedule):
     def test(self, settings: Iterable[Savings], totals: Mapping[str, Totals]) -> list[Assessment]:
         """Tests each series from its costliest setting down, and returns the cheapest of each first."""
         series: dict[str, list[Savings]] = defaultdict(list)
-        # By work, so that the noise of a timing cannot change what is confirmed.
-        for each in sorted(settings, key=lambda each: each.work_saved):
+        # By work, so that the noise of a timing cannot change what is confirmed. One that always fails comes last.
+        for each in sorted(settings, key=lambda each: (not totals[each.label].kept.any(), each.work_saved)):
             series[each.series].append(each)
         shares = 1 / max(1, len(series)), 1 / max(1, sum(map(len, series.values())))
         return [each for own in series.values() for each in reversed(list(self._in_turn(own, totals, *shares)))]

@@ -114,6 +114,11 @@ class Search(Schedule):
         workload, labels = self._workload, list(self.race.among("untried"))[:JOINING_TOGETHER]
         probed = workload.up_to_images(PROBE_IMAGES)
         evidence = yield Round(dict.fromkeys([*labels, "no_image"], probed), [BASE])
+        while evidence.quality.failures.get(BASE) and probed < min(FUTILE_IMAGES, len(workload.order)):
+            if evidence.totals[labels[0]].images >= PROBE_IMAGES:
+                break
+            probed += 1  # Base could not answer one of them.
+            evidence = yield Round(dict.fromkeys([*labels, "no_image"], probed), [BASE])
         # A limit on images may only have had nothing to act on.
         if ignored := [label for label in labels if evidence.savings[label].ignored]:
             largest = workload.up_to_the_largest(workload.up_to_images(pilot_images(self.goal.target)))
@@ -166,7 +171,8 @@ class Search(Schedule):
             trial.n = self._source.answered[row["setting"]]
             trial.saving, most = self._expected_saving(evidence.savings[row["setting"]], trial, row, base)
             # Every round decides this anew, so no single estimate rules a setting out for good.
-            trial.state = "no effect" if most < LEAST_LATENCY_SAVED else "racing"
+            is_idle = most < LEAST_LATENCY_SAVED and row["setting"] not in evidence.quality.failures
+            trial.state = "no effect" if is_idle else "racing"
         race.tell(evidence.totals)
         for label, trial in race.among("confirmed").items():  # Only a saving that is shown sets a bar for the others.
             own = evidence.savings[label]

@@ -29,7 +29,7 @@ def read(path: Path, dataset: Dataset) -> Listing:
     stated = [header for headers in dataset.columns.values() for header in headers or ()]
     table = unfolded(open_table(path, stated), dataset)
     columns = find_columns(table, dataset)
-    parser = TableParser(columns, TableImages(table, columns, dataset), dataset.task in (None, "caption"))
+    parser = TableParser(columns, TableImages(table, columns, dataset), dataset)
     with Faults() as faults:
         records = good_records([table], parser.record, faults)
         _refuse_to_guess(path, records, parser, dataset)
@@ -51,7 +51,8 @@ def read(path: Path, dataset: Dataset) -> Listing:
         records = [replace(record, system=None) for record in records]
     if len(systems := {record.system for record in records}) > 1:
         notes.append("the rows' system prompts differ, and each keeps its own")
-    reading = Reading(parser.used, parser.ignored, notes, systems.pop() if len(systems) == 1 else None)
+    system = systems.pop() if len(systems) == 1 else None
+    reading = Reading(parser.used, parser.ignored, notes, system, any(record.request for record in records))
     training = Part([record for record in records if record.id in parser.training_ids], [path])
     evaluation = Part([record for record in records if record.id not in parser.training_ids], [path])
     return Listing(evaluation, lambda: training, reading)
