@@ -84,3 +84,8 @@ survey(Dataset(name="c", format="blink", limit=3), 0)
 print(*{"torch", "polars", "datasets", "matplotlib", "skimage"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_a_caption_has_room_to_end_by_itself():
+    write("photos/a.png", png(0))
+    assert survey(entry("folder", "photos"), 0).max_new_tokens == 128

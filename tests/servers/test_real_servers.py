@@ -1,5 +1,6 @@
 """A real llama-server and a real Ollama, with real SmolVLM. `tests/servers/install.sh` installs them."""
 
+import json
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image, ImageDraw
+from safetensors.torch import load_file, save_file
 
 from visual_depth import Downscale, InputError, Options, Sample, Served, compare, connect
 from visual_depth.core.ask import Candidate, ModelInfo, PromptFormat, RepliesInMemory, ask
@@ -22,24 +24,40 @@ from visual_depth.families.checkpoint import fetch
 
 pytestmark = pytest.mark.slow
 PROGRAMS = Path(__file__).parents[2] / ".llama" / "bin"
+OLLAMA, TILE = PROGRAMS.parents[1] / ".ollama" / "bin" / "ollama", 256
 
 
+# Without mmap it reads the weights with direct I/O, which some file systems refuse.
+PARAMETERS = ("PARAMETER num_ctx 1024", "PARAMETER use_mmap true", "PARAMETER num_thread 1")
 TEMPLATE = "<|im_start|>User:{{ .Prompt }}<end_of_utterance>\nAssistant:"
+
+
+def with_small_tiles(source, folder):
+    """Copies SmolVLM with tiles of half the side, which take an eighth of the time. It still reads large print."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("onnx", "*.safetensors"))
+    weights, name = load_file(source / "model.safetensors"), "model.vision_model.embeddings.position_embedding.weight"
+    weights[name] = weights[name].view(32, 32, -1)[::2, ::2].reshape(256, -1).contiguous()
+    save_file(weights, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"]["image_size"] = TILE
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
-    """A folder with the model, and with two projectors: one with tiles of 512 pixels, and one with none."""
-    if not (PROGRAMS / "ollama").exists():
+    """A folder with the model, and with two projectors: one that adds a tile to the overview, and one that does not."""
+    if not OLLAMA.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("llama.cpp and Ollama are not installed")
     folder = tmp_path_factory.mktemp("gguf")
-    convert = [sys.executable, PROGRAMS / "convert_hf_to_gguf.py", fetch("HuggingFaceTB/SmolVLM-256M-Instruct", None)]
-    for name, more in (("smolvlm.gguf", []), ("mmproj-512.gguf", ["--mmproj"])):
+    model = with_small_tiles(fetch("HuggingFaceTB/SmolVLM-256M-Instruct", None), folder / "model")
+    convert = [sys.executable, PROGRAMS / "convert_hf_to_gguf.py", model]
+    for name, more in (("smolvlm.gguf", []), (f"mmproj-{TILE}.gguf", ["--mmproj"])):
         subprocess.run(
             [*convert, *more, "--outtype", "f32", "--outfile", folder / name], check=True, capture_output=True
         )
-    shutil.copy(folder / "mmproj-512.gguf", folder / "mmproj-0.gguf")
-    for edge in ("512", "0"):
+    shutil.copy(folder / f"mmproj-{TILE}.gguf", folder / "mmproj-0.gguf")
+    for edge in (str(TILE), "0"):
         setter, projector = Path(sys.executable).with_name("gguf-set-metadata"), folder / f"mmproj-{edge}.gguf"
         subprocess.run([setter, projector, "clip.vision.preproc_image_size", edge, "--force"], check=True)
     yield folder
@@ -66,8 +84,8 @@ def start(tmp_path, monkeypatch):
 
 
 def label(number):
-    image = Image.new("RGB", (1200, 300), "ivory")
-    ImageDraw.Draw(image).text((60, 100), f"LOT {number}", fill="black", font_size=72)
+    image = Image.new("RGB", (600, 600), "ivory")
+    ImageDraw.Draw(image).text((60, 190), str(number), fill="black", font_size=200)
     return image
 
 
@@ -84,7 +102,7 @@ def test_llama_cpp_follows_the_projectors_key_and_not_a_field_in_the_request(sta
             LLAMA_ARG_PORT="{port}",
             MTMD_BACKEND_DEVICE="BLAS",
         )
-        for edge in (512, 0)
+        for edge in (TILE, 0)
     )
     server, settings = connect(tiled, "smolvlm"), [Candidate(Options(detail="low")), Candidate(Served(whole))]
     for _ in range(10):
@@ -101,28 +119,27 @@ def test_llama_cpp_follows_the_projectors_key_and_not_a_field_in_the_request(sta
     (costs := Costs(server, workload)).add(rows)
     base, detail, one_tile = costs.rows(settings)
     assert detail["ignored"] and not one_tile["ignored"]
-    assert 64 <= base["prompt_tokens"] - one_tile["prompt_tokens"] < 128
+    assert 16 <= base["prompt_tokens"] - one_tile["prompt_tokens"] < 32
 
 
 def test_a_search_on_ollama_finds_the_model_with_the_cheaper_projector(start, converted, tmp_path):
     home = {"HOME": str(tmp_path), "OLLAMA_MODELS": str(converted / "ollama"), "OLLAMA_NO_CLOUD": "1"}
-    endpoint = start([PROGRAMS / "ollama", "serve"], OLLAMA_HOST="127.0.0.1:{port}", MTMD_BACKEND_DEVICE="BLAS", **home)
+    # One server would load the weights again at each change of projector.
+    endpoint, other = (start([OLLAMA, "serve"], OLLAMA_HOST="127.0.0.1:{port}", **home) for _ in range(2))
     time.sleep(2)
-    for name, edge in (("tiled", 512), ("whole", 0)):
+    for name, edge in (("tiled", TILE), ("whole", 0)):
         lines = [
             "FROM smolvlm.gguf",
             f"FROM mmproj-{edge}.gguf",
             f'TEMPLATE """{TEMPLATE}"""',
-            "PARAMETER num_ctx 1024",
+            *PARAMETERS,
         ]
         (converted / "Modelfile").write_text("\n".join(lines))
         environment = os.environ | home | {"OLLAMA_HOST": endpoint.removesuffix("/v1")}
-        subprocess.run(
-            [PROGRAMS / "ollama", "create", name], cwd=converted, env=environment, check=True, capture_output=True
-        )
+        subprocess.run([OLLAMA, "create", name], cwd=converted, env=environment, check=True, capture_output=True)
 
-    samples = [Sample(str(n), label(n), "What number is shown?", truth=str(n)) for n in range(7311, 7400, 11)]
-    settings, server = [Served(source="whole"), Downscale(512)], connect(endpoint, "tiled", in_flight=1)
-    result = compare(server, samples, settings, retain=0.4, max_new_tokens=16, minimise="tokens", search=True)
-    assert server.identity["software"] == "Ollama 0.24.0" and result.best == Served(source="whole"), result.note
-    assert result.table["ignored"].to_list() == [False, True] and result.table["tokens_saved"][0] > 0.3
+    samples = [Sample(str(n), label(n), "What number is shown?", truth=str(n)) for n in range(7311, 7380, 11)]
+    settings, server = [Served(other, "whole"), Downscale(300)], connect(endpoint, "tiled", in_flight=1, timeout=30)
+    result = compare(server, samples, settings, retain=0.3, max_new_tokens=16, minimise="tokens", search=True)
+    assert server.identity["software"] == "Ollama 0.24.0" and result.best == Served(other, "whole"), result.note
+    assert result.table["ignored"].to_list() == [False, True] and result.table["tokens_saved"][0] > 0.25

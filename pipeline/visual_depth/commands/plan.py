@@ -1,5 +1,6 @@
 """Before a run: `plan` prints what a study will take, `preview` its first samples, and `prefetch` downloads for it."""
 
+import json
 import re
 from itertools import islice
 from pathlib import Path
@@ -106,6 +107,8 @@ def _described(sample: Sample, source: StudyDataset) -> str:
         lines += [f"  prompt ({form}):", _quoted(wording.text(sample, form))]
         if form in REPLY_STARTS:
             lines.append(f"  the reply starts with: {REPLY_STARTS[form]}")
+    if fields := [name for name in json.loads(sample.request or "{}") if name not in ("messages", "model")]:
+        lines.append(f"  the request's fields: {', '.join(fields)}")
     if sample.max_new_tokens:
         lines.append(f"  the reply has at most {sample.longest_reply(source.max_new_tokens)} tokens")
     lines.append(f"  truth: {', '.join(map(repr, sample.truth)) or 'none'}")

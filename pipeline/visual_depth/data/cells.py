@@ -13,8 +13,8 @@ from visual_depth.errors import InputError
 
 # How JPEG, PNG, GIF, WebP, TIFF and BMP files begin in base64. A file's name would have a dot.
 BASE64_IMAGE = re.compile(r"data:image/[\w.+-]+;base64,|(?=(?:/9j/|iVBOR|R0lGO|UklGR|SUkq|TU0A|Qk)[^.]{50})")
-# What loggers write in place of an image: Langfuse's reference to it, and the words of LiteLLM and others.
-CUT_OUT = re.compile(r"\A(?:@@@langfuseMedia|[\[<_]*(?i:redacted|omitted|truncated)(?![^.]*\.\w{3,4}\Z))")
+# What loggers write in place of an image.
+CUT_OUT = re.compile(r"[\[<_]*(?:redacted|omitted|truncated)(?![^.]*\.\w{3,4}\Z)", re.IGNORECASE)
 PYTHON_STRING = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")\s*,?""")
 ABOUT_AN_ANSWER = re.compile(r"id$|confidence|^(?:answer|raw|tokens|type)")
 
@@ -70,6 +70,8 @@ def _image(item: Any) -> bytes | str:
     if isinstance(item, bytes):
         return item
     name = text(item)
+    if name.startswith("@@@langfuseMedia"):
+        raise InputError("the logger cut the image out, and left a Langfuse reference; export the log with its media")
     prefix = BASE64_IMAGE.match(name)
     if not prefix and not CUT_OUT.match(name):
         return name
