@@ -77,7 +77,7 @@ def test_files_say_where_they_came_from(finished):
     provenance = read_footer(finished.results / "tables/truncation.parquet").provenance
     assert provenance["models"]["tiny"].keys() >= {"source", "revision", "fingerprint", "dtype", "device"}
     assert provenance["datasets"]["questions"]["fingerprint"]
-    assert (provenance["format_version"], provenance["seed"]) == (2, 0)
+    assert (provenance["format_version"], provenance["seed"]) == (3, 0)
     assert provenance["packages"].keys() >= {"torch", "transformers"}
 
 

@@ -18,7 +18,7 @@ OTHERS = {"gen_ai.system_instructions": "system", "gen_ai.tool.definitions": "to
 def rows_in(row: SourceRow) -> Iterator[SourceRow]:
     """Yields a row for each span that holds a request, or the row itself if it is no span and holds none."""
     own = {name.lower().replace("_", ""): cell for name, cell in row.items()}
-    nested = next((own[name] for name in NESTING if isinstance(own.get(name), list)), [])
+    nested: list[Any] = next((own[name] for name in NESTING if isinstance(own.get(name), list)), [])
     if nested and all(isinstance(each, dict) and _is_a_trace(each) for each in nested):
         yield from (found for each in nested for found in rows_in(each))
         return
