@@ -1,38 +1,34 @@
-"""How much processing do a vision-language model's image tokens need? `snakemake all` finds out."""
+"""How much processing do a vision-language model's image tokens need? `snakemake all` finds out.
+
+`snakemake --list-rules` describes each step, and docs/extend-the-workflow.md shows how to add your own.
+"""
+
+from visual_depth.workflow.steps import Steps
+
+# A config of the user's takes the place of the demo's, and is not merged into it.
+if not (workflow.configfiles and (config or workflow.config_settings.overwrite_config)):
+
+    configfile: f"{workflow.current_basedir}/config.yaml"
 
 
-configfile: workflow.basedir + "/config.yaml"
+steps = Steps.of(workflow, config)
 
 
-include: "workflow/rules/study.smk"
-include: "workflow/rules/jobs.smk"
-include: "workflow/rules/progress.smk"
+include: "workflow/rules/inputs.smk"
+include: "workflow/rules/geometry.smk"
+include: "workflow/rules/substitution.smk"
+include: "workflow/rules/truncation.smk"
+include: "workflow/rules/distillation.smk"
+include: "workflow/rules/decoding.smk"
+include: "workflow/rules/flops.smk"
+include: "workflow/rules/reasoning.smk"
+include: "workflow/rules/methods.smk"
+include: "workflow/rules/scoring.smk"
+include: "workflow/rules/conclusions.smk"
 
 
 rule all:
+    """Makes every table and figure of the study, and its report."""
     default_target: True
     input:
-        lambda _: [at(path) for path in jobs.targets],
-
-
-onstart:
-    with readable_errors():
-        preflight.before_running(jobs, jobs_to_run(), workers())
-        until_the_end.enter_context(lock(jobs.root))
-        cancel_abandoned_runs()
-        record_own_needs()
-        keep_what_still_serves(jobs_to_run(), freshness)
-    print(*notices(study), sep="\n", file=sys.stderr)
-    until_the_end.enter_context(progress_bar())
-
-
-onerror:
-    until_the_end.close()
-    if not workflow.remote_exec:
-        print(*what_is_kept(), sep="\n", file=sys.stderr)
-
-
-onsuccess:
-    until_the_end.close()
-    if not workflow.remote_exec:
-        print(*the_answer(), sep="\n", file=sys.stderr)
+        steps.targets,

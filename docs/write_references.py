@@ -13,6 +13,7 @@ from visual_depth.backends.engine.vlm import VLM
 from visual_depth.cli import parser
 from visual_depth.config.entries import Dataset, Model
 from visual_depth.config.files import Config, json_schema
+from visual_depth.config.metrics import AddedMetric
 from visual_depth.config.sections import SearchOptions, Section
 from visual_depth.core.compare import Comparison
 from visual_depth.export.exported import CutModel
@@ -85,6 +86,7 @@ def _config_keys() -> Iterator[str]:
         "Top level": Config,
         "An entry of `models`": Model,
         "An entry of `datasets`": Dataset,
+        "An entry of `metrics`": AddedMetric,
     }
     for name, field in Config.model_fields.items():
         if name == "search":
@@ -97,10 +99,12 @@ def _config_keys() -> Iterator[str]:
 
 
 def _key(name: str, field: Any) -> tuple[str, str]:
+    if isinstance(field.default, Section):
+        return f"`{name}` and the other figures", _one_line(field.description)
     default = (
         " (required)"
         if field.is_required()
-        else f" (`{json.dumps(field.default)}`)" * (field.default not in (None, {}))
+        else f" (`{json.dumps(field.default)}`)" * (field.default not in (None, {}, ""))
     )
     return f"`{name}`{default}", _one_line(field.description)
 
@@ -119,7 +123,7 @@ def _commands() -> Iterator[str]:
 
 
 def _python_names() -> Iterator[str]:
-    named = {name: getattr(visual_depth, name) for name in visual_depth.__all__}
+    named = {name: getattr(visual_depth, name) for name in visual_depth.__all__ if name != "SNAKEFILE"}
 
     def kinds_of(base: type) -> list[Any]:
         return [each for each in named.values() if isinstance(each, type) and base in each.__mro__[1:]]
@@ -127,6 +131,7 @@ def _python_names() -> Iterator[str]:
     methods, steps = kinds_of(Method), kinds_of(Step)
     yield "## Functions, samples and errors"
     yield _listed(_entry(each.__name__, each) for each in named.values() if each not in {*MEMBERS, *methods, *steps})
+    yield "`SNAKEFILE` is the path of the study's Snakefile, [to include or to import](extend-the-workflow.md)."
     yield "## Methods"
     yield "[Ways to save](ways-to-save.md) and [servers](servers.md) describe these."
     yield ", ".join(_entry(each.__name__, each)[0] for each in methods)

@@ -14,7 +14,7 @@ from PIL import Image
 
 from visual_depth.core.wording import all_savings
 from visual_depth.figures.render import render
-from visual_depth.figures.sheet import Block, wrapped_rows
+from visual_depth.figures.sheet import Block, Shown, wrapped_rows
 from visual_depth.methods.words import in_words
 from visual_depth.names import BASE
 from visual_depth.paper.claims.evidence import INCONCLUSIVE
@@ -51,11 +51,9 @@ DRAWINGS = {
     "captions": Drawing(CAPTIONS, "methods", "truth.*per sample$"),
     "server": Drawing(SERVER, "methods", "truth.*per sample$"),
     "tower": Drawing(TOWER, "methods", "truth.*per sample$"),
-    "geometry": Drawing(PAPER, "geometry", "Entropy|Intrinsic|Curvature", {"dataset": "flickr8k"}),
+    "geometry": Drawing(PAPER, "geometry", only={"dataset": "flickr8k"}),
     "substitution": Drawing(PAPER, "substitution", only={"dataset": "flickr8k"}),
-    "truncation": Drawing(PAPER, "truncation", "Semantic|base, Exact|Relaxed|Choice|KL"),
-    "reasoning": Drawing(PAPER, "reasoning", "Semantic|Same choice|Accuracy"),
-    **{name: Drawing(PAPER, name) for name in ("recovery", "decoding", "frontier")},
+    **{name: Drawing(PAPER, name) for name in ("truncation", "recovery", "decoding", "frontier", "reasoning")},
 }
 
 
@@ -184,7 +182,9 @@ def narrowed(block: Block, pattern: str) -> Block:
 def picture(name: str) -> Image.Image:
     pack, figure, panels, only = DRAWINGS[name]
     tables = [table(pack, each) for each in FIGURES[figure].tables]
-    sheet = FIGURES[figure].sheet(*(each.filter(**only) if only else each for each in tables))
+    sheet = FIGURES[figure].sheet(
+        *(each.filter(**only) if only else each for each in tables), shown=Shown(further=False)
+    )
     drawn = render(replace(sheet, blocks=[narrowed(block, panels) for block in sheet.blocks]) if panels else sheet)
     drawn.savefig(png := BytesIO(), dpi=WIDTH / drawn.get_figwidth())
     # Fewer colours keep the repository small.

@@ -24,12 +24,15 @@ if TYPE_CHECKING:
     from visual_depth.backends.engine.vlm import VLM
     from visual_depth.backends.loading import load_model
     from visual_depth.backends.server.server import connect
+    from visual_depth.config.files import SNAKEFILE
     from visual_depth.core.compare import Comparison, compare
     from visual_depth.data.sample import Sample
     from visual_depth.export.applying import apply
     from visual_depth.export.exported import CutModel, load_cut
+    from visual_depth.study.activations import read_activations
 
 __all__ = ["InputError", "Sample", "apply", "compare", "connect", "decoder_flops", "load_cut", "load_model"]
+__all__ += ["SNAKEFILE", "read_activations"]
 __all__ += ["VLM", "Comparison", "CutModel"]
 # The built-in methods, and what new ones are made of.
 __all__ += ["Cut", "Dart", "DivPrune", "FastV", "KeepRandom", "Pool", "PyramidDrop", "Resolution", "ShortV"]
@@ -55,6 +58,8 @@ _LATER = {
     "connect": "backends.server.server",
     "apply": "export.applying",
     "Sample": "data.sample",
+    "SNAKEFILE": "config.files",
+    "read_activations": "study.activations",
     **dict.fromkeys(("compare", "Comparison"), "core.compare"),
     **dict.fromkeys(("load_cut", "CutModel"), "export.exported"),
 }

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from io import TextIOWrapper
 from pathlib import Path
 
-from visual_depth.config.files import BUNDLE, DEMO, json_schema, load_config
+from visual_depth.config.files import BUNDLE, DEMO, SNAKEFILE, json_schema, load_config
 from visual_depth.errors import InputError
 from visual_depth.files import atomic, digest_of
 from visual_depth.names import COMMAND_VARIABLE, CONFIG_VARIABLE
@@ -34,7 +34,10 @@ def parser() -> argparse.ArgumentParser:
 
     run = command("run", "cli:run", "run a study: all of it, or the named targets", with_config=True)
     run.add_argument("--profile", help="`slurm`, or a Snakemake profile of your own")
-    run.usage = "%(prog)s [--config CONFIG] [--profile PROFILE] [TARGET ...] [Snakemake's options, such as -n]"
+    run.add_argument(
+        "--snakefile", "-s", type=Path, default=SNAKEFILE, help="a Snakefile of your own that includes the study's"
+    )
+    run.usage = "%(prog)s [--config FILE] [--profile NAME] [--snakefile FILE] [TARGET ...] [Snakemake's options]"
 
     init = command(
         "init", "commands.init:init", "write a config: a short one for your model and data, or else the demo's"
@@ -47,7 +50,7 @@ def parser() -> argparse.ArgumentParser:
     init.add_argument("--paper", action="store_true", help="write the config of the paper's whole study")
     command("schema", "cli:schema", "print the config's JSON schema, for an editor")
     plan = command(
-        "plan", "commands.plan:plan", "print the work, disk, device memory and time of a study", with_config=True
+        "plan", "commands.plan:plan", "print the work, disk, memory, GPU hours and time of a study", with_config=True
     )
     plan.add_argument("--no-timing", action="store_true", help="load no model, and so give no expected time")
     preview = command(
@@ -58,7 +61,7 @@ def parser() -> argparse.ArgumentParser:
     command(
         "prefetch",
         "commands.plan:prefetch",
-        "download a study's models and datasets, for offline nodes",
+        "download a study's models, datasets and metrics, for offline nodes",
         with_config=True,
     )
 
@@ -157,7 +160,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
-def run(config: Path | None, profile: str | None, for_snakemake: list[str]) -> None:
+def run(config: Path | None, profile: str | None, snakefile: Path, for_snakemake: list[str]) -> None:
     """Replaces this process with Snakemake, which runs the study."""
     if os.name != "posix":
         raise InputError("a study runs on Linux or macOS. On Windows use WSL, or `compare` in Python")
@@ -169,7 +172,7 @@ def run(config: Path | None, profile: str | None, for_snakemake: list[str]) -> N
 
     if profile == "slurm" and not Path("slurm", "config.yaml").exists():
         profile = str(BUNDLE / "slurm")
-    command = [sys.executable, "-m", "snakemake", *for_snakemake, "--snakefile", str(BUNDLE / "Snakefile")]
+    command = [sys.executable, "-m", "snakemake", *for_snakemake, "--snakefile", str(snakefile)]
     command += ["--workflow-profile", str(BUNDLE / "profiles" / "default"), "--configfile", str(copy)]
     os.environ[COMMAND_VARIABLE] = shlex.join(["visual-depth", *sys.argv[1:]])
     os.environ[CONFIG_VARIABLE] = str(config or DEMO)

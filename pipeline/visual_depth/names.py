@@ -43,6 +43,7 @@ PROSE_METRICS = ("semantic_similarity", "bleu", "rouge1", "rouge2", "rougeL")
 MATCH_METRICS = (*CHOICE_METRICS, *SHORT_METRICS, "benchmark_score", *PROSE_METRICS, "cider", "json_fields")
 # Need no truth; tables list them as against base.
 OUTPUT_METRICS = ("first_token_kl", "letter_mass", "unparsed_rate")
+BUILT_IN_METRICS = (*MATCH_METRICS, *OUTPUT_METRICS, "precision", "recall", "f1")
 
 
 # `visual-depth run` replaces itself with Snakemake, and leaves its command line and its config's path here.

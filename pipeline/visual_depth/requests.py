@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from visual_depth.errors import InputError
 from visual_depth.families.flops import Trace
@@ -197,3 +197,14 @@ def _method_identity(method: Method) -> object:
     """Identifies a setting. A user's class may print itself as it likes, and may be edited under one name."""
     sources = sources_of(method)
     return [as_entry(method), sources] if sources else repr(method)
+
+
+Array = TypeVar("Array")
+
+
+@dataclass(frozen=True)
+class States(Generic[Array]):
+    """The prompt's residual stream, each [layers + 1, tokens, width]. The last state is before the final norm."""
+
+    image: Array
+    text: Array

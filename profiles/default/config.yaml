@@ -20,4 +20,4 @@ rerun-triggers: [mtime]
 scheduler: greedy
 # A rule only hands its job to a worker process, which needs no second Snakemake.
 force-use-threads: true
-quiet: [rules, host]
+quiet: [host]

@@ -16,6 +16,7 @@ from cluster.toy_study import BRISK, ToyStudy
 from in_process import make, outdated
 from tiny_study import COMMAND, QUESTIONS, SHORT, TinyStudy
 from visual_depth.config.files import BUNDLE, DEMO, read_yaml
+from walk_through import EXTENDING, commands, save_the_extension
 
 
 def training_job(controller, verb):
@@ -98,3 +99,23 @@ def test_each_way_to_start_a_study_gives_its_jobs_the_config_that_was_validated(
         make(values | {"results": "local"}, TABLE.removeprefix("results/"))
     local = pl.read_parquet(checkout.folder / TABLE.replace("results", "local"))
     assert_frame_equal(checkout.table("truncation"), local, abs_tol=1e-4, rel_tol=1e-3)
+
+
+def test_the_walk_through_runs_a_users_rule_metric_and_style_on_the_cluster(cluster, tiny_folder, tmp_path):
+    save_the_extension(tmp_path, tiny_folder("smolvlm"))
+    command = [*COMMAND, *commands(EXTENDING)[-1], *ON_THE_CLUSTER]
+    run = subprocess.run(command, cwd=tmp_path, env=cluster, capture_output=True, text=True, timeout=900)
+    assert run.returncode == 0 and "Submitted probe" in run.stderr and "Submitted score" in run.stderr, run.stderr
+    assert float((tmp_path / "results/probes/smolvlm/photos.csv").read_text().split()[1]) == pytest.approx(1)
+    assert "char_error" in pl.read_parquet(tmp_path / TABLE)["metric"]
+    assert b"DejaVuSerif" in (tmp_path / "results/figures/truncation.pdf").read_bytes()
+
+
+def test_a_search_runs_on_the_cluster_from_a_module(cluster, tiny_folder, tmp_path):
+    save_the_extension(tmp_path)
+    own = {"methods": [{"use": "Cut", "layer": [1, 3]}], "search": {}, "cost": {"timed_samples": 1}}
+    study = TinyStudy(tmp_path, tiny_folder("llava"), datasets=[QUESTIONS | {"stages": ["methods"]}], **own)
+    said = study.run("-s", "module.smk", "results/tables/best_setting.parquet", *ON_THE_CLUSTER, env=cluster)
+    assert "Submitted search" in said and "tiny on questions: Base scores" in said
+    rounds = pl.read_parquet(study.results / "searches/tiny/questions/rounds.parquet")
+    assert set(rounds["setting"]) >= {"Cut(1)", "Cut(3)"} and set(study.table("best_setting")["total_images"]) == {4}

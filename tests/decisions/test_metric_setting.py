@@ -1,7 +1,7 @@
 import pytest
 
 from visual_depth.errors import InputError
-from visual_depth.scoring.metric import check_metric, metric_files, metric_for, own_score
+from visual_depth.scoring.metric import check_metric, files_of, metric_for, own_metric, own_score, resolved
 
 SOURCE = """
 import numpy
@@ -46,12 +46,11 @@ def test_functions_load_from_files_and_modules(file, monkeypatch):
     monkeypatch.syspath_prepend(file.parent)
     for metric in (f"{file}:good", "own_metrics:good"):
         check_metric(metric, {"caption", "choice"})
-        assert (own_score(metric, "a", ["a"]), own_score(metric, "a", ["b"])) == (1, 0)
-        assert metric_files(metric) == metric_files({"short": metric, "caption": "bleu"}) == [file.resolve()]
-    assert metric_files(None) == []
+        assert [own_score(resolved(metric), "a", [each]) for each in "ab"] == [1, 0]
+        assert files_of([own_metric(metric), own_metric("bleu"), own_metric(None)]) == [file.resolve()]
 
 
 @pytest.mark.parametrize("name", ["percent", "undefined", "silent", "failing"])
 def test_a_bad_score_names_the_function_and_the_text(file, name):
     with pytest.raises(InputError, match=f"{name} .* on 'a cat'"):
-        own_score(f"{file}:{name}", "a cat", ["a dog"])
+        own_score(resolved(f"{file}:{name}"), "a cat", ["a dog"])

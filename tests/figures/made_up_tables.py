@@ -175,4 +175,4 @@ def drawing(name, root, tables=None):
         origin = {"models": {}, "datasets": {}}
         parquet.write(root / layout.table_path(each), kind_of(each), [tables[each].to_arrow()], origin)
     inputs = {key: [path] for key, path in layout.tables(*names).items()}
-    return Draw(name=name, figure=FIGURES[name], root=root, inputs=inputs, outputs=layout.figure(name))
+    return Draw(name=name, figure=FIGURES[name], root=root, inputs=inputs, outputs=FIGURES[name].outputs)

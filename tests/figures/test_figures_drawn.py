@@ -264,4 +264,4 @@ def test_the_stage_writes_the_same_png_and_pdf_each_time(tmp_path):
     assert written[0] == written[1]
     assert written[0][0].startswith(b"%PDF")
     assert Image.open(outputs[1]).width > 1500
-    assert sorted((tmp_path / "figures").iterdir()) == outputs
+    assert sorted((tmp_path / "figures").iterdir()) == outputs + [each.with_stem("truncation_more") for each in outputs]

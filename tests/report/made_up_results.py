@@ -7,6 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from visual_depth.names import MAIN_METRIC
+from visual_depth.paper.stages import FIGURES
 from visual_depth.report.page import Invocation, Report
 from visual_depth.store import parquet
 from visual_depth.study import layout
@@ -127,9 +128,10 @@ def report_job(root, stored, **settings):
         inputs[Path(path).stem if path.startswith("tables/") else path.partition("/")[0]].append(path)
     (root / "figures").mkdir()
     for name in ("truncation", "geometry"):
-        figure = Draw(name=name, root=root, inputs={"controls": inputs["controls"]}, outputs=layout.figure(name))
-        figure.output("png").write_bytes(png("silver", (1800, 300)))
-        figure.output("pdf").touch()
+        figure = Draw(name=name, root=root, inputs={"controls": inputs["controls"]}, outputs=FIGURES[name].outputs)
+        for part in ("", "more_"):
+            figure.output(f"{part}png").write_bytes(png("silver", (1800, 300)))
+            figure.output(f"{part}pdf").touch()
         figure.write_receipt(warnings=["A font is missing."] * (name == "geometry"))
         inputs["figures"].append(figure.outputs["receipt"])
     return Report(**SETTINGS | settings, root=root, inputs=inputs, outputs=layout.REPORT, invocation=INVOCATION)

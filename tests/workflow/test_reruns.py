@@ -14,7 +14,7 @@ from visual_depth.study.model import OnModel
 from visual_depth.workflow.jobs import RULES
 
 # A search takes the place of the grid of methods.
-MODEL_RULES = {rule.name for rule in RULES if issubclass(rule.job, OnModel)} - {"search"}
+MODEL_RULES = {rule.name for rule in RULES.values() if issubclass(rule.job, OnModel)} - {"search"}
 
 
 def model_jobs(study, **changes):
@@ -46,7 +46,10 @@ def test_a_deleted_figure_is_drawn_without_a_model(finished):
 
 def test_adding_a_cut_trains_only_that_adapter(finished):
     jobs = model_jobs(finished, recovery=finished.config["recovery"] | {"cuts": [2, 3]})
-    assert (jobs["distil"], jobs.keys() - {"cost", "cut_costs"}) == (1, {"distil", "recovery", "decoding"})
+    assert (jobs["distil"], jobs.keys() - {"equal_flops_pruning", "measure_cuts"}) == (
+        1,
+        {"distil", "recovery", "decoding"},
+    )
 
 
 def test_adding_a_model_and_a_dataset_recomputes_nothing_of_the_others(finished):
@@ -58,7 +61,7 @@ def test_adding_a_model_and_a_dataset_recomputes_nothing_of_the_others(finished)
 def test_the_claims_count_the_cost_of_a_model_that_only_runs_truncation(finished):
     models = [{"name": "new", "source": "./tiny", "stages": ["truncation"]}, *finished.config["models"]]
     jobs = finished.would_run("results/tables/claims.parquet", models=models)
-    assert jobs["cut_costs"] == len(finished.config["datasets"])
+    assert jobs["measure_cuts"] == len(finished.config["datasets"])
 
 
 def test_settings_rerun_only_their_own_stage(finished):
@@ -71,9 +74,9 @@ def test_a_changed_training_image_reruns_only_what_was_trained(finished):
     with changed(finished.folder / "6.png", picture(99).save):
         jobs = model_jobs(finished)
     # ShortV ranks the layers on the training samples.
-    assert jobs == dict.fromkeys(["teacher", "recovery", "decoding", "calibration", "methods", "method_costs"], 1) | {
-        "distil": 2
-    }
+    assert jobs == dict.fromkeys(
+        ["teacher", "recovery", "decoding", "calibration", "methods", "measure_settings"], 1
+    ) | {"distil": 2}
 
 
 def test_a_changed_weight_reruns_the_model_but_not_the_samples(finished):

@@ -1,7 +1,5 @@
 """The walk-throughs' own files and commands, with a tiny model in place of SmolVLM."""
 
-import re
-import shlex
 from pathlib import Path
 
 import polars as pl
@@ -11,15 +9,7 @@ from in_process import make
 from visual_depth.cli import main, parser
 from visual_depth.config.files import BUNDLE, load_config
 from visual_depth.study.study import Pair, Study
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (BUNDLE / page).read_text(), re.DOTALL)
-
-
-def commands(page):
-    lines = (line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("visual-depth"))
-    return [shlex.split(line, comments=True)[1:] for line in lines]
+from walk_through import blocks, commands
 
 
 def test_finding_a_saving_leads_from_drawn_labels_to_an_answer(tiny_folder, tmp_path, monkeypatch, capsys):

@@ -25,7 +25,10 @@ def request(row):
 
 def test_a_run_ends_with_every_figure_and_says_where(finished):
     drawn = {path.name for path in (finished.results / "figures").iterdir()}
-    assert drawn == {f"{name}.{suffix}" for name in FIGURES.keys() - {"search"} for suffix in ("png", "pdf")}
+    names = FIGURES.keys() - {"search"} | {
+        f"{name}_more" for name in ("geometry", "truncation", "recovery", "reasoning")
+    }
+    assert drawn == {f"{name}.{suffix}" for name in names for suffix in ("png", "pdf")}
     assert "Figures: results/figures" in finished.output
     assert "What is number" in (finished.results / "report.html").read_text()
     assert {finding.state for finding in Audit(finished.results).everything()} == {"sound"}

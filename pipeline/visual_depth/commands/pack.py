@@ -38,7 +38,19 @@ WHOLE = {"kind", "stage", "packages", "made_with", "machine", "subset_sizes", "l
 WHOLE |= {"model", "dataset", "name", "task", "split", "format", "benchmark", "subsets", "source", "embedder"}
 WHOLE |= {"revision", "base_revision", "fingerprint", "signature", "software", "weights", "processor", "quantization"}
 WHOLE |= {"dtype", "device", "residual", "metric", "minimise", "cuts", "samples", "controls", "loss", "tolerance"}
-WHOLE |= {"label", "use", "by", "sources", "adapter", "tower", "decoder", "detail", "order"}
+WHOLE |= {
+    "label",
+    "use",
+    "by",
+    "sources",
+    "adapter",
+    "tower",
+    "decoder",
+    "detail",
+    "order",
+    "added_metrics",
+    "corpus_metrics",
+}
 FILTERED = {"settings", "replies", "loading", "bar", "entry", "methods", "first", "second", "then"}
 # These map names of the user's to what is filtered again.
 BY_NAME = {"models", "datasets", "servers"}

@@ -2,7 +2,8 @@
 
 import json
 import re
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from textwrap import indent
@@ -20,9 +21,10 @@ from visual_depth.families.checkpoint import fetch, locate
 from visual_depth.paper.stages import notices
 from visual_depth.study.study import Study, StudyDataset
 from visual_depth.workflow.expected_time import expected_time
+from visual_depth.workflow.gpu_hours import gpu_hours, in_words
 from visual_depth.workflow.jobs import Jobs
 from visual_depth.workflow.migrate import migrate
-from visual_depth.workflow.preflight import check_config
+from visual_depth.workflow.preflight import check_config, load_metrics
 from visual_depth.workflow.work import TEXT_TOKENS, USUAL_IMAGE_TOKENS, Work, WorkLeft
 
 HEADERS = ("stage", "model", "model jobs", "generations", "stored", "new", "disk GB", "device GB")
@@ -39,8 +41,9 @@ def plan(config: Path | None, no_timing: bool = False) -> None:
         left = WorkLeft(jobs, Path(scratch))
         _print_work(left.by_stage_and_model(), any(not each.endpoint for each in study.config.models))
         print(*notices(study), sep="\n", flush=True)
-        for line in expected_time(left, may_ask=not no_timing):
-            print(line, flush=True)
+        with suppress(KeyboardInterrupt):
+            for line in chain(in_words(gpu_hours(left)), expected_time(left, may_ask=not no_timing)):
+                print(line, flush=True)
 
 
 def _print_work(lines: list[tuple[str, str, Work]], any_is_local: bool) -> None:
@@ -67,6 +70,7 @@ def prefetch(config: Path | None) -> None:
         for other in (each.entry for each in model.other_models):
             print(f"model {other.source}: {locate(other.source, other.revision).weights}")
     print(f"embedder: {fetch(study.config.scoring.embedder, None)}")
+    load_metrics(study)
     for name, dataset in study.datasets.items():
         sources.prefetch(dataset.entry)
         print(f"dataset {name}: ready")

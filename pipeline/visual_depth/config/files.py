@@ -11,6 +11,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_
 
 from visual_depth.config import sections
 from visual_depth.config.entries import Dataset, Model
+from visual_depth.config.figures import Figures
+from visual_depth.config.metrics import AddedMetric, AddedMetrics
 from visual_depth.config.sections import AUTO, MethodEntries, Section, plain_key
 from visual_depth.errors import InputError, nearest
 
@@ -28,6 +30,10 @@ class Config(Section):
     datasets: Annotated[list[Dataset], Field(min_length=1)]
     methods: MethodEntries = None
     """The [methods](ways-to-save.md) to compare: `auto`, or a list such as `[{use: FastV, share: [0.5, 0.25]}]`."""
+    metrics: AddedMetrics = None
+    """The [metrics to add](extend-the-workflow.md#2-add-a-metric) to the scores: a list, or one for each task."""
+    extra: dict[str, Any] = {}  # noqa: RUF012
+    """Any settings of your own rules. The study ignores them."""
     search: sections.SearchOptions | None = None
     geometry: sections.Geometry = sections.Geometry()
     truncation: sections.Truncation = sections.Truncation()
@@ -38,6 +44,14 @@ class Config(Section):
     reasoning: sections.Reasoning = sections.Reasoning()
     scoring: sections.Scoring = sections.Scoring()
     recommendation: sections.Recommendation = sections.Recommendation()
+    figures: Figures = Figures()
+
+    def metrics_of(self, task: str) -> list[AddedMetric]:
+        """Returns the metrics that are added to a task's scores."""
+        by_task: Mapping[Any, list[AddedMetric]] = (
+            self.metrics if isinstance(self.metrics, dict) else {task: self.metrics or []}
+        )
+        return by_task.get(task, [])
 
     @model_validator(mode="before")
     @classmethod
@@ -136,6 +150,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 _PACKAGE = Path(__file__).parents[1]
 BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parents[1]
 DEMO = BUNDLE / "config.yaml"
+SNAKEFILE = str(BUNDLE / "Snakefile")
 PAPER = BUNDLE / "workflow" / "configs" / "paper.yaml"
 
 

@@ -36,7 +36,8 @@ from visual_depth.errors import InputError
 from visual_depth.methods.method import Method
 from visual_depth.methods.suits import ANY_DEPTH, steps_of
 from visual_depth.names import BASE, Minimise, Task
-from visual_depth.scoring.metric import Metric, check_metric, check_signature, name_of
+from visual_depth.scoring.added import check_signature
+from visual_depth.scoring.metric import KEY, Metric, check_metric, name_of, resolved
 from visual_depth.stats.summaries import PAIR
 from visual_depth.store.parquet import Row
 from visual_depth.store.replies import ReplyStore
@@ -107,7 +108,8 @@ def compare(
     if search:
         key = SearchKey.of([dict(backend.identity), repr(prompt_format)], goal, metric_identity(metric), list(tried))
         schedule = Search(goal, workload, tried, StateFile(folder and folder / LEDGERS, key), minutes=minutes)
-    scorer = Scorer("samples", prompt_format.task, metric, sections.Scoring().embedder, bool(template))
+    deciding = metric if callable(metric) else resolved(metric)
+    scorer = Scorer("samples", prompt_format.task, deciding, sections.Scoring().embedder, bool(template))
     replies = _store(folder, backend) if folder else RepliesInMemory()
     collector = Collector(backend, workload, tried, scorer, sections.Cost().timed_samples, replies)
     verdict = evaluate(collector, schedule)
@@ -178,7 +180,7 @@ def _prompt_format(
 
 def _check_metric(metric: Metric | None, task: str, has_truth: bool) -> None:
     if callable(metric):
-        check_signature(metric, name_of(metric))
+        check_signature(metric, f"{KEY}: {name_of(metric)}")
         return
     check_metric(metric, {task})
     if metric == "index_answer_match":

@@ -14,7 +14,7 @@ from visual_depth.errors import InputError
 from visual_depth.names import BASE, Form
 from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.scoring.cider import Cider
-from visual_depth.scoring.metric import KEY, Metric, is_own, metric_for, name_of, own_score
+from visual_depth.scoring.metric import KEY, Metric, metric_for, name_of, own_score
 from visual_depth.scoring.replies import Context, scored
 from visual_depth.stats.noninferiority import Totals
 from visual_depth.stats.summaries import SUMS, UNWEIGHTED, weighted_mean
@@ -127,7 +127,7 @@ def default_metric(scores: pl.LazyFrame, task: str, format: str | None = None) -
 def quality_of(scores: pl.LazyFrame, metric: Metric, dataset: str) -> Quality:
     """Returns the quality of weighted `scores`, whose column `stage` says where each row is from."""
     scores = scores.with_columns(pl.col("adapted").fill_null(False))
-    against, scored = _own_values(scores, metric) if is_own(metric) else _stored_values(scores, str(metric))
+    against, scored = _own_values(scores, metric) if callable(metric) else _stored_values(scores, metric)
     failed = scores.filter(pl.col("failure").is_not_null()).select("sample", "control", "setting", "failure").collect()
     is_left_out = pl.col("sample").is_in(failed.filter(control=BASE)["sample"].to_list())
     # A cosine can dip below 0, and the bound needs a floor.
@@ -171,7 +171,7 @@ def _stored_values(scores: pl.LazyFrame, metric: str) -> tuple[str, pl.LazyFrame
     return "base", scores.with_columns(value=metric)
 
 
-def _own_values(scores: pl.LazyFrame, metric: Metric) -> tuple[str, pl.LazyFrame]:
+def _own_values(scores: pl.LazyFrame, metric: Callable[[str, list[str]], float]) -> tuple[str, pl.LazyFrame]:
     columns = (*KEYS, "text", "truth", "base_text", "failure")
     rows = scores.filter(pl.col("form").ne_missing("index_answer")).select(columns).collect()
     answered = rows.filter(pl.col("truth").list.len() > 0)

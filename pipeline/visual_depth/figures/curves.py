@@ -128,8 +128,8 @@ class Curves:
         lowest, highest = axes.dataLim.intervaly
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
         if self.scale == "score":
-            # Cosines can be negative.
-            axes.set_ylim(min(lowest, 0) - 0.05, 1.05)
+            # Cosines can be negative, and an added metric has any range.
+            axes.set_ylim(min(lowest, 0) - 0.05 * max(highest, 1), 1.05 * max(highest, 1))
             axes.yaxis.set_major_locator(MaxNLocator(3, steps=[5, 10]))
         elif self.scale == "gain":
             axes.axhline(0, color=INK, lw=0.6)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
-from matplotlib.patheffects import withStroke
 from matplotlib.text import Annotation
 from matplotlib.transforms import Bbox
 
@@ -40,8 +39,9 @@ def place_labels(axes: Axes, labels: Sequence[Label]) -> None:
             x, y = min(free, key=lambda at: any(line.intersects_bbox(boxes[at], filled=False) for line in lines))
             corner = (0 if x > 0 else 1 if x else 0.5, y < 0)
             leader = {"arrowstyle": "-", "lw": 0.4, "color": label.colour, "shrinkA": 0, "relpos": corner}
-            halo = withStroke(linewidth=2.5, foreground="white")
-            _write(axes, label, (x, y), arrowprops=leader if abs(y) > NEAR else None, path_effects=[halo])
+            # An outline around the letters would turn them into shapes in a PDF.
+            ground = {"facecolor": "white", "alpha": 0.75, "lw": 0, "pad": 0}
+            _write(axes, label, (x, y), arrowprops=leader if abs(y) > NEAR else None, bbox=ground)
             taken.append(boxes[x, y])
 
 

@@ -1,6 +1,7 @@
 """Defines the label and the style of everything that figures show."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
@@ -10,7 +11,7 @@ from matplotlib.patches import Patch
 
 # Okabe and Ito's colours, and Petroff's ten: both stay apart under colour blindness.
 BLUE, SKY, GREEN, ORANGE, RED, PURPLE = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#cc79a7"
-INK, GREY, PALE = "#222222", "#777777", "#f1f1f1"
+INK, MUTED, GREY, PALE = "#222222", "#555555", "#777777", "#f1f1f1"
 MODEL_COLOURS = ["#3f90da", "#ffa90e", "#bd1f01", "#94a4a2", "#832db6"]
 MODEL_COLOURS += ["#a96b59", "#e76300", "#b9ac70", "#717581", "#92dadd"]
 
@@ -61,6 +62,20 @@ METRIC_LABELS = {name: look.label for name, look in METRICS.items()} | {
     "yes_no_accuracy": "Yes-or-no accuracy",
     "json_fields": "JSON fields",
 }
+
+
+def label_of(metric: str) -> str:
+    return METRIC_LABELS.get(metric, metric)
+
+
+def metric_looks(metrics: Sequence[str]) -> dict[str, Look]:
+    """Returns a look for each metric. If all would be drawn faintly, none is."""
+    spare = zip(cycle((PURPLE, GREEN, ORANGE, RED)), cycle(("-", "-.", ":")))
+    looks = {name: METRICS.get(name) or Look(label_of(name), *next(spare)) for name in metrics}
+    is_faint = all(look.minor for look in looks.values())
+    return {name: replace(look, minor=False) if is_faint else look for name, look in looks.items()}
+
+
 MODALITIES = {
     "image": Look("Image tokens", BLUE),
     "text": Look("Text tokens", RED),

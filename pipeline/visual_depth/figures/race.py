@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from visual_depth.figures.curves import say_no_values
 from visual_depth.figures.looks import BLUE, GREEN, GREY, INK, ORANGE, Look
-from visual_depth.figures.sheet import PanelRow, Sheet, block, groups
+from visual_depth.figures.sheet import EVERYTHING, PanelRow, Sheet, Shown, block, groups
 
 CAPTION = (
     "The race, with a panel for each setting that could save time, or for the twelve that went furthest. The greatest "
@@ -55,14 +55,14 @@ class Bounds:
         axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
 
 
-def sheet(rounds: pl.DataFrame) -> Sheet:
+def sheet(rounds: pl.DataFrame, shown: Shown = EVERYTHING) -> Sheet:
     blocks = []
     for rows in groups(rounds, "dataset", "model"):
         settings = list(groups(rows, "setting"))
         raced = [own for own in settings if own["staked"].max() or own["state"][0] != "no effect"] or settings
-        shown = sorted(raced, key=lambda own: (own["state"][-1] != "confirmed", -own["n"][-1]))[:MOST_PANELS]
+        drawn = sorted(raced, key=lambda own: (own["state"][-1] != "confirmed", -own["n"][-1]))[:MOST_PANELS]
         images = max(rows["n"])
-        panels = [Bounds(own, images) for own in sorted(shown, key=lambda own: -own["expected_saving"][-1])]
+        panels = [Bounds(own, images) for own in sorted(drawn, key=lambda own: -own["expected_saving"][-1])]
         lines = [PanelRow(panels[start : start + ACROSS], HEIGHT) for start in range(0, len(panels), ACROSS)]
         blocks.append(block(rows, lines))
     return Sheet(blocks)

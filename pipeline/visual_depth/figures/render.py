@@ -5,11 +5,11 @@ import unicodedata
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import Path
+from typing import Any
 
-import matplotlib.style
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -17,44 +17,23 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
+from matplotlib.transforms import Affine2D
 
-from visual_depth.figures.looks import CHANCE, GREY, INK, LEVELS, SETTLED
-from visual_depth.figures.sheet import Block, PanelRow, Sheet
+from visual_depth.figures.looks import CHANCE, LEVELS, MUTED, SETTLED, Look
+from visual_depth.figures.sheet import Block, PanelRow, Sheet, wrapped_rows
+from visual_depth.figures.styles import FONT, recolour, styled, text_scale
 from visual_depth.files import atomic
 
 OWN_FAMILY = "DejaVu Sans"
 CJK = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "BOPOMOFO", "IDEOGRAPHIC", "FULLWIDTH", "HALFWIDTH")
-FONT, HEADING_FONT = 8, 9.5
+HEADING_FONT = 9.5
 
-
-STYLE = {
-    "font.size": FONT,
-    "text.color": INK,
-    # A name with dollar signs in it is not a formula.
-    "text.parse_math": False,
-    "axes.formatter.useoffset": False,
-    "axes.titlesize": FONT,
-    "axes.titlelocation": "left",
-    "axes.titlepad": 4,
-    "axes.labelpad": 3,
-    "axes.edgecolor": GREY,
-    "axes.linewidth": 0.6,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    **{f"{axis}tick.{key}": value for axis in "xy" for key, value in (("labelsize", 7), ("major.size", 2.5))},
-    "legend.frameon": False,
-    "legend.borderpad": 0,
-    "legend.columnspacing": 1.4,
-    "legend.handletextpad": 0.6,
-    "pdf.fonttype": 42,
-}
-
-# These sizes are in inches. A cell is a panel with its axis labels.
-CELL, Y_LABELS, MARGIN, TEXT_LINE = 3.0, 0.68, 0.12, 0.17
+# These sizes are in inches, and grow with a style's text. A cell is a panel with its axis labels.
+CELL, NARROWEST_CELL, Y_LABELS, MARGIN, TEXT_LINE = 3.0, 2.5, 0.68, 0.12, 0.17
 LEGEND_HANDLE = 4 * FONT / 72
 
 
-MOST_COLUMNS, MOST_STACKED_BLOCKS = 6, 4
+MOST_COLUMNS, MOST_STACKED_BLOCKS = 4, 4
 
 
 DPI, MOST_PIXELS = 200, 24e6
@@ -122,14 +101,14 @@ def _font_for(letter: str) -> str:
     return f"Noto's font for {name.partition(' ')[0].title()} (fonts-noto-core on Debian)"
 
 
-def save(sheet: Sheet, paths: Sequence[Path]) -> Fonts:
+def save(sheet: Sheet, paths: Sequence[Path], style: Sequence[str] = ()) -> Fonts:
     """Draws the sheet into each path, in the format that its suffix names."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # `Fonts` names them once, with the fix.
-        figure = render(sheet)
+        figure = render(sheet, style)
         fonts = fonts_for("".join(text.get_text() for text in figure.findobj(Text)))
-        with matplotlib.style.context(["default", STYLE, {"font.family": fonts.families}]):
-            _write(figure if fonts.families == [OWN_FAMILY] else render(sheet, fonts.families), paths)
+        with styled(style, fonts.families):
+            _write(figure if fonts.families == [OWN_FAMILY] else render(sheet, style, fonts.families), paths)
     return fonts
 
 
@@ -141,34 +120,52 @@ def _write(figure: Figure, paths: Sequence[Path]) -> None:
             figure.savefig(draft, format=path.suffix[1:], dpi=dpi, metadata={"CreationDate": None})
 
 
-def render(sheet: Sheet, families: Sequence[str] = (OWN_FAMILY,)) -> Figure:
-    with matplotlib.style.context(["default", STYLE, {"font.family": list(families)}]):
-        return _lay_out(sheet)
+def render(sheet: Sheet, style: Sequence[str] = (), families: Sequence[str] = (OWN_FAMILY,)) -> Figure:
+    with styled(style, families):
+        figure = _lay_out(sheet, text_scale())
+        if style:
+            recolour(figure, _looks(sheet.blocks))
+        return figure
 
 
-def _lay_out(sheet: Sheet) -> Figure:
-    blocks = sheet.blocks or [Block("Nothing to draw", "The tables of this stage have no rows.", [])]
+def _lay_out(sheet: Sheet, scale: float) -> Figure:
+    blocks = sheet.blocks or [Block("Nothing to draw", "The tables have no rows for this figure.", [])]
     columns = max((ceil(len(row.panels) * row.span) for block in blocks for row in block.rows), default=1)
     crowded = len(blocks) > MOST_STACKED_BLOCKS
-    across = min(len(blocks), sheet.across or (max(1, MOST_COLUMNS // columns) if crowded else 1))
-    block_width = columns * CELL
-    figure = Figure(figsize=(across * block_width + MARGIN, 1))
+    across, cell = min(len(blocks), sheet.across or (max(1, MOST_COLUMNS // columns) if crowded else 1)), CELL
+    if sheet.width:
+        fitting = max(1, int((sheet.width / scale - MARGIN) / NARROWEST_CELL))
+        columns = min(columns, fitting)
+        across = min(len(blocks), fitting // columns)
+        cell = (sheet.width / scale - MARGIN) / (across * columns)
+        blocks = [
+            replace(block, rows=[part for row in block.rows for part in _wrapped(row, columns)]) for block in blocks
+        ]
+    block_width = columns * cell
+    figure = Figure(figsize=(scale * (across * block_width + MARGIN), 1))
     FigureCanvasAgg(figure)
 
     lines = [blocks[start : start + across] for start in range(0, len(blocks), across)]
     room = block_width - 2 * MARGIN
     header_heights = [max(_header_height(block, room) for block in line) for line in lines]
     body_heights = [max(sum(row.full_height for row in block.rows) for block in line) for line in lines]
-    legend_height = _add_legend(figure, blocks)
-    figure.set_figheight(MARGIN * len(lines) + sum(header_heights) + sum(body_heights) + legend_height)
+    height = MARGIN * len(lines) + sum(header_heights) + sum(body_heights) + _add_legend(figure, _looks(blocks), scale)
+    figure.set_figheight(scale * height)
 
-    top = figure.get_figheight() - MARGIN
+    top = height - MARGIN
     for line, header_height, body_height in zip(lines, header_heights, body_heights, strict=True):
         for place, block in enumerate(line):
-            _draw_header(figure, block, place * block_width + MARGIN, top, room)
-            _draw_rows(figure, block.rows, place * block_width, top - header_height)
+            _draw_header(figure, block, (place * block_width + MARGIN, top), room, scale)
+            _draw_rows(figure, block.rows, (place * block_width, top - header_height), cell, scale)
         top -= header_height + body_height + MARGIN
     return figure
+
+
+def _wrapped(row: PanelRow, columns: int) -> list[PanelRow]:
+    """Returns the rows that a row's panels take in so many columns."""
+    count = max(1, int(columns / row.span))
+    span = row.span if count > 1 or row.span == 1 else columns
+    return [replace(row, panels=each.panels, span=span) for each in wrapped_rows(row.panels, count)]
 
 
 def _header(block: Block, room: float) -> tuple[list[str], list[str]]:
@@ -179,31 +176,34 @@ def _header_height(block: Block, room: float) -> float:
     return TEXT_LINE * sum(map(len, _header(block, room))) + 0.05
 
 
-def _draw_header(figure: Figure, block: Block, left: float, top: float, room: float) -> None:
-    heading, note = _header(block, room)
-    inches, note_top = figure.dpi_scale_trans, top - TEXT_LINE * len(heading)
-    figure.text(left, top, "\n".join(heading), size=HEADING_FONT, weight="bold", va="top", transform=inches)
-    figure.text(left, note_top, "\n".join(note), color="#555555", va="top", transform=inches)
+def _draw_header(figure: Figure, block: Block, corner: tuple[float, float], room: float, scale: float) -> None:
+    (heading, note), (left, top) = _header(block, room), corner
+    place: dict[str, Any] = {"va": "top", "transform": Affine2D().scale(scale) + figure.dpi_scale_trans}
+    figure.text(left, top, "\n".join(heading), size=scale * HEADING_FONT, weight="bold", **place)
+    figure.text(left, top - TEXT_LINE * len(heading), "\n".join(note), color=MUTED, **place)
 
 
-def _draw_rows(figure: Figure, rows: list[PanelRow], left: float, top: float) -> None:
-    width, height = figure.get_size_inches()
+def _draw_rows(figure: Figure, rows: list[PanelRow], corner: tuple[float, float], cell: float, scale: float) -> None:
+    (width, height), (left, top) = figure.get_size_inches() / scale, corner
     for row in rows:
         bottom = top - row.above - row.height
         for column, panel in enumerate(row.panels):
-            start, length = left + column * row.span * CELL + Y_LABELS, row.span * CELL - Y_LABELS - MARGIN
+            start, length = left + column * row.span * cell + Y_LABELS, row.span * cell - Y_LABELS - MARGIN
             panel.draw(figure.add_axes((start / width, bottom / height, length / width, row.height / height)))
         top -= row.full_height
 
 
-def _add_legend(figure: Figure, blocks: list[Block]) -> float:
-    """Adds one legend at the foot of the sheet, in as few lines as fit. Returns the height that it takes."""
+def _looks(blocks: list[Block]) -> list[Look]:
     panels = [panel for block in blocks for row in block.rows for panel in row.panels]
-    looks = [*dict.fromkeys(look for panel in panels for look in panel.looks() if look.label)]
+    looks = dict.fromkeys(look for panel in panels for look in panel.looks() if look.label)
+    return sorted(looks, key=lambda look: look in (*LEVELS.values(), CHANCE, SETTLED))
+
+
+def _add_legend(figure: Figure, looks: list[Look], scale: float) -> float:
+    """Adds one legend at the foot of the sheet, in as few lines as fit. Returns the height that it takes."""
     if not looks:
         return 0
-    looks.sort(key=lambda look: look in (*LEVELS.values(), CHANCE, SETTLED))
-    room = figure.get_figwidth() - 2 * MARGIN
+    room = figure.get_figwidth() / scale - 2 * MARGIN
     labels = [_wrap(look.label, room - LEGEND_HANDLE, FONT) for look in looks]
     widths = np.array([max(_width(line, FONT) for line in label) + LEGEND_HANDLE for label in labels])
     counts = (ceil(len(looks) / lines) for lines in range(1, len(looks) + 1))
@@ -212,7 +212,7 @@ def _add_legend(figure: Figure, blocks: list[Block]) -> float:
     # Set afterwards, as `legend` may drop a label that begins with an underscore.
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text("\n".join(label))
-    return legend.get_window_extent().height / figure.dpi + MARGIN
+    return legend.get_window_extent().height / figure.dpi / scale + MARGIN
 
 
 def _width(text: str, size: float, weight: str = "normal") -> float:

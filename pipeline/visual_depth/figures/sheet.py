@@ -1,6 +1,6 @@
 """Defines a figure as a sheet of blocks, each with rows of panels, and builds these from long tables."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -66,6 +66,33 @@ class Sheet:
     blocks: list[Block]
     across: int | None = None
     """The number of blocks side by side. By default they are stacked, until there are many."""
+    width: float | None = None
+    """The width in inches, to which the panels are wrapped. By default it follows from them."""
+
+
+@dataclass(frozen=True)
+class Shown:
+    """Says which of a figure's panels to draw. The main ones are those of the chosen `metrics`, or else the paper's."""
+
+    metrics: Sequence[str] = ()
+    main: bool = True
+    further: bool = True
+
+    def among(self, offered: Sequence[str], in_paper: Collection[str]) -> list[str]:
+        """Returns those of the `offered` metrics that are drawn."""
+        main = [name for name in self.metrics if name in offered] or [name for name in offered if name in in_paper]
+        return main * self.main + [name for name in offered if name not in main] * self.further
+
+    def each(self, tables: Iterable[pl.DataFrame]) -> Iterator[tuple[pl.DataFrame, str]]:
+        """Yields each table with each chosen metric that it has, or else with its task's main one."""
+        for rows in tables:
+            yield from ((rows, name) for name in self.chosen_in(rows) or [main_metric(rows)])
+
+    def chosen_in(self, rows: pl.DataFrame) -> list[str]:
+        return [name for name in self.metrics if name in rows["metric"]]
+
+
+EVERYTHING = Shown()
 
 
 def wrapped_rows(panels: Sequence[Panel], columns: int) -> list[PanelRow]:

@@ -14,8 +14,20 @@ from matplotlib.ticker import MaxNLocator
 from visual_depth.core.savings import series_of
 from visual_depth.figures.curves import say_no_values
 from visual_depth.figures.labels import Label, place_labels
-from visual_depth.figures.looks import AGAINST, BLUE, GREEN, GREY, INK, METRIC_LABELS, ORANGE, PURPLE, RED, SKY, Look
-from visual_depth.figures.sheet import PanelRow, Sheet, block, groups, of_pair
+from visual_depth.figures.looks import (
+    AGAINST,
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PURPLE,
+    RED,
+    SKY,
+    Look,
+    label_of,
+)
+from visual_depth.figures.sheet import EVERYTHING, PanelRow, Sheet, Shown, block, groups, of_pair
 from visual_depth.names import BASE, MAIN_METRIC
 from visual_depth.stats.comparisons import deciding_metric, on_frontier
 
@@ -115,19 +127,29 @@ class Tradeoff:
             )
 
 
-def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, best_setting: pl.DataFrame) -> Sheet:
+def sheet(
+    methods: pl.DataFrame,
+    costs: pl.DataFrame,
+    controls: pl.DataFrame,
+    best_setting: pl.DataFrame,
+    shown: Shown = EVERYTHING,
+) -> Sheet:
     costs = _with_curves(costs)
     curves, blocks = _looks(costs), []
-    for rows in groups(methods, "dataset", "model"):
-        metric, answers = deciding_metric(rows, best_setting), of_pair(best_setting, rows)
+    for rows, metric in (
+        (own, name)
+        for own in groups(methods, "dataset", "model")
+        for name in shown.chosen_in(own) or [deciding_metric(own, best_setting)]
+    ):
+        answers = of_pair(best_setting, rows)
         with_costs = of_pair(costs, rows)
         deciding = "truth" if "truth" in rows.filter(metric=metric)["against"] else BASE
         work = FLOPS if with_costs["gflops"].count() else TOKENS
-        shown = [(deciding, TIME), (deciding, work)]
+        axes = [(deciding, TIME), (deciding, work)]
         if work is FLOPS:
-            shown += [(deciding, DECODER), *[(BASE, work)] * (deciding != BASE)]
+            axes += [(deciding, DECODER), *[(BASE, work)] * (deciding != BASE)]
         panels = []
-        for against, (xlabel, cost) in shown:
+        for against, (xlabel, cost) in axes:
             # Some metrics need a truth.
             drawn = metric if metric in rows.filter(against=against)["metric"] else MAIN_METRIC[rows["task"][0]]
             measure = {"metric": drawn, "against": against}
@@ -141,9 +163,7 @@ def sheet(methods: pl.DataFrame, costs: pl.DataFrame, controls: pl.DataFrame, be
             bar = (retain, retain * whole) if retain and whole else None
             winner = next(iter(answers.filter("recommended")["setting"]), None)
             panels.append(
-                Tradeoff(
-                    points, curves, level.get("no_image"), bar, winner, AGAINST[against], xlabel, METRIC_LABELS[drawn]
-                )
+                Tradeoff(points, curves, level.get("no_image"), bar, winner, AGAINST[against], xlabel, label_of(drawn))
             )
         lines = [PanelRow(panels[start : start + 2], HEIGHT, SPAN) for start in range(0, len(panels), 2)]
         blocks.append(block(rows.filter(metric=metric), lines))

@@ -10,8 +10,29 @@ from matplotlib.ticker import MaxNLocator
 
 from visual_depth.core.ask import Candidate, LabeledRequest, SampleContext
 from visual_depth.figures.curves import Curve, Curves
-from visual_depth.figures.looks import AGAINST, BLUE, GREEN, METRICS, ORANGE, PURPLE, RED, SKY, Look
-from visual_depth.figures.sheet import X_LABELS, Panel, PanelRow, Sheet, block, groups, main_metric, of_pair
+from visual_depth.figures.looks import (
+    AGAINST,
+    BLUE,
+    GREEN,
+    ORANGE,
+    PURPLE,
+    RED,
+    SKY,
+    Look,
+    label_of,
+)
+from visual_depth.figures.sheet import (
+    EVERYTHING,
+    X_LABELS,
+    Panel,
+    PanelRow,
+    Sheet,
+    Shown,
+    block,
+    groups,
+    main_metric,
+    of_pair,
+)
 from visual_depth.methods.baselines import RandomRank
 from visual_depth.methods.by_attention import FastV, last_token_attention
 from visual_depth.methods.cuts import Cut
@@ -172,13 +193,16 @@ class Frontier(Curves):
             axes.axvline(cost, color="#dddddd", lw=0.5, zorder=0)
 
 
-def sheet(cost: pl.DataFrame, frontier: pl.DataFrame, recovered: pl.DataFrame) -> Sheet:
+def sheet(cost: pl.DataFrame, frontier: pl.DataFrame, recovered: pl.DataFrame, shown: Shown = EVERYTHING) -> Sheet:
     adapted = recovered.filter(adapted=True).with_columns(method=pl.lit("adapted")).select(frontier.columns)
     quality = pl.concat([frontier, adapted])
     decoder_gflops = pl.col("prefill_gflops") + pl.col("decode_gflops")
     blocks = []
-    for costs in groups(cost, "dataset", "model"):
-        metric = main_metric(costs)
+    for costs, metric in (
+        (own, name)
+        for own in groups(cost, "dataset", "model")
+        for name in shown.chosen_in(of_pair(quality, own)) or [main_metric(own)]
+    ):
         # Every method's `cut` names the cut whose cost it matches.
         costed = of_pair(quality, costs).filter(metric=metric).join(costs.select("cut", *PARTS), on="cut")
         looks, untrained = dict(METHODS), costed.filter(pl.col("method") != "adapted")
@@ -192,7 +216,7 @@ def sheet(cost: pl.DataFrame, frontier: pl.DataFrame, recovered: pl.DataFrame) -
             if not rows.is_empty():
                 xlabel = "Decoder GFLOPs per sample"
                 cuts = dict(rows.select(decoder_gflops, "cut").unique().sort("cut").iter_rows())
-                panels.append(Frontier(curves, title, xlabel, METRICS[metric].label, cuts=cuts))
+                panels.append(Frontier(curves, title, xlabel, label_of(metric), cuts=cuts))
         blocks.append(block(costs if untrained.is_empty() else untrained, [PanelRow([*panels, CostSplit(costs)])]))
     return Sheet(blocks)
 
@@ -202,9 +226,10 @@ STAGE = Stage(
     Figure("frontier", sheet, ("cost", "frontier", "recovery"), CAPTION, optional={"recovery": recovery.STAGE}),
     CostTables,
     more_rules=(
-        Rule.of(CutCosts, layout.CUT_COSTS),
-        Rule("table_of_costs", Gather, layout.tables("cost"), (_own_cut_costs,), local=True),
+        Rule("measure_cuts", CutCosts, layout.CUT_COSTS),
+        Rule("table_of_costs", Gather, layout.tables("cost"), (_own_cut_costs,)),
     ),
+    rule_of_replies="equal_flops_pruning",
 )
 # The stages whose replies of base can give a pair's costs, the preferred one first.
 COSTED_FROM = (STAGE, truncation.STAGE, recovery.STAGE)

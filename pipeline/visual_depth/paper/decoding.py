@@ -10,11 +10,11 @@ from visual_depth.config import sections
 from visual_depth.core.ask import LabeledRequest, SampleContext
 from visual_depth.data.sample import Sample
 from visual_depth.figures.curves import Curve, Curves
-from visual_depth.figures.looks import ADAPTED, GREEN, INK, METRICS, ORANGE, PURPLE, SKY, Look
-from visual_depth.figures.sheet import X_LABELS, PanelRow, Sheet, block, groups, main_metric, of_pair
+from visual_depth.figures.looks import ADAPTED, GREEN, INK, ORANGE, PURPLE, SKY, Look, label_of
+from visual_depth.figures.sheet import EVERYTHING, X_LABELS, PanelRow, Sheet, Shown, block, groups, of_pair
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.registry import adapter_name
-from visual_depth.names import MATCH_METRICS, STRATEGIES
+from visual_depth.names import OUTPUT_METRICS, STRATEGIES
 from visual_depth.paper.truncation import AtCuts
 from visual_depth.requests import Beams, Greedy, Sampling, Strategy
 from visual_depth.stats.summaries import PAIR
@@ -38,7 +38,6 @@ LOOKS = {
 class Decoding(AtCuts, sections.Decoding):
     rule = stage = "decoding"
     section = "recovery"
-    minutes = 120
 
     @classmethod
     def settings_for(cls, study: Study, pair: Pair) -> dict[str, Any]:
@@ -80,7 +79,7 @@ class DecodingTables(Tables):
 def variation(decoding: pl.DataFrame) -> pl.DataFrame:
     """Returns the coefficient of variation over the strategies' mean agreements with base."""
     agreements = decoding.filter(
-        pl.col("metric").is_in(MATCH_METRICS), pl.col("strategy").is_in(STRATEGIES), against="base"
+        ~pl.col("metric").is_in(OUTPUT_METRICS), pl.col("strategy").is_in(STRATEGIES), against="base"
     )
     means = pl.col("mean")
     return agreements.group_by(*PAIR, "cut", "adapted", "metric", maintain_order=True).agg(
@@ -88,17 +87,16 @@ def variation(decoding: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def sheet(decoding: pl.DataFrame, stability: pl.DataFrame) -> Sheet:
+def sheet(decoding: pl.DataFrame, stability: pl.DataFrame, shown: Shown = EVERYTHING) -> Sheet:
     xlabel, cut = X_LABELS["cut"][0], pl.col("cut")
     spread = stability.with_columns(mean="cv", low=None, high=None)
     blocks = []
-    for summaries in groups(decoding, "dataset", "model"):
-        metric = main_metric(summaries)
+    for summaries, metric in shown.each(groups(decoding, "dataset", "model")):
         panels, variations = [], []
         for adapted in (False, True):
             rows = summaries.filter(metric=metric, against="base", adapted=adapted)
             curves = [Curve.of(look, rows.filter(strategy=name), cut) for name, look in LOOKS.items()]
-            panels.append(Curves(curves, f"{ADAPTED[adapted].label}, against base", xlabel, METRICS[metric].label))
+            panels.append(Curves(curves, f"{ADAPTED[adapted].label}, against base", xlabel, label_of(metric)))
             cv = of_pair(spread, summaries).filter(metric=metric, adapted=adapted)
             variations.append(Curve.of(ADAPTED[adapted], cv, cut))
         panels.append(Curves(variations, "Spread of the strategies", xlabel, "Coefficient of variation", "gain"))

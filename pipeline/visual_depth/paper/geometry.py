@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from visual_depth.figures.looks import MODALITIES
-from visual_depth.figures.sheet import Lineup, Sheet, block, groups, wrapped_rows
+from visual_depth.figures.sheet import EVERYTHING, Lineup, Sheet, Shown, block, groups, wrapped_rows
 from visual_depth.scoring.geometry import measure, stabilisation_layer
 from visual_depth.stats.summaries import NOT_NEGATIVE, PAIR, summarise
 from visual_depth.store import parquet
@@ -42,6 +42,8 @@ LABELS = {
     "entropy_normalized": "Normalised entropy",
     "token_curvature": "Token curvature (rad)",
 }
+IN_PAPER = ("entropy", "effective_rank", "intrinsic_dimension", "curvature")
+WITHOUT_SINK = "text_without_sink"
 
 
 class Activations(Shard, Reusable):
@@ -68,8 +70,6 @@ class Geometry(OnPair):
     """A job that measures a shard of activations, with one state in memory at a time."""
 
     rule = "geometry"
-    minutes = 120
-    priority = 1  # Before more activations are written, so that unkept ones never pile up.
 
     keep_activations: bool
 
@@ -135,24 +135,32 @@ def stabilisation(geometry: pl.DataFrame, tolerance: float) -> list[dict[str, ob
     ]
 
 
-def sheet(geometry: pl.DataFrame, layers: pl.DataFrame) -> Sheet:
+def sheet(geometry: pl.DataFrame, layers: pl.DataFrame, shown: Shown = EVERYTHING) -> Sheet:
     lineup = Lineup.of("layer", geometry)
     keys = ["model", "dataset", "modality", "metric", "layer"]
     settled = layers.select(*keys, settled=True)
     table = geometry.join(settled, on=keys, how="left", maintain_order="left")
     blocks = []
     for rows in groups(table, "dataset"):
-        panels = []
-        for metric, label in LABELS.items():
-            series = {look: rows.filter(metric=metric, modality=name) for name, look in MODALITIES.items()}
-            panels += lineup.panels(series, "", label, "free")
-        blocks.append(block(rows, wrapped_rows(panels, 4 if lineup.is_single else 6)))
+        # With several models each kind of token has a row of panels, and the paper has none without the sink.
+        parts = [(MODALITIES, shown.among(list(LABELS), IN_PAPER))]
+        if not lineup.is_single:
+            parts = [({name: MODALITIES[name]}, parts[0][1]) for name in ("image", "text")]
+            parts += [({WITHOUT_SINK: MODALITIES[WITHOUT_SINK]}, list(LABELS))] * shown.further
+        lines = []
+        for looks, metrics in parts:
+            panels = []
+            for metric in metrics:
+                series = {look: rows.filter(metric=metric, modality=name) for name, look in looks.items()}
+                panels += lineup.panels(series, "", LABELS[metric], "free")
+            lines += wrapped_rows(panels, 4)
+        blocks.append(block(rows, lines))
     return Sheet(blocks)
 
 
 STAGE = Stage(
     Activations,
-    Figure("geometry", sheet, ("geometry", "stabilisation"), CAPTION),
+    Figure("geometry", sheet, ("geometry", "stabilisation"), CAPTION, has_more=True),
     GeometryTables,
     more_rules=(Rule.of(Activations, layout.ACTIVATIONS), Rule.of(Geometry, layout.MEASUREMENTS)),
 )

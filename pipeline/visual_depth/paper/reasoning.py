@@ -8,8 +8,9 @@ import polars as pl
 
 from visual_depth.core.ask import LabeledRequest, Question, SampleContext
 from visual_depth.data.prompts import chain_sections
-from visual_depth.figures.looks import AGAINST, BLUE, GREEN, INK, METRICS, ORANGE, PURPLE, Look
-from visual_depth.figures.sheet import Lineup, Sheet, block, groups, with_controls, wrapped_rows
+from visual_depth.figures.looks import AGAINST, BLUE, GREEN, INK, ORANGE, PURPLE, Look, label_of
+from visual_depth.figures.sheet import EVERYTHING, Lineup, Sheet, Shown, block, groups, with_controls, wrapped_rows
+from visual_depth.names import BUILT_IN_METRICS, PROSE_METRICS
 from visual_depth.paper.truncation import AtCuts
 from visual_depth.requests import Chain
 from visual_depth.scoring.answers import TAG
@@ -26,12 +27,12 @@ SECTIONS = {
     "caption": Look("Caption", ORANGE, "--"),
     "reasoning": Look("Reasoning", PURPLE, "-."),
 }
+IN_PAPER = ("semantic_similarity", "choice_match")
 ANSWERS = {"answer": Look("Direct answer", INK), "conclusion": Look("Chain's conclusion", BLUE, "--")}
 
 
 class Reasoning(AtCuts):
     rule = stage = section = "reasoning"
-    minutes = 120
 
     staged: bool
     section_tokens: int
@@ -55,22 +56,40 @@ def _needs_choices(study: Study, pair: Pair) -> str | None:
     return None if study.datasets[pair.dataset].survey.task == "choice" else "its task is not `choice`"
 
 
-def sheet(reasoning: pl.DataFrame, controls: pl.DataFrame) -> Sheet:
+def sheet(reasoning: pl.DataFrame, controls: pl.DataFrame, shown: Shown = EVERYTHING) -> Sheet:
     lineup = Lineup.of("cut", reasoning, controls)
     blocks = []
     for summaries in groups(with_controls(reasoning, controls), "dataset"):
-        sections, answers = [], []
-        for metric in ("semantic_similarity", "bleu", "rougeL"):
+        added = sorted(set(summaries["metric"]) - set(BUILT_IN_METRICS))
+        of_text = list(
+            dict.fromkeys(
+                [
+                    "semantic_similarity",
+                    "bleu",
+                    "rougeL",
+                    *added,
+                    *(each for each in shown.metrics if each in PROSE_METRICS),
+                ]
+            )
+        )
+        metrics, panels = shown.among([*of_text, "choice_match", "unparsed_rate"], IN_PAPER), []
+        lines = []
+        for metric in (name for name in metrics if name in of_text):
             series = _by_section(summaries.filter(metric=metric, against="base"), SECTIONS)
-            sections += lineup.panels(series, AGAINST["base"], METRICS[metric].label)
-        for against, ylabel in (("base", "Same choice"), ("truth", "Accuracy")):
-            rows = summaries.filter(metric="choice_match", against=against)
-            if not rows.is_empty():
-                answers += lineup.panels(_by_section(rows, ANSWERS), AGAINST[against], ylabel)
-        unparsed = summaries.filter(pl.col("control").is_null(), metric="unparsed_rate")
-        chain = SECTIONS | {"conclusion": ANSWERS["conclusion"]}
-        answers += lineup.panels(_by_section(unparsed, chain), "Unparsed", "Share of samples")
-        blocks.append(block(summaries, wrapped_rows(sections, 6) + wrapped_rows(answers, 6)))
+            lines.append(lineup.panels(series, AGAINST["base"], label_of(metric)))
+        for against, ylabel in (("base", "Same choice"), ("truth", "Accuracy")) * ("choice_match" in metrics):
+            if not (rows := summaries.filter(metric="choice_match", against=against)).is_empty():
+                panels += lineup.panels(_by_section(rows, ANSWERS), AGAINST[against], ylabel)
+        lines.append(panels)
+        if "unparsed_rate" in metrics:
+            unparsed = summaries.filter(pl.col("control").is_null(), metric="unparsed_rate")
+            chain = SECTIONS | {"conclusion": ANSWERS["conclusion"]}
+            lines.append(lineup.panels(_by_section(unparsed, chain), "Unparsed", "Share of samples"))
+        if lineup.is_single:
+            lines = [[panel for line in lines for panel in line]]
+        blocks.append(
+            block(summaries, [row for line in lines for row in wrapped_rows(line, 3 if lineup.is_single else 4)])
+        )
     return Sheet(blocks)
 
 
@@ -80,5 +99,7 @@ def _by_section(rows: pl.DataFrame, looks: dict[str, Look]) -> dict[Look, pl.Dat
 
 
 STAGE = Stage(
-    Reasoning, Figure("reasoning", sheet, ("reasoning", "controls/reasoning"), CAPTION), unsuited=_needs_choices
+    Reasoning,
+    Figure("reasoning", sheet, ("reasoning", "controls/reasoning"), CAPTION, has_more=True),
+    unsuited=_needs_choices,
 )

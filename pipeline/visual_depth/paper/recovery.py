@@ -5,19 +5,28 @@ from collections.abc import Iterator
 import polars as pl
 
 from visual_depth.core.ask import LabeledRequest, SampleContext
-from visual_depth.figures.looks import ADAPTED, AGAINST, GREEN, METRICS, Look
-from visual_depth.figures.sheet import Lineup, PanelRow, Sheet, block, groups, main_metric, with_controls
+from visual_depth.figures.looks import ADAPTED, AGAINST, GREEN, Look, label_of
+from visual_depth.figures.sheet import (
+    EVERYTHING,
+    Lineup,
+    PanelRow,
+    Sheet,
+    Shown,
+    block,
+    groups,
+    with_controls,
+)
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.registry import adapter_name
 from visual_depth.paper.truncation import AtCuts
-from visual_depth.stats.summaries import GAIN_LIMITS, SCORE_COLUMNS, summarise_scores
+from visual_depth.stats.summaries import GAIN_LIMITS, score_columns, summarise_scores
 from visual_depth.study.stage import Figure, Stage, Tables
 from visual_depth.study.study import Pair, Study
 from visual_depth.study.training import adapter_files, needs_training
 
 CAPTION = (
-    "Scores at each cut with and without a distilled adapter, and the paired gain. The adapter at cut 0 never sees "
-    "the image, so its level is what style alone earns."
+    "Scores at each cut with and without a distilled adapter. The adapter at cut 0 never sees the image, so its level "
+    "is what style alone earns. The further panels have the paired gain."
 )
 GAIN = Look("Paired gain", GREEN)
 
@@ -48,11 +57,11 @@ class RecoveryTables(Tables):
 def with_paired_gains(summary: pl.DataFrame, scores: pl.LazyFrame, seed: int) -> pl.DataFrame:
     """Adds to each adapted row its gain over the unadapted model on the same samples."""
     keys = ["control", "cut", "sample", "form"]
-    unadapted = scores.filter(~pl.col("adapted")).select(*keys, *SCORE_COLUMNS)
+    unadapted = scores.filter(~pl.col("adapted")).select(*keys, *score_columns(scores))
     differences = (
         scores.filter("adapted")
         .join(unadapted, on=keys, suffix="_before", nulls_equal=True)
-        .with_columns(pl.col(column) - pl.col(f"{column}_before") for column in SCORE_COLUMNS)
+        .with_columns(pl.col(column) - pl.col(f"{column}_before") for column in score_columns(scores))
     )
     on = ["control", "cut", "adapted", "against", "metric"]
     gains = summarise_scores(differences, on[:3], seed, GAIN_LIMITS)
@@ -60,12 +69,11 @@ def with_paired_gains(summary: pl.DataFrame, scores: pl.LazyFrame, seed: int) ->
     return summary.join(gains, on=on, how="left", nulls_equal=True, maintain_order="left")
 
 
-def sheet(recovery: pl.DataFrame, controls: pl.DataFrame) -> Sheet:
+def sheet(recovery: pl.DataFrame, controls: pl.DataFrame, shown: Shown = EVERYTHING) -> Sheet:
     lineup = Lineup.of("cut", recovery, controls)
     table = with_controls(recovery, controls).with_columns(pl.col("adapted").fill_null(False))
     blocks = []
-    for summaries in groups(table, "dataset"):
-        metric = main_metric(summaries)
+    for summaries, metric in shown.each(groups(table, "dataset")):
         lines = []
         for against, title in AGAINST.items():
             rows = summaries.filter(metric=metric, against=against)
@@ -74,15 +82,18 @@ def sheet(recovery: pl.DataFrame, controls: pl.DataFrame) -> Sheet:
             scores = {look: rows.filter(adapted=adapted) for adapted, look in ADAPTED.items()}
             gain = rows.filter(adapted=True).with_columns(mean="gain", low="gain_low", high="gain_high")
             lines.append(
-                lineup.panels(scores, title, METRICS[metric].label)
-                + lineup.panels({GAIN: gain}, title, "Gain from the adapter", "gain")
+                lineup.panels(scores, title, label_of(metric)) * shown.main
+                + lineup.panels({GAIN: gain}, title, "Gain from the adapter", "gain") * shown.further
             )
-        if lineup.is_single:
+        if lineup.is_single or sum(map(len, lines)) <= 2:
             lines = [[panel for line in lines for panel in line]]
         blocks.append(block(summaries, [PanelRow(line) for line in lines]))
     return Sheet(blocks)
 
 
 STAGE = Stage(
-    Recovery, Figure("recovery", sheet, ("recovery", "controls/recovery"), CAPTION), RecoveryTables, needs_training
+    Recovery,
+    Figure("recovery", sheet, ("recovery", "controls/recovery"), CAPTION, has_more=True),
+    RecoveryTables,
+    needs_training,
 )

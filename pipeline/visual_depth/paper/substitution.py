@@ -1,6 +1,6 @@
 """Tests whether the image or text tokens of one depth can be substituted for those of another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +11,11 @@ from matplotlib.axes import Axes
 from visual_depth.config import sections
 from visual_depth.core.ask import LabeledRequest, SampleContext
 from visual_depth.figures.curves import Curve, Curves
-from visual_depth.figures.looks import METRICS, MODALITIES, ORANGE, PURPLE, SKY, Look
-from visual_depth.figures.sheet import Panel, PanelRow, Sheet, block, groups, main_metric, of_pair
+from visual_depth.figures.looks import MODALITIES, ORANGE, PURPLE, SKY, Look, label_of
+from visual_depth.figures.sheet import EVERYTHING, Panel, PanelRow, Sheet, Shown, block, groups, of_pair
 from visual_depth.methods.cuts import CONTROLS, Substitute
+from visual_depth.scoring.added import Added
+from visual_depth.stats.corpus import summarise_corpora
 from visual_depth.stats.summaries import IS_INERT, summarise_scores
 from visual_depth.study.experiment import Experiment
 from visual_depth.study.stage import Batches, Figure, Stage, Tables
@@ -35,7 +37,6 @@ MOST_TICKS = 7
 
 class Substitution(Experiment, sections.Substitution):
     rule = stage = "substitution"
-    minutes = 240
 
     @classmethod
     def settings_for(cls, study: Study, pair: Pair) -> dict[str, Any]:
@@ -68,14 +69,18 @@ class SubstitutionTables(Tables):
         return [*super().names(stage), "substitution_gaps"]
 
     def tables(self) -> list[Batches]:
-        return [*super().tables(), (by_gap(scores, self.seed).to_arrow() for scores in self.by_pair)]
+        pairs = zip(self.by_pair, map(self.corpus_metrics, self.paths("results")), strict=True)
+        return [*super().tables(), (by_gap(scores, self.seed, metrics).to_arrow() for scores, metrics in pairs)]
 
 
-def by_gap(scores: pl.LazyFrame, seed: int) -> pl.DataFrame:
+def by_gap(scores: pl.LazyFrame, seed: int, corpus_metrics: Sequence[Added] = ()) -> pl.DataFrame:
     """Summarises the substitutions by their gap, target - source, without those that cannot change anything."""
-    cells = scores.filter(pl.col("modality").is_not_null(), ~IS_INERT)
-    return summarise_scores(
-        cells.with_columns(gap=pl.col("target") - pl.col("source")), ["control", "modality", "gap"], seed
+    cells = scores.filter(pl.col("modality").is_not_null(), ~IS_INERT).with_columns(
+        gap=pl.col("target") - pl.col("source")
+    )
+    keys = ["control", "modality", "gap"]
+    return pl.concat(
+        [summarise_scores(cells, keys, seed), summarise_corpora(cells, keys, corpus_metrics)], how="diagonal"
     )
 
 
@@ -85,6 +90,7 @@ class Heatmap:
     title: str
     score: str
     lowest: float
+    highest: float
     xlabel: str = "Target state"
 
     def looks(self) -> list[Look]:
@@ -99,31 +105,38 @@ class Heatmap:
         grid = np.full((len(sources), len(targets)), np.nan)
         grid[row, column] = self.cells["mean"].to_numpy()
         image = axes.imshow(
-            grid, "viridis", vmin=self.lowest, vmax=1, origin="lower", aspect="auto", interpolation="none"
+            grid, "viridis", vmin=self.lowest, vmax=self.highest, origin="lower", aspect="auto", interpolation="none"
         )
         for axis, states in ((axes.xaxis, targets), (axes.yaxis, sources)):
             # Counted back from the last state, which the grid always has.
             places = np.arange(len(states))[:: -int(np.ceil(len(states) / MOST_TICKS))]
             axis.set_ticks(places, [str(state) for state in states[places]])
         axes.set(title=self.title, xlabel=self.xlabel, ylabel="Source state")
-        axes.figure.colorbar(image, ax=axes, label=self.score, fraction=0.18, pad=0.04, ticks=[0, 0.5, 1])
+        axes.figure.colorbar(
+            image, ax=axes, label=self.score, fraction=0.18, pad=0.04, ticks=[0, self.highest / 2, self.highest]
+        )
 
 
-def sheet(substitution: pl.DataFrame, gaps: pl.DataFrame) -> Sheet:
+def sheet(substitution: pl.DataFrame, gaps: pl.DataFrame, shown: Shown = EVERYTHING) -> Sheet:
     pairs = [
-        (rows, rows.filter(metric=main_metric(rows), against="base").drop_nulls("mean"))
-        for rows in groups(substitution, "dataset", "model")
+        (rows, metric, rows.filter(metric=metric, against="base").drop_nulls("mean"))
+        for rows, metric in shown.each(groups(substitution, "dataset", "model"))
     ]
-    lowest = min([0, *(mean for _, cells in pairs for mean in cells["mean"])])
     blocks = []
-    for rows, cells in pairs:
-        score = METRICS[main_metric(rows)].label
+    for rows, metric, cells in pairs:
+        means = [0, 1, *(mean for _, other, own in pairs if other == metric for mean in own["mean"])]
         panels: list[Panel] = [
-            Heatmap(cells.filter(modality=name), f"{MODALITIES[name].label} replaced", score, lowest)
+            Heatmap(
+                cells.filter(modality=name),
+                f"{MODALITIES[name].label} replaced",
+                label_of(metric),
+                min(means),
+                max(means),
+            )
             for name in ("image", "text")
         ]
-        curves = _gap_curves(of_pair(gaps, rows).filter(metric=main_metric(rows), against="base"))
-        panels.append(Curves(curves, "Against base, by gap", "Gap (target \N{MINUS SIGN} source)", score))
+        curves = _gap_curves(of_pair(gaps, rows).filter(metric=metric, against="base"))
+        panels.append(Curves(curves, "Against base, by gap", "Gap (target \N{MINUS SIGN} source)", label_of(metric)))
         blocks.append(block(rows, [PanelRow(panels, 1.6)]))
     return Sheet(blocks)
 

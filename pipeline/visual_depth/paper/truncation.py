@@ -1,6 +1,6 @@
 """Measures how much of its quality a model keeps when only the layers up to a cut see the image tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -8,21 +8,37 @@ import polars as pl
 
 from visual_depth.core.ask import LabeledRequest, Question, SampleContext
 from visual_depth.figures.curves import Curves
-from visual_depth.figures.looks import AGAINST, METRICS, Look
-from visual_depth.figures.sheet import NO_TITLE, X_TICKS, Lineup, PanelRow, Sheet, block, groups, with_controls
+from visual_depth.figures.looks import AGAINST, METRICS, Look, metric_looks
+from visual_depth.figures.sheet import (
+    EVERYTHING,
+    NO_TITLE,
+    X_TICKS,
+    Lineup,
+    PanelRow,
+    Sheet,
+    Shown,
+    block,
+    groups,
+    with_controls,
+    wrapped_rows,
+)
 from visual_depth.methods.cuts import Cut
+from visual_depth.names import BUILT_IN_METRICS, MAIN_METRIC
+from visual_depth.stats.summaries import BENCHMARK_TOTALS
 from visual_depth.study.experiment import Experiment
 from visual_depth.study.stage import Figure, Stage
 from visual_depth.study.study import Pair, Study
 
 CAPTION = (
     "Scores when only the layers up to the cut see the image tokens, against the unmodified model (base) and against "
-    "the truth, and how far the first token's distribution moves. A curve shows use of the image only where it rises "
-    "above the controls in the grey margin."
+    "the truth. A curve shows use of the image only where it rises above the controls in the grey margin. The further "
+    "panels have the other metrics, and how far the first token's distribution moves."
 )
 # From this many datasets on, each of a single model's stands in a column rather than lying in a row.
 COLUMNS_FROM, MOST_ACROSS = 3, 4
 SCORE_HEIGHT, DIVERGENCE_HEIGHT = 1.15, 0.7
+KL = "first_token_kl"
+IN_PAPER = {*MAIN_METRIC.values(), "index_answer_match", "relaxed_accuracy"}
 
 
 class AtCuts(Experiment):
@@ -50,36 +66,53 @@ class Truncation(AtCuts):
             yield from self.cuts_and_controls(question)
 
 
-def sheet(truncation: pl.DataFrame, controls: pl.DataFrame) -> Sheet:
+def sheet(truncation: pl.DataFrame, controls: pl.DataFrame, shown: Shown = EVERYTHING) -> Sheet:
     lineup = Lineup.of("cut", truncation, controls)
     datasets = list(groups(with_controls(truncation, controls), "dataset"))
     upright = lineup.is_single and len(datasets) >= COLUMNS_FROM
-    any_truth = "truth" in truncation["against"]
-    blocks = []
+    drawn = []
     for summaries in datasets:
-        base, truth = (_scores(lineup, summaries, against) for against in AGAINST)
-        kl = {Look(""): summaries.filter(metric="first_token_kl")}
-        divergence = lineup.panels(kl, "First token, against base", "KL (nats)", "divergence")
+        present = set(summaries["metric"])
+        others = (present & set(shown.metrics)) | present - {*BUILT_IN_METRICS, *BENCHMARK_TOTALS}
+        metrics = shown.among(
+            [name for name in dict.fromkeys([*METRICS, *sorted(others), KL]) if name in present], IN_PAPER
+        )
+        base, truth = (_scores(lineup, summaries, against, metrics) for against in AGAINST)
+        kl = {Look(""): summaries.filter(metric=KL)}
+        drawn.append(
+            (
+                summaries,
+                base,
+                truth,
+                lineup.panels(kl, "First token, against base", "KL (nats)", "divergence") * (KL in metrics),
+            )
+        )
+    any_truth, blocks = any(truth for _, _, truth, _ in drawn), []
+    for summaries, base, truth, divergence in drawn:
         if upright:
             # Where only other datasets have a truth, the panel against base takes its room too.
             height = 2 * SCORE_HEIGHT + X_TICKS + NO_TITLE if any_truth and not truth else SCORE_HEIGHT
-            rows = [
-                PanelRow([replace(panel, title="", xlabel="", ylabel=panel.title)], height) for panel in base + truth
+            rows = [PanelRow([replace(each, title="", ylabel=each.title)], height) for each in base + truth]
+            rows += [
+                PanelRow([replace(each, title="", ylabel="First-token\nKL (nats)")], DIVERGENCE_HEIGHT)
+                for each in divergence
             ]
-            rows.append(
-                PanelRow([replace(divergence[0], title="", ylabel="First-token\nKL (nats)")], DIVERGENCE_HEIGHT)
-            )
-        elif lineup.is_single:
-            rows = [PanelRow(base + truth + divergence)]
+            rows[:-1] = [
+                replace(row, panels=[replace(each, xlabel="") for each in row.panels if isinstance(each, Curves)])
+                for row in rows[:-1]
+            ]
+        elif lineup.is_single or len(base + truth + divergence) <= MOST_ACROSS:
+            rows = wrapped_rows(base + truth + divergence, MOST_ACROSS)
         else:
-            rows = [PanelRow(panels) for panels in (base + divergence, truth) if panels]
-        blocks.append(block(summaries, rows))
+            rows = wrapped_rows(base + divergence, MOST_ACROSS) + wrapped_rows(truth, MOST_ACROSS)
+        blocks += [block(summaries, rows)] if rows else []
     return Sheet(blocks, MOST_ACROSS if upright else None)
 
 
-def _scores(lineup: Lineup, summaries: pl.DataFrame, against: str) -> list[Curves]:
+def _scores(lineup: Lineup, summaries: pl.DataFrame, against: str, metrics: Sequence[str]) -> list[Curves]:
     rows = summaries.filter(against=against)
-    series = {look: rows.filter(metric=name) for name, look in METRICS.items() if name in rows["metric"]}
+    looks = metric_looks([name for name in metrics if name != KL])
+    series = {look: rows.filter(metric=name) for name, look in looks.items() if name in rows["metric"]}
     if not series:
         return []
     if lineup.is_single:
@@ -87,4 +120,4 @@ def _scores(lineup: Lineup, summaries: pl.DataFrame, against: str) -> list[Curve
     return [lineup.panels({Look(""): rows}, AGAINST[against], look.label)[0] for look, rows in series.items()]
 
 
-STAGE = Stage(Truncation, Figure("truncation", sheet, ("truncation", "controls/truncation"), CAPTION))
+STAGE = Stage(Truncation, Figure("truncation", sheet, ("truncation", "controls/truncation"), CAPTION, has_more=True))

@@ -174,7 +174,7 @@ def _prompts(sample: Sample, wording: Wording, forms: Iterable[Form]) -> dict[st
 def _scan(stage: str, paths: Sequence[Path]) -> pl.LazyFrame:
     """Scans the scores that the gallery shows of a stage. Columns that an older file lacks are null."""
     schema = pl.DataFrame(SCHEMAS["scores"].empty_table()).schema
-    rows = pl.scan_parquet(list(paths), glob=False, schema=schema, missing_columns="insert")
+    rows = pl.scan_parquet(list(paths), glob=False, schema=schema, missing_columns="insert", extra_columns="ignore")
     return rows.filter(ROWS_OF[stage]).with_columns(stage=pl.lit(stage))
 
 

@@ -152,7 +152,7 @@ class Report(Job):
             verified(self.root / table)
         return {
             "caption": figure.caption,
-            "png": (self.root / "figures" / f"{figure.name}.png").read_bytes(),
+            **{key: (self.root / path).read_bytes() for key, path in figure.outputs.items() if key.endswith("png")},
             "tables": [download(table, pl.read_parquet(self.root / table, glob=False)) for table in drawn["inputs"]],
             "warnings": drawn.get("warnings", []),
         }
@@ -167,7 +167,7 @@ def _versions(makers: list[dict[str, Any]]) -> dict[str, list[str]]:
     return {name: list(versions) for name, versions in found.items() if versions}
 
 
-RULE = Rule("report_page", Report, layout.REPORT, local=True)
+RULE = Rule("report_page", Report, layout.REPORT)
 
 
 @dataclass(frozen=True)

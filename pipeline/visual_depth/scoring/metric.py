@@ -1,18 +1,18 @@
-"""Resolves the `recommendation.metric` setting: a built-in metric, or a function of the user's."""
+"""Resolves the `recommendation.metric` setting: a built-in metric, or one of the user's."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from visual_depth.config import plugins
+from visual_depth.config.files import checked
+from visual_depth.config.metrics import AddedMetric
 from visual_depth.errors import InputError, nearest
 from visual_depth.names import CHOICE_METRICS, MAIN_METRIC, MATCH_METRICS, PROSE_METRICS, SHORT_METRICS
+from visual_depth.scoring.added import Added
 
 MetricSetting = str | Mapping[Any, str] | None
-# A built-in name, the `file.py:function` that a config gives, or the function itself.
+# A built-in name, or a function.
 Metric = str | Callable[[str, list[str]], float]
 KEY = "recommendation.metric"
 TASK_METRICS = {
@@ -40,20 +40,34 @@ def metric_for(metric_setting: MetricSetting, task: str, has_truth: bool = False
     return MAIN_METRIC[task]
 
 
-def is_own(metric: Metric) -> bool:
-    return not isinstance(metric, str) or ":" in metric
+def own_metric(named: str | None, added: Sequence[AddedMetric] = ()) -> Added | None:
+    """Returns the metric of the user's that a setting names, by its source or as an entry of `metrics`."""
+    entry = next((each for each in added if each.name == named), None)
+    if not entry and named and ":" in named:
+        entry = checked(AddedMetric, {"use": named, "name": "own"}, KEY)
+        entry = entry.model_copy(update={"name": entry.of_evaluate or named})
+    return Added(entry, KEY) if entry else None
+
+
+def resolved(named: str | None, added: Sequence[AddedMetric] = ()) -> Metric | None:
+    """Returns a built-in metric's name as it is, and a metric of the user's as a function."""
+    return own.as_quality() if (own := own_metric(named, added)) else named
 
 
 def name_of(metric: Metric) -> str:
     return metric if isinstance(metric, str) else getattr(metric, "__name__", repr(metric))
 
 
-def check_metric(metric_setting: MetricSetting, tasks: set[str]) -> None:
+def check_metric(
+    metric_setting: MetricSetting,
+    tasks: Collection[str],
+    added: Callable[[str], Sequence[AddedMetric]] = lambda task: (),
+) -> None:
     """Raises InputError unless the setting gives each task a metric that can score it."""
-    for task in sorted(tasks.union(metric_setting) if isinstance(metric_setting, Mapping) else tasks):
+    for task in sorted({*tasks, *metric_setting} if isinstance(metric_setting, Mapping) else tasks):
         metric = metric_for(metric_setting, task)
-        if is_own(metric):
-            _load(metric)
+        if own := own_metric(metric, added(task)):
+            own.files  # noqa: B018 - loads a function, or finds a folder
         elif metric in ("cider", "precision", "recall", "f1"):
             raise InputError(f"{KEY}: the guarantee needs a score from 0 to 1 for each sample, which '{metric}' is not")
         elif metric not in MATCH_METRICS:
@@ -69,16 +83,15 @@ def check_metric(metric_setting: MetricSetting, tasks: set[str]) -> None:
             )
 
 
-def metric_files(metric_setting: MetricSetting) -> list[Path]:
-    """Returns the source files of the user's metric functions."""
-    named = metric_setting.values() if isinstance(metric_setting, Mapping) else [metric_setting]
-    return sorted({file for metric in named if metric and is_own(metric) for file in _load(metric)[1]})
+def files_of(metrics: Sequence[Added | None]) -> list[Path]:
+    return sorted({file for each in metrics if each for file in each.files})
 
 
-def own_score(metric: Metric, text: str, references: list[str]) -> float:
-    function = _load(metric)[0] if isinstance(metric, str) else metric
+def own_score(metric: Callable[[str, list[str]], float], text: str, references: list[str]) -> float:
     try:
-        score: Any = function(text, references)
+        score: Any = metric(text, references)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"{KEY}: {name_of(metric)} raised {error!r} on {text!r}") from error
     # NumPy's booleans are not Real; `item` turns any NumPy scalar into Python's own.
@@ -86,24 +99,3 @@ def own_score(metric: Metric, text: str, references: list[str]) -> float:
     if not (isinstance(score, Real) and 0 <= float(score) <= 1):
         raise InputError(f"{KEY}: {name_of(metric)} returned {score!r} on {text!r}, not a number from 0 to 1")
     return float(score)
-
-
-@cache
-def _load(metric: str) -> tuple[Callable, set[Path]]:
-    """Returns the function that `metric` names, and the user's files behind it."""
-    source, _, name = metric.rpartition(":")
-    try:
-        module = plugins.load(source)
-    except InputError as error:
-        raise InputError(f"{KEY}: {error}") from error
-    if not callable(function := vars(module).get(name)):
-        raise InputError(f"{KEY}: '{source}' has no function '{name}'")
-    check_signature(function, metric)
-    return function, plugins.source_files(module) if getattr(module, "__file__", None) else set()
-
-
-def check_signature(function: Callable, name: str) -> None:
-    try:
-        inspect.signature(function).bind("text", ["reference"])
-    except (TypeError, ValueError):
-        raise InputError(f"{KEY}: {name} must take two arguments, (text, references)") from None

@@ -5,9 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import polars as pl
 
-from visual_depth.names import BASE, MAIN_METRIC, OUTPUT_METRICS
+from visual_depth.names import BASE, BUILT_IN_METRICS, MAIN_METRIC, OUTPUT_METRICS
 from visual_depth.stats.bounds import TAIL
-from visual_depth.stats.summaries import GAIN_LIMITS, PAIR, SCORE_COLUMNS, summarise_scores, weighted_mean
+from visual_depth.stats.summaries import (
+    BENCHMARK_TOTALS,
+    GAIN_LIMITS,
+    PAIR,
+    score_columns,
+    summarise_scores,
+    weighted_mean,
+)
 from visual_depth.store.schemas import BILLED, SETTING_COSTS
 
 VARIANT = ["method", "setting", "adapted"]
@@ -49,10 +56,12 @@ def with_costs(summary: pl.DataFrame, costs: pl.DataFrame, scores: pl.LazyFrame)
         .join(_base_beside(scores), on=[*MEASURE, "setting"], how="left", maintain_order="left")
         .with_columns(base=pl.coalesce("beside", "base"))
     )
+    added = set(summary["metric"]) - {*BUILT_IN_METRICS, *BENCHMARK_TOTALS}
     is_score = ~pl.col("metric").is_in(OUTPUT_METRICS)
     return rows.with_columns(
         retained=pl.when(is_score & (pl.col("base") > 0)).then(pl.col("mean") / pl.col("base")),
-        on_frontier=pl.when(is_score).then(on_frontier(WORK).over(MEASURE)),
+        # An added metric may be an error rate, of which less is better.
+        on_frontier=pl.when(is_score & ~pl.col("metric").is_in(list(added))).then(on_frontier(WORK).over(MEASURE)),
     ).filter(pl.col("control").is_null())
 
 
@@ -62,19 +71,19 @@ def _base_beside(scores: pl.LazyFrame) -> pl.DataFrame:
     means = (
         answered.join(scores.filter(control=BASE).drop("setting"), on=[*PAIR, "sample"])
         .group_by(*PAIR, "setting")
-        .agg(weighted_mean(pl.col(column)).alias(column) for column in SCORE_COLUMNS)
+        .agg(weighted_mean(pl.col(column)).alias(column) for column in score_columns(scores))
         .collect()
     )
     return pl.concat(
         means.select(*PAIR, "setting", metric=pl.lit(metric), against=pl.lit(against), beside=column)
-        for column, (metric, against) in SCORE_COLUMNS.items()
+        for column, (metric, against) in score_columns(scores).items()
     )
 
 
 def deciding_metric(rows: pl.DataFrame, best_setting: pl.DataFrame) -> str:
     """Returns the metric that chose one model and dataset's best setting, or the task's main one if `rows` lack it."""
     model, dataset, task = rows.select(PAIR).row(0)
-    used = best_setting.filter(model=model, dataset=dataset)["metric"]
+    used = best_setting.filter(model=model, dataset=dataset)["metric"].str.strip_prefix("1 - ")
     return next((metric for metric in used if metric in rows["metric"]), MAIN_METRIC[task])
 
 
@@ -96,7 +105,7 @@ def at_equal_cost(scores: pl.LazyFrame, costs: pl.DataFrame, seed: int) -> Itera
     The comparisons share the error rate, so on one measure all their intervals hold together with 95% confidence.
     """
     scores = scores.filter(pl.col("control").is_null() | (pl.col("control") == BASE))
-    values = scores.select("sample", *SCORE_COLUMNS, part=pl.col("setting").fill_null(BASE))
+    values = scores.select("sample", *score_columns(scores), part=pl.col("setting").fill_null(BASE))
     costs = costs.with_columns(curve=CURVE, work=WORK)
     curves = costs.filter(pl.col("setting") != BASE)["curve"].unique(maintain_order=True)
     rivals = {rival: mixes for rival in curves if not (mixes := _mixes(costs, rival)).is_empty()}
@@ -109,10 +118,10 @@ def at_equal_cost(scores: pl.LazyFrame, costs: pl.DataFrame, seed: int) -> Itera
             .join(values, on="part")
             .sort("part")
             .group_by("setting", "sample")
-            .agg(_mixed(column).alias(f"{column}_rival") for column in SCORE_COLUMNS)
+            .agg(_mixed(column).alias(f"{column}_rival") for column in score_columns(scores))
         )
         differences = scores.join(theirs, on=["setting", "sample"]).with_columns(
-            pl.col(column) - pl.col(f"{column}_rival") for column in SCORE_COLUMNS
+            pl.col(column) - pl.col(f"{column}_rival") for column in score_columns(scores)
         )
         named = mixes.group_by("setting").agg(rival_settings="part", rival_shares="share")
         summary = summarise_scores(differences.collect().lazy(), VARIANT, seed, GAIN_LIMITS, tail)

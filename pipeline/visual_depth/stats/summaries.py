@@ -35,6 +35,14 @@ IS_INERT = (pl.col("target") == pl.col("target").max()) & (
 )
 MME_COGNITION = ("commonsense_reasoning", "numerical_calculation", "text_translation", "code_reasoning")
 MME_CATEGORY_POINTS = 200
+BENCHMARK_TOTALS = ("mme_perception", "mme_cognition", "mme_total", "mmstar_average")
+
+
+def score_columns(scores: pl.LazyFrame) -> dict[str, tuple[str, str]]:
+    """Returns the metric and the reference of each column of scores, with those of any added metrics."""
+    names = (name.removesuffix("_truth") for name in scores.collect_schema() if name.endswith("_truth"))
+    pairs = ((name, suffix) for name in names if name not in MATCH_METRICS for suffix in ("", "_truth"))
+    return SCORE_COLUMNS | {name + suffix: (name, "truth" if suffix else "base") for name, suffix in pairs}
 
 
 def weighted_mean(value: pl.Expr) -> pl.Expr:
@@ -96,17 +104,17 @@ def summarise_scores(
     scores: pl.LazyFrame, keys: list[str], seed: int, limits: Mapping[str, Limits] = LIMITS, tail: float = TAIL
 ) -> pl.DataFrame:
     """Returns a mean with its interval for each group of `keys`, metric and reference."""
-    groups, scores = [*PAIR, *keys], with_default_weights(scores)
-    return pl.concat(
-        summarise(
-            scores.select(*groups, "sample", "image", *UNWEIGHTED, value=column).drop_nulls("value").collect(),
-            groups,
-            seed,
-            limits[metric],
-            tail,
-        ).with_columns(against=pl.lit(against), metric=pl.lit(metric))
-        for column, (metric, against) in SCORE_COLUMNS.items()
-    )
+    groups, scores, found = [*PAIR, *keys], with_default_weights(scores), []
+    for column, (metric, against) in score_columns(scores).items():
+        values = scores.select(*groups, "sample", "image", *UNWEIGHTED, value=column).drop_nulls("value").collect()
+        # An added metric is taken to have the range of a share, unless a value shows otherwise.
+        usual = limits.get(metric) or limits["exact_match"]
+        is_within = metric in limits or values["value"].is_between(*usual).all()
+        own = usual if is_within else (usual[0] if values["value"].ge(0).all() else -math.inf, math.inf)
+        found.append(
+            summarise(values, groups, seed, own, tail).with_columns(against=pl.lit(against), metric=pl.lit(metric))
+        )
+    return pl.concat(found)
 
 
 def chance(scores: pl.LazyFrame, summary: pl.DataFrame, seed: int) -> pl.DataFrame:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from visual_depth.errors import InputError
 from visual_depth.files import atomic, file_digest
-from visual_depth.store.schemas import SCHEMAS
+from visual_depth.store.schemas import ADDED, schema_of
 
 if TYPE_CHECKING:
     import polars as pl
@@ -49,10 +49,15 @@ def of_cache(kind: str, **settings: Any) -> dict[str, Any]:
     return {"stage": kind, "stage_version": CACHE_VERSIONS[kind], "settings": settings, "inputs": {}}
 
 
+def current_schema(provenance: Mapping[str, Any]) -> pa.Schema:
+    """Returns the columns that a file with this provenance would be written with today."""
+    return schema_of(provenance["kind"], provenance.get(ADDED, ()))
+
+
 def write(path: Path, kind: str, batches: Iterable[list[Row] | pa.Table], provenance: Mapping[str, Any]) -> None:
     """Streams `batches`, a row group each, into `path`. They may leave columns out, or have more."""
     described = {**provenance, "format_version": FORMAT_VERSION, "kind": kind}
-    schema = SCHEMAS[kind].with_metadata({PROVENANCE_KEY: json.dumps(described, sort_keys=True)})
+    schema = current_schema(described).with_metadata({PROVENANCE_KEY: json.dumps(described, sort_keys=True)})
     bulk = kind in BULK_KINDS
     with atomic(path) as draft:
         with pq.ParquetWriter(draft, schema, compression="none" if bulk else "zstd", use_dictionary=not bulk) as writer:
@@ -131,7 +136,7 @@ def read(path: Path) -> "pl.DataFrame":
     """Reads a file with the current columns of its kind. Those that an older file lacks are null."""
     import polars as pl
 
-    schema = pl.DataFrame(SCHEMAS[read_footer(path).provenance["kind"]].empty_table()).schema
+    schema = pl.DataFrame(current_schema(read_footer(path).provenance).empty_table()).schema
     return pl.scan_parquet(path, glob=False, schema=schema, missing_columns="insert").collect()
 
 

@@ -1,5 +1,7 @@
 """The columns of every kind of stored file."""
 
+from collections.abc import Iterable
+
 import pyarrow as pa
 
 from visual_depth.names import MATCH_METRICS, OUTPUT_METRICS
@@ -182,3 +184,11 @@ _COLUMNS = {
     },
 }
 SCHEMAS = {kind: pa.schema(columns) for kind, columns in _COLUMNS.items()}
+# A footer has the names of the config's added metrics under this key.
+ADDED = "added_metrics"
+
+
+def schema_of(kind: str, added_metrics: Iterable[str] = ()) -> pa.Schema:
+    """Returns a kind's columns. One that holds the scores of single replies also has two for each added metric."""
+    added = [name + against for name in added_metrics for against in ("", "_truth")]
+    return pa.schema(_COLUMNS[kind] | _each(FLOAT, *added)) if "base_text" in _COLUMNS[kind] else SCHEMAS[kind]

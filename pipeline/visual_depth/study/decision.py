@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from visual_depth.config import sections
+from visual_depth.config.metrics import AddedMetric
 from visual_depth.core.ask import Candidate, ModelInfo, PromptFormat
 from visual_depth.core.costs import Costs
 from visual_depth.core.evidence import Stored
@@ -19,7 +20,7 @@ from visual_depth.core.score import default_metric, quality_of
 from visual_depth.core.workload import Workload
 from visual_depth.files import fingerprint
 from visual_depth.names import INTERPOLATED
-from visual_depth.scoring.metric import metric_files, named_metric
+from visual_depth.scoring.metric import files_of, named_metric, own_metric, resolved
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import TIME_SAVED
 from visual_depth.study.job import Job
@@ -46,6 +47,12 @@ def workload_of(job: OnModel, count: int, prompt_format: PromptFormat, model: Mo
 def source_of(job: Job, dataset: str) -> str:
     """Returns the name of a dataset's file or folder, or else of the dataset."""
     return Path(job.provenance()["datasets"].get(dataset, {}).get("source") or dataset).name
+
+
+def deciding_entries(study: Study, task: str) -> list[AddedMetric]:
+    """Returns the entry of `metrics` that `recommendation.metric` names for a task, if it names one."""
+    named = named_metric(study.config.recommendation.metric, task)
+    return [each for each in study.config.metrics_of(task) if each.name == named]
 
 
 class MeasureCosts(Reusable, sections.Cost):
@@ -99,10 +106,11 @@ class Decide(Job, sections.Recommendation):
     """Runs the evaluation loop on the scores and costs that other jobs have stored."""
 
     fingerprinted = "the metric"
-    megabytes = 8000
 
     seed: int
     fingerprint: str | None = None
+    added: dict[str, list[AddedMetric]] = {}  # noqa: RUF012
+    """By task, the entry of `metrics` that decides."""
 
     @property
     def runs_own_code(self) -> bool:
@@ -110,8 +118,10 @@ class Decide(Job, sections.Recommendation):
 
     @classmethod
     def on(cls, study: Study, **inputs: Sequence[str]) -> dict[str, Any]:
-        section = study.config.recommendation
-        own = {"seed": study.config.seed, "fingerprint": fingerprint(metric_files(section.metric))}
+        section, tasks = study.config.recommendation, sorted({each.survey.task for each in study.datasets.values()})
+        added = {task: entries for task in tasks if (entries := deciding_entries(study, task))}
+        files = files_of([own_metric(named_metric(section.metric, task), added.get(task, ())) for task in tasks])
+        own = {"seed": study.config.seed, "fingerprint": fingerprint(files), "added": added}
         return section.model_dump() | own | {"inputs": inputs}
 
     @property
@@ -126,7 +136,8 @@ class Decide(Job, sections.Recommendation):
         """Returns the evidence about the model and dataset of these `costs`, of which base's come first."""
         model, dataset, task = (costs[0][key] for key in ("model", "dataset", "task"))
         scores, origin = scores.filter(model=model, dataset=dataset), self.provenance()["datasets"].get(dataset, {})
-        metric = named_metric(self.metric, task) or default_metric(scores, task, origin.get("format"))
+        metric = resolved(named_metric(self.metric, task), self.added.get(task, ()))
+        metric = metric or default_metric(scores, task, origin.get("format"))
         own = (footer for path, footer in self.footers.items() if (path.parent.name, path.stem) == (model, dataset))
         warnings = dict.fromkeys(each for footer in own for each in footer.provenance.get("warnings", ()))
         return Stored(quality_of(scores, metric, dataset), costs, list(warnings), source_of(self, dataset))

@@ -10,24 +10,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from visual_depth.config import sections
 from visual_depth.config.entries import Dataset
+from visual_depth.config.metrics import AddedMetric
 from visual_depth.core.ask import LabeledRequest, ModelInfo, PromptFormat, SampleContext, ask, keyed_passes
 from visual_depth.core.score import score, unreadable
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import read_config
-from visual_depth.files import digest_of
+from visual_depth.files import digest_of, fingerprint
 from visual_depth.names import BASE
 from visual_depth.requests import Adapter
+from visual_depth.scoring.added import Added, add_scores
 from visual_depth.scoring.benchmark import BenchmarkScores
+from visual_depth.scoring.metric import files_of
 from visual_depth.store import parquet, replies
 from visual_depth.store.identity import Identity, weights_fingerprint
 from visual_depth.store.parquet import Footer, Row
 from visual_depth.store.replies import ReplyStore, plain
+from visual_depth.store.schemas import ADDED, schema_of
 from visual_depth.study import layout
 from visual_depth.study.job import Job, package_versions
 from visual_depth.study.layout import Outputs
@@ -190,10 +195,16 @@ class Score(Job, sections.Scoring):
     version = 4
     fingerprinted = "the embedder"
     cores = "a share"
-    minutes = 240
     embeds = True
 
     fingerprint: str | None = None
+    metrics: list[AddedMetric] = []  # noqa: RUF012
+    metrics_code: str | None = None
+    """The fingerprint of the files that define the `metrics`."""
+
+    @property
+    def runs_own_code(self) -> bool:
+        return self.metrics_code is not None
 
     @classmethod
     def plan(
@@ -202,7 +213,9 @@ class Score(Job, sections.Scoring):
         section, inputs = study.config.scoring, {"generations": experiments[stage].files(study, Pair(model, dataset))}
         if study.datasets[dataset].entry.format == "lmms-eval":
             inputs["samples"] = [layout.path(layout.SAMPLES, dataset=dataset, split="evaluation")]
-        return {**section.model_dump(), "fingerprint": weights_fingerprint(section.embedder), "inputs": inputs}
+        metrics = study.config.metrics_of(study.datasets[dataset].survey.task)
+        own = {"metrics": metrics, "metrics_code": fingerprint(files_of([Added(each) for each in metrics]))}
+        return {**section.model_dump(), **own, "fingerprint": weights_fingerprint(section.embedder), "inputs": inputs}
 
     def run(self) -> None:
         shards = self.paths("generations")
@@ -219,8 +232,14 @@ class Score(Job, sections.Scoring):
         templated = any(self.footers[shard].provenance["settings"].get("template") for shard in shards)
         batches = (rows for shard in self.counted(shards, "shards") for rows in _batches(shard))
         every_reply = (row for shard in shards for rows in _batches(shard) for row in rows)
-        scores = score(batches, bases, self.embedder, benchmark_scores(self, every_reply), templated)
-        self.write(self.output(), "scores", scores, warnings=warnings, lengths=lengths)
+        scores: Iterable[Any] = score(batches, bases, self.embedder, benchmark_scores(self, every_reply), templated)
+        more = {}
+        if added := [Added(each) for each in self.metrics]:  # The footer comes first, and tells of them.
+            names = [each.name for each in added]
+            schema = schema_of("scores", names)
+            scores = [pa.Table.from_pylist(add_scores(rows, added), schema) for rows in scores]
+            more = {ADDED: names, "corpus_metrics": [each.name for each in added if each.is_of_a_corpus]}
+        self.write(self.output(), "scores", scores, warnings=warnings, lengths=lengths, **more)
 
 
 def benchmark_scores(job: Job, replies: Iterable[Row]) -> BenchmarkScores | None:

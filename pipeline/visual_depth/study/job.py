@@ -42,14 +42,12 @@ class Job(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     rule: ClassVar[str]
+    """The name by which footers know this kind of job. Most rules have the same."""
     version: ClassVar[int] = 1
     """The version of the job's code. Raise it when its results change, to rebuild them and all that follows."""
     fingerprinted: ClassVar[str] = ""
     """The name, for messages, of the thing that the job's `fingerprint` hashes."""
-    megabytes: ClassVar[int] = 4000
-    minutes: ClassVar[int] = 60
     cores: ClassVar[Cores] = "one"
-    priority: ClassVar[int] = 0
     embeds: ClassVar[bool] = False
     """Whether it may load the sentence embedder."""
 
@@ -76,6 +74,11 @@ class Job(BaseModel):
     @property
     def settings(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
+
+    @property
+    def signature(self) -> dict[str, Any]:
+        """The settings and the version, by which a cluster's run knows the jobs that an earlier one left running."""
+        return {"version": self.version, **self.settings}
 
     @classmethod
     def stored(cls, provenance: Mapping[str, Any], **files: Any) -> Self | None:
@@ -117,11 +120,13 @@ class Job(BaseModel):
     def scan(self, name: str, kind: str) -> pl.LazyFrame:
         """Scans the named inputs as one frame, which is empty if there are none.
 
-        A column that an older file lacks is null.
+        A column that an older file lacks is null, and those of added metrics are left out.
         """
         empty, paths = pl.LazyFrame(SCHEMAS[kind].empty_table()), self.paths(name)
         return (
-            pl.scan_parquet(paths, glob=False, schema=empty.collect_schema(), missing_columns="insert")
+            pl.scan_parquet(
+                paths, glob=False, schema=empty.collect_schema(), missing_columns="insert", extra_columns="ignore"
+            )
             if paths
             else empty
         )
@@ -197,7 +202,7 @@ class Job(BaseModel):
 
 @dataclass(frozen=True)
 class Rule:
-    """A Snakemake rule, as the Snakefile states it: a kind of job and the files that it makes."""
+    """The kind of job behind the rule of this name in `workflow/rules`, and the files that it makes."""
 
     name: str
     job: type[Job]
@@ -205,12 +210,10 @@ class Rule:
     """The output paths by name, with wildcards. The first identifies the job."""
     given: tuple[Any, ...] = ()
     """The arguments that the job's `plan` takes before the wildcards."""
-    local: bool = False
-    """Whether the job is too small to send to a cluster."""
 
     @classmethod
-    def of(cls, job: type[Job], outputs: Outputs, local: bool = False) -> Self:
-        return cls(job.rule, job, outputs, local=local)
+    def of(cls, job: type[Job], outputs: Outputs) -> Self:
+        return cls(job.rule, job, outputs)
 
     def job_for(self, study: Study, root: Path, wildcards: Mapping[str, str]) -> Job:
         outputs = {name: path.format(**wildcards) for name, path in self.outputs.items()}

@@ -45,8 +45,15 @@ def table_path(name: str) -> str:
     return f"tables/{name}.parquet"
 
 
-def figure(name: str) -> Outputs:
-    return {"png": f"figures/{name}.png", "pdf": f"figures/{name}.pdf", "receipt": f"cache/receipts/{name}.parquet"}
+def figure(name: str, has_more: bool = False) -> Outputs:
+    """Returns a figure's files. If it `has_more` panels than the paper's, they have files of their own."""
+    more = {f"more_{suffix}": f"figures/{name}_more.{suffix}" for suffix in ("png", "pdf") if has_more}
+    return {
+        "png": f"figures/{name}.png",
+        "pdf": f"figures/{name}.pdf",
+        **more,
+        "receipt": f"cache/receipts/{name}.parquet",
+    }
 
 
 def path(outputs: Outputs, **wildcards: object) -> str:

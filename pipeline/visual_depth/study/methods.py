@@ -74,7 +74,9 @@ class MethodsTables(Tables):
         return super().plan(study, stage) | {"inputs": {"results": stage.scores(study), "costs": costs}}
 
     def variants(self) -> pl.DataFrame:
-        return comparisons.with_costs(self.summary, self.read("costs", "method_costs"), pl.concat(self.by_pair))
+        return comparisons.with_costs(
+            self.summary, self.read("costs", "method_costs"), pl.concat(self.by_pair, how="diagonal")
+        )
 
     def tables(self) -> list[Batches]:
         costs = self.read("costs", "method_costs")
@@ -121,10 +123,10 @@ STAGE = Stage(
     MethodsTables,
     _has_no_settings,
     (
-        Rule.of(MethodCosts, layout.METHOD_COSTS),
+        Rule("measure_settings", MethodCosts, layout.METHOD_COSTS),
         Rule.of(BestSetting, layout.tables("best_setting")),
         Rule.of(SearchJob, layout.SEARCH),
-        Rule("table_of_search", Gather, layout.tables("search"), (_rounds,), local=True),
+        Rule("table_of_search", Gather, layout.tables("search"), (_rounds,)),
     ),
     (Figure("search", race.sheet, ("search",), race.CAPTION, is_of_a_schedule=True),),
 )

@@ -48,7 +48,6 @@ class Pin(Job):
 
     rule = "model"
     fingerprinted = "the weights"
-    megabytes = 1000
 
     model: str
     source: str

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from visual_depth.config import sections
+from visual_depth.config.metrics import AddedMetric
 from visual_depth.core.answer_table import answer_rows
 from visual_depth.core.ask import Candidate, LabeledRequest, ModelInfo, SampleContext, settings_and_controls
 from visual_depth.core.evaluate import evaluate
@@ -27,14 +28,14 @@ from visual_depth.core.verdict import Verdict
 from visual_depth.core.workload import Workload, equal_weights
 from visual_depth.data.sample import Sample
 from visual_depth.files import digest_of, fingerprint
-from visual_depth.scoring.metric import metric_files, named_metric
+from visual_depth.scoring.metric import files_of, named_metric, own_metric, resolved
 from visual_depth.stats.noninferiority import QualityTarget
 from visual_depth.store import parquet
 from visual_depth.store.identity import model_key, servers_key, weights_fingerprint
 from visual_depth.store.parquet import Row
 from visual_depth.store.replies import ReplyStore
 from visual_depth.study import layout
-from visual_depth.study.decision import UNTIMED, UNTIMED_REASON, workload_of
+from visual_depth.study.decision import UNTIMED, UNTIMED_REASON, deciding_entries, workload_of
 from visual_depth.study.experiment import Experiment, benchmark_scores
 from visual_depth.study.layout import Outputs
 from visual_depth.study.settings import StoredSetting
@@ -94,7 +95,6 @@ class GridShard(OnSettings):
     """Has every setting and control answer a shard of the samples."""
 
     rule = "methods"
-    minutes = 120
     schedule = Grid
     generations = layout.generations(rule)
     costs = layout.METHOD_COSTS["costs"]
@@ -116,9 +116,6 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
     version = 2
     fingerprinted = "the metric or the embedder"
     cores = "all"
-    minutes = 240
-    # It comes last, so that its answer ends the run and nothing waits for its cores.
-    priority = -1
     embeds = True
     schedule = Search
     generations = layout.SEARCH
@@ -127,12 +124,14 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
     tables = ("search",)
 
     bar: sections.Recommendation
+    added: list[AddedMetric] = Field(default_factory=list)
+    """The entry of `metrics` that decides."""
     limit_minutes: float | None = None
     fingerprint: list[str | None] = Field(default_factory=list)
 
     @property
     def runs_own_code(self) -> bool:
-        return super().runs_own_code or bool(metric_files(self.bar.metric))
+        return super().runs_own_code or bool(own_metric(named_metric(self.bar.metric, self.task), self.added))
 
     @classmethod
     def places(cls, study: Study, pair: Pair) -> list[tuple[int, int]]:
@@ -143,8 +142,12 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
         config = study.config
         if not config.search:
             raise KeyError(cls.rule)
-        code = [fingerprint(metric_files(config.recommendation.metric)), weights_fingerprint(config.scoring.embedder)]
-        own = {"bar": config.recommendation, "limit_minutes": config.search.minutes, "fingerprint": code}
+        # It holds only its own task's metric, so that a change of another's leaves it alone.
+        task = study.datasets[dataset].survey.task
+        metric, added = named_metric(config.recommendation.metric, task), deciding_entries(study, task)
+        code = [fingerprint(files_of([own_metric(metric, added)])), weights_fingerprint(config.scoring.embedder)]
+        bar = config.recommendation.model_copy(update={"metric": metric})
+        own = {"bar": bar, "added": added, "limit_minutes": config.search.minutes, "fingerprint": code}
         return super().plan(study, model, dataset, shard) | own | config.cost.model_dump() | config.scoring.model_dump()
 
     def size(self, target: QualityTarget) -> Size:
@@ -184,7 +187,7 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
     def _file(self) -> StateFile:
         weights, wording = self.weights, self.model_dump(include={"prompt", "template", "system", "max_new_tokens"})
         model = [model_key({**weights, **self.loading.model_dump()}), *servers_key(weights, "fingerprint")]
-        metric = [self.bar.metric, self.embedder, self.fingerprint]
+        metric = [self.bar.metric, self.embedder, self.fingerprint, *self.settings["added"]]
         key = SearchKey.of([model, self.task, wording], self._goal, metric, self.settings["methods"])
         return StateFile(self.root / LEDGERS / self.model / self.dataset, key)
 
@@ -237,7 +240,8 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
 
     @property
     def _scorer(self) -> Scorer:
-        metric, origin = named_metric(self.bar.metric, self.task), self.provenance()["datasets"][self.dataset]
+        metric = resolved(named_metric(self.bar.metric, self.task), self.added)
+        origin = self.provenance()["datasets"][self.dataset]
         of_a_benchmark = partial(benchmark_scores, self)
         return Scorer(
             self.dataset, self.task, metric, self.embedder, bool(self.template), origin["format"], of_a_benchmark

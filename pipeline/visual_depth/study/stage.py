@@ -1,21 +1,27 @@
 """A stage of a study: who takes part in it, the job that runs the model, its tables and its figure."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 import pyarrow as pa
 from pydantic import Field
 
+from visual_depth.config.figures import FigureOptions
+from visual_depth.config.metrics import AddedMetric
 from visual_depth.errors import InputError
-from visual_depth.figures.sheet import Sheet
+from visual_depth.figures.sheet import Sheet, Shown
+from visual_depth.files import fingerprint
+from visual_depth.scoring.added import Added
 from visual_depth.stats import summaries
+from visual_depth.stats.corpus import summarise_corpora
 from visual_depth.stats.summaries import IS_VARIANT, summarise_totals
 from visual_depth.store import parquet
 from visual_depth.store.parquet import Row
-from visual_depth.store.schemas import SCHEMAS, VARIANT_KEYS
+from visual_depth.store.schemas import ADDED, SCHEMAS, VARIANT_KEYS
 from visual_depth.study import layout
 from visual_depth.study.experiment import Experiment, Shard
 from visual_depth.study.job import Job, Rule
@@ -35,7 +41,6 @@ class Tables(Job):
 
     rule = "tables"
     version = 4
-    megabytes = 8000
 
     stage: str
     seed: int
@@ -52,9 +57,12 @@ class Tables(Job):
         return {"stage": stage.name, "seed": study.config.seed, "inputs": {"results": stage.scores(study)}}
 
     def run(self) -> None:
+        added = sorted({name for footer in self.footers.values() for name in footer.provenance.get(ADDED, ())})
         for name, batches in zip(self.names(self.stage), self.tables(), strict=True):
             # A table's kind is the first part of its name.
-            self.write(self.root / table_path(name), name.partition("/")[0], batches)
+            self.write(
+                self.root / table_path(name), name.partition("/")[0], batches, **({ADDED: added} if added else {})
+            )
 
     def tables(self) -> list[Batches]:
         """Returns its tables, in the order of their `names`."""
@@ -68,8 +76,17 @@ class Tables(Job):
 
     @cached_property
     def by_pair(self) -> list[pl.LazyFrame]:
-        subsets = subsets_of(self)
-        return [subsets.weigh(pl.scan_parquet(path, glob=False)) for path in self.paths("results")]
+        """The weighted scores of each model and dataset, but for the metrics of a corpus, which have no mean."""
+        subsets, found = subsets_of(self), []
+        for path in self.paths("results"):
+            whole = [each.name + against for each in self.corpus_metrics(path) for against in ("", "_truth")]
+            found.append(subsets.weigh(pl.scan_parquet(path, glob=False).drop(whole)))
+        return found
+
+    def corpus_metrics(self, scores: Path) -> list[Added]:
+        provenance = self.footers[scores].provenance
+        entries = (AddedMetric(**each) for each in provenance["settings"].get("metrics", ()))
+        return [Added(each) for each in entries if each.name in provenance["corpus_metrics"]]
 
     @cached_property
     def summary(self) -> pl.DataFrame:
@@ -78,7 +95,12 @@ class Tables(Job):
         for path, scores in zip(self.paths("results"), self.by_pair, strict=True):
             means = self.means(scores, keys)
             totals = summarise_totals(scores, keys, self.seed, benchmark_of(self, path.stem))
-            parts += [means, totals, summaries.chance(scores, means, self.seed)]
+            parts += [
+                means,
+                totals,
+                summarise_corpora(scores, keys, self.corpus_metrics(path)),
+                summaries.chance(scores, means, self.seed),
+            ]
         return pl.concat(parts, how="diagonal")
 
     def means(self, scores: pl.LazyFrame, keys: list[str]) -> pl.DataFrame:
@@ -89,7 +111,6 @@ class Gather(Job):
     """One table with all the rows of some files."""
 
     rule, version = Tables.rule, Tables.version
-    megabytes = 1000
 
     seed: int
 
@@ -113,30 +134,54 @@ class Figure:
     """The tables that it is drawn without where their stage does not run."""
     is_of_a_schedule: bool = False
     """Whether it is drawn only if the study's schedule fills its tables."""
+    has_more: bool = False
+    """Whether it has further panels than the paper's figure, which go to a second file."""
+
+    @property
+    def outputs(self) -> layout.Outputs:
+        return layout.figure(self.name, self.has_more)
 
 
-class Draw(Job):
+class Draw(Job, FigureOptions):
     rule = "figure"
-    version = 3
-    megabytes = 2000
+    version = 4
+    fingerprinted = "the style's file"
 
     name: str
+    style: list[str] = []  # noqa: RUF012
+    fingerprint: str | None = None
     figure: Any = Field(default=None, exclude=True)
+
+    @staticmethod
+    def style_of(study: Study) -> dict[str, Any]:
+        if not (style := study.config.figures.style):
+            return {}
+        from visual_depth.figures.styles import style_files
+
+        return {"style": style, "fingerprint": fingerprint(style_files(style))}
 
     @classmethod
     def plan(cls, study: Study, figure: Figure) -> dict[str, Any]:
         present = [name for name in figure.tables if name not in figure.optional or figure.optional[name].pairs(study)]
         inputs = {key: [path] for key, path in layout.tables(*present).items()}
-        return {"name": figure.name, "figure": figure, "inputs": inputs}
+        options = study.config.figures.of(figure.name).model_dump() | cls.style_of(study)
+        return {"name": figure.name, "figure": figure, "inputs": inputs, **options}
 
     def run(self) -> None:
         from visual_depth.figures.render import save  # Only this needs matplotlib's backends and fonts.
 
+        chosen = [
+            pl.col(key).is_in(names) for key, names in (("model", self.models), ("dataset", self.datasets)) if names
+        ]
         tables = [self.read(layout.key_of_table(name), name.partition("/")[0]) for name in self.figure.tables]
-        warning = save(self.figure.sheet(*tables), [self.output("png"), self.output("pdf")]).warning
-        if warning:
+        tables, warnings = [table.filter(True, *chosen) for table in tables], []
+        for part in ("", "more_") if self.figure.has_more else ("",):
+            sheet = self.figure.sheet(*tables, shown=Shown(self.metrics or (), main=not part, further=bool(part)))
+            paths = [self.output(part + suffix) for suffix in ("png", "pdf")]
+            warnings.append(save(replace(sheet, width=self.width), paths, self.style).warning)
+        for warning in (warnings := list(filter(None, dict.fromkeys(warnings)))):
             self.say(f"warning: {warning}")
-        self.write_receipt(warnings=[warning] if warning else [])
+        self.write_receipt(warnings=warnings)
 
 
 def suits_all(study: Study, pair: Pair) -> str | None:
@@ -152,6 +197,8 @@ class Stage:
     """Why a model and a dataset cannot take part, if they cannot."""
     more_rules: tuple[Rule, ...] = ()
     more_figures: tuple[Figure, ...] = ()
+    rule_of_replies: str | None = None
+    """The name of the rule that runs its `job`, if that is not the stage's own."""
 
     @property
     def name(self) -> str:
@@ -163,11 +210,11 @@ class Stage:
 
     @property
     def rules(self) -> list[Rule]:
-        name = self.name
-        asks = [Rule.of(self.job, layout.generations(name))] if issubclass(self.job, Experiment) else []
-        tables = Rule(f"tables_{name}", self.tables, layout.tables(*self.tables.names(name)), (self,))
-        drawn = [Rule(f"fig_{each.name}", Draw, layout.figure(each.name), (each,), local=True) for each in self.figures]
-        return [*asks, *self.more_rules, tables, *drawn]
+        name, names = self.name, self.tables.names(self.name)
+        replies = Rule(self.rule_of_replies or name, self.job, layout.generations(name))
+        tables = Rule(f"tables_{names[0]}", self.tables, layout.tables(*names), (self,))
+        drawn = [Rule(f"fig_{each.name}", Draw, each.outputs, (each,)) for each in self.figures]
+        return [*[replies] * issubclass(self.job, Experiment), *self.more_rules, tables, *drawn]
 
     def takes_part(self, study: Study, pair: Pair) -> bool:
         return study.is_chosen(pair, self.name) and not self.why_not(study, pair)

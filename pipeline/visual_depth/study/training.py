@@ -104,7 +104,6 @@ class Distil(Reusable, sections.Training):
     rule = "distil"
     stage = "distillation"
     split = "training"
-    minutes = 240
 
     cut: int | None = None
     setting: StoredSetting | None = None

@@ -19,9 +19,8 @@ SMALL_BILLIONS = 1
 def expected_time(left: WorkLeft, may_ask: bool = True) -> Iterator[str]:
     """Yields the expected time of each model. Unless it `may_ask` them, it gives only a served one's requests."""
     site, by_model = Site(local=True), defaultdict(list)
-    for job, work in left.of_model_jobs:
-        if work.new if work.generations and job.cores != "all" else not left.freshness.is_settled(job):
-            by_model[job.model].append((job, work))
+    for job, work in left.still_to_do:
+        by_model[job.model].append((job, work))
     if not by_model and may_ask:
         yield "\nNo model has anything left to do."
     for name, own in by_model.items():
@@ -40,17 +39,20 @@ def expected_time(left: WorkLeft, may_ask: bool = True) -> Iterator[str]:
         from visual_depth.workflow.timing import seconds_of  # It brings torch, as a run's workers must.
 
         is_alone = any(job.cores == "all" and work.generations for job, work in own)
-        start_up, timings = time.perf_counter() - began, seconds_of(own, left, site.threads(model, alone=is_alone))
-        parts: dict[str, float] = defaultdict(float)
-        for part, seconds in (part for each in timings for part in each.parts.items()):
-            parts[part] += seconds
         # A job that runs alone is lent the other jobs' cores.
-        at_once = 1 if is_alone else site.jobs_at_once(model)
-        whole, more = start_up + sum(parts.values()) / at_once, sum(each.more_at_most for each in timings)
-        at_most = f" if its search confirms a setting early, and {duration(whole + more)} at most" * (more > 1)
-        yield f"Expected time for '{name}' on this machine: about {duration(whole)}{at_most}."
-        shares = ", ".join(f"{part} {taken / sum(parts.values()):.0%}" for part, taken in parts.items())
-        yield f"  Its shares: {shares}. This is rough, and scoring and figures come on top."
+        start_up, at_once = time.perf_counter() - began, 1 if is_alone else site.jobs_at_once(model)
+        for is_first, timings in seconds_of(own, left, site.threads(model, alone=is_alone)):
+            parts: dict[str, float] = defaultdict(float)
+            for part, seconds in (part for each in timings for part in each.parts.items()):
+                parts[part] += seconds
+            whole, more = start_up + sum(parts.values()) / at_once, sum(each.more_at_most for each in timings)
+            if is_first:
+                yield f"A first estimate, from base alone, is {duration(whole)}. Timing the rest; Ctrl-C skips that..."
+                continue
+            at_most = f" if its search confirms a setting early, and {duration(whole + more)} at most" * (more > 1)
+            yield f"Expected time for '{name}' on this machine: about {duration(whole)}{at_most}."
+            shares = ", ".join(f"{part} {taken / sum(parts.values()):.0%}" for part, taken in parts.items())
+            yield f"  Its shares: {shares}. This is rough, and scoring and figures come on top."
 
 
 def _why_not(model: StudyModel, site: Site) -> str | None:

@@ -1,6 +1,6 @@
-"""Lists every rule, and the job that makes each file of a study.
+"""Finds the job that makes each file of a study.
 
-The Snakefile, `plan`, `clean` and `audit --config` all ask here, so they cannot disagree.
+The rules, `plan`, `clean` and `audit --config` all ask here, so they cannot disagree.
 """
 
 import re
@@ -37,19 +37,20 @@ def _controls(study: Study) -> list[str]:
     return [table_path(f"controls/{stage.name}") for stage in stages_of(study) if stage.name in SCORED]
 
 
-RULES = (
-    Rule.of(Pin, layout.MODEL, local=True),
+_RULES = (
+    Rule.of(Pin, layout.MODEL),
     Rule.of(Samples, layout.SAMPLES),
     *training.RULES,
     *(rule for stage in STAGES for rule in stage.rules),
     Rule(Score.rule, Score, layout.SCORES, ({name: stage.job for name, stage in SCORED.items()},)),
-    Rule("table_of_controls", Gather, layout.tables("controls"), (_controls,), local=True),
+    Rule("table_of_controls", Gather, layout.tables("controls"), (_controls,)),
     recommendation.RULE,
     claims.RULE,
     page.RULE,
 )
+RULES = {rule.name: rule for rule in _RULES}
 # Each kind of job, by the name that its footers give.
-JOB_TYPES = {rule.job.rule: rule.job for rule in RULES}
+JOB_TYPES = {rule.job.rule: rule.job for rule in _RULES}
 
 
 @cache
@@ -59,7 +60,7 @@ def _pattern(output: str) -> re.Pattern[str]:
 
 def rule_of(path: str) -> tuple[Rule, dict[str, str]] | None:
     """Returns the rule that would make a `path` under the results folder, and the wildcards in it."""
-    found = ((rule, _pattern(output).fullmatch(path)) for rule in RULES for output in rule.outputs.values())
+    found = ((rule, _pattern(output).fullmatch(path)) for rule in _RULES for output in rule.outputs.values())
     return next(((rule, match.groupdict()) for rule, match in found if match), None)
 
 
@@ -87,7 +88,7 @@ class Jobs:
         stages, figures = stages_of(self.study), figures_of(self.study)
         tables = [name for stage in stages for name in stage.tables.names(stage.name)]
         tables += [name for figure in figures for name in figure.tables if name not in figure.optional]
-        drawn = [*(layout.figure(figure.name) for figure in figures), layout.REPORT]
+        drawn = [*(figure.outputs for figure in figures), layout.REPORT]
         return [*map(table_path, dict.fromkeys(tables)), *(path for outputs in drawn for path in outputs.values())]
 
     @cached_property

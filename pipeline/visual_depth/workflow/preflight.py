@@ -5,31 +5,41 @@ import shutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import get_args
 
+from visual_depth import names
 from visual_depth.config.entries import Model
+from visual_depth.config.metrics import AddedMetric
 from visual_depth.core.ask import PromptFormat
 from visual_depth.data.images import size_of
 from visual_depth.data.sample import Sample
 from visual_depth.data.sources import check_samples
 from visual_depth.data.stored_samples import StoredSamples
-from visual_depth.errors import InputError
+from visual_depth.errors import InputError, nearest
 from visual_depth.families.checkpoint import fetch, locate
 from visual_depth.methods.variants import with_processor_hint
-from visual_depth.paper.stages import SCORED, STAGES, notices, stages_of
+from visual_depth.names import BUILT_IN_METRICS, GEOMETRY_METRICS, MATCH_METRICS, OUTPUT_METRICS
+from visual_depth.paper.stages import FIGURES, SCORED, STAGES, notices, stages_of
 from visual_depth.requests import Turn
-from visual_depth.scoring.metric import check_metric
+from visual_depth.scoring.added import Added
+from visual_depth.scoring.metric import check_metric, named_metric, own_metric, resolved
 from visual_depth.store.identity import weights_fingerprint
+from visual_depth.store.schemas import SCHEMAS
 from visual_depth.study import layout
+from visual_depth.study.decision import Decide
 from visual_depth.study.job import Job
 from visual_depth.study.model import OnModel, Pin
 from visual_depth.study.samples import Samples
-from visual_depth.study.stage import pairs_in
+from visual_depth.study.stage import Draw, pairs_in
 from visual_depth.study.study import Study
 from visual_depth.workflow.jobs import Jobs
 from visual_depth.workflow.work import disk_gb, needs_model
 from visual_depth.workflow.workers import Task, Workers
 
+# The summaries give the scores these columns on the way, so no metric can have their names.
+WORKING_COLUMNS = ("value", "weight", "undrawn_weight", "gap", "part", "share", "stage", "subset", "size", "n")
 EMBEDDED_TASKS = {"caption", "open"}
 # Processors spend the most tokens on one of these: the largest image, the widest, the tallest or the squarest.
 EXTREMES: tuple[Callable[[int, int], float], ...] = (
@@ -46,7 +56,11 @@ def check_config(study: Study) -> None:
     """Checks what needs no download if the config states its sizes, which is enough for a dry run."""
     for model in study.models.values():
         model.folder  # noqa: B018 - refuses a source that is neither a folder nor a Hub id
-    check_metric(study.config.recommendation.metric, {dataset.survey.task for dataset in study.datasets.values()})
+    tasks = {dataset.survey.task for dataset in study.datasets.values()}
+    check_metric(study.config.recommendation.metric, tasks, study.config.metrics_of)
+    for task in tasks:
+        _check_added_metrics(study.config.metrics_of(task))
+    _check_figures(study)
     study.check_methods()
     if not stages_of(study):
         raise InputError("\n".join(["no model and dataset share a stage, so there is nothing to run", *notices(study)]))
@@ -68,6 +82,10 @@ def before_running(jobs: Jobs, to_run: Sequence[Job], workers: Workers) -> None:
         splits = sorted(job.split for job in drawn if job.entry.name == name)
         check_samples(study.datasets[name].entry, study.config.seed, splits)
     _check_folder(jobs.root, sum(disk_gb(study, job) for job in on_model if not job.output().exists()))
+    if any(job.embeds or isinstance(job, Decide) for job in to_run) and any(
+        each.entry.of_evaluate for each in _metrics(study)
+    ):
+        workers.run(Task(partial(load_metrics, Study(study.config)), embeds=True))
     if any(job.embeds for job in to_run):
         _check_embedder(study, workers)
     prompt_format = (
@@ -89,6 +107,40 @@ def before_running(jobs: Jobs, to_run: Sequence[Job], workers: Workers) -> None:
             workers.run(Task(partial(_check_prompts, entry, prompts), model=name))
             for other in others:
                 workers.run(Task(partial(_check_other_model, other, prompts), model=name))
+
+
+def load_metrics(study: Study) -> None:
+    """Loads each metric of the user's, which downloads those of `evaluate`, and checks that the deciding ones can."""
+    for metric in _metrics(study):
+        metric.check()
+    for task in {dataset.survey.task for dataset in study.datasets.values()}:
+        resolved(named_metric(study.config.recommendation.metric, task), study.config.metrics_of(task))
+
+
+def _metrics(study: Study) -> list[Added]:
+    config, tasks = study.config, sorted({dataset.survey.task for dataset in study.datasets.values()})
+    deciding = (own_metric(named_metric(config.recommendation.metric, task)) for task in tasks)
+    return [*(Added(each) for task in tasks for each in config.metrics_of(task)), *filter(None, deciding)]
+
+
+def _check_added_metrics(entries: Sequence[AddedMetric]) -> None:
+    taken = {*BUILT_IN_METRICS, *SCHEMAS["scores"].names, *WORKING_COLUMNS}
+    for entry in entries:
+        if entry.name in taken:
+            raise InputError(f"metrics: the name '{entry.name}' is taken: write {{use: {entry.use}, name: another}}")
+        taken.add(entry.name)
+        Added(entry).files  # noqa: B018 - loads a function, or finds a folder
+
+
+def _check_figures(study: Study) -> None:
+    added = (each.name for task in get_args(names.Task) for each in study.config.metrics_of(task))
+    known = {"metrics": [*MATCH_METRICS, *OUTPUT_METRICS, *GEOMETRY_METRICS, *added]}
+    known |= {"datasets": list(study.datasets), "models": list(study.models)}
+    for figure, key in product(FIGURES, known):
+        for name in set(getattr(study.config.figures.of(figure), key) or ()) - set(known[key]):
+            where = f"figures.{figure}" if getattr(getattr(study.config.figures, figure), key) else "figures"
+            raise InputError(f"{where}.{key}: none is named '{name}'; the nearest is '{nearest(name, known[key])}'")
+    Draw.style_of(study)
 
 
 def _check_folder(results: Path, needed_gb: float) -> None:

@@ -103,8 +103,12 @@ class Site:
             "mem_mb": self.memory(megabytes, attempt),
             # A run has one, so that its jobs together keep to `in_flight`.
             "servers": int(bool(model.entry.endpoint)),
-            "budget_mb": round(1024 * (model.entry.memory_gb or 0)),
+            "budget_mb": self.budget_mb(model),
         }
+
+    @staticmethod
+    def budget_mb(model: StudyModel) -> int:
+        return round(1024 * (model.entry.memory_gb or 0))
 
     def _gpus_for(self, model: StudyModel) -> int:
         stated = model.entry.resources.get("gpu")

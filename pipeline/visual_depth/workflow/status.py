@@ -19,7 +19,6 @@ from visual_depth.core.schedules.search_state import LEDGERS
 from visual_depth.errors import InputError
 from visual_depth.paper.geometry import Activations, Geometry
 from visual_depth.store import parquet
-from visual_depth.store.schemas import SCHEMAS
 from visual_depth.study.job import Job
 from visual_depth.workflow.jobs import JOB_TYPES, Jobs, rule_of
 from visual_depth.workflow.migrate import made_by
@@ -105,7 +104,9 @@ class Audit:
     def _state(self, footer: parquet.Footer) -> tuple[State, str | None]:
         provenance = footer.provenance
         # An older file lacks the columns that came later.
-        if [each for each in SCHEMAS[provenance["kind"]] if each.name in footer.schema.names] != list(footer.schema):
+        if [each for each in parquet.current_schema(provenance) if each.name in footer.schema.names] != list(
+            footer.schema
+        ):
             return "damaged", f"its columns are not those of {provenance['kind']}"
         present = {name: sum_ for name, sum_ in provenance["inputs"].items() if (self._root / name).exists()}
         # Nothing can remake a pack: a later release does not outdate it, and a file that is lost or swapped damages it.

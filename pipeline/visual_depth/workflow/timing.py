@@ -4,7 +4,7 @@ import json
 import os
 import platform
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -26,7 +26,6 @@ from visual_depth.data.sources import read_samples
 from visual_depth.files import atomic, cache_folder, digest_of, stamp
 from visual_depth.methods.method import Method
 from visual_depth.names import BASE
-from visual_depth.paper.cost import CutCosts
 from visual_depth.requests import Greedy, Request
 from visual_depth.study.experiment import Experiment, Shard
 from visual_depth.study.job import package_versions
@@ -34,7 +33,7 @@ from visual_depth.study.methods import MethodCosts
 from visual_depth.study.model import OnModel
 from visual_depth.study.schedules import OnSettings
 from visual_depth.study.training import Distil
-from visual_depth.workflow.work import Work, WorkLeft
+from visual_depth.workflow.work import REQUESTS_PER_SAMPLE, Work, WorkLeft
 
 # Each batch is tried only if the one before took under QUICK seconds. So a GPU is timed on a batch that fills it.
 BATCHES, QUICK = (1, 4, 16), 1.5
@@ -64,14 +63,24 @@ class Expected(NamedTuple):
     """The seconds that a search would take beyond them if it used all its samples."""
 
 
-def seconds_of(planned: Sequence[tuple[OnModel, Work]], left: WorkLeft, threads: int) -> list[Expected]:
-    """Returns the expected time of each of one model's jobs, run on `threads` with the model loaded."""
+def seconds_of(
+    planned: Sequence[tuple[OnModel, Work]], left: WorkLeft, threads: int
+) -> Iterator[tuple[bool, list[Expected]]]:
+    """Yields the expected time of each of one model's jobs, run on `threads`, and whether that is a first estimate.
+
+    A first estimate comes from base's reply to one sample. The last one times the jobs' own requests.
+    """
     torch.set_num_threads(threads)
     first = planned[0][0]
     entry = left.study.models[first.model].entry
     loading = {"revision": entry.revision, "memory_gb": entry.memory_gb, **first.loading.model_dump()}
     timer = _Timer(partial(load_model, entry.source, **loading), left)
-    return [timer.expected(job, work) for job, work in planned]
+    for is_first in (True, False):
+        timer.begin(extrapolates=is_first)
+        expected = [timer.expected(job, work) for job, work in planned]
+        yield timer.has_extrapolated, expected
+        if not timer.has_extrapolated:
+            return
 
 
 class _Timer:
@@ -83,6 +92,12 @@ class _Timer:
         self._samples: dict[str, list[Sample]] = {}
         self._paid: dict[object, float] = defaultdict(float)
         self._rates: dict[str, Seconds] = {}
+        self._bases: dict[str, Seconds] = {}
+        self._extrapolates = self.has_extrapolated = False
+
+    def begin(self, extrapolates: bool) -> None:
+        self._extrapolates, self.has_extrapolated = extrapolates, False
+        self._paid.clear()
 
     @cached_property
     def _vlm(self) -> LocalModel:
@@ -132,9 +147,7 @@ class _Timer:
         if isinstance(job, Distil):
             examples = self._left.study.datasets[job.dataset].survey.training
             return TRAINING * job.epochs * examples * rate.decoder
-        assert isinstance(job, CutCosts | MethodCosts)
-        variants = 1 + len(job.cuts if isinstance(job, CutCosts) else job.methods)
-        return USUAL_ROUNDS * (rate.tower + variants * rate.decoder * WHOLE_REPLY)
+        return USUAL_ROUNDS * rate.tower + self._left.timed_replies(job) * rate.decoder * WHOLE_REPLY
 
     def _rate(self, job: OnModel, kind: str, ask: Callable[[Any, Sample], list[Request]]) -> Seconds:
         """Returns the seconds of one sample. They are kept for the next plan of the same work on this machine."""
@@ -147,22 +160,39 @@ class _Timer:
         if key not in self._rates:
             if (memo := cache_folder() / f"seconds-{key}.json").exists():
                 self._rates[key] = Seconds(**json.loads(memo.read_bytes()))
+            elif self._extrapolates:
+                return self._extrapolated(job, ask)
             else:
                 self._rates[key] = self._measured(job, ask)
                 with suppress(OSError), atomic(memo) as draft:  # A read-only home only costs time.
                     draft.write_text(json.dumps(vars(self._rates[key])))
         return self._rates[key]
 
-    def _measured(self, job: OnModel, ask: Callable[[Any, Sample], list[Request]]) -> Seconds:
-        name, study = job.dataset, self._left.study
+    def _first_samples(self, name: str) -> list[Sample]:
         if name not in self._samples:
+            study = self._left.study
             samples = read_samples(study.datasets[name].entry, study.config.seed, "evaluation")
             self._samples[name] = list(islice(samples, max(BATCHES)))
+        return self._samples[name]
+
+    def _extrapolated(self, job: OnModel, ask: Callable[[Any, Sample], list[Request]]) -> Seconds:
+        """Takes each further view of an image to cost half of base's, and each further reply a share of a prefill."""
+        self.has_extrapolated, sample = True, self._first_samples(job.dataset)[0]
+        if job.dataset not in self._bases:
+            self._bases[job.dataset] = Seconds(*self._run(self._prefills(job, sample)))
+        base, requests = self._bases[job.dataset], ask(job, sample)
+        prefills = (1 + len({_steps_to_the_decoder(each.method) for each in requests})) / 2
+        longest = max((getattr(each.strategy, "max_new_tokens", 1) for each in requests), default=1)
+        writing = (WHOLE_REPLY - 1) * (longest > 1) * (1 + (len(requests) - 1) / REQUESTS_PER_SAMPLE)
+        return Seconds(base.tower * prefills, base.decoder * (prefills + writing))
+
+    def _measured(self, job: OnModel, ask: Callable[[Any, Sample], list[Request]]) -> Seconds:
+        samples = self._first_samples(job.dataset)
         for size in BATCHES:
-            asked = [ask(job, sample) for sample in self._samples[name][:size]]
+            asked = [ask(job, sample) for sample in samples[:size]]
             tried = [request for requests in asked for request in _spread(requests)]
             tower, decoder = self._run(tried)
-            if tower + decoder > QUICK or len(asked) == len(self._samples[name]):
+            if tower + decoder > QUICK or len(asked) == len(samples):
                 break
         return Seconds(tower / len(asked), decoder * sum(map(len, asked)) / len(tried) / len(asked))
 

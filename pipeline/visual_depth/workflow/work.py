@@ -11,6 +11,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from visual_depth.core.ask import LabeledRequest, ModelInfo, SampleContext
+from visual_depth.core.latency import USUAL_ROUNDS
 from visual_depth.core.savings import Goal
 from visual_depth.core.schedules.schedule import Size
 from visual_depth.data.sample import Sample
@@ -18,6 +19,7 @@ from visual_depth.data.stored_samples import StoredSamples
 from visual_depth.errors import InputError
 from visual_depth.families.flops import TRAINING_STATES
 from visual_depth.files import stamp
+from visual_depth.paper.cost import CutCosts
 from visual_depth.paper.geometry import Activations
 from visual_depth.paper.stages import STAGES
 from visual_depth.requests import Adapter
@@ -25,6 +27,7 @@ from visual_depth.store import parquet
 from visual_depth.store.identity import Identity
 from visual_depth.study.experiment import Experiment, Shard, stored_adapter
 from visual_depth.study.job import Job
+from visual_depth.study.methods import MethodCosts
 from visual_depth.study.model import OnModel
 from visual_depth.study.reuse import Reusable
 from visual_depth.study.schedules import OnSettings, SearchJob
@@ -79,6 +82,21 @@ class WorkLeft:
             disk = disk_gb(self.study, job) + asked * BYTES_PER_GENERATION / 1e9
             found.append((job, Work(1, asked, stored, asked - stored, disk, _device_gb(self.study, job))))
         return found
+
+    @property
+    def still_to_do(self) -> list[tuple[OnModel, Work]]:
+        """The jobs that will have to load their model."""
+        return [
+            (job, work)
+            for job, work in self.of_model_jobs
+            if (work.new if work.generations and job.cores != "all" else not self.freshness.is_settled(job))
+        ]
+
+    @staticmethod
+    def timed_replies(job: OnModel) -> int:
+        """Returns how many replies a job that measures costs is expected to time."""
+        assert isinstance(job, CutCosts | MethodCosts)
+        return USUAL_ROUNDS * (1 + len(job.cuts if isinstance(job, CutCosts) else job.methods))
 
     def by_stage_and_model(self) -> list[tuple[str, str, Work]]:
         lines: dict[tuple[str, str], Work] = defaultdict(Work)

@@ -1,7 +1,6 @@
 """The interface of a loaded model, for users and for the core, which takes it as a backend."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 from PIL.Image import Image
@@ -13,15 +12,7 @@ from visual_depth.backends.engine.generate import generate, replies_to
 from visual_depth.backends.engine.states import base_states
 from visual_depth.families.flops import Trace
 from visual_depth.methods.shortv import ShortV, ranked_layers
-from visual_depth.requests import Greedy, Reply, Request, Turn
-
-
-@dataclass(frozen=True)
-class States:
-    """The prompt's residual stream, each [layers + 1, tokens, width]. The last state is before the final norm."""
-
-    image: Tensor
-    text: Tensor
+from visual_depth.requests import Greedy, Reply, Request, States, Turn
 
 
 class VLM(Engine):
@@ -38,12 +29,12 @@ class VLM(Engine):
         divergences = (reply.first_token_kl or 0.0 for reply in replies)
         return ranked_layers(zip((layer for layer, _ in asked), divergences, strict=True))
 
-    def states(self, images: Sequence[Image], prompt: str) -> States:
+    def states(self, images: Sequence[Image], prompt: str) -> States[Tensor]:
         """Returns every state of the prompt, as `image` and `text`. Each has the shape [layers + 1, tokens, width]."""
         return self.states_of(Turn(tuple(images), prompt))
 
     @torch.inference_mode()
-    def states_of(self, turn: Turn) -> States:
+    def states_of(self, turn: Turn) -> States[Tensor]:
         prompt, every = self.encode(turn), range(self.layers + 1)
         decoder = self.decoder if self.decoder.dtype == self.model.dtype else Float32Decoder(self.model, self.family)
         (states,) = base_states(decoder, [(prompt, every)])

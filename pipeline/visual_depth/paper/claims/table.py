@@ -53,7 +53,6 @@ BEST, WORST = "llava", "internvl"
 class Claims(Job):
     rule = "claims"
     version = 3
-    megabytes = 8000
 
     seed: int
     tolerance: float
