@@ -58,7 +58,7 @@ def test_captions_get_room_to_end(init):
         write(f"{n}.png", png(n))
     write("t.csv", "\n".join(["image,split", *(f"{n}.png,{'train' if n else 'test'}" for n in range(50))]))
     assert init("t.csv") == 0
-    assert load_config(Path("config.yaml")).datasets[0].max_new_tokens == 128
+    assert Study(load_config(Path("config.yaml"))).datasets["t"].max_new_tokens == 128
 
 
 def test_nothing_is_written_for_a_wrong_path_or_a_choice_of_tables(init, capsys):

@@ -25,7 +25,7 @@ def answers(*tried, n=1000, minimise="latency"):
     evidence = SimpleNamespace(
         savings=savings,
         totals=labelled(savings.values(), totals_of(kept.astype(float), np.ones(n))),
-        quality=SimpleNamespace(metric="exact_match", against="truth", base_score=1),
+        quality=SimpleNamespace(metric="exact_match", against="truth", base_score=1, failures={}),
         costs=[{"flops_saved": 0}],
         coverage=Coverage(n, n, None),
         embedder_warnings=(),

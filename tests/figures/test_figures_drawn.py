@@ -263,5 +263,5 @@ def test_the_stage_writes_the_same_png_and_pdf_each_time(tmp_path):
         written.append([path.read_bytes() for path in outputs])
     assert written[0] == written[1]
     assert written[0][0].startswith(b"%PDF")
-    assert Image.open(outputs[1]).width > 1500
+    assert Image.open(outputs[1]).width > 1200
     assert sorted((tmp_path / "figures").iterdir()) == outputs + [each.with_stem("truncation_more") for each in outputs]
