@@ -11,7 +11,7 @@ run: install
 	$(BIN)/snakemake all
 
 test: lint $(WITH_EXTRA)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 test-quick: install
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m "not slow"

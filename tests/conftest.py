@@ -33,12 +33,15 @@ SLOW = (
         "decisions/test_best_setting_shown",
     ),
 )
+# The other folders then fill the gaps, and the processes end together.
+SLOWEST_FIRST = ("cluster", "workflow", "servers", "models", "decisions", "methods", "study")
 # The plainest family, and the one with the most of its own.
 QUICK_FAMILIES = ("llava", "qwen3_vl")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: (*SLOWEST_FIRST, item.path.parent.name).index(item.path.parent.name))
     for item in items:
         family = item.callspec.params.get("family", "llava") if hasattr(item, "callspec") else "llava"
         if family not in QUICK_FAMILIES or item.path.relative_to(Path(__file__).parent).as_posix().startswith(SLOW):

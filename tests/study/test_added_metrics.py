@@ -132,5 +132,4 @@ def test_the_interval_of_an_error_rate_over_a_corpus_covers_its_true_value(image
         by_image = [[pair] for pair in zip(random.binomial(lengths, random.beta(2, 6, images)), lengths, strict=True)]
         _, low, high = jackknife(lambda pairs: sum(a for a, _ in pairs) / sum(b for _, b in pairs), by_image)
         covered.append(low <= 0.25 <= high)
-    print(np.mean(covered))
     assert 0.92 <= np.mean(covered) <= 0.97

@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -175,9 +175,11 @@ class LocalModel:
                     raise InputError(f"{method.label} does not suit this model: {reason}")
 
     def is_portable(self, method: Method) -> bool:
-        return type(method) is Downscale or (
-            type(method) is Resolution and self.chat.shrinks_by_fixed_lines(method.scale)
-        )
+        return type(method) is Downscale or (type(method) is Resolution and self._shrinks_by_fixed_lines(method.scale))
+
+    @cached_property
+    def _shrinks_by_fixed_lines(self) -> Callable[[float], bool]:
+        return cache(self.chat.shrinks_by_fixed_lines)  # It processes a large image, and each round of a search asks.
 
     def text_of(self, token_ids: list[int]) -> str:
         return self.processor.tokenizer.decode(token_ids, skip_special_tokens=True).strip()

@@ -153,7 +153,8 @@ class Forecast:
         counts = np.random.default_rng(self._seed).multinomial(more, self._futures)
         now = _wealths(self._totals, alphas, self._promise.retain)
         grown = now + counts @ np.log1p(np.outer(self._returns, BETS))
-        return float((np.logaddexp.reduce(grown, 1) >= self._promise.goal).mean())
+        # Capping each bet at the goal changes no outcome, and keeps the sum finite.
+        return float((np.exp((grown - self._promise.goal).clip(-50, 0)).sum(1) >= 1).mean())
 
     def images_needed(self, alphas: Sequence[AlphaShare], chance: float, most: int) -> int | None:
         """Returns how many more images give that chance of a confirmation, or None if `most` do not."""
