@@ -68,6 +68,7 @@ def test_curves_and_their_legend_take_a_styles_colours_and_stay_visible_on_its_g
         zip(legend(figure), (to_hex(each.get_color()) for each in figure.legends[0].legend_handles), strict=True)
     )
     assert (drawn["Greedy"], drawn["Beam"]) == (named["Greedy"], named["Beam"]) == ("#ffffff", "#8dd3c7")
+    assert {to_hex(text.get_color()) for text in figure.findobj(Text) if text.get_text()} == {"#ffffff"}
 
 
 def test_no_style_makes_a_pdfs_text_uneditable_and_only_chosen_datasets_are_drawn(tmp_path):

@@ -68,6 +68,10 @@ def test_the_walk_through_adds_a_rule_a_metric_and_a_style(tiny_folder, tmp_path
     plan = said(dry, tmp_path)
     assert re.findall(r"^(?:local)?rule (\w+):", plan, re.MULTILINE) == ["fig_truncation"]
     assert "reason: the style's file changed" in plan
+    with (tmp_path / "char_error/char_error.py").open("a") as metric:
+        metric.write("# An edit.\n")
+    rerun = re.findall(r"^(?:local)?rule (\w+):", said(dry, tmp_path), re.MULTILINE)
+    assert rerun == ["score", "tables_truncation", "fig_truncation"]
 
 
 OWN_RULES = """

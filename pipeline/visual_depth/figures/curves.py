@@ -86,7 +86,8 @@ class Curves:
         usual = 0.12 if len(self.drawn) <= 5 else 0.07
         if self.scale != "score":
             return usual
-        width = (pl.col("high") - pl.col("low")).drop_nans().mean()
+        top = max(1, *(curve.points.select(pl.max("high")).item() or 1 for curve in self.drawn))
+        width = (pl.col("high") - pl.col("low")).drop_nans().mean() / top
         covered = sum(curve.points.select(width).item() or 0 for curve in self.drawn if not curve.look.minor)
         return usual / max(covered, 1)
 

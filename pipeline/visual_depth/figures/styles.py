@@ -88,8 +88,13 @@ def text_scale() -> float:
 
 def recolour(figure: Figure, looks: Sequence[Look]) -> None:
     """Gives the curves the current style's colours, in the legend's order, if it has colours of its own."""
-    ground, text = to_hex(rcParams["axes.facecolor"]), to_hex(rcParams["text.color"])
-    swaps: dict[str, Any] = {"#ffffff": ground}
+    ground, text = rcParams["axes.facecolor"], to_hex(rcParams["text.color"])
+    for line in figure.findobj(Line2D):
+        if line.get_markerfacecolor() == "white" and line.get_color() != "white":  # A hollow marker.
+            line.set_markerfacecolor(ground)
+    for box in filter(None, (label.get_bbox_patch() for label in figure.findobj(Text))):
+        box.set_facecolor(ground)
+    swaps: dict[str, Any] = {}
     if text != INK:
         swaps |= {INK: text, MUTED: text, PALE: to_rgba(text, 0.08)}
     if rcParams["axes.prop_cycle"] != rcParamsDefault["axes.prop_cycle"]:

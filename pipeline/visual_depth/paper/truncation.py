@@ -116,7 +116,7 @@ def _scores(lineup: Lineup, summaries: pl.DataFrame, against: str, metrics: Sequ
     if not series:
         return []
     if lineup.is_single:
-        return lineup.panels(series, AGAINST[against], "Score")
+        return lineup.panels(series, AGAINST[against], "Score" if len(series) > 1 else next(iter(series)).label)
     return [lineup.panels({Look(""): rows}, AGAINST[against], look.label)[0] for look, rows in series.items()]
 
 

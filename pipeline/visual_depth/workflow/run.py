@@ -67,13 +67,15 @@ class Run:
         for handler in (each for each in logger.handlers if each.name == "DefaultStreamHandler"):
             handler.addFilter(self._is_shown)
 
-    def force_if_outdated(self, job: Job) -> None:
+    def will_force(self, job: Job) -> bool:
         """Has a job run if its outputs' footers show them to be stale, for which Snakemake has no directive."""
-        if self._workflow.is_main_process and self._workflow.dag is not None:
-            with readable_errors():
-                if not self._freshness.is_settled(job):
-                    outputs = (f"{job.root}/{path}" for path in job.outputs.values())
-                    self._workflow.dag.forcefiles.update(filter(os.path.exists, outputs))
+        if not self._workflow.is_main_process or self._workflow.dag is None:
+            return True
+        with readable_errors():
+            if is_stale := not self._freshness.is_settled(job):
+                outputs = (f"{job.root}/{path}" for path in job.outputs.values())
+                self._workflow.dag.forcefiles.update(filter(os.path.exists, outputs))
+        return is_stale
 
     def make(self, output: Any, threads: int, resources: Any, log: Any) -> None:
         """Runs a job in a lasting worker process, so that a model is loaded once for many jobs."""

@@ -68,14 +68,14 @@ class Steps:
 
         def named(wildcards: Any) -> dict[str, list[str]]:
             job = self._job(rule, wildcards)
-            self._run.force_if_outdated(job)
             found = {
                 name: [path for path in job.all_inputs if PurePosixPath("/", path).match("/" + WILDCARD.sub("*", each))]
                 for name, each in patterns.items()
             }
             assert set(job.all_inputs) == {path for paths in found.values() for path in paths}, f"{rule} lacks an input"
             forced = self._workflow.dag_settings.forcerun or self._workflow.dag_settings.forcetargets
-            mark = str if forced else ancient  # What follows from a forced job runs too.
+            # Snakemake passes over a job whose inputs are all ancient when they are remade, even a forced one.
+            mark = str if self._run.will_force(job) or forced else ancient
             return {name: [mark(self._at(path)) for path in paths] for name, paths in found.items()}
 
         return named
