@@ -116,6 +116,6 @@ def test_a_search_runs_on_the_cluster_from_a_module(cluster, tiny_folder, tmp_pa
     own = {"methods": [{"use": "Cut", "layer": [1, 3]}], "search": {}, "cost": {"timed_samples": 1}}
     study = TinyStudy(tmp_path, tiny_folder("llava"), datasets=[QUESTIONS | {"stages": ["methods"]}], **own)
     said = study.run("-s", "module.smk", "results/tables/best_setting.parquet", *ON_THE_CLUSTER, env=cluster)
-    assert "Submitted search" in said and "tiny on questions: Base scores" in said
+    assert "Submitted search" in said and "Too little evidence to tell" in said
     rounds = pl.read_parquet(study.results / "searches/tiny/questions/rounds.parquet")
     assert set(rounds["setting"]) >= {"Cut(1)", "Cut(3)"} and set(study.table("best_setting")["total_images"]) == {4}

@@ -5,7 +5,9 @@ import os
 import pytest
 
 from tiny_study import TinyStudy
+from visual_depth.backends import contention
 from visual_depth.cli import main
+from visual_depth.core.schedules.search import Search
 
 pytestmark = pytest.mark.slow
 MODEL = {"name": "smol", "source": "HuggingFaceTB/SmolVLM-256M-Instruct", "processor": {"do_image_splitting": False}}
@@ -40,6 +42,8 @@ def holds_the_label(text, references):
 def test_a_search_is_grown_stopped_resumed_reported_and_exported(tiny_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(METRIC)
+    for owner, name in ((contention, "is_disturbed"), (Search, "record")):  # The audit runs that file here too.
+        monkeypatch.setattr(owner, name, getattr(owner, name))
     config = {"models": [MODEL], "methods": METHODS, "search": {}}
     config |= {"recommendation": {"retain": 0.7, "metric": "mine.py:holds_the_label"}, "cost": {"timed_samples": 1}}
     study = TinyStudy(tmp_path, tiny_folder("llava"), **config, datasets=[LABELS | {"limit": 40}])

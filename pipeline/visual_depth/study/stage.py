@@ -85,8 +85,8 @@ class Tables(Job):
 
     def corpus_metrics(self, scores: Path) -> list[Added]:
         provenance = self.footers[scores].provenance
-        entries = (AddedMetric(**each) for each in provenance["settings"].get("metrics", ()))
-        return [Added(each) for each in entries if each.name in provenance["corpus_metrics"]]
+        entries = provenance["settings"]["metrics"] if ADDED in provenance else ()
+        return [Added(AddedMetric(**each)) for each in entries if each["name"] in provenance["corpus_metrics"]]
 
     @cached_property
     def summary(self) -> pl.DataFrame:

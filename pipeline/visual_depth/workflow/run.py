@@ -174,11 +174,11 @@ class Run:
         self._until_the_end.close()
         if self._workflow.dryrun:
             return
-        lines = self._answer()
         if unfinished := [job for id, job in self._own.items() if id not in self._finished]:
             kept = f"Finished files and replies are kept in {self._jobs.root}. The same command goes on from there."
-            lines = [*answers_so_far(self._jobs.root, unfinished), kept]
-        print(*lines, sep="\n", file=sys.stderr)
+            print(*answers_so_far(self._jobs.root, unfinished), kept, sep="\n", file=sys.stderr)
+        else:
+            print(*self._answer(), sep="\n", file=sys.stderr)
 
     def _answer(self) -> list[str]:
         current = {path for job in self._workflow.dag.jobs for each in job.output if (path := self._path_of([each]))}
