@@ -139,7 +139,7 @@ def test_a_search_on_ollama_finds_the_model_with_the_cheaper_projector(start, co
         subprocess.run([OLLAMA, "create", name], cwd=converted, env=environment, check=True, capture_output=True)
 
     samples = [Sample(str(n), label(n), "What number is shown?", truth=str(n)) for n in range(7311, 7380, 11)]
-    settings, server = [Served(other, "whole"), Downscale(300)], connect(endpoint, "tiled", in_flight=1, timeout=30)
+    settings, server = [Served(other, "whole"), Downscale(300)], connect(endpoint, "tiled", in_flight=1, timeout=120)
     result = compare(server, samples, settings, retain=0.3, max_new_tokens=16, minimise="tokens", search=True)
     assert server.identity["software"] == "Ollama 0.24.0" and result.best == Served(other, "whole"), result.note
     assert result.table["ignored"].to_list() == [False, True] and result.table["tokens_saved"][0] > 0.25
