@@ -39,8 +39,9 @@ GEOMETRY_METRICS = (
 CHOICE_METRICS = ("choice_match", "index_answer_match")
 SHORT_METRICS = ("exact_match", "answer_match", "relaxed_accuracy", "vqa_accuracy", "anls", "yes_no_accuracy")
 PROSE_METRICS = ("semantic_similarity", "bleu", "rouge1", "rouge2", "rougeL")
+DOCUMENT_METRICS = ("json_fields", "edit_similarity")
 # Scored against base and against the truth.
-MATCH_METRICS = (*CHOICE_METRICS, *SHORT_METRICS, "benchmark_score", *PROSE_METRICS, "cider", "json_fields")
+MATCH_METRICS = (*CHOICE_METRICS, *SHORT_METRICS, "benchmark_score", *PROSE_METRICS, "cider", *DOCUMENT_METRICS)
 # Need no truth; tables list them as against base.
 OUTPUT_METRICS = ("first_token_kl", "letter_mass", "unparsed_rate")
 BUILT_IN_METRICS = (*MATCH_METRICS, *OUTPUT_METRICS, "precision", "recall", "f1")

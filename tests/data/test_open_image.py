@@ -149,3 +149,13 @@ def test_a_png_with_a_large_text_chunk_passes_every_check(tiny_folder):
     model = Model(name="m", source=str(tiny_folder("llava")))
     _check_prompts(model, [(lambda: [Sample("a", data, "Why?")], PromptFormat("d", "short", Wording()))])
     assert size_of(data) == (20, 12)
+
+
+def test_a_tiff_of_several_pages_is_refused_and_one_with_a_thumbnail_is_not():
+    page, small = Image.new("RGB", (4, 4)), Image.new("RGB", (2, 2))
+    page.save(file := BytesIO(), "TIFF", save_all=True, append_images=[page.copy(), page.copy()])
+    with pytest.raises(InputError, match="has 3 pages"):
+        open_image(file.getvalue())
+    small.encoderinfo = {"tiffinfo": {254: 1}}
+    page.save(file := BytesIO(), "TIFF", save_all=True, append_images=[small])
+    assert open_image(file.getvalue()).size == (4, 4)

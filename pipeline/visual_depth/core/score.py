@@ -16,6 +16,7 @@ from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.scoring.cider import Cider
 from visual_depth.scoring.metric import KEY, Metric, metric_for, name_of, own_score
 from visual_depth.scoring.replies import Context, scored
+from visual_depth.scoring.values import order_of
 from visual_depth.stats.noninferiority import Totals
 from visual_depth.stats.summaries import SUMS, UNWEIGHTED, weighted_mean
 from visual_depth.store.parquet import Row
@@ -36,7 +37,8 @@ def score(
 ) -> Iterator[list[Row]]:
     """Yields each batch of whole samples, scored against base and the truth. `bases` are base's rows of all."""
     references = [row["truth"] for row in _in_form(bases, "caption", "open") if row["truth"]]
-    context = Context(Cider(references) if len(references) > 1 else None, benchmark, templated)
+    order = order_of(text for row in bases for text in row["truth"] or [row["text"]])
+    context = Context(Cider(references) if len(references) > 1 else None, benchmark, templated, order)
     return (scored(rows, embedder, context) for rows in batches)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from io import BytesIO
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageFilter, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFilter, ImageSequence, UnidentifiedImageError
 
 from visual_depth.errors import InputError
 
@@ -96,7 +96,18 @@ def _opened(data: bytes) -> Image.Image:
     image = Image.open(BytesIO(data), formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
+    if image.format == "TIFF" and (pages := _pages(image)) > 1:
+        raise InputError(f"this TIFF has {pages} pages, and the model would see only the first: save each as an image")
     return image
+
+
+def _pages(tiff: Image.Image) -> int:
+    """Counts a TIFF's pages, but not the smaller copies and the masks that some keep beside a picture."""
+    count = sum(
+        not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & 0b101 for frame in ImageSequence.Iterator(tiff)
+    )
+    tiff.seek(0)
+    return count
 
 
 def _opened_past_metadata(data: bytes) -> Image.Image:

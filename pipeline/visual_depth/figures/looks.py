@@ -55,12 +55,13 @@ METRICS = {
     "choice_match": Look("Choice match", GREEN),
     "index_answer_match": Look("Index and answer match", PURPLE, "--"),
 }
-# The last four are drawn only where a study is decided by them.
+# The further ones are drawn only where a study is decided by them.
 METRIC_LABELS = {name: look.label for name, look in METRICS.items()} | {
     "anls": "ANLS",
     "vqa_accuracy": "VQA accuracy",
     "yes_no_accuracy": "Yes-or-no accuracy",
     "json_fields": "JSON fields",
+    "edit_similarity": "Edit similarity",
 }
 
 

@@ -34,7 +34,9 @@ _STATED = re.compile(
 _THINKING = re.compile(r"<think(?:ing)?>|◁think▷|\[THINK\]")
 # A chat template may open the thought itself, so that only its end is in the reply.
 _THOUGHT = re.compile(r".*(?:</think(?:ing)?>|◁/think▷|\[/THINK\])\s*", re.DOTALL)
-_MARKED_ANSWER = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.DOTALL)
+_MARKED_ANSWER = re.compile(
+    r"(?:<answer>|<\|begin_of_box\|>)(?!.*<\|begin_of_box)(.*?)(?:</answer>|<\|end_of_box\|>|\Z)", re.DOTALL
+)
 # lmms-eval gives this stop to every task that names none, and its own models pass over it.
 DEFAULT_STOP = "\n\n"
 RELAXED_TOLERANCE = 0.05

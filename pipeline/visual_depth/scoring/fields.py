@@ -1,40 +1,75 @@
-"""Scores JSON replies field by field."""
+"""Scores JSON replies by an F1 over their filled fields."""
 
 import json
 import re
-from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-# Each plain value of a JSON object or array, by the keys and places that lead to it.
-Fields = dict[tuple[str | int, ...], object]
-# A number in quotes counts as the number. With a leading zero it is a code, and stays text.
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?")
+from visual_depth.scoring.values import Order, same_value
+
+Json = dict[str, Any] | list[Any]
 _FENCED = re.compile(r"```[A-Za-z]*\s*(.*?)(?:```|\Z)", re.DOTALL)
+DEEPEST, LONGEST_NUMBER = 64, 40
 
 
-def fields_of(text: str) -> Fields | None:
-    """Returns the fields of the JSON object or array in the text or its first code fence, or None if there is none."""
+def fields_of(text: str) -> Json | None:
+    """Returns the JSON object or array in the text or its first code fence, without its empty fields, or None."""
     for candidate in (text, *_FENCED.findall(text)[:1]):
         try:
             parsed = json.loads(candidate, parse_float=Decimal, parse_int=Decimal)
-            return dict(_leaves(parsed, ())) if isinstance(parsed, dict | list) else None
+            return _filled(parsed, DEEPEST) if isinstance(parsed, dict | list) else None
         except (ValueError, ArithmeticError, RecursionError):
             continue
     return None
 
 
-def _leaves(value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], object]]:
-    if value and isinstance(value, dict | list):
-        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(each, (*path, key))
-    elif isinstance(value, str):
-        yield path, Decimal(value) if _NUMBER.fullmatch(value) else " ".join(value.casefold().split())
-    else:  # Python would take true for 1.
-        yield path, value if isinstance(value, Decimal) else (json.dumps(value),)
+def _filled(value: Any, depth: int) -> Any:
+    if not depth:
+        raise RecursionError
+    if isinstance(value, dict):
+        fields = ((key, _filled(each, depth - 1)) for key, each in value.items())
+        return {key: each for key, each in fields if each not in (None, "", [], {})}
+    if isinstance(value, list):
+        return [each for each in (_filled(each, depth - 1) for each in value) if each not in (None, "", [], {})]
+    return " ".join(value.split()) if isinstance(value, str) else value
 
 
-def json_fields(text: str, reference: Fields) -> float:
-    """Returns the share of equal fields, among those that either side has. A text that does not parse scores 0."""
-    given = fields_of(text) or {}
-    return sum(given.get(path) == value for path, value in reference.items()) / len(given.keys() | reference.keys())
+def json_fields(text: str, reference: Json, order: Order | None = None) -> float:
+    """Returns the F1 of the reply's filled fields. A text that does not parse scores 0."""
+    if (given := fields_of(text)) is None:
+        return 0.0
+    fields = _count(given) + _count(reference)
+    return 2 * _matches(given, reference, order) / fields if fields else 1.0
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_count, value.values() if isinstance(value, dict) else value))
+    return 1
+
+
+def _matches(given: Any, wanted: Any, order: Order | None) -> int:
+    """Returns how many of the wanted fields are given, with the items of lists aligned so as to make that the most."""
+    if isinstance(given, dict) and isinstance(wanted, dict):
+        if wanted.keys() == {"name", "arguments"} and given.get("name") != wanted["name"]:
+            return 0  # The right arguments are of no use to another tool.
+        return sum(_matches(given[key], each, order) for key, each in wanted.items() if key in given)
+    if isinstance(given, list) and isinstance(wanted, list):
+        # The place of a number tells what it is, as in the corners of a box.
+        if all(isinstance(each, Decimal) for each in wanted) and len(given) == len(wanted):
+            return sum(_matches(*pair, order) for pair in zip(given, wanted, strict=True))
+        from scipy.optimize import (
+            linear_sum_assignment,  # It takes half a second, which most replies need not wait for.
+        )
+
+        counts = [[_matches(each, other, order) for other in wanted] for each in given]
+        pairs = zip(*linear_sum_assignment(counts, maximize=True), strict=True) if given and wanted else ()
+        return sum(counts[row][column] for row, column in pairs)
+    if isinstance(given, dict | list) or isinstance(wanted, dict | list):
+        return 0
+    said, meant = _as_text(given), _as_text(wanted)
+    return int(said.casefold() == meant.casefold() or same_value(said, meant, order))
+
+
+def _as_text(value: Any) -> str:
+    return format(value, "f") if isinstance(value, Decimal) and abs(value.adjusted()) < LONGEST_NUMBER else str(value)

@@ -8,7 +8,14 @@ from typing import Any
 from visual_depth.config.files import checked
 from visual_depth.config.metrics import AddedMetric
 from visual_depth.errors import InputError, nearest
-from visual_depth.names import CHOICE_METRICS, MAIN_METRIC, MATCH_METRICS, PROSE_METRICS, SHORT_METRICS
+from visual_depth.names import (
+    CHOICE_METRICS,
+    DOCUMENT_METRICS,
+    MAIN_METRIC,
+    MATCH_METRICS,
+    PROSE_METRICS,
+    SHORT_METRICS,
+)
 from visual_depth.scoring.added import Added
 
 MetricSetting = str | Mapping[Any, str] | None
@@ -16,9 +23,9 @@ MetricSetting = str | Mapping[Any, str] | None
 Metric = str | Callable[[str, list[str]], float]
 KEY = "recommendation.metric"
 TASK_METRICS = {
-    "caption": (*PROSE_METRICS, "json_fields"),
-    "open": (*PROSE_METRICS, "json_fields"),
-    "short": (*SHORT_METRICS, "json_fields"),
+    "caption": (*PROSE_METRICS, *DOCUMENT_METRICS),
+    "open": (*PROSE_METRICS, *DOCUMENT_METRICS),
+    "short": (*SHORT_METRICS, *DOCUMENT_METRICS),
     "benchmark": ("benchmark_score",),
     "choice": CHOICE_METRICS,
 }

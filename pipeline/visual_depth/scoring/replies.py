@@ -13,10 +13,12 @@ from visual_depth.scoring.short_answers import (
     VQA_FEWEST_ANSWERS,
     anls,
     answer_match,
+    edit_similarity,
     plain_answer,
     vqa_accuracy,
     yes_or_no,
 )
+from visual_depth.scoring.values import Order, same_value
 from visual_depth.store.parquet import Row
 
 
@@ -27,6 +29,7 @@ class Context:
     cider: Cider | None = None
     benchmark: BenchmarkScores | None = None
     templated: bool = False
+    date_order: Order | None = None
 
 
 def scored(rows: list[Row], embedder: str, context: Context = Context()) -> list[Row]:
@@ -50,9 +53,9 @@ def scored(rows: list[Row], embedder: str, context: Context = Context()) -> list
     for row in rows:
         row["base_text"] = bases[reply_to(row)]
         if row["form"] in ("short", "open", "caption"):
-            row |= _field_scores(row)
+            row |= _field_scores(row, context.date_order)
         if row["form"] == "short":
-            row |= _short_scores(row)
+            row |= _short_scores(row, context.date_order)
         elif row["form"] == "benchmark":
             assert context.benchmark
             same = normalised(row["text"]) == normalised(row["base_text"])
@@ -87,25 +90,27 @@ def _score_failures(rows: list[Row]) -> None:
             row |= dict.fromkeys(scores, None if row["sample"] in left_out else 0.0)
 
 
-def _field_scores(row: Row) -> Row:
-    """Returns the `json_fields` scores against those references that are JSON."""
+def _field_scores(row: Row, order: Order | None) -> Row:
+    """Returns the `edit_similarity`, and the `json_fields` against those references that are JSON."""
     scores = {}
     for against, texts in (("", [row["base_text"]]), ("_truth", row["truth"] or [])):
-        if references := list(filter(None, map(fields_of, texts))):
-            scores[f"json_fields{against}"] = max(json_fields(row["text"], each) for each in references)
+        if texts:
+            scores[f"edit_similarity{against}"] = edit_similarity(row["text"], texts)
+        if references := [each for each in map(fields_of, texts) if each is not None]:
+            scores[f"json_fields{against}"] = max(json_fields(row["text"], each, order) for each in references)
     return scores
 
 
-def _short_scores(row: Row) -> Row:
+def _short_scores(row: Row, order: Order | None) -> Row:
     text, base, truth = row["text"], row["base_text"], row["truth"] or []
     scores: Row = {"unparsed_rate": is_degenerate(text)}
     for against, answers in (("", [base]), ("_truth", truth)):
         if answers:
             same = plain_answer(text) in map(plain_answer, answers)
-            scores[f"exact_match{against}"] = same
+            scores[f"exact_match{against}"] = same or any(same_value(text, each, order) for each in answers)
             scores[f"anls{against}"] = same or anls(normalised(text), list(map(normalised, answers)))
     if truth:
-        scores["answer_match_truth"] = any(answer_match(text, answer) for answer in truth)
+        scores["answer_match_truth"] = any(answer_match(text, answer, order) for answer in truth)
         scores["relaxed_accuracy_truth"] = any(relaxed_match(text, answer) for answer in truth)
     if row["task"] == "choice":  # So that the main metric of a file with both kinds of question covers all its rows.
         scores["choice_match"] = scores["exact_match"]

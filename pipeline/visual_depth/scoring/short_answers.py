@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import dropwhile
 
 import regex
 from num2words import num2words
 from rapidfuzz.distance import Levenshtein
 
 from visual_depth.scoring.answers import normalised, spaced
+from visual_depth.scoring.values import DATE, Order, amount_of, dates_of, same_value
 
 # With fewer people's answers, even the one that all of them gave would not score 1.
 VQA_FEWEST_ANSWERS = 4
@@ -30,7 +32,12 @@ _STEMS = {
     "'all": "y",
 }
 _CONTRACTIONS = {(stem + end).replace("'", ""): stem + end for end, stems in _STEMS.items() for stem in stems.split()}
-_ANSWER_IS = re.compile(r"^.*?\banswer is\b")
+_ANSWER_IS = re.compile(r"^.*\banswer is\b:?(?=\s*[^\s.])", re.IGNORECASE | re.DOTALL)
+# A reply that only lists numbers, or three things or more.
+_LIST = re.compile(r"[\d.]+(?:[,;\s]+[\d.]+)+|(?:[^\s,]+(?: [^\s,]+)?, ){2,}(?:and )?[^\s,]+(?: [^\s,]+)?")
+_CURRENCY = re.compile(r"\b[a-z]{2,3}(?=\d+\.\d)")
+_ZEROS = re.compile(r"(?<=\d)\.0+$|(?<=\.\d)0+$|(?<=\.\d[1-9])0+$")
+_CORRECTIONS = {"but", "however", "actually", "instead"}
 _TOKEN = r"(?<![\w.])-?\d+(?:\.\d+)?(?!\w)|[\p{L}\p{M}\p{N}]+(?:'t)?|[^\s*`\"]"
 _DENIALS = {"not", "no", "isn't", "aren't", "wasn't", "never", "neither", "nor", "than", "不", "没", "沒"}
 _JOINTS = {"or", "and", "/", "或"}
@@ -48,15 +55,29 @@ def plain_answer(answer: str) -> str:
     return _SPELT_NUMBER.sub(lambda number: _SPELT[number[0].replace("-", " ")], text)
 
 
-def answer_match(text: str, truth: str) -> bool:
+def answer_match(text: str, truth: str, order: Order | None = None) -> bool:
     """Says whether the reply is the truth, or a sentence that gives it: not denied, compared, or one of several."""
+    if plain_answer(text) == plain_answer(truth) or same_value(text, truth, order):
+        return True
+    text = _ANSWER_IS.sub("", text)
+    if dates_of(truth):
+        return bool(dates := [each[0] for each in DATE.finditer(text)]) and all(
+            same_value(each, truth, order) for each in dates
+        )
+    if (amount := amount_of(truth)) and amount_of(text):
+        return same_value(text, truth)
     said, wanted = (re.sub(r"(?<=\d),(?=\d{3}\b)", "", plain_answer(each)) for each in (text, truth))
     if wanted in ("yes", "no"):
-        return said == wanted or yes_or_no(_ANSWER_IS.sub("", said)) == wanted
-    tokens, own = (regex.findall(_TOKEN, spaced(each)) for each in (said, wanted))
-    return said == wanted or any(
-        tokens[start : start + len(own)] == own and _is_asserted(tokens[:start], tokens[start + len(own) :], own)
-        for start in range(len(tokens) if own else 0)
+        return yes_or_no(said) == wanted
+    if amount:
+        said, wanted = _CURRENCY.sub(r"\g<0> ", said), format(amount.number, "f")
+    tokens, own = ([_ZEROS.sub("", token) for token in regex.findall(_TOKEN, spaced(each))] for each in (said, wanted))
+    return tokens == own or (
+        not _LIST.fullmatch(said)
+        and any(
+            tokens[start : start + len(own)] == own and _is_asserted(tokens[:start], tokens[start + len(own) :], own)
+            for start in range(len(tokens) if own else 0)
+        )
     )
 
 
@@ -66,7 +87,15 @@ def _is_asserted(before: list[str], after: list[str], answer: list[str]) -> bool
         return False
     if _DENIALS.intersection(before[-2:]) or after[:2] in (["is", "not"], ["are", "not"]):
         return False
-    joints = _NUMBER_JOINTS if answer[0][-1].isdigit() else _JOINTS
+    joints = _JOINTS
+    if answer[0][-1].isdigit():
+        joints, corrected = _NUMBER_JOINTS, dropwhile(lambda token: token not in _CORRECTIONS, after)
+        around = "".join(
+            "n" if token[-1].isdigit() else token[0] if token == "," else " "
+            for token in [*before[-4:], "0", *after[:4]]
+        )
+        if "n,n,n" in around or any(token[-1].isdigit() and token != answer[0] for token in corrected):
+            return False
     # "3 or 4" hedges, while "3, which is" and "in 2019, 3" do not.
     sides = (before[:-3:-1], after[:2])
     return not any(
@@ -95,6 +124,11 @@ def anls(text: str, answers: Sequence[str]) -> float:
     given, *accepted = (" ".join(each.lower().split()) for each in (text, *answers))
     similarity = max(Levenshtein.normalized_similarity(given, answer) for answer in accepted)
     return similarity if similarity >= ANLS_THRESHOLD else 0.0
+
+
+def edit_similarity(text: str, references: Sequence[str]) -> float:
+    """Returns one minus the normalised edit distance to the nearest reference. Only the kind of spacing is free."""
+    return max(Levenshtein.normalized_similarity(" ".join(text.split()), " ".join(each.split())) for each in references)
 
 
 def yes_or_no(text: str) -> str | None:

@@ -192,7 +192,7 @@ def stored_adapter(loss_curve: Path) -> tuple[str, Adapter]:
 
 class Score(Job, sections.Scoring):
     rule = "score"
-    version = 4
+    version = 5
     fingerprinted = "the embedder"
     cores = "a share"
     embeds = True

@@ -113,7 +113,7 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
     """Runs a search. It stores its state after each round, so a job that is stopped or requeued goes on from there."""
 
     rule = "search"
-    version = 2
+    version = 3
     fingerprinted = "the metric or the embedder"
     cores = "all"
     embeds = True
