@@ -140,12 +140,12 @@ def sheet(geometry: pl.DataFrame, layers: pl.DataFrame, shown: Shown = EVERYTHIN
     keys = ["model", "dataset", "modality", "metric", "layer"]
     settled = layers.select(*keys, settled=True)
     table = geometry.join(settled, on=keys, how="left", maintain_order="left")
-    blocks = []
+    blocks, drawn = [], shown.among(list(LABELS), IN_PAPER)
     for rows in groups(table, "dataset"):
         # With several models each kind of token has a row of panels, and the paper has none without the sink.
-        parts = [(MODALITIES, shown.among(list(LABELS), IN_PAPER))]
+        parts = [(MODALITIES, drawn)]
         if not lineup.is_single:
-            parts = [({name: MODALITIES[name]}, parts[0][1]) for name in ("image", "text")]
+            parts = [({name: MODALITIES[name]}, drawn) for name in ("image", "text")]
             parts += [({WITHOUT_SINK: MODALITIES[WITHOUT_SINK]}, list(LABELS))] * shown.further
         lines = []
         for looks, metrics in parts:

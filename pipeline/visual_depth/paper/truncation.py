@@ -70,43 +70,40 @@ def sheet(truncation: pl.DataFrame, controls: pl.DataFrame, shown: Shown = EVERY
     lineup = Lineup.of("cut", truncation, controls)
     datasets = list(groups(with_controls(truncation, controls), "dataset"))
     upright = lineup.is_single and len(datasets) >= COLUMNS_FROM
-    drawn = []
-    for summaries in datasets:
-        present = set(summaries["metric"])
-        others = (present & set(shown.metrics)) | present - {*BUILT_IN_METRICS, *BENCHMARK_TOTALS}
-        metrics = shown.among(
-            [name for name in dict.fromkeys([*METRICS, *sorted(others), KL]) if name in present], IN_PAPER
-        )
-        base, truth = (_scores(lineup, summaries, against, metrics) for against in AGAINST)
-        kl = {Look(""): summaries.filter(metric=KL)}
-        drawn.append(
-            (
-                summaries,
-                base,
-                truth,
-                lineup.panels(kl, "First token, against base", "KL (nats)", "divergence") * (KL in metrics),
-            )
-        )
-    any_truth, blocks = any(truth for _, _, truth, _ in drawn), []
-    for summaries, base, truth, divergence in drawn:
+    panels = [_panels(lineup, summaries, shown) for summaries in datasets]
+    any_truth, blocks = any(truth for _, truth, _ in panels), []
+    for summaries, (base, truth, divergence) in zip(datasets, panels, strict=True):
         if upright:
             # Where only other datasets have a truth, the panel against base takes its room too.
             height = 2 * SCORE_HEIGHT + X_TICKS + NO_TITLE if any_truth and not truth else SCORE_HEIGHT
-            rows = [PanelRow([replace(each, title="", ylabel=each.title)], height) for each in base + truth]
-            rows += [
-                PanelRow([replace(each, title="", ylabel="First-token\nKL (nats)")], DIVERGENCE_HEIGHT)
-                for each in divergence
-            ]
-            rows[:-1] = [
-                replace(row, panels=[replace(each, xlabel="") for each in row.panels if isinstance(each, Curves)])
-                for row in rows[:-1]
-            ]
+            rows = _in_a_column(base + truth, height, divergence)
         elif lineup.is_single or len(base + truth + divergence) <= MOST_ACROSS:
             rows = wrapped_rows(base + truth + divergence, MOST_ACROSS)
         else:
             rows = wrapped_rows(base + divergence, MOST_ACROSS) + wrapped_rows(truth, MOST_ACROSS)
         blocks += [block(summaries, rows)] if rows else []
     return Sheet(blocks, MOST_ACROSS if upright else None)
+
+
+def _panels(lineup: Lineup, summaries: pl.DataFrame, shown: Shown) -> tuple[list[Curves], list[Curves], list[Curves]]:
+    """Returns a dataset's panels against base, against the truth, and of the first token's divergence."""
+    present = set(summaries["metric"])
+    added = sorted(present - {*BUILT_IN_METRICS, *BENCHMARK_TOTALS})
+    offered = [name for name in dict.fromkeys([*METRICS, *added, *shown.metrics, KL]) if name in present]
+    metrics = shown.among(offered, IN_PAPER)
+    base, truth = (_scores(lineup, summaries, against, metrics) for against in AGAINST)
+    kl = {Look(""): summaries.filter(metric=KL)}
+    return base, truth, lineup.panels(kl, "First token, against base", "KL (nats)", "divergence") * (KL in metrics)
+
+
+def _in_a_column(scores: list[Curves], height: float, divergence: list[Curves]) -> list[PanelRow]:
+    """Stacks a dataset's panels, with their titles beside them and one label of the cuts at the foot."""
+    column = [(replace(each, title="", ylabel=each.title), height) for each in scores]
+    column += [(replace(each, title="", ylabel="First-token\nKL (nats)"), DIVERGENCE_HEIGHT) for each in divergence]
+    return [
+        PanelRow([each if place == len(column) else replace(each, xlabel="")], own)
+        for place, (each, own) in enumerate(column, 1)
+    ]
 
 
 def _scores(lineup: Lineup, summaries: pl.DataFrame, against: str, metrics: Sequence[str]) -> list[Curves]:

@@ -68,7 +68,7 @@ class Run:
             handler.addFilter(self._is_shown)
 
     def will_force(self, job: Job) -> bool:
-        """Has a job run if its outputs' footers show them to be stale, for which Snakemake has no directive."""
+        """Forces a job whose outputs are stale, for which Snakemake has no directive, and says whether they are."""
         if not self._workflow.is_main_process or self._workflow.dag is None:
             return True
         with readable_errors():
