@@ -29,7 +29,7 @@ def test_a_run_ends_with_every_figure_and_says_where(finished):
         f"{name}_more" for name in ("geometry", "truncation", "recovery", "reasoning")
     }
     assert drawn == {f"{name}.{suffix}" for name in names for suffix in ("png", "pdf")}
-    assert "Figures: results/figures" in finished.output
+    assert "Figures: results/figures" in finished.output and "rule all" not in finished.output
     assert "What is number" in (finished.results / "report.html").read_text()
     assert {finding.state for finding in Audit(finished.results).everything()} == {"sound"}
 

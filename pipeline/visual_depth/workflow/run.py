@@ -134,7 +134,8 @@ class Run:
         """Says whether a message reaches the terminal, where one progress bar stands for the study's own jobs."""
         event, dry = getattr(record, "event", None), self._workflow.dryrun
         if not self._workflow.output_settings.verbose:
-            is_own = event in (LogEvent.JOB_INFO, LogEvent.JOB_ERROR) and record.jobid in self._own
+            is_of_a_job = event in (LogEvent.JOB_INFO, LogEvent.JOB_ERROR)
+            is_own = is_of_a_job and (record.jobid in self._own or record.rule_name == "all")
             if (is_own and not dry) or hasattr(record, "is_first_table") or re.match(SHOWN_IF_VERBOSE, str(record.msg)):
                 return False
         if event in (LogEvent.PROGRESS, LogEvent.JOB_FINISHED):
