@@ -154,7 +154,7 @@ def test_a_png_with_a_large_text_chunk_passes_every_check(tiny_folder):
 def test_a_tiff_of_several_pages_is_refused_and_one_with_a_thumbnail_is_not():
     page, small = Image.new("RGB", (4, 4)), Image.new("RGB", (2, 2))
     page.save(file := BytesIO(), "TIFF", save_all=True, append_images=[page.copy(), page.copy()])
-    with pytest.raises(InputError, match="has 3 pages"):
+    with pytest.raises(InputError, match=r"^this TIFF has 3 pages"):
         open_image(file.getvalue())
     small.encoderinfo = {"tiffinfo": {254: 1}}
     page.save(file := BytesIO(), "TIFF", save_all=True, append_images=[small])

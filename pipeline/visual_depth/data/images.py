@@ -56,6 +56,8 @@ def _read(data: bytes, use: Callable[[Image.Image], Image.Image]) -> Image.Image
                 return use(_opened(data))
             except MALFORMED:
                 return use(_opened_past_metadata(data))
+    except InputError:
+        raise
     except Image.DecompressionBombError:
         raise InputError(f"the image has more than the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
