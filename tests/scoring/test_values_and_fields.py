@@ -68,6 +68,7 @@ def test_an_ambiguous_date_follows_its_column():
         *(("I see 3, but actually there are 4.", "3", False), ("There are 3 cats, but they are small.", "3", True)),
         *(("red, green, blue", "green", False), ("It seems red, but the answer is blue.", "red", False)),
         *(("Paris, France", "Paris", True), ("red, green, blue", "red, green, blue", True)),
+        ("There are 3. The answer is based on the chart.", "3", True),
         ("It is 01/02/2018 or 25/12/2018.", "25/12/2018", False),
     ],
 )

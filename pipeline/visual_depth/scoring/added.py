@@ -113,11 +113,9 @@ class Added:
         raise InputError(f"{self._where} gives {', '.join(results)}: name one, as in {{use: ..., key: {min(results)}}}")
 
     def _number(self, value: Any, text: str) -> float:
-        # NumPy's booleans are not Real; `item` turns any NumPy scalar into Python's own.
-        value = value.item() if getattr(value, "ndim", None) == 0 else value
-        if not isinstance(value, Real):
+        if (number := as_number(value)) is None:
             raise InputError(f"{self._where} returned {value!r} on {text!r}, not a number")
-        return float(value)
+        return number
 
     @cached_property
     def _function(self) -> tuple[Callable[..., Any], set[Path]]:
@@ -142,6 +140,13 @@ class Added:
             raise InputError(f"{self._where} cannot be loaded: {error}") from error
         forms = module.features if isinstance(module.features, list) else [module.features]
         return module, any(hasattr(form.get("references"), "feature") for form in forms)
+
+
+def as_number(value: Any) -> float | None:
+    """Returns what a metric gave as a float, or None if it is no number."""
+    # NumPy's booleans are not Real; `item` turns any NumPy scalar into Python's own.
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    return float(value) if isinstance(value, Real) else None
 
 
 def check_signature(function: Callable[..., Any], name: str, options: Mapping[str, Any] = {}) -> None:

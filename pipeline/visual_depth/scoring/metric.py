@@ -1,7 +1,6 @@
 """Resolves the `recommendation.metric` setting: a built-in metric, or one of the user's."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from visual_depth.names import (
     PROSE_METRICS,
     SHORT_METRICS,
 )
-from visual_depth.scoring.added import Added
+from visual_depth.scoring.added import Added, as_number
 
 MetricSetting = str | Mapping[Any, str] | None
 # A built-in name, or a function.
@@ -101,8 +100,6 @@ def own_score(metric: Callable[[str, list[str]], float], text: str, references: 
         raise
     except Exception as error:
         raise InputError(f"{KEY}: {name_of(metric)} raised {error!r} on {text!r}") from error
-    # NumPy's booleans are not Real; `item` turns any NumPy scalar into Python's own.
-    score = score.item() if getattr(score, "ndim", None) == 0 else score
-    if not (isinstance(score, Real) and 0 <= float(score) <= 1):
+    if (number := as_number(score)) is None or not 0 <= number <= 1:
         raise InputError(f"{KEY}: {name_of(metric)} returned {score!r} on {text!r}, not a number from 0 to 1")
-    return float(score)
+    return number

@@ -32,7 +32,11 @@ _STEMS = {
     "'all": "y",
 }
 _CONTRACTIONS = {(stem + end).replace("'", ""): stem + end for end, stems in _STEMS.items() for stem in stems.split()}
-_ANSWER_IS = re.compile(r"^.*\banswer is\b:?(?=\s*[^\s.])", re.IGNORECASE | re.DOTALL)
+# What leads up to a stated answer. "The answer is based on" states none.
+_ANSWER_IS = re.compile(
+    r"^.*\banswer is\b:?(?!\s*(?:based|derived|taken|found|shown|given|visible|clear)\b)(?=\s*[^\s.])",
+    re.IGNORECASE | re.DOTALL,
+)
 # A reply that only lists numbers, or three things or more.
 _LIST = re.compile(r"[\d.]+(?:[,;\s]+[\d.]+)+|(?:[^\s,]+(?: [^\s,]+)?, ){2,}(?:and )?[^\s,]+(?: [^\s,]+)?")
 _CURRENCY = re.compile(r"\b[a-z]{2,3}(?=\d+\.\d)")
