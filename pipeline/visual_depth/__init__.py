@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from visual_depth.errors import InputError
 from visual_depth.families.flops import decoder_flops
-from visual_depth.methods.baselines import Downscale, KeepRandom, Pool, Resolution
+from visual_depth.methods.baselines import Downscale, Dpi, KeepRandom, Pool, Resolution
 from visual_depth.methods.by_attention import FastV, PyramidDrop, SparseVLM, VisionZip
 from visual_depth.methods.by_diversity import SCOPE, CDPruner, Dart, DivPrune
 from visual_depth.methods.cascade import Cascade
@@ -37,7 +37,7 @@ __all__ += ["VLM", "Comparison", "CutModel"]
 # The built-in methods, and what new ones are made of.
 __all__ += ["Cut", "Dart", "DivPrune", "FastV", "KeepRandom", "Pool", "PyramidDrop", "Resolution", "ShortV"]
 __all__ += ["SCOPE", "CDPruner", "Cascade", "PixelPrune", "SparseVLM", "Substitute", "Then", "ToMe", "VisionZip"]
-__all__ += ["Downscale", "Model", "Options", "Precision", "Served"]
+__all__ += ["Downscale", "Dpi", "Model", "Options", "Precision", "Served"]
 __all__ += [
     "Freeze",
     "KeepTop",

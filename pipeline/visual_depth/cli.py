@@ -47,6 +47,13 @@ def parser() -> argparse.ArgumentParser:
     init.add_argument("--endpoint", metavar="URL", help="an OpenAI-compatible server")
     init.add_argument("--api-key-env", metavar="NAME", help="the environment variable that holds its key")
     init.add_argument("--data", help="a table of questions, a folder, or a name such as pope or chartqa")
+    init.add_argument("--fields", nargs="+", metavar="NAME", help="the fields to read from each document")
+    init.add_argument(
+        "--ask",
+        choices=("json", "each"),
+        help="all fields as JSON, or each in turn; by default, by the model's size",
+    )
+    init.add_argument("--labels", help="a folder with a label file for each image, or `subfolders`, one for each class")
     init.add_argument("--paper", action="store_true", help="write the config of the paper's whole study")
     command("schema", "cli:schema", "print the config's JSON schema, for an editor")
     plan = command(

@@ -8,6 +8,7 @@ Format = Literal["demo", "folder", "table", "blink", "chartqa", "flickr8k", "m3c
 Split = Literal["evaluation", "training"]
 # How a sample is put to the model. A choice question has three forms; the other tasks have one.
 Form = Literal["caption", "short", "open", "letter", "index_answer", "chain", "benchmark"]
+Wanted = Literal["coordinates", "transcript"]
 # What a column of a user's table can hold.
 Role = Literal["image", "id", "hint", "question", "choices", "answer", "caption", "split", "subset"]
 Minimise = Literal["latency", "flops", "tokens", "money"]
@@ -25,6 +26,11 @@ BASE = "base"
 # Where a figure for the time saved comes from: timed replies, the timed cuts around it, or its FLOPs or tokens alone.
 TIMED, INTERPOLATED, NOT_TIMED = "timed", "interpolated", "not timed"
 
+# The resolution at which a PDF's pages are rendered, unless a dataset states its own.
+DPI = 150
+# The value of a dataset's `labels` that makes the name of an image's folder its truth.
+SUBFOLDERS = "subfolders"
+
 MAIN_METRIC = {
     "caption": "semantic_similarity",
     "short": "exact_match",
@@ -39,7 +45,7 @@ GEOMETRY_METRICS = (
 CHOICE_METRICS = ("choice_match", "index_answer_match")
 SHORT_METRICS = ("exact_match", "answer_match", "relaxed_accuracy", "vqa_accuracy", "anls", "yes_no_accuracy")
 PROSE_METRICS = ("semantic_similarity", "bleu", "rouge1", "rouge2", "rougeL")
-DOCUMENT_METRICS = ("json_fields", "edit_similarity")
+DOCUMENT_METRICS = ("json_fields", "edit_similarity", "box_iou")
 # Scored against base and against the truth.
 MATCH_METRICS = (*CHOICE_METRICS, *SHORT_METRICS, "benchmark_score", *PROSE_METRICS, "cider", *DOCUMENT_METRICS)
 # Need no truth; tables list them as against base.

@@ -55,7 +55,7 @@ def test_a_group_counts_once():
 def test_files_of_different_sizes_are_not_read(monkeypatch):
     for number in range(3):
         write(f"photos/{number}.png", png(0) + b"\0" * number)
-    monkeypatch.setattr(image_refs, "_read_file", None)
+    monkeypatch.setattr(image_refs, "read_file", None)
     assert survey(entry("folder", "photos"), 0).images == 3
 
 

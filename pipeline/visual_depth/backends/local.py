@@ -23,7 +23,7 @@ from visual_depth.families.checkpoint import version_of
 from visual_depth.families.family import Family
 from visual_depth.families.flops import DecoderShape
 from visual_depth.files import digest_of
-from visual_depth.methods.baselines import Downscale, Resolution
+from visual_depth.methods.baselines import Downscale, Dpi, Resolution
 from visual_depth.methods.method import Method, Variant
 from visual_depth.methods.suits import check_suits, single_passes
 from visual_depth.methods.variants import LoadOptions, why_no_variant
@@ -175,7 +175,9 @@ class LocalModel:
                     raise InputError(f"{method.label} does not suit this model: {reason}")
 
     def is_portable(self, method: Method) -> bool:
-        return type(method) is Downscale or (type(method) is Resolution and self._shrinks_by_fixed_lines(method.scale))
+        if type(method) is Resolution:
+            return self._shrinks_by_fixed_lines(method.scale)
+        return type(method) in (Downscale, Dpi)
 
     @cached_property
     def _shrinks_by_fixed_lines(self) -> Callable[[float], bool]:

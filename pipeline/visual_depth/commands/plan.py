@@ -13,12 +13,14 @@ from tabulate import tabulate
 from visual_depth.config.files import load_config
 from visual_depth.data import sources
 from visual_depth.data.images import open_image
-from visual_depth.data.prompts import REPLY_STARTS, forms_of
+from visual_depth.data.prompts import REPLY_STARTS, asks_for, forms_of
 from visual_depth.data.sample import Sample
 from visual_depth.data.sources import read_samples
 from visual_depth.errors import InputError, nearest
 from visual_depth.families.checkpoint import fetch, locate
 from visual_depth.paper.stages import notices
+from visual_depth.scoring.default_metric import REFERENCES_READ, Reference, default_metric
+from visual_depth.scoring.metric import check_metric, named_metric
 from visual_depth.study.study import Study, StudyDataset
 from visual_depth.workflow.expected_time import expected_time
 from visual_depth.workflow.gpu_hours import gpu_hours, in_words
@@ -86,9 +88,30 @@ def preview(config: Path | None, dataset: str | None, samples: int) -> None:
         raise InputError("--samples cannot be negative")
     for name in [dataset] if dataset else entries:
         source = StudyDataset(entries[name], study.seed)
-        _show(source.survey.describe(name))
+        check_metric(study.recommendation.metric, [source.survey.task], study.metrics_of)
+        metric = named_metric(study.recommendation.metric, source.survey.task)
+        said = f"Metric: {metric}, as the config says." if metric else _default_metric(source)
+        _show(f"{source.survey.describe(name)}\n  {said}")
         for sample in islice(read_samples(source.entry, study.seed, "evaluation"), samples):
             _show(indent(_described(sample, source), "  "))
+
+
+def _default_metric(source: StudyDataset) -> str:
+    """Says which metric will judge the settings, and why. Without truths, any logged replies stand in for base's."""
+    task, records = source.survey.task, sources.drawn_records(source.entry, source.seed)
+    answered = [record for record in records if record.answers]
+    references = [
+        Reference(text, asks_for(f"{source.wording.system or record.system or ''} {record.question} {asked}"))
+        for asked in [source.entry.own_question or ""]
+        for record in (answered or records)[:REFERENCES_READ]
+        if (text := record.answers[0] if answered else record.logged_reply)
+    ]
+    metric, reason = default_metric(references, bool(answered), task, source.entry.format)
+    if answered or task in ("choice", "benchmark"):
+        return f"Metric: {metric}, since {reason}."
+    if references:
+        return f"Metric: {metric} if {reason}, as the logged ones are."
+    return f"Metric: {metric} if {reason}, and else json_fields, box_iou or edit_similarity, as they call for."
 
 
 def _show(text: str) -> None:

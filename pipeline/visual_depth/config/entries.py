@@ -4,11 +4,11 @@ import re
 import unicodedata
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from visual_depth.config.sections import AnyCase, OneOrMany, Section, plain_key
 from visual_depth.config.servers import Body, Budget, Endpoint, Prices, Variable
-from visual_depth.names import AnswerStyle, Format, Role, StageName, Task
+from visual_depth.names import DPI, SUBFOLDERS, AnswerStyle, Format, Role, StageName, Task
 
 LOCAL_KEYS = ("dtype", "quantization", "device", "processor", "memory_gb", "layers", "width", "billions")
 SERVER_KEYS = ("api_key_env", "in_flight", "timeout", "body", "prices", "budget")
@@ -117,6 +117,12 @@ class Dataset(Section):
     """How a table's answers name their options: `letters`, `texts`, `indexes_from_0` or `indexes_from_1`."""
     drop_fields: Annotated[list[str], OneOrMany] = []  # noqa: RUF012
     """The fields to leave out of a log's requests, such as `stop` or `detail`."""
+    fields: Annotated[list[str] | dict[str, str], OneOrMany] = []  # noqa: RUF012
+    """The [fields of a document](documents.md): a list that `prompt` asks for as JSON, or a question for each."""
+    labels: str | None = None
+    """For a folder of images: a folder with a label file for each, or `subfolders`, whose names are then the truths."""
+    dpi: Annotated[int, Field(ge=10, le=2400)] = DPI
+    """The resolution at which a PDF's pages are rendered for base."""
     prompt: str | None = None
     """The caption prompt, or the instruction that follows each question."""
     template: str | None = None
@@ -147,7 +153,7 @@ class Dataset(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _a_benchmark_is_no_task(cls, given: Any) -> Any:
+    def _with_its_task(cls, given: Any) -> Any:
         values = (
             {plain_key(key): str(value).lower() for key, value in given.items() if value}
             if isinstance(given, dict)
@@ -155,7 +161,7 @@ class Dataset(Section):
         )
         if values.get("format") == "lmms-eval" and values.get("task", "benchmark") != "benchmark":
             raise ValueError("format 'lmms-eval' takes no `task`; name lmms-eval's task as `benchmark`")
-        return given
+        return {**given, "task": "short"} if "fields" in values and "task" not in values else given
 
     @model_validator(mode="after")
     def _one_wording(self) -> Self:
@@ -175,4 +181,10 @@ class Dataset(Section):
         for key in TABLE_KEYS:
             if self.format != "table" and getattr(self, key):
                 raise ValueError(f"`{key}` is for format 'table', not '{self.format}'")
+        if self.labels and self.format != "folder":
+            raise ValueError(f"`labels` is for format 'folder', not '{self.format}'")
+        if self.fields and (self.format not in ("folder", "table") or self.task != "short"):
+            raise ValueError("`fields` is for the formats 'folder' and 'table', with the task 'short'")
+        if self.fields and self.labels == SUBFOLDERS:
+            raise ValueError("a subfolder's name holds no `fields`")
         return self

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from visual_depth.backends.cascade import passes_of, reply_to
 from visual_depth.config.reads import files_read
-from visual_depth.data.prompts import Wording, forms_of, likeliest, written_form
+from visual_depth.data.prompts import Wording, asks_for, forms_of, likeliest, written_form
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
 from visual_depth.methods.cuts import Cut
@@ -18,6 +18,8 @@ from visual_depth.methods.registry import adapter_name, has_known_code, runs_own
 from visual_depth.names import BASE, SECTIONS, Form
 from visual_depth.requests import Adapter, Chain, Greedy, Reply, Request, Strategy, Turn, key_of
 from visual_depth.scoring.answers import before_any_tag, section_of
+from visual_depth.scoring.coordinates import coordinates_in
+from visual_depth.scoring.regions import size_and_scale
 from visual_depth.store import replies
 from visual_depth.store.parquet import Row
 from visual_depth.store.replies import WEIGHED, ReplyStore
@@ -256,7 +258,10 @@ def _rows(asked: Sequence[LabeledRequest], answers: Mapping[Request, Reply]) -> 
             yield from (row | section for section in _sections(reply, strategy))
             continue
         has_trace = reply is bases[form] or "setting" in columns
+        if coordinates_in(reply.text):
+            row |= dict(zip(("image_size", "image_scale"), size_and_scale(request, reply), strict=True))
         yield row | {
+            "asks_for": asks_for(f"{request.turn.system or ''}\n{request.turn.text}"),
             "text": reply.text,
             "token_ids": reply.token_ids,
             "new_tokens": written_tokens(reply, strategy),

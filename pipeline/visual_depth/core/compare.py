@@ -161,7 +161,7 @@ def _prompt_format(
         raise InputError(f"task '{chosen}' is not one of {', '.join(NEW_TOKENS)}")
     if not task and chosen in ("short", "open"):
         check_one_kind_of_answer(samples)
-    new_tokens, template = defaults_for(samples, chosen)
+    new_tokens, template = defaults_for(samples, chosen, wording.prompt or wording.template)
     wording = wording if wording.prompt or wording.template else replace(wording, template=template)
     for sample in samples:
         try:

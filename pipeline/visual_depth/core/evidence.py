@@ -20,6 +20,7 @@ from visual_depth.core.score import Quality, Scorer
 from visual_depth.core.workload import Workload
 from visual_depth.names import BASE
 from visual_depth.requests import Reply, Request
+from visual_depth.scoring.conventions import Conventions
 from visual_depth.stats.noninferiority import Totals
 from visual_depth.store.parquet import Row
 from visual_depth.store.replies import ReplyStore
@@ -108,7 +109,7 @@ class Collector:
         """How many entries of the order each setting and control has answered."""
         self._costs, self._scores = Costs(self.backend, self.workload), list[pl.DataFrame]()
         self.meter = LatencyMeter(self.backend, self.workload, self._costs, self.timed_samples)
-        self._slowest_seconds, self._sent = 0.0, 0
+        self.conventions, self._slowest_seconds, self._sent = Conventions(), 0.0, 0
 
     @property
     def labels(self) -> list[str]:
@@ -175,7 +176,14 @@ class Collector:
             self.answered |= {name: index + 1 for name, own in due.items() if index in own}
         if rows:
             self._costs.add(rows)
-            self._scores.append(self.scorer.scores(rows, self._bases).filter(is_new))
+            self._score(rows, is_new)
+
+    def _score(self, rows: list[Row], is_new: list[bool]) -> None:
+        """Scores the new rows, and the earlier ones again if the new ones change how dates or coordinates are read."""
+        every_row = [row for own in self.replies.values() for row in own]
+        if (conventions := Conventions.of(every_row, self.scorer.follows_the_image)) != self.conventions:
+            self.conventions, self._scores, rows, is_new = conventions, [], every_row, [True] * len(every_row)
+        self._scores.append(self.scorer.scores(rows, self._bases, conventions).filter(is_new))
 
     def _answer_in_time(self, requests: list[Request]) -> Iterator[dict[Request, Reply]]:
         """Answers in batches that shrink as the deadline nears, so that at most one reply runs past it."""

@@ -14,9 +14,10 @@ from visual_depth.errors import InputError
 from visual_depth.names import BASE, Form
 from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.scoring.cider import Cider
-from visual_depth.scoring.metric import KEY, Metric, metric_for, name_of, own_score
+from visual_depth.scoring.conventions import Conventions
+from visual_depth.scoring.default_metric import REFERENCES_READ, Reference, default_metric
+from visual_depth.scoring.metric import KEY, Metric, name_of, own_score
 from visual_depth.scoring.replies import Context, scored
-from visual_depth.scoring.values import order_of
 from visual_depth.stats.noninferiority import Totals
 from visual_depth.stats.summaries import SUMS, UNWEIGHTED, weighted_mean
 from visual_depth.store.parquet import Row
@@ -26,6 +27,8 @@ KEYS = ("stage", "sample", "image", *UNWEIGHTED, "control", "setting", "cut", "a
 SAID = ("form", "text", "truth", "token_ids", "new_tokens", "logged_limit", "letter_mass")
 # This share of the images count for all their samples.
 TYPICAL_IMAGES = 0.9
+# Where one of these does not suit a reference, the next scores it.
+FALLBACKS = ("box_iou", "json_fields", "exact_match", "edit_similarity")
 
 
 def score(
@@ -34,11 +37,11 @@ def score(
     embedder: str,
     benchmark: BenchmarkScores | None = None,
     templated: bool = False,
+    conventions: Conventions = Conventions(),  # noqa: B008 - it is a tuple
 ) -> Iterator[list[Row]]:
     """Yields each batch of whole samples, scored against base and the truth. `bases` are base's rows of all."""
     references = [row["truth"] for row in _in_form(bases, "caption", "open") if row["truth"]]
-    order = order_of(text for row in bases for text in row["truth"] or [row["text"]])
-    context = Context(Cider(references) if len(references) > 1 else None, benchmark, templated, order)
+    context = Context(Cider(references) if len(references) > 1 else None, benchmark, templated, conventions)
     return (scored(rows, embedder, context) for rows in batches)
 
 
@@ -116,14 +119,13 @@ def _totals(rows: pl.DataFrame, most_rows: int, order: Sequence[str] | None) -> 
     return Totals(kept, of_base, heaviest.max(initial=0) or 1, len(rows), sizes.sum(), images["total"].null_count())
 
 
-def default_metric(scores: pl.LazyFrame, task: str, format: str | None = None) -> str:
-    """Returns the metric that base's replies and the truths call for. No setting has a part in the choice."""
+def metric_of(scores: pl.LazyFrame, task: str, format: str | None = None) -> str:
+    """Returns the metric that the truths or base's replies call for. No setting has a part in the choice."""
     bases = scores.filter(pl.col("form").ne_missing("index_answer"), pl.col("failure").is_null(), control=BASE)
-    has_truth = pl.col("truth").list.len() > 0
-    parsed = pl.when(has_truth.any()).then(pl.col("json_fields_truth").count() / has_truth.sum())
-    structured = parsed.otherwise(pl.col("json_fields").count() / pl.len()) >= 0.5
-    answered, is_structured = bases.select(pl.col("answer_match_truth").count() > 0, structured).collect().row(0)
-    return "json_fields" if is_structured else metric_for(None, task, answered, format)
+    said = bases.select(pl.col("truth").list.first(), "text", "asks_for").collect()
+    truths = said.drop_nulls("truth")["truth", "asks_for"]
+    references = (truths if len(truths) else said["text", "asks_for"]).head(REFERENCES_READ).iter_rows()
+    return default_metric([Reference(*each) for each in references], bool(len(truths)), task, format)[0]
 
 
 def quality_of(scores: pl.LazyFrame, metric: Metric, dataset: str) -> Quality:
@@ -166,8 +168,9 @@ def _has_image(rows: pl.DataFrame) -> pl.Expr:
 
 
 def _stored_values(scores: pl.LazyFrame, metric: str) -> tuple[str, pl.LazyFrame]:
-    if metric == "json_fields":  # A reference that is not JSON must not leave its sample out of the guarantee.
-        scores = scores.with_columns(pl.coalesce(f"{metric}{each}", f"exact_match{each}") for each in ("", "_truth"))
+    if metric in FALLBACKS[:2]:  # A reference of another kind must not leave its sample out of the guarantee.
+        names = FALLBACKS[FALLBACKS.index(metric) :]
+        scores = scores.with_columns(pl.coalesce(name + against for name in names) for against in ("", "_truth"))
     if scores.select(pl.col(f"{metric}_truth").count()).collect().item():
         return "truth", scores.with_columns(value=f"{metric}_truth")
     return "base", scores.with_columns(value=metric)
@@ -198,21 +201,24 @@ class Scorer:
     templated: bool = False
     format: str | None = None
     benchmark: Callable[[list[Row]], BenchmarkScores | None] = lambda replies: None
+    follows_the_image: bool | None = None
+    """Whether the replies' coordinates are mapped back to the sample's own image, or None to infer that."""
 
-    def scores(self, replies: Iterable[Row], bases: Sequence[Row]) -> pl.DataFrame:
+    def scores(self, replies: Iterable[Row], bases: Sequence[Row], conventions: Conventions) -> pl.DataFrame:
         """Scores `replies`, among which is base's to each sample. A user's function needs no embedder."""
         rows = [{"task": self.task, "control": None, "section": None} | row for row in replies]
         if callable(self.metric):
             texts = {row["sample"]: row["text"] for row in bases}
-            rows = [row | {"base_text": texts[row["sample"]]} for row in rows]
+            for row in rows:
+                row |= {"text": conventions.in_own_pixels(row["text"], row), "base_text": texts[row["sample"]]}
         else:
-            (rows,) = score([rows], bases, self.embedder, self.benchmark(rows), self.templated)
+            (rows,) = score([rows], bases, self.embedder, self.benchmark(rows), self.templated, conventions)
         return pl.DataFrame(pa.Table.from_pylist(rows, SCHEMAS["scores"])).drop("model", "dataset")
 
     def quality(self, scores: pl.DataFrame, weights: pl.DataFrame, default: str | None = None) -> Quality:
         """Returns the quality of these scores by its own metric, or else by the `default` or the one they imply."""
         weighted = scores.lazy().join(weights.lazy(), on="sample").with_columns(stage=pl.lit(""))
-        metric = self.metric or default or default_metric(weighted, self.task, self.format)
+        metric = self.metric or default or metric_of(weighted, self.task, self.format)
         return quality_of(weighted, metric, self.dataset)
 
     def remarks(self, bases: Sequence[Row]) -> Iterable[str]:

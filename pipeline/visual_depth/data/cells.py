@@ -2,17 +2,18 @@
 
 import ast
 import base64
-import json
 import math
 import re
 from contextlib import suppress
 from typing import Any
 
-from visual_depth.data.rows import SourceRow, parse_json
+from visual_depth.data.rows import SourceRow, as_json, parse_json
 from visual_depth.errors import InputError
 
-# How JPEG, PNG, GIF, WebP, TIFF and BMP files begin in base64. A file's name would have a dot.
-BASE64_IMAGE = re.compile(r"data:image/[\w.+-]+;base64,|(?=(?:/9j/|iVBOR|R0lGO|UklGR|SUkq|TU0A|Qk)[^.]{50})")
+# How JPEG, PNG, GIF, WebP, TIFF, BMP and PDF files begin in base64. A file's name would have a dot.
+BASE64_IMAGE = re.compile(
+    r"data:(?:image/[\w.+-]+|application/pdf);base64,|(?=(?:/9j/|iVBOR|R0lGO|UklGR|SUkq|TU0A|Qk|JVBER)[^.]{50})"
+)
 # What loggers write in place of an image.
 CUT_OUT = re.compile(r"[\[<_]*(?:redacted|omitted|truncated)(?![^.]*\.\w{3,4}\Z)", re.IGNORECASE)
 PYTHON_STRING = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")\s*,?""")
@@ -40,13 +41,21 @@ def items(cell: Any) -> list[Any]:
     return cell if isinstance(cell, list) else [cell]
 
 
+def object_in(cell: Any) -> SourceRow:
+    """Returns a cell's JSON object, also one that is stored as a string, as in a CSV file. Other cells give {}."""
+    if isinstance(cell, str) and cell.lstrip().startswith("{"):
+        with suppress(ValueError):
+            cell = parse_json(cell)
+    return cell if isinstance(cell, dict) else {}
+
+
 def texts(cell: Any) -> tuple[str, ...]:
     """Returns a cell's accepted answers. In a string, only quoted texts make several: [2013, 2016] is one answer."""
     several = not isinstance(cell, str) or re.match(r"\s*\[\s*['\"\]]", cell)
     several = several or re.match(r"""\s*\[\s*\{\s*['"]answer""", cell)
     answers = items(cell) if several else [cell]
     if any(isinstance(each, dict) and not _answer_key(each) for each in answers):
-        return (json.dumps(cell, ensure_ascii=False, default=str),)  # The object is itself the answer.
+        return (as_json(cell),)  # The object is itself the answer.
     return tuple(filter(None, (text(each[_answer_key(each)] if isinstance(each, dict) else each) for each in answers)))
 
 

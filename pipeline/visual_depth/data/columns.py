@@ -10,12 +10,15 @@ from itertools import chain, islice, takewhile
 from string import ascii_lowercase
 
 from visual_depth.config.entries import Dataset
-from visual_depth.data import cells
-from visual_depth.data.chats import ADDED, LOGGED
+from visual_depth.data import cells, chats
+from visual_depth.data.chats import LOGGED
+from visual_depth.data.label_layouts import LABELS
 from visual_depth.data.rows import HEADER_SEARCH_LINES, IMAGE_COLUMNS, Table, column_name
 from visual_depth.errors import InputError, nearest
 from visual_depth.names import Role
 
+# The keys that the layouts add to a row for their own use.
+ADDED = (*chats.ADDED, LABELS)
 HEADERS: dict[Role, tuple[str, ...]] = {
     "id": ("id", "index"),
     "hint": ("hint", "context"),
@@ -34,7 +37,7 @@ REPLIES = ("output", "response", "completion", "target")
 # These may be the truth, a worked solution, or a model's reply.
 AMBIGUOUS_ANSWERS = (*REPLIES, "responses", "reply", "solution", "chosen")
 OTHER_CAPTIONS = r"caption_?\d+|sentences"
-IMAGE_NAME = re.compile(r"(?i)\.(?:jpe?g|jfif|png|webp|avif|gif|bmp|tiff?)$")
+IMAGE_NAME = re.compile(r"(?i)\.(?:jpe?g|jfif|png|webp|avif|heic|gif|bmp|(?:tiff?|pdf)(?:#\d+)?)$")
 NUMBERED_IMAGE = re.compile(r"image(?:s|_?(\d+))?")
 
 
@@ -62,7 +65,7 @@ class Columns:
 
 
 def find_columns(table: Table, dataset: Dataset) -> Columns:
-    headers = _headers(table)
+    headers = _headers(table, are_ragged=bool(dataset.fields))
     stated = {role: _stated(table, role, names or (), headers) for role, names in dataset.columns.items() if headers}
     free = [name for name in headers if not any(name in names for names in stated.values())]
     roles = {"image": image_columns(free), **{role: _present(names, free) for role, names in HEADERS.items()}} | stated
@@ -73,6 +76,8 @@ def find_columns(table: Table, dataset: Dataset) -> Columns:
             roles[role] = tuple(names)
             joined.add(role)
 
+    if LABELS in headers and not roles["answer"] and "answer" not in stated:
+        fall_back("answer", _label_column(table, free, roles))
     if roles["question"] or not roles["caption"] or _present(OTHER_QUESTIONS, free):
         fall_back("answer", _present(OTHER_ANSWERS, free)[:1])
     if "question" not in free and not roles["caption"]:
@@ -116,14 +121,14 @@ def columns_line(roles: Mapping[str, str | None]) -> str:
     return f"columns: {{{', '.join(pairs)}}}"
 
 
-def _headers(table: Table) -> list[str]:
-    """Returns a table's headers, from all its rows if they are JSON or chats.
+def _headers(table: Table, are_ragged: bool) -> list[str]:
+    """Returns a table's headers, from all its rows if they are JSON or chats, or are said to be ragged.
 
     A JSON row may leave out the keys that it does not use, and a chat its image or its reply.
     """
     rows = (row for _, row in table.rows() if isinstance(row, dict))
     first = next(rows, {})
-    ragged = first.keys() & {*ADDED} or "json" in table.name.lower().rpartition(".")[2]
+    ragged = are_ragged or first.keys() & {*ADDED} or "json" in table.name.lower().rpartition(".")[2]
     return list(dict.fromkeys(name for row in chain([first], rows if ragged else ()) for name in row if name))
 
 
@@ -137,6 +142,19 @@ def _stated(table: Table, role: Role, given: Iterable[str], headers: list[str]) 
             meant = nearest(column_name(header), headers)
             raise InputError(f"columns.{role}: {table.name} has no column '{header}'; the nearest is '{meant}'")
     return tuple(map(column_name, given))
+
+
+def _label_column(table: Table, headers: list[str], roles: Mapping[Role, tuple[str, ...]]) -> list[str]:
+    """Returns the one column that a labelling tool has filled, unless it has a role already."""
+    filled = {name for _, row in table.rows() if isinstance(row, dict) for name in row.get(LABELS, ()) if row[name]}
+    taken = {name for names in roles.values() for name in names}
+    labels = [name for name in headers if name in filled - taken and not _showing_images(table, [name])]
+    if len(labels) > 1:
+        raise InputError(
+            f"{table.name} has several labels. To ask for all, add `fields: [{', '.join(labels)}]` to the config, and "
+            f"to ask for one, `{columns_line({'answer': labels[0]})}`"
+        )
+    return labels
 
 
 def _text_role(table: Table, roles: Mapping[Role, tuple[str, ...]], headers: list[str]) -> Role | None:

@@ -53,7 +53,7 @@ def _whole_groups(records: list[Record], limit: int | None) -> list[Record]:
     """Returns the first `limit` records, without those of a group that the limit would split."""
     parted = records[limit].group if limit and limit < len(records) else ""
     if not (kept := [record for record in records[:limit] if not parted or record.group != parted]):
-        raise InputError(f"limit {limit} is less than one group of rows that are scored together; raise it")
+        raise InputError(f"limit {limit} is less than one group of samples that are drawn together; raise it")
     return kept
 
 

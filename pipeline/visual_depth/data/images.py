@@ -6,15 +6,19 @@ import warnings
 from collections.abc import Callable, Iterator
 from io import BytesIO
 from pathlib import Path
+from typing import Any, TypeVar
 
 from PIL import ExifTags, Image, ImageFilter, ImageSequence, UnidentifiedImageError
+from pillow_heif import register_heif_opener
 
 from visual_depth.errors import InputError
 
+register_heif_opener()
+Result = TypeVar("Result")
 # Above a 108-megapixel photo, and below the size at which Pillow itself refuses.
 MAX_PIXELS = 160_000_000
 # Named, because some of Pillow's other decoders start external programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM")
 # What Pillow's parsers raise on bytes that they did not expect.
 MALFORMED = (OSError, SyntaxError, ValueError, EOFError, TypeError, LookupError, RuntimeError, struct.error)
 TURNS = {
@@ -32,24 +36,35 @@ NEEDED_CHUNK = re.compile(rb"\A.{4}(?:[A-Z]|tRNS|eXIf|.{4}Raw profile type exif)
 
 
 def open_image(data: bytes) -> Image.Image:
-    return _read(data, upright_rgb)
+    return read_image(data, lambda image: upright_rgb(_of_one_page(image)))
 
 
 def decoded(data: bytes) -> Image.Image:
     """Returns an image as its file holds it: in its own mode, and not turned."""
-    return _read(data, Image.Image.copy)
+    return read_image(data, Image.Image.copy)
 
 
 def header_of(data: bytes) -> Image.Image:
     """Returns an image for its format and its size, which takes no decoding."""
-    return _read(data, lambda image: image)
+    return read_image(data, lambda image: image)
 
 
 def size_of(data: bytes) -> tuple[int, int]:
     return header_of(data).size
 
 
-def _read(data: bytes, use: Callable[[Image.Image], Image.Image]) -> Image.Image:
+def upright_size_of(data: bytes) -> tuple[int, int]:
+    """Returns an image's size once it is turned as its EXIF tag says."""
+
+    def size(image: Image.Image) -> tuple[int, int]:
+        is_on_its_side = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)  # A TIFF turns itself.
+        return (image.height, image.width) if is_on_its_side else image.size
+
+    return read_image(data, size)
+
+
+def read_image(data: bytes, use: Callable[[Image.Image], Result]) -> Result:
+    """Returns what `use` makes of an opened file, or raises InputError with the reason why it cannot be read."""
     try:
         with warnings.catch_warnings(action="ignore"):
             try:
@@ -76,13 +91,19 @@ def open_image_file(path: Path) -> Image.Image:
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Returns the image as 8-bit RGB, rotated as its EXIF tag says, with any transparency filled in."""
     image.load()  # A TIFF rotates itself as it loads.
+    resolution = resolution_of(image)
     if (turn := TURNS.get(_orientation(image))) is not None:
         image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):
         image = _eight_bit(image)
     image = opaque(image) if image.has_transparency_data else image.convert("RGB")
-    image.info = {}  # With the tag gone, nothing rotates it again.
+    image.info = resolution  # With the EXIF tag gone, nothing rotates it again.
     return image
+
+
+def resolution_of(image: Image.Image) -> dict[Any, Any]:
+    """Returns the part of an image's `info` that states its resolution. A file without one may have 0 over 0 there."""
+    return {"dpi": (dpi, dpi)} if (dpi := float(image.info.get("dpi", [0])[0])) > 1 else {}
 
 
 def opaque(image: Image.Image) -> Image.Image:
@@ -98,18 +119,21 @@ def _opened(data: bytes) -> Image.Image:
     image = Image.open(BytesIO(data), formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    if image.format == "TIFF" and (pages := _pages(image)) > 1:
-        raise InputError(f"this TIFF has {pages} pages, and the model would see only the first: save each as an image")
     return image
 
 
-def _pages(tiff: Image.Image) -> int:
-    """Counts a TIFF's pages, but not the smaller copies and the masks that some keep beside a picture."""
-    count = sum(
-        not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & 0b101 for frame in ImageSequence.Iterator(tiff)
-    )
+def _of_one_page(image: Image.Image) -> Image.Image:
+    if image.format == "TIFF" and (count := sum(1 for _ in tiff_pages(image))) > 1:
+        raise InputError(f"this TIFF has {count} pages, where one image is expected: save each as an image")
+    return image
+
+
+def tiff_pages(tiff: Image.Image) -> Iterator[Image.Image]:
+    """Yields a TIFF's pages, but not the smaller copies and the masks that some keep beside a picture."""
+    for frame in ImageSequence.Iterator(tiff):
+        if not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & 0b101:
+            yield frame
     tiff.seek(0)
-    return count
 
 
 def _opened_past_metadata(data: bytes) -> Image.Image:

@@ -1,6 +1,5 @@
 """Reads rows that hold a request as it was sent to a server. It is kept whole, so that it can be sent again."""
 
-import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from visual_depth.data import cells, chat_body, chats, log_dialects
 from visual_depth.data.chat_body import Body
 from visual_depth.data.prompts import marked_images
-from visual_depth.data.rows import IMAGE_COLUMNS, Number, SourceRow, parse_json
+from visual_depth.data.rows import IMAGE_COLUMNS, SourceRow, parse_json, with_numbers
 from visual_depth.errors import InputError
 
 WRAPPERS = ("body", "request", "request_body", "params")
@@ -60,13 +59,13 @@ def unfolded(row: SourceRow, dropped: Collection[str] = ()) -> SourceRow | None:
         return None
     responses = [name for name in RESPONSES if row.get(name)]
     is_log = bool(wrapped) or (chat not in chats.CHAT_COLUMNS[:2] and any(map(row.get, REQUEST_KEYS)))
-    is_log |= chat == "contents" or any(_object(row[name]) for name in responses)
+    is_log |= chat == "contents" or any(cells.object_in(row[name]) for name in responses)
     if not (is_log or _is_request(row, chat)):
         return None
     request = wrapped or _fields_among(row, chat, is_log)
     if chat != "prompt":
         request = request | {chat: cells.items(request[chat])}
-    body = _with_numbers(log_dialects.as_chat_body(_with_numbers(request), chat, marks=chats.names_images(row)))
+    body = with_numbers(log_dialects.as_chat_body(with_numbers(request), chat, marks=chats.names_images(row)))
     is_translated = chat != "messages" or any(name in request for name in (*log_dialects.GROUPS[:4], "system"))
     messages, reply = body["messages"], ""
     if not any(message["role"] == "user" for message in messages):
@@ -87,7 +86,7 @@ def unfolded(row: SourceRow, dropped: Collection[str] = ()) -> SourceRow | None:
 
 
 def _request_in(row: SourceRow) -> SourceRow | None:
-    inner = next(filter(None, (_object(row.get(name)) for name in WRAPPERS)), None)
+    inner = next(filter(None, (cells.object_in(row.get(name)) for name in WRAPPERS)), None)
     if not inner or not inner.keys() & {*log_dialects.CHATS, "prompt"}:
         return inner and _request_in(inner)
     if "messages" in inner and not inner["messages"] and not inner.keys() & {"input", "contents", "prompt"}:
@@ -103,7 +102,7 @@ def _chat_key(request: SourceRow, row: SourceRow) -> str | None:
             isinstance(each, dict) and each.keys() & {"role", "from", "parts", "call_id"} for each in turns
         ):
             return name
-    is_ollamas = request is not row or "stream" in row or "num_predict" in _object(row.get("options"))
+    is_ollamas = request is not row or "stream" in row or "num_predict" in cells.object_in(row.get("options"))
     return "prompt" if is_ollamas and request.get("model") and isinstance(request.get("prompt"), str) else None
 
 
@@ -114,8 +113,8 @@ def _fields_among(row: SourceRow, chat: str, is_log: bool) -> SourceRow:
         if name in (chat, *log_dialects.SYSTEMS) or (name == "images" and chat == "prompt"):
             return True
         if name in log_dialects.GROUPS:  # A question's `options` may be a mapping too, from letters.
-            return any(len(key) > 1 for key in _object(cell))
-        is_format = name == "format" and (cell == "json" or bool(_object(cell)))
+            return any(len(key) > 1 for key in cells.object_in(cell))
+        is_format = name == "format" and (cell == "json" or bool(cells.object_in(cell)))
         return is_format or bool(FIELDS.fullmatch(name) and (is_log or name != "n"))
 
     def value(name: str, cell: Any) -> Any:
@@ -125,15 +124,6 @@ def _fields_among(row: SourceRow, chat: str, is_log: bool) -> SourceRow:
         return cell
 
     return {name: value(name, cell) for name, cell in row.items() if cell != "" and is_field(name, cell)}
-
-
-def _with_numbers(value: Any) -> Any:
-    """Returns a copy of parsed JSON whose numbers are numbers again."""
-    if isinstance(value, dict):
-        return {key: _with_numbers(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_numbers, value))
-    return json.loads(value) if isinstance(value, Number) else value
 
 
 def _taken_out(body: Body, dropped: Collection[str]) -> list[Any]:
@@ -160,14 +150,6 @@ def _last_question(body: Body) -> Body:
     return next(message for message in reversed(body["messages"]) if message["role"] == "user")
 
 
-def _object(cell: Any) -> SourceRow:
-    """Returns a cell's JSON object, also one that is stored as a string, as in a CSV file. Other cells give {}."""
-    if isinstance(cell, str) and cell.lstrip().startswith("{"):
-        with suppress(ValueError):
-            cell = parse_json(cell)
-    return cell if isinstance(cell, dict) else {}
-
-
 def _is_request(row: SourceRow, chat: str) -> bool:
     """Says whether a chat is a request, and not a training file's chat whose first exchange has its image and truth."""
     turns = cells.items(row[chat])
@@ -187,5 +169,5 @@ def _reply_in(response: Any) -> str:
     """Returns the reply's text from an API response. A reply that is itself JSON has none of a response's keys."""
     if isinstance(response, list):
         return _reply_in(response[-1]) if response else ""
-    inner = cells.first_filled(_object(response), *REPLY_KEYS)
+    inner = cells.first_filled(cells.object_in(response), *REPLY_KEYS)
     return _reply_in(inner) if inner else response.strip() if isinstance(response, str) else ""

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from typing import Any, Self
 
 from visual_depth.data.chat_body import reworded
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
-from visual_depth.names import SECTIONS, Form
+from visual_depth.names import SECTIONS, Form, Wanted
 from visual_depth.requests import LETTER_TOKENS, Greedy, Letter, Strategy, Turn
 
 FORMS: dict[str, tuple[Form, ...]] = {
@@ -39,6 +40,17 @@ AS_ASKED = "{question}"
 CONCLUSION_TOKENS = 8
 # A local model's limit for a logged request that names none.
 UNLIMITED_TOKENS = 512
+PAGE_TOKENS = 2048
+ASKS_FOR: dict[Wanted, re.Pattern[str]] = {
+    "coordinates": re.compile(
+        r"\b(?:locate|bounding.box\w*|bbox\w*|coordinates|point (?:to|at)|click)\b|坐标|框出", re.IGNORECASE
+    ),
+    "transcript": re.compile(
+        r"\btranscri[bp]|\bocr\b|\b(?:to|as|into) (?:markdown|latex|html|plain text)\b"
+        r"|\b(?:extract|read|copy|output|return|write out) (?:all (?:of )?(?:the )?|the (?:full |whole )?)text\b",
+        re.IGNORECASE,
+    ),
+}
 NEW_TOKENS = {"caption": 128, "short": 64, "open": 128, "choice": 32}
 
 
@@ -67,6 +79,12 @@ class Wording:
         system = self.system or sample.system
         request = sample.request and reworded(sample.request, system, text if is_reworded else None)
         return Turn(sample.images, text, REPLY_STARTS.get(form, ""), system, (), name, messages, request)
+
+
+@lru_cache(16)  # Each setting asks the same.
+def asks_for(prompt: str) -> Wanted | None:
+    """Returns the kind of reply that a prompt's words ask for, if it is one that has a metric of its own."""
+    return next((kind for kind, words in ASKS_FOR.items() if words.search(prompt)), None)
 
 
 def likeliest(sample: Sample, form: Form, max_new_tokens: int) -> Strategy:

@@ -27,7 +27,7 @@ class Record:
     captions: tuple[str, ...] = ()
     subset: str = ""
     group: str = ""
-    """A key shared by a benchmark's rows that are scored together, and so are sampled together."""
+    """A key shared by records that are sampled together: a benchmark's that are scored so, or a document's fields."""
     doc: str = ""
     """A benchmark's row without its image, as JSON."""
     system: str | None = None
@@ -37,6 +37,8 @@ class Record:
     """A logged request as JSON, in pieces."""
     logged_reply: str = ""
     """The reply in a request log. It is not a truth, but shows what kind of reply is wanted."""
+    field: str = ""
+    """The field of a document that it asks for."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,7 @@ class Survey:
     reading: Reading = field(default_factory=Reading)
     self_contained: bool = False
     """Whether the dataset's tables hold all its images, so that no other file can change this survey."""
+    has_pdfs: bool = False
 
     def describe(self, name: str) -> str:
         at_most = "at most " * self.hub

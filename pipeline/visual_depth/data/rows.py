@@ -19,7 +19,7 @@ SourceRow = dict[str, Any]
 # Each row with its number. One that cannot be read comes as its error, so that the rest are still checked.
 Rows = Iterator[tuple[int, SourceRow | InputError]]
 
-IMAGE_COLUMNS = r"images?|img|image_?(?:path|file|name)s?|file_?name|file_?path|file|path"
+IMAGE_COLUMNS = r"images?|img|image_?(?:path|file|name)s?|file_?name|file_?path|file|path|pdf|document"
 HEADER_NAMES = re.compile(
     rf"{IMAGE_COLUMNS}|image_?\d+|id|index|question|choices|answers?|captions?|split|messages|request|body"
 )
@@ -155,6 +155,19 @@ class Number(str):
 def parse_json(text: str) -> Any:
     """Parses JSON, keeping numbers as the text that was written: an answer of 1.50 is not 1.5."""
     return json.loads(text, parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
+
+
+def with_numbers(value: Any) -> Any:
+    """Returns a copy of parsed JSON whose numbers are numbers again."""
+    if isinstance(value, dict):
+        return {key: with_numbers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(with_numbers, value))
+    return json.loads(value) if isinstance(value, Number) else value
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(with_numbers(value), ensure_ascii=False, default=str)
 
 
 def _json_lines(path: Path, headers: set[str]) -> Rows:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 from visual_depth.config.entries import Dataset
@@ -11,9 +13,10 @@ from visual_depth.data import tasks
 from visual_depth.data.benchmarks import definition
 from visual_depth.data.draw import Draw, chosen_subsets
 from visual_depth.data.formats import blink, chartqa, demo, flickr8k, folder, lmms_eval, m3cot, table
-from visual_depth.data.image_refs import ImageRef, image_reader
+from visual_depth.data.image_refs import ImageRef, file_of, image_reader, page_of
 from visual_depth.data.images import open_image
 from visual_depth.data.origins import Hub, Origin, local_path, locate
+from visual_depth.data.pages import checked_pages, pages_of
 from visual_depth.data.records import Listing, Part, Record, Survey, distinct_images, remarks_on
 from visual_depth.data.sample import Sample
 from visual_depth.errors import Faults, InputError
@@ -65,7 +68,8 @@ def survey(dataset: Dataset, seed: int) -> Survey:
         *_defaults(dataset, task, [*evaluation.records, *training.records]),
         list(remarks_on(evaluation.records, task)),
         listing.reading,
-        local and not any(isinstance(image, Path) for record in listed for image in record.images),
+        local and not any(file_of(image) for record in listed for image in record.images),
+        any(file.suffix.lower() == ".pdf" for file in _files(evaluation)),
     )
 
 
@@ -79,16 +83,24 @@ def local_tables(dataset: Dataset) -> list[Path]:
     return sorted(file for each in patterns for file in path.glob(each) if file.is_file()) if path.is_dir() else [path]
 
 
+def drawn_records(dataset: Dataset, seed: int) -> list[Record]:
+    """Returns the records of the evaluation samples, in sampling order, without reading an image."""
+    with _naming(dataset):
+        return _select(dataset, seed, "evaluation")[1][0].records
+
+
 def read_samples(dataset: Dataset, seed: int, split: Split) -> Iterator[Sample]:
     """Yields a split's samples in sampling order, with one sample's images in memory at a time."""
     with _naming(dataset):
         _, (part,), listing = _select(dataset, seed, split)
         with image_reader(image for record in part.records for image in record.images) as read:
+            # The questions about a document often follow each other, and rendering it takes time.
+            shown = lru_cache(1)(lambda image: pages_of(read(image), page_of(image), dataset.dpi))
             for record in map(listing.completed, part.records):
-                images = tuple(map(read, record.images))
-                given = record.question, record.choices, record.answers, record.subset
+                files = ([read(image)] if record.messages else shown(image) for image in record.images)
+                given = record.question, record.choices, record.answers, record.subset, record.group or None
                 own = record.system, record.messages, record.max_new_tokens, "".join(record.request) or None
-                yield Sample(record.id, images, *given, record.group or None, record.doc or None, *own)
+                yield Sample(record.id, (*chain(*files),), *given, record.doc or None, *own, record.field or None)
 
 
 def subset_sizes(dataset: Dataset, seed: int) -> dict[str, int]:
@@ -97,7 +109,7 @@ def subset_sizes(dataset: Dataset, seed: int) -> dict[str, int]:
         return {}  # They are generated, so the samples are all that there is.
     with _naming(dataset):
         listing = _listing(dataset)
-        task = tasks.settled_task(dataset, tasks.implied_task(listing.evaluation.records))
+        task = tasks.task_of(dataset, listing.evaluation.records)
         return dict(Counter(record.subset for record in tasks.posed(Draw(listing, dataset, seed).pool, task)))
 
 
@@ -105,16 +117,20 @@ def check_samples(dataset: Dataset, seed: int, splits: Sequence[Split] = ("evalu
     """Decodes each drawn image, and reports all that are unreadable or beyond a limit."""
     with _naming(dataset), Faults() as faults:
         _, parts, listing = _select(dataset, seed, *splits)
-        first_use: dict[ImageRef, str] = {}
-        for record in (record for part in parts for record in part.records):
-            with faults.at(record.where):
-                tasks.check_limits(listing.completed(record), dataset.own_question)
+        records, pages = [record for part in parts for record in part.records], dict[ImageRef, int]()
+        with image_reader(image for record in records for image in record.images) as read:
+            for record in records:
                 for number, image in enumerate(record.images, 1):
-                    first_use.setdefault(image, _image_label(record, number))
-        with image_reader(first_use) as read:
-            for image, label in first_use.items():
-                with faults.at(label):
-                    open_image(read(image))
+                    if image not in pages:
+                        pages[image] = 1
+                        with faults.at(_image_label(record, number)):
+                            if record.messages:  # A logged request has one place for it.
+                                open_image(read(image))
+                            else:
+                                pages[image] = checked_pages(read(image), page_of(image), dataset.dpi)
+                with faults.at(record.where):
+                    count = sum(pages[image] for image in record.images)
+                    tasks.check_limits(listing.completed(record), count, dataset.own_question)
 
 
 def prefetch(dataset: Dataset) -> None:
@@ -142,7 +158,7 @@ def _defaults(dataset: Dataset, task: Task, records: Sequence[Record]) -> tuple[
     """Returns the dataset's defaults for `max_new_tokens` and `template`."""
     if task == "benchmark":
         return definition(dataset.benchmark_name).max_new_tokens, None
-    new_tokens, template = tasks.defaults_for(records, task)
+    new_tokens, template = tasks.defaults_for(records, task, dataset.own_question)
     if dataset.format == "chartqa" and task == "short":
         template = chartqa.TEMPLATE
     return new_tokens, None if dataset.own_question else template
@@ -172,19 +188,19 @@ def _select(dataset: Dataset, seed: int, *splits: Split) -> tuple[Task, list[Par
     listing = _listing(dataset)
     draw = Draw(listing, dataset, seed)
     drawn = [draw.evaluation if split == "evaluation" else draw.training for split in splits]
-    task = tasks.settled_task(dataset, tasks.implied_task(listing.evaluation.records))
+    task = tasks.task_of(dataset, listing.evaluation.records)
     if not tasks.posed(draw.evaluation.records, task):
         raise InputError("no drawn sample has an image to caption")
     return task, [Part(tasks.posed(part.records, task), part.files) for part in drawn], listing
 
 
 def _files(part: Part) -> list[Path]:
-    images = (image for record in part.records for image in record.images if isinstance(image, Path))
-    return list(dict.fromkeys([*part.files, *images]))
+    images = (file_of(image) for record in part.records for image in record.images)
+    return list(dict.fromkeys([*part.files, *filter(None, images)]))
 
 
 def _image_label(record: Record, number: int) -> str:
     image = record.images[number - 1]
-    if not isinstance(image, Path):
+    if not file_of(image):
         return f"{record.where}, image {number}"
     return record.where if record.where == str(image) else f"{record.where}, {image}"

@@ -16,7 +16,7 @@ from visual_depth.data.sample import Sample
 
 # Reading one sample reads its whole row group, and each group takes memory as long as the file is open.
 GROUP_BYTES, GROUP_ROWS, GROUPS_HELD = 1 << 20, 256, 16
-FIELDS = ("question", "choices", "truth", "subset", "group", "doc", "system", "max_new_tokens", "request")
+FIELDS = ("question", "choices", "truth", "subset", "group", "doc", "system", "max_new_tokens", "request", "field")
 
 
 class SampleKeys(NamedTuple):

@@ -10,11 +10,12 @@ from sys import intern
 
 from visual_depth.config.entries import Dataset
 from visual_depth.data import cells, chat_body, chats
-from visual_depth.data.columns import Columns, image_columns
-from visual_depth.data.image_refs import ImageRef, find_file, image_file
+from visual_depth.data.columns import ADDED, Columns, image_columns
+from visual_depth.data.image_refs import ImageRef, find_image, image_file
 from visual_depth.data.logs import REPLY_COLUMN, Logged
 from visual_depth.data.options import checked_options, without_letters
 from visual_depth.data.origins import local_path
+from visual_depth.data.pages import VIDEO_NAME
 from visual_depth.data.prompts import marked_images, with_marks_numbered, without_placeholders
 from visual_depth.data.records import Record, TableRow
 from visual_depth.data.rows import Table, column_name
@@ -61,14 +62,14 @@ class TableImages:
 
     def _named(self, row: TableRow, name: str) -> tuple[ImageRef, ...]:
         folder = self._folder or row.folder
-        if path := find_file(folder, name):
-            return (path,)
+        if image := find_image(folder, name):
+            return (image,)
         if "index" in row.cells and (shared := self._embedded_at(name)):
             return shared
         try:
             return tuple(image_file(folder, part.strip()) for part in re.split(r"[;|\n]", name) if part.strip())
         except InputError as error:
-            if self._folder or "://" in name:
+            if self._folder or "://" in name or VIDEO_NAME.search(name):
                 raise
             raise InputError(f"{error}; `images:` in the config names another folder") from None
 
@@ -102,7 +103,7 @@ class TableParser:
         self.used = {role: list(names) for role, names in columns.used.items()} | (
             {"image": images.fields} if images.fields else {}
         )
-        known = {*chats.ADDED, *(name for names in self.used.values() for name in names)}
+        known = {*ADDED, *(name for names in self.used.values() for name in names)}
         self.ignored = [name for name in columns.headers if name not in known]
         self.ignored_texts: dict[str, str] = {}
         """The ignored columns that hold words, each with an example."""

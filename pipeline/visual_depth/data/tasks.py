@@ -2,13 +2,15 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 from string import ascii_uppercase
 
 from visual_depth.config.entries import Dataset
-from visual_depth.data.prompts import AS_ASKED, NEW_TOKENS, UNLIMITED_TOKENS, Wording
+from visual_depth.data.pages import MAX_IMAGES
+from visual_depth.data.prompts import AS_ASKED, NEW_TOKENS, PAGE_TOKENS, UNLIMITED_TOKENS, Wording, asks_for
 from visual_depth.data.records import Record
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
@@ -16,8 +18,8 @@ from visual_depth.names import Task
 
 SHORT_ANSWER_WORDS, LONG_ANSWER_WORDS = 3, 8
 MOST_OF_ANOTHER_KIND = 0.2
-MAX_IMAGES = 64
 MAX_PROMPT_CHARACTERS = 50_000
+JSON_START = re.compile(r'```json|\[?\s*\{\s*"')
 
 
 def implied_task(records: Sequence[Record | Sample]) -> Task:
@@ -48,12 +50,16 @@ def check_one_kind_of_answer(records: Sequence[Record | Sample]) -> None:
         )
 
 
+def word_count(text: str) -> int:
+    """Counts a text's words. In a script without spaces, two letters count as one."""
+    return max(len(text.split()), sum(unicodedata.east_asian_width(letter) == "W" for letter in text) // 2)
+
+
 def _answer_lengths(records: Sequence[Record | Sample], logged_too: bool = True) -> list[int]:
     """Returns the words in each record's shortest answer. Structured text counts as 0, as only a match can score it."""
 
     def words(text: str) -> int:
-        wide = sum(unicodedata.east_asian_width(letter) == "W" for letter in text)
-        return 0 if text.startswith(("{", "[", "```")) else max(len(text.split()), wide // 2)
+        return 0 if text.startswith(("{", "[", "```")) else word_count(text)
 
     given = (
         each.truth if isinstance(each, Sample) else each.answers or [each.logged_reply] * logged_too for each in records
@@ -61,25 +67,46 @@ def _answer_lengths(records: Sequence[Record | Sample], logged_too: bool = True)
     return [min(map(words, answers)) for answers in given if any(answers)]
 
 
-def defaults_for(records: Sequence[Record | Sample], task: str) -> tuple[int, str | None]:
-    """Returns the defaults for `max_new_tokens` and `template`.
+def defaults_for(records: Sequence[Record | Sample], task: str, prompt: str | None = None) -> tuple[int, str | None]:
+    """Returns the defaults for `max_new_tokens` and `template`, given any `prompt` that the config has.
 
-    Nothing is added to a logged request, or to a question that wants JSON.
+    Nothing is added to a logged request, or to a question that wants JSON, coordinates or a transcript.
     """
-    is_answered = task in ("short", "open")
-    wants_json = is_answered and 2 * sum(map(_wants_json, records)) > len(records)
-    limits = (
-        each.max_new_tokens or (UNLIMITED_TOKENS if each.messages or wants_json else NEW_TOKENS[task])
-        for each in records
-    )
-    is_whole = is_answered and any(each.messages or (wants_json and each.question) for each in records)
-    return max(limits, default=NEW_TOKENS[task]), AS_ASKED if is_whole else None
+    is_answered, kinds = task in ("short", "open"), Counter(_wanted(each, prompt or "") for each in records)
+    usual = next((kind for kind, count in kinds.items() if task != "choice" and 2 * count > len(records)), None)
+    own = PAGE_TOKENS if usual == "transcript" else UNLIMITED_TOKENS if usual and is_answered else NEW_TOKENS[task]
+    limits = (each.max_new_tokens or max(own, UNLIMITED_TOKENS * bool(each.messages)) for each in records)
+    is_whole = is_answered and any(each.messages or (usual and each.question) for each in records)
+    return max(limits, default=own), AS_ASKED if is_whole else None
 
 
-def _wants_json(record: Record | Sample) -> bool:
-    if answers := record.truth if isinstance(record, Sample) else record.answers:
-        return bool(re.match(r'```json|\[?\s*\{\s*"', answers[0]))
-    return bool(re.search(r"\bjson\b", record.question, re.IGNORECASE))
+def _wanted(record: Record | Sample, prompt: str) -> str | None:
+    """Returns the kind of reply that takes more room than an answer or a caption, if a record wants one."""
+    asked, answers = f"{record.question}\n{prompt}", record.truth if isinstance(record, Sample) else record.answers
+    if not answers:
+        return "JSON" if re.search(r"\bjson\b", asked, re.IGNORECASE) else asks_for(asked)
+    if JSON_START.match(answers[0]):
+        return "JSON"
+    if (kind := asks_for(asked)) == "coordinates":
+        return kind if re.search(r"\d,\s*\d", answers[0]) else None
+    return kind if word_count(answers[0]) >= LONG_ANSWER_WORDS else None
+
+
+def has_json_truths(records: Sequence[Record]) -> bool:
+    truths = [record.answers[0] for record in records if record.answers]
+    return 2 * sum(bool(JSON_START.match(truth)) for truth in truths) > len(truths)
+
+
+def task_of(dataset: Dataset, records: Sequence[Record]) -> Task:
+    """Returns the task for a source's records. Labels with no question are captions only if nothing says otherwise."""
+    if (implied := implied_task(records)) == "caption" and not dataset.task and has_json_truths(records):
+        if not dataset.own_question:
+            raise InputError(
+                "its truths are JSON, and no question asks for them. Give the dataset a `prompt` that does, or have "
+                "`init --fields` write one"
+            )
+        dataset = dataset.model_copy(update={"task": "short"})
+    return settled_task(dataset, implied)
 
 
 def settled_task(dataset: Dataset, implied: Task) -> Task:
@@ -140,8 +167,8 @@ def check_question(task: Task, wording: Wording, question: str, options: Sequenc
         raise InputError(f"the task '{task}' needs a question")
 
 
-def check_limits(record: Record, prompt: str | None) -> None:
-    if len(record.images) > MAX_IMAGES:
-        raise InputError(f"it has {len(record.images)} images, and the limit is {MAX_IMAGES}")
+def check_limits(record: Record, images: int, prompt: str | None) -> None:
+    if images > MAX_IMAGES:
+        raise InputError(f"it has {images} images, and the limit is {MAX_IMAGES}")
     if (length := sum(map(len, (record.question, *record.choices, prompt or "")))) > MAX_PROMPT_CHARACTERS:
         raise InputError(f"its prompt has {length:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}")

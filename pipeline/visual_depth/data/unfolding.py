@@ -1,12 +1,15 @@
-"""Flattens a table whose rows hold chats or several questions into one with a plain question in each row."""
+"""Maps the rows of any known layout to rows that each hold one plain question.
+
+A layout is a function from a row to the rows that it stands for. It yields a row that it does not know as it is.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from visual_depth.config.entries import Dataset
-from visual_depth.data import cells, chats, logs, spans
+from visual_depth.data import cells, chats, label_layouts, logs, spans
 from visual_depth.data.columns import image_columns, possible_headers
 from visual_depth.data.rows import Rows, SourceRow, Table, column_name
 from visual_depth.errors import InputError
@@ -16,21 +19,38 @@ PAIR_HEADERS = {"user": "question", "assistant": "answer"}
 QUOTED_LIST = re.compile(r"""\s*\[\s*['"{]""")
 
 
+Layout = Callable[[SourceRow], Iterable[SourceRow]]
+
+
+def layouts_of(dataset: Dataset) -> list[Layout]:
+    """Returns the layouts in the order in which a row goes through them."""
+    questions, answers = possible_headers("question", dataset), possible_headers("answer", dataset)
+    return [
+        spans.rows_in,
+        label_layouts.label_studio_task,
+        label_layouts.label_studio_row,
+        label_layouts.donut,
+        label_layouts.field_columns(dataset.fields),
+        lambda row: [logs.unfolded(row, dataset.drop_fields) or chats.unfolded(row, questions, answers)],
+        lambda row: [row] if chats.LOGGED in row else _one_by_one(row, questions, answers, dataset),
+    ]
+
+
+def mapped(row: SourceRow, layouts: Sequence[Layout]) -> list[SourceRow]:
+    rows = [row]
+    for layout in layouts:
+        rows = [new for each in rows for new in layout(each)]
+    return rows
+
+
 def unfolded(table: Table, dataset: Dataset) -> Table:
     """Returns the table with one question in each row. Rows that come from the same row all keep its number."""
-    questions, answers = possible_headers("question", dataset), possible_headers("answer", dataset)
+    layouts = layouts_of(dataset)
 
     def rows() -> Rows:
         for number, row in table.rows():
             try:
-                if isinstance(row, InputError):
-                    raise row
-                for own in spans.rows_in(row):
-                    if logged := logs.unfolded(own, dataset.drop_fields):
-                        yield number, logged
-                    else:
-                        plain = chats.unfolded(own, questions, answers)
-                        yield from ((number, each) for each in _one_by_one(plain, questions, answers, dataset))
+                yield from ((number, each) for each in ([row] if isinstance(row, InputError) else mapped(row, layouts)))
             except InputError as error:
                 yield number, error
 

@@ -54,6 +54,7 @@ KNOWN = {
     "PixelPrune": Look("PixelPrune", "#00876c"),
     "ToMe": Look("ToMe", "#c78500"),
     "Downscale": Look("Downscale", BLUE),
+    "Dpi": Look("Dpi", "#00456b", "--"),
 }
 # For combinations, servers and the user's own methods.
 OTHER_COLOURS = (RED, "#5b3fd1", "#e7298a", "#1b7837", "#00456b", "#7f0000", "#01665e", "#8c6d1f")

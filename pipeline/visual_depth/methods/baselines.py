@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +71,9 @@ class Shrink:
     def __call__(self, pictures: Pictures, family: Family, processor: Any) -> Pictures:
         return family.shrunk(pictures, processor, self.scale)
 
+    def scale_of(self, longest: float, info: Mapping[Any, Any]) -> float:
+        return self.scale
+
 
 @dataclass(frozen=True)
 class Downscale(Method):
@@ -96,6 +99,9 @@ class FitInto:
     def __call__(self, pictures: Pictures, family: Family, processor: Any) -> Pictures:
         return pictures._replace(images=downscaled(pictures.images, self.longest_edge)[0])
 
+    def scale_of(self, longest: float, info: Mapping[Any, Any]) -> float:
+        return min(1, self.longest_edge / longest)
+
 
 def downscaled(images: Sequence[Image], longest_edge: int) -> Shrunk:
     """Shrinks each image so that its longer side is at most `longest_edge`, and keeps its proportions."""
@@ -104,6 +110,51 @@ def downscaled(images: Sequence[Image], longest_edge: int) -> Shrunk:
         scale = min(1, longest_edge / max(image.size))
         resized.append(image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale)))))
     return resized, {}
+
+
+@dataclass(frozen=True)
+class Dpi(Method):
+    """Each page of a PDF is shrunk to this `dpi`, and so is any other image whose file states a higher one."""
+
+    dpi: int
+
+    def __post_init__(self) -> None:
+        check_count(self, "dpi", self.dpi, 1)
+
+    @classmethod
+    def settings(cls, layers: int) -> list[Method]:
+        return [cls(dpi) for dpi in (120, 96, 72, 48)]
+
+    def image_steps(self) -> list[ImageStep]:
+        return [ToDpi(self.dpi)]
+
+
+@dataclass(frozen=True)
+class ToDpi:
+    dpi: int
+
+    def __call__(self, pictures: Pictures, family: Family, processor: Any) -> Pictures:
+        return pictures._replace(images=at_dpi(pictures.images, self.dpi)[0])
+
+    def scale_of(self, longest: float, info: Mapping[Any, Any]) -> float:
+        return self.dpi / max(self.dpi, round(info.get("dpi", [0])[0]))
+
+
+def at_dpi(images: Sequence[Image], dpi: int) -> Shrunk:
+    """Shrinks each image that states a higher resolution to `dpi`."""
+    resized = []
+    for image in images:
+        scale = dpi / max(dpi, round(image.info.get("dpi", [0])[0]))
+        resized.append(image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale)))))
+    return resized, {}
+
+
+def scale_under(method: Method, size: Sequence[int], info: Mapping[Any, Any]) -> float:
+    """Returns the scale at which a setting shows the model an image of this size and with this `info` of Pillow's."""
+    scale = 1.0
+    for step in method.image_steps():
+        scale *= step.scale_of(scale * max(size), info) if isinstance(step, Shrink | FitInto | ToDpi) else 1
+    return scale
 
 
 # Average pooling on the grid, a baseline of VLMUniPruneBench (github.com/TianfanPeng/VLMUniPruneBench).

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from visual_depth.config import plugins
 from visual_depth.errors import InputError, nearest
-from visual_depth.methods.baselines import Downscale, KeepRandom, Pool, Resolution
+from visual_depth.methods.baselines import Downscale, Dpi, KeepRandom, Pool, Resolution
 from visual_depth.methods.by_attention import FastV, PyramidDrop, SparseVLM, VisionZip
 from visual_depth.methods.by_diversity import SCOPE, CDPruner, Dart, DivPrune
 from visual_depth.methods.cascade import Cascade
@@ -38,7 +38,7 @@ _IN_THE_DECODER = (
 )
 _FOR_KNOWN_FAMILIES = (*_IN_THE_DECODER, Resolution, PixelPrune, ToMe, Then, Cascade)
 BUILT_IN: dict[str, type[Method]] = {
-    method.__name__: method for method in (*_FOR_KNOWN_FAMILIES, Downscale, Options, Served, Precision, Model)
+    method.__name__: method for method in (*_FOR_KNOWN_FAMILIES, Downscale, Dpi, Options, Served, Precision, Model)
 }
 # `auto` tries these on a model whose family is known, beside the precisions that suit the hardware. There `Resolution`
 # does better what `Downscale` does.

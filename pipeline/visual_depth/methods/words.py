@@ -8,6 +8,7 @@ WORDS = {
     "Cut": "The image tokens are dropped after layer {layer} of the language model.",
     "Resolution": "The model sees each side of an image at about {scale:.0%} of its usual length.",
     "Downscale": "Each image is first shrunk, so that its longer side has at most {longest_edge:,} pixels.",
+    "Dpi": "Each page of a PDF, and any image that states a higher resolution, is first shrunk to {dpi} dpi.",
     "Pool": "Neighbouring image tokens are averaged, which leaves {scale:.0%} of each side of their grid.",
     "KeepRandom": KEEPS + "are chosen at random to enter the language model.",
     "FastV": KEEPS + "stay after layer {layer}: those that the prompt attends to most.",

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -34,21 +35,33 @@ def _filled(value: Any, depth: int) -> Any:
     return " ".join(value.split()) if isinstance(value, str) else value
 
 
-def json_fields(text: str, reference: Json, order: Order | None = None) -> float:
-    """Returns the F1 of the reply's filled fields. A text that does not parse scores 0."""
+def json_fields(text: str, reference: Json, order: Order | None = None, regions: tuple[float, int] = (0, 0)) -> float:
+    """Returns the F1 of the reply's filled fields. A text that does not parse scores 0.
+
+    `regions` adds boxes that were taken out of both: their overlap in all, and how many the two had together.
+    """
     if (given := fields_of(text)) is None:
         return 0.0
-    fields = _count(given) + _count(reference)
-    return 2 * _matches(given, reference, order) / fields if fields else 1.0
+    fields = count_of(given) + count_of(reference) + regions[1]
+    return 2 * (_matches(given, reference, order) + regions[0]) / fields if fields else 1.0
 
 
-def _count(value: Any) -> int:
+def best_pairing(scores: Sequence[Sequence[float]]) -> float:
+    """Returns the largest sum of scores that takes at most one from each row and each column."""
+    if len(scores) <= 1 or len(scores[0]) <= 1:
+        return max((each for row in scores for each in row), default=0)
+    from scipy.optimize import linear_sum_assignment  # It takes half a second, which most replies need not wait for.
+
+    return sum(scores[row][column] for row, column in zip(*linear_sum_assignment(scores, maximize=True), strict=True))
+
+
+def count_of(value: Any) -> int:
     if isinstance(value, dict | list):
-        return sum(map(_count, value.values() if isinstance(value, dict) else value))
+        return sum(map(count_of, value.values() if isinstance(value, dict) else value))
     return 1
 
 
-def _matches(given: Any, wanted: Any, order: Order | None) -> int:
+def _matches(given: Any, wanted: Any, order: Order | None) -> float:
     """Returns how many of the wanted fields are given, with the items of lists aligned so as to make that the most."""
     if isinstance(given, dict) and isinstance(wanted, dict):
         if wanted.keys() == {"name", "arguments"} and given.get("name") != wanted["name"]:
@@ -58,13 +71,7 @@ def _matches(given: Any, wanted: Any, order: Order | None) -> int:
         # The place of a number tells what it is, as in the corners of a box.
         if all(isinstance(each, Decimal) for each in wanted) and len(given) == len(wanted):
             return sum(_matches(*pair, order) for pair in zip(given, wanted, strict=True))
-        from scipy.optimize import (
-            linear_sum_assignment,  # It takes half a second, which most replies need not wait for.
-        )
-
-        counts = [[_matches(each, other, order) for other in wanted] for each in given]
-        pairs = zip(*linear_sum_assignment(counts, maximize=True), strict=True) if given and wanted else ()
-        return sum(counts[row][column] for row, column in pairs)
+        return best_pairing([[_matches(each, other, order) for other in wanted] for each in given])
     if isinstance(given, dict | list) or isinstance(wanted, dict | list):
         return 0
     said, meant = _as_text(given), _as_text(wanted)

@@ -34,18 +34,6 @@ def named_metric(metric_setting: MetricSetting, task: str) -> str | None:
     return metric_setting.get(task) if isinstance(metric_setting, Mapping) else metric_setting
 
 
-def metric_for(metric_setting: MetricSetting, task: str, has_truth: bool = False, format: str | None = None) -> str:
-    """Returns the metric that the config names for a task, or else the default.
-
-    A short answer's default follows from the data alone: ChartQA has an official metric, and other truths none.
-    """
-    if named := named_metric(metric_setting, task):
-        return named
-    if task == "short" and has_truth:
-        return "relaxed_accuracy" if format == "chartqa" else "answer_match"
-    return MAIN_METRIC[task]
-
-
 def own_metric(named: str | None, added: Sequence[AddedMetric] = ()) -> Added | None:
     """Returns the metric of the user's that a setting names, by its source or as an entry of `metrics`."""
     entry = next((each for each in added if each.name == named), None)
@@ -71,7 +59,7 @@ def check_metric(
 ) -> None:
     """Raises InputError unless the setting gives each task a metric that can score it."""
     for task in sorted({*tasks, *metric_setting} if isinstance(metric_setting, Mapping) else tasks):
-        metric = metric_for(metric_setting, task)
+        metric = named_metric(metric_setting, task) or MAIN_METRIC[task]
         if own := own_metric(metric, added(task)):
             own.files  # noqa: B018 - loads a function, or finds a folder
         elif metric in ("cider", "precision", "recall", "f1"):
@@ -85,6 +73,7 @@ def check_metric(
         elif metric not in TASK_METRICS[task]:
             raise InputError(
                 f"{KEY}: '{metric}' does not suit task '{task}', which has {', '.join(TASK_METRICS[task])}. "
+                f"{'For a transcript, use edit_similarity. ' * (metric == 'anls')}"
                 "A mapping gives each task its own metric"
             )
 

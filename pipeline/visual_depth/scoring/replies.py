@@ -8,7 +8,9 @@ from visual_depth.names import MATCH_METRICS
 from visual_depth.scoring.answers import final_answer, is_degenerate, normalised, parse_option, relaxed_match
 from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.scoring.cider import Cider
+from visual_depth.scoring.conventions import Conventions
 from visual_depth.scoring.fields import fields_of, json_fields
+from visual_depth.scoring.regions import box_iou, regions_in, total_overlap, without_coordinates
 from visual_depth.scoring.short_answers import (
     VQA_FEWEST_ANSWERS,
     anls,
@@ -29,7 +31,7 @@ class Context:
     cider: Cider | None = None
     benchmark: BenchmarkScores | None = None
     templated: bool = False
-    date_order: Order | None = None
+    conventions: Conventions = Conventions()  # noqa: RUF009 - it is a tuple
 
 
 def scored(rows: list[Row], embedder: str, context: Context = Context()) -> list[Row]:
@@ -46,16 +48,16 @@ def scored(rows: list[Row], embedder: str, context: Context = Context()) -> list
         if (answer := (context.benchmark.answer if context.benchmark else final_answer)(row["text"])) is None:
             unanswered.append(row)
         else:
-            row["text"] = answer
+            row["text"] = context.conventions.in_own_pixels(answer, row)
     bases = {reply_to(row): row["text"] for row in rows if row["control"] == "base"}
     has_letters = any(row["form"] == "letter" for row in rows)
     prose = []
     for row in rows:
         row["base_text"] = bases[reply_to(row)]
         if row["form"] in ("short", "open", "caption"):
-            row |= _field_scores(row, context.date_order)
+            row |= _document_scores(row, context.conventions)
         if row["form"] == "short":
-            row |= _short_scores(row, context.date_order)
+            row |= _short_scores(row, context.conventions.date_order)
         elif row["form"] == "benchmark":
             assert context.benchmark
             same = normalised(row["text"]) == normalised(row["base_text"])
@@ -90,14 +92,27 @@ def _score_failures(rows: list[Row]) -> None:
             row |= dict.fromkeys(scores, None if row["sample"] in left_out else 0.0)
 
 
-def _field_scores(row: Row, order: Order | None) -> Row:
-    """Returns the `edit_similarity`, and the `json_fields` against those references that are JSON."""
+def _document_scores(row: Row, conventions: Conventions) -> Row:
+    """Returns the `edit_similarity`, and the `json_fields` and `box_iou` against the references that they suit."""
     scores = {}
     for against, texts in (("", [row["base_text"]]), ("_truth", row["truth"] or [])):
-        if texts:
-            scores[f"edit_similarity{against}"] = edit_similarity(row["text"], texts)
-        if references := [each for each in map(fields_of, texts) if each is not None]:
-            scores[f"json_fields{against}"] = max(json_fields(row["text"], each, order) for each in references)
+        each = [structured_scores(row, text, conventions, is_truth=bool(against)) for text in texts]
+        scores |= {f"edit_similarity{against}": edit_similarity(row["text"], texts)} if texts else {}
+        scores |= {name + against: max(own.get(name, 0) for own in each) for own in each for name in own}
+    return scores
+
+
+def structured_scores(row: Row, reference: str, conventions: Conventions, is_truth: bool) -> Row:
+    """Returns a reply's `box_iou` if the reference has regions, and its `json_fields` if the reference is JSON."""
+    text, scores, regions = row["text"], {}, (0.0, 0)
+    if frames := conventions.frames:
+        given = regions_in(text, frames.replies, row.get("image_size"))
+        wanted = regions_in(reference, frames.truths if is_truth else frames.replies, row.get("image_size"))
+        scores = {"box_iou": box_iou(given, wanted)} if wanted else {}
+        regions = total_overlap(given, wanted), len(given) + len(wanted)
+        text, reference = without_coordinates(text), without_coordinates(reference)
+    if (fields := fields_of(reference)) is not None:
+        scores["json_fields"] = min(1.0, json_fields(text, fields, conventions.date_order, regions))
     return scores
 
 

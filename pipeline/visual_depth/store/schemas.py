@@ -47,6 +47,9 @@ OUTPUT = {
     "letter_mass": FLOAT,
     "log_probability": FLOAT,
     "failure": TEXT,
+    "asks_for": TEXT,
+    "image_size": pa.list_(INT),
+    "image_scale": FLOAT,
 }
 # A score under its plain name is against base.
 SCORES = {
@@ -74,6 +77,7 @@ _COLUMNS = {
         "max_new_tokens": INT,
         "request": TEXT,
         "image_places": pa.list_(pa.list_(INT)),
+        "field": TEXT,
     },
     "model": {"model": TEXT, "source": TEXT, "revision": TEXT, "family": TEXT, "layers": INT},
     "self_check": {"sample": TEXT, "difference": FLOAT, "tolerance": FLOAT},

@@ -42,7 +42,7 @@ def settings_to_try(config: Config, model: "StudyModel", dataset: "StudyDataset"
     left_out = []
     for index, entry in enumerate(config.methods or ()):
         try:
-            for method, adapted in asked_for(entry, model):
+            for method, adapted in asked_for(entry, model, dataset.survey.has_pdfs):
                 is_unasked = entry["use"] == AUTO and method.needs_layer_order and not config.auto_ranks_layers
                 if reason := COSTLY_RANKING if is_unasked else _why_not(method, adapted, model, dataset):
                     left_out.append(LeftOut(index, type(method).__name__ + "+adapter" * adapted, reason))
@@ -54,10 +54,11 @@ def settings_to_try(config: Config, model: "StudyModel", dataset: "StudyDataset"
     return Tried(list(chosen.values()), list(dict.fromkeys(left_out)))
 
 
-def asked_for(entry: Mapping[str, Any], model: "StudyModel") -> Iterator[tuple[Method, bool]]:
+def asked_for(entry: Mapping[str, Any], model: "StudyModel", has_pdfs: bool = False) -> Iterator[tuple[Method, bool]]:
     """Yields each setting, and whether it has an adapter. A distilled one also runs without."""
     own = {key: value for key, value in entry.items() if key != DISTIL}
-    entries = _automatic(model) if own["use"] == AUTO else [own]
+    # Where the engine runs a model, Resolution does better what shrinking the file does.
+    entries = [{"use": "Dpi"}] * (has_pdfs and not model.layers) + _automatic(model) if own["use"] == AUTO else [own]
     if list(own) == ["use"] and str(own["use"]).lower() == "precision":
         entries = suitable_precisions(model.entry) or entries
     for each in entries:

@@ -16,7 +16,7 @@ from visual_depth.core.costs import Costs
 from visual_depth.core.evidence import Stored
 from visual_depth.core.latency import FEWEST_ROUNDS, UNCHANGED, USUAL_ROUNDS, LatencyMeter
 from visual_depth.core.savings import Goal
-from visual_depth.core.score import default_metric, quality_of
+from visual_depth.core.score import metric_of, quality_of
 from visual_depth.core.workload import Workload
 from visual_depth.files import fingerprint
 from visual_depth.names import INTERPOLATED
@@ -137,7 +137,7 @@ class Decide(Job, sections.Recommendation):
         model, dataset, task = (costs[0][key] for key in ("model", "dataset", "task"))
         scores, origin = scores.filter(model=model, dataset=dataset), self.provenance()["datasets"].get(dataset, {})
         metric = resolved(named_metric(self.metric, task), self.added.get(task, ()))
-        metric = metric or default_metric(scores, task, origin.get("format"))
+        metric = metric or metric_of(scores, task, origin.get("format"))
         own = (footer for path, footer in self.footers.items() if (path.parent.name, path.stem) == (model, dataset))
         warnings = dict.fromkeys(each for footer in own for each in footer.provenance.get("warnings", ()))
         return Stored(quality_of(scores, metric, dataset), costs, list(warnings), source_of(self, dataset))

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from visual_depth.config import sections
@@ -27,6 +27,7 @@ from visual_depth.names import BASE
 from visual_depth.requests import Adapter
 from visual_depth.scoring.added import Added, add_scores
 from visual_depth.scoring.benchmark import BenchmarkScores
+from visual_depth.scoring.conventions import CONVENTION_COLUMNS, FOLLOWS, Conventions
 from visual_depth.scoring.metric import files_of
 from visual_depth.store import parquet, replies
 from visual_depth.store.identity import Identity, weights_fingerprint
@@ -219,8 +220,10 @@ class Score(Job, sections.Scoring):
 
     def run(self) -> None:
         shards = self.paths("generations")
-        columns, is_base = ["sample", "form", "text", "truth"], pc.field("control") == BASE
-        bases = [row for shard in shards for row in pq.read_table(shard, columns=columns, filters=is_base).to_pylist()]
+        telling = self.scan("generations", "generations").select(CONVENTION_COLUMNS)
+        telling = telling.filter((pl.col("control") == BASE) | (pl.col("image_scale") != 1))
+        rows = telling.collect().to_dicts()
+        bases, conventions = [row for row in rows if row["control"] == BASE], Conventions.of(rows)
         warnings, lengths = (
             list(unreadable(bases, self.embedder)),
             lengths_of({each: self.footers[each] for each in shards}),
@@ -232,13 +235,14 @@ class Score(Job, sections.Scoring):
         templated = any(self.footers[shard].provenance["settings"].get("template") for shard in shards)
         batches = (rows for shard in self.counted(shards, "shards") for rows in _batches(shard))
         every_reply = (row for shard in shards for rows in _batches(shard) for row in rows)
-        scores: Iterable[Any] = score(batches, bases, self.embedder, benchmark_scores(self, every_reply), templated)
-        more = {}
+        benchmark = benchmark_scores(self, every_reply)
+        scores: Iterable[Any] = score(batches, bases, self.embedder, benchmark, templated, conventions)
+        more: dict[str, Any] = {FOLLOWS: conventions.follows_the_image}
         if added := [Added(each) for each in self.metrics]:  # The footer comes first, and tells of them.
             names = [each.name for each in added]
             schema = schema_of("scores", names)
             scores = [pa.Table.from_pylist(add_scores(rows, added), schema) for rows in scores]
-            more = {ADDED: names, "corpus_metrics": [each.name for each in added if each.is_of_a_corpus]}
+            more |= {ADDED: names, "corpus_metrics": [each.name for each in added if each.is_of_a_corpus]}
         self.write(self.output(), "scores", scores, warnings=warnings, lengths=lengths, **more)
 
 

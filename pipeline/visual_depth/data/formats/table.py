@@ -8,6 +8,7 @@ from pathlib import Path
 from visual_depth.config.entries import Dataset
 from visual_depth.data import tasks
 from visual_depth.data.columns import Columns, columns_line, find_columns
+from visual_depth.data.fields import with_fields
 from visual_depth.data.options import YES_AND_NO, answer_letter, style_of
 from visual_depth.data.records import Listing, Part, Reading, Record, good_records
 from visual_depth.data.rows import open_table
@@ -27,13 +28,14 @@ def read(path: Path, dataset: Dataset) -> Listing:
     if path.is_dir():
         raise InputError(f"{path} is a folder; format 'table' takes a file, and 'folder' a folder of images")
     stated = [header for headers in dataset.columns.values() for header in headers or ()]
-    table = unfolded(open_table(path, stated), dataset)
+    table = unfolded(open_table(path, [*stated, *dataset.fields]), dataset)
     columns = find_columns(table, dataset)
     parser = TableParser(columns, TableImages(table, columns, dataset), dataset)
     with Faults() as faults:
         records = good_records([table], parser.record, faults)
+        records = with_fields(records, dataset, faults, parser.ignored)
         _refuse_to_guess(path, records, parser, dataset)
-        task = tasks.settled_task(dataset, tasks.implied_task(records)) if records else "caption"
+        task = tasks.task_of(dataset, records) if records else "caption"
         records = list(_with_truths(path, records, columns, parser, dataset, faults))
         if not dataset.task and task in ("short", "open"):
             with faults.at(str(path)):
@@ -52,9 +54,10 @@ def read(path: Path, dataset: Dataset) -> Listing:
     if len(systems := {record.system for record in records}) > 1:
         notes.append("the rows' system prompts differ, and each keeps its own")
     system = systems.pop() if len(systems) == 1 else None
-    reading = Reading(parser.used, parser.ignored, notes, system, any(record.request for record in records))
-    training = Part([record for record in records if record.id in parser.training_ids], [path])
-    evaluation = Part([record for record in records if record.id not in parser.training_ids], [path])
+    used = parser.used | ({"answer": list(dataset.fields)} if dataset.fields and "answer" in parser.used else {})
+    reading = Reading(used, parser.ignored, notes, system, any(record.request for record in records))
+    training = Part([record for record in records if (record.group or record.id) in parser.training_ids], [path])
+    evaluation = Part([record for record in records if (record.group or record.id) not in parser.training_ids], [path])
     return Listing(evaluation, lambda: training, reading)
 
 
@@ -65,6 +68,7 @@ def _refuse_to_guess(path: Path, records: list[Record], parser: TableParser, dat
     """
     if (
         not records
+        or ("answer" in parser.used and tasks.has_json_truths(records))
         or not (texts := parser.ignored_texts)
         or any(each.question or each.captions or each.messages for each in records)
     ):
@@ -85,7 +89,8 @@ def _refuse_to_guess(path: Path, records: list[Record], parser: TableParser, dat
     raise InputError(
         f"{path} has no question, and these columns of text would go unread:{examples}\n"
         f"Say in the config what they hold, for example\n  {columns_line({**given, **roles})}\n"
-        f"or, to have the images described, `task: caption` and perhaps `{columns_line({'caption': question})}`"
+        f"or, to have the images described, `task: caption` and perhaps `{columns_line({'caption': question})}`. "
+        f"If they are a document's fields, give `init` the option `--fields {' '.join(texts)}`"
     )
 
 
