@@ -17,7 +17,7 @@ import openai
 
 import fake_server
 from in_process import make
-from visual_depth.backends.server import wire
+from visual_depth.backends.server import uploads, wire
 from visual_depth.methods.method import Call, Method
 from visual_depth.requests import Greedy, Request, Turn
 
@@ -50,7 +50,7 @@ def of_a_study(endpoint: str) -> float:
 def of_a_bare_pool(endpoint: str) -> float:
     request = Request(Turn((fake_server.shade(0),), "Which shade?"), Method(), Greedy(4))
     body, client = (
-        wire.body_of(request, Call(endpoint, "fake"), wire.images_of(request)),
+        wire.body_of(request, Call(endpoint, "fake"), uploads.images_of(request, ["PNG"])),
         openai.OpenAI(base_url=endpoint, api_key="none"),
     )
     with ThreadPoolExecutor(IN_FLIGHT) as pool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import polars as pl
 from PIL import Image
 
-from visual_depth.core.wording import all_savings
+from visual_depth.core.stored_answer import all_savings
 from visual_depth.figures.render import render
 from visual_depth.figures.sheet import Block, Shown, wrapped_rows
 from visual_depth.methods.words import in_words

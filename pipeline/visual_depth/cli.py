@@ -114,11 +114,20 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("--no-adapter", action="store_true", help="leave out the adapter even if there is one")
 
     verify = command(
-        "verify", "commands.verify:verify", "time an export beside base; exit 1 if it is ignored or slower"
+        "verify",
+        "commands.verify:verify",
+        "check an export beside base on new data; exit 1 if its quality has regressed, or it is ignored or slower",
     )
     verify.add_argument("folder", type=Path, metavar="EXPORT")
     verify.add_argument("--data", required=True, help="as for `init`, or a config, whose first dataset is used")
-    verify.add_argument("--limit", type=int, default=20, help="how many samples; by default, 20")
+    verify.add_argument("--labels", help="as for `init`")
+    verify.add_argument("--limit", type=int, help="the most samples; by default 200, or as many for each field")
+    verify.add_argument("--json", action="store_true", dest="as_json", help="print one object")
+    verify.add_argument("--strict", action="store_true", help="also exit 1 if the quality is undecided")
+    verify.add_argument("--in-flight", type=int, metavar="N", help="also measure throughput with N requests at once")
+    for key in ("retain", "confidence", "hourly-rate"):
+        verify.add_argument(f"--{key}", type=float, help="as in a config's `recommendation`; by default, the study's")
+    verify.add_argument("--metric", help="a built-in metric or file.py:function; by default, the study's")
     verify.add_argument(
         "--endpoint", action="append", dest="moved", metavar="[OLD=]NEW", help="where a server has moved; may repeat"
     )

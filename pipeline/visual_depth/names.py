@@ -11,9 +11,11 @@ Form = Literal["caption", "short", "open", "letter", "index_answer", "chain", "b
 Wanted = Literal["coordinates", "transcript"]
 # What a column of a user's table can hold.
 Role = Literal["image", "id", "hint", "question", "choices", "answer", "caption", "split", "subset"]
-Minimise = Literal["latency", "flops", "tokens", "money"]
+Minimise = Literal["latency", "throughput", "flops", "tokens", "money"]
 AnswerStyle = Literal["letters", "texts", "indexes_from_0", "indexes_from_1"]
 
+# With these aims, a setting must be timed in order to be named.
+TIMED_AIMS = ("latency", "throughput", "flops")
 STRATEGIES = ("greedy", "beam", "nucleus", "top_k", "temperature")
 SECTIONS = ("summary", "caption", "reasoning", "conclusion")
 MODALITIES = ("image", "text", "text_without_sink")
@@ -30,6 +32,8 @@ TIMED, INTERPOLATED, NOT_TIMED = "timed", "interpolated", "not timed"
 DPI = 150
 # The value of a dataset's `labels` that makes the name of an image's folder its truth.
 SUBFOLDERS = "subfolders"
+# Among subsets, a field of a document is known by this and its name.
+FIELD = "field:"
 
 MAIN_METRIC = {
     "caption": "semantic_similarity",

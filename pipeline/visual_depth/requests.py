@@ -135,6 +135,8 @@ class Request:
     """Requests that differ only in this are computed apart, which shows the noise of the arithmetic."""
     needs_log_probabilities: bool = field(default=False, compare=False)
     """Whether it is a cascade's first pass. No other adds a field for them to a logged request."""
+    copy: int = 0
+    """Tells apart the requests of a burst that ask the same. Unlike replicas, they may share a batch."""
 
 
 class Failure(StrEnum):

@@ -151,7 +151,7 @@ def test_a_png_with_a_large_text_chunk_passes_every_check(tiny_folder):
     assert size_of(data) == (20, 12)
 
 
-def test_a_tiff_of_several_pages_is_refused_and_one_with_a_thumbnail_is_not():
+def test_a_tiff_of_several_pages_is_not_opened_as_one_image_and_one_with_a_thumbnail_is():
     page, small = Image.new("RGB", (4, 4)), Image.new("RGB", (2, 2))
     page.save(file := BytesIO(), "TIFF", save_all=True, append_images=[page.copy(), page.copy()])
     with pytest.raises(InputError, match=r"^this TIFF has 3 pages"):

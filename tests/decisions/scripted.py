@@ -41,7 +41,7 @@ class Scripted:
     jitter: float = 0
     drift: float = 0
     seed: int = 0
-    layers = 2
+    layers, in_flight = 2, 4
 
     def __post_init__(self):
         self.asked, self.timed, self.calls, self.orders = Counter(), Counter(), count(), []

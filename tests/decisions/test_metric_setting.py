@@ -1,7 +1,7 @@
 import pytest
 
 from visual_depth.errors import InputError
-from visual_depth.scoring.metric import check_metric, files_of, metric_for, own_metric, own_score, resolved
+from visual_depth.scoring.metric import check_metric, files_of, named_metric, own_metric, own_score, resolved
 
 SOURCE = """
 import numpy
@@ -22,7 +22,7 @@ def file(tmp_path):
 
 
 def test_a_mapping_leaves_other_tasks_their_main_metric():
-    assert [metric_for({"caption": "bleu"}, task) for task in ("caption", "short")] == ["bleu", "exact_match"]
+    assert [named_metric({"caption": "bleu"}, task) for task in ("caption", "short")] == ["bleu", None]
 
 
 @pytest.mark.parametrize(

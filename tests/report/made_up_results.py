@@ -63,7 +63,7 @@ BEST = {
     "tables/best_setting.parquet": ("best_setting", [ADVICE | FASTV | INTERVAL]),
     "tables/method_costs.parquet": ("method_costs", [PRICE]),
 }
-CLAIM = {"model": MODEL, "dataset": "photos", "statistic": "A difference", "n": 20}
+CLAIM = {"model": MODEL, "dataset": "photos", "statistic": "A difference", "n": 20, "ran": True}
 
 
 def png(colour, size=(900, 600)):
@@ -101,7 +101,7 @@ def files():
     claims = [
         CLAIM | {"claim": "task_dependence", "verdict": "contradicted", "value": -0.2, "low": -0.3, "high": -0.1},
         CLAIM | {"claim": "image_stabilises", "verdict": "supported", "value": 0.05, "low": 0.0, "high": 0.1},
-        CLAIM | {"claim": "recovery", "verdict": "inconclusive", "note": MARKUP},
+        CLAIM | {"claim": "recovery", "verdict": "inconclusive", "note": MARKUP, "ran": False},
     ]
     return {
         f"models/{MODEL}.parquet": ("model", [{"model": MODEL, "family": "idefics3", "layers": LAYERS}]),

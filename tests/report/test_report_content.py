@@ -18,6 +18,7 @@ from report.made_up_results import (
     MARKUP,
     MODEL,
     PROVENANCE,
+    SETTINGS,
     files,
     letter_mass,
     outputs,
@@ -50,11 +51,15 @@ def page(tmp_path_factory):
     return sections(tmp_path_factory.mktemp("results"), files())
 
 
-def test_one_summary_comes_first_and_leaves_no_dataset_out(tmp_path):
-    page = sections(tmp_path, files() | BEST)
+def test_one_line_for_each_dataset_comes_first_and_the_confirmed_before_the_rest(tmp_path):
+    page = sections(tmp_path, files() | BEST, stages=["truncation", "methods"], pairs=SETTINGS["pairs"][::-1])
     assert list(page) == ["summary", "checks", "claims", "cuts", "figures", "outputs", "prompts", "provenance"]
-    photos, shapes = page["summary"].split(f"shapes with {MODEL}")
-    assert "confirmed Use FastV(0.25), which runs in visual-depth's runtime." in photos and "Cut(4)" not in photos
+    assert page["summary"].startswith(
+        f"Summary photos with {MODEL} : Use FastV(0.25), which runs in visual-depth's runtime. It saves 21% of the "
+        f"time, and keeps 99% of the quality. shapes with {MODEL} : Keep base. No saving was tried."
+    )
+    photos = page["summary"].rpartition(f"shapes with {MODEL}")[0]
+    assert "Cut(4)" not in photos and page["summary"].count("Keep base") == 1
     assert "What it does Of the image tokens, 25% stay after layer 2" in photos
     assert "What it saves It saves 21% of the time (5% to 50%) and 21% of the FLOPs." in photos
     assert "What is guaranteed It keeps at least 90% of base's quality, with 97.5% confidence." in photos
@@ -68,26 +73,26 @@ def test_one_summary_comes_first_and_leaves_no_dataset_out(tmp_path):
         f"--model={MODEL}",
         "--dataset=photos",
     ]
-    assert "No saving was tried." in shapes
+
+
+def test_a_study_of_the_paper_leads_with_its_verdicts(page):
+    assert list(page)[:2] == ["claims", "summary"]
 
 
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"latency_saved": 0.2, "latency_saved_low": 0.1, "latency_saved_high": 0.3}, "confirmed Use Cut(4)"),
-        ({}, "unchanged Change nothing. Cut(4) keeps the quality, but is not shown to be faster."),
-        ({"confirmed": False}, "unconfirmed Nothing is confirmed yet. The best estimate is Cut(4)."),
-        ({"confirmed": False, "cut": LAYERS}, "unconfirmed No cut is confirmed."),
+        ({"latency_saved": 0.2, "latency_saved_low": 0.1, "latency_saved_high": 0.3}, "Use Cut(4)"),
+        ({}, "Keep base. Cut(4) keeps the quality, but is not shown to be faster."),
+        ({"confirmed": False}, "Keep base. The best estimate, Cut(4), is not confirmed."),
+        ({"confirmed": False, "cut": LAYERS}, "Keep base. No cut is confirmed."),
     ],
 )
 def test_without_methods_the_summary_gives_the_cut(tmp_path, changes, said):
     page = sections(tmp_path, files() | {RECOMMENDATION: ("recommendation", [ADVICE | changes, ALL_TASKS | changes])})
     assert said in page["summary"]
-    assert (
-        ("--cut 4 --no-adapter" in page["summary"])
-        == ("Cut(4)" in said)
-        == ("Cut(4) same as base A dog." in page["outputs"])
-    )
+    assert ("--cut 4 --no-adapter" in page["summary"]) == ("export" in page["summary"]) == ("Use" in said)
+    assert ("A cat. cut 4 same as base A dog. cuts 5" in page["outputs"]) == ("Cut(4)" in said)
 
 
 def test_an_unconfirmed_cut_guarantees_nothing_and_says_why(tmp_path):
@@ -129,7 +134,7 @@ def test_only_a_low_letter_mass_of_base_is_warned_of(tmp_path, path, kind, row, 
 
 def test_disagreements_with_the_paper_are_named(page):
     summary = page["claims"].partition("The geometry of")[0]
-    assert "1 supported, 1 contradicted, 1 inconclusive." in summary
+    assert "1 supported, 1 contradicted, 0 inconclusive. Not run: 1 of the 3 claims." in summary
     assert f"deeper cut than a single token. Contradicted on {MODEL}." in summary
     assert summary.count("Contradicted on") == 1
     assert f"contradicted {MODEL} -0.200 (-0.300 to -0.100) 20 samples of photos" in page["claims"]
@@ -141,8 +146,15 @@ def test_a_claim_states_its_bar_and_links_to_its_figure_if_that_was_drawn(page):
 
 
 def test_claims_that_could_not_be_tested_are_set_apart(page):
-    tested, untested = page["claims"].split("The claims that this run could not test (1)")
+    tested, untested = page["claims"].split("The claims that were not run (1)")
     assert CLAIMS["recovery"].statement in untested and CLAIMS["recovery"].statement not in tested
+
+
+def test_a_model_that_ran_none_of_the_papers_stages_gets_no_verdicts(tmp_path):
+    kind, rows = files()["tables/claims.parquet"]
+    idle = [row | {"model": "served", "verdict": "inconclusive", "ran": False} for row in rows]
+    text = sections(tmp_path, files() | {"tables/claims.parquet": (kind, rows + idle)})["claims"]
+    assert "1 supported, 1 contradicted, 0 inconclusive." in text and "served" not in text
 
 
 def test_lengths_and_warnings_of_every_stage_are_shown(tmp_path, page):
@@ -171,7 +183,7 @@ def test_a_figures_tables_can_be_saved_and_names_stay_text_in_a_spreadsheet(tmp_
 
 
 def test_a_table_too_large_for_the_page_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("visual_depth.report.page.LARGEST_DOWNLOAD_BYTES", 10)
+    monkeypatch.setattr("visual_depth.report.table_formats.LARGEST_DOWNLOAD_BYTES", 10)
     assert "tables/controls.parquet in the results folder" in sections(tmp_path, files())["figures"]
 
 
@@ -185,7 +197,7 @@ def test_figures_follow_the_study_and_missing_stages_are_named(page):
 
 def test_cuts_with_one_text_share_a_line(page):
     text = page["outputs"].replace("\N{EN DASH}", "-")
-    assert "cuts 2-3 A cat. cuts 5-6 same as base A dog. base A dog. no image A man." in text
+    assert "cuts 2-3 A cat. cut 4 same as base A dog. cuts 5-6 same as base A dog. base A dog. no image A man." in text
     assert "letter cut 0 same as base B cut 3 A cut 6 same as base B base B" in text
     assert "cuts 3, 6 same as base (B) yes" in text
 
@@ -276,14 +288,14 @@ def test_the_command_and_config_do_not_name_the_home_folder(monkeypatch):
 def test_provenance_has_fingerprints_and_the_versions_that_made_the_replies_but_no_home_folder(tmp_path, monkeypatch):
     monkeypatch.setitem(PROVENANCE["datasets"]["photos"], "source", f"{Path.home()}/photos")
     shard = f"generations/truncation/{MODEL}/photos/0.parquet"
-    made = {"packages": {"torch": "3.0"}, "made_with": [{"torch": "1.0"}, {"torch": "2.0"}]}
+    made = {"packages": {"torch": "3.0"}, "made_with": [{"torch": "1.0"}, {"torch": "2.0"}], "code": {"Python": "3"}}
     stored = files() | {shard: ("generations", [], made)}
-    stored[PHOTOS] += ({"inputs": {shard: ""}},)
+    stored[PHOTOS] += ({"inputs": {shard: ""}, "embedder": "mini at f00d"},)
     page = sections(tmp_path, stored)
     assert "photos System prompt Be brief. Describe it." in page["prompts"]
     assert "Fingerprint beef Family idefics3 Layers 6 Dtype float32" in page["provenance"]
     assert "Format folder Source ~/photos Fingerprint f00d" in page["provenance"]
-    assert page["provenance"].endswith("What made the results torch: 1.0 and 2.0.")
+    assert page["provenance"].endswith("torch: 1.0 and 2.0; Python: 3. The sentence embedder was mini at f00d.")
 
 
 def test_a_study_of_geometry_alone(tmp_path):

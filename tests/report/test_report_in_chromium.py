@@ -101,7 +101,7 @@ def seen(tmp_path_factory):
 def test_the_file_stands_alone(seen):
     assert seen["format"] == "1"
     assert seen["images"][:6] == [["data:image/", width] for width in (*[1800] * 4, 152, 900)]
-    assert seen["links"] == [True] * 13  # Eight sections, two in the summary, one disagreement and two figures.
+    assert seen["links"] == [True] * 15  # Eight sections, the menu, three in the summary, a disagreement, two figures.
     assert seen["files"] == [["controls.csv", "data:"]] * 2 + [["config.yaml", "data:"]]
 
 

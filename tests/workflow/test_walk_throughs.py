@@ -1,11 +1,13 @@
 """The walk-throughs' own files and commands, with a tiny model in place of SmolVLM."""
 
+import runpy
 from pathlib import Path
 
 import polars as pl
 import yaml
 
-from in_process import make
+from in_process import make, steady_clock
+from visual_depth import load_cut
 from visual_depth.cli import main, parser
 from visual_depth.config.files import BUNDLE, load_config
 from visual_depth.study.study import Pair, Study
@@ -49,3 +51,24 @@ def test_the_config_for_a_server_has_the_settings_that_are_shown(tmp_path, monke
         each.label for each in Study(load_config(Path("server.yaml"))).methods(Pair("smolvlm", "questions")).settings
     ]
     assert len(labels) == 3 and f"Use {labels[-1]}." in blocks(page, "text")[0]
+
+
+def test_extracting_fields_leads_from_drawn_pdfs_to_a_score_for_each_field(tiny_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = "docs/extract-fields.md"
+    exec(blocks(page, "python")[0], {})
+    init, preview, _, table, _ = commands(page)
+    init[init.index("--model") + 1] = str(tiny_folder("smolvlm"))
+    assert [main(init), main(preview)] == [0, 0]
+    assert " ".join(blocks(page, "text")[0].split()) in " ".join(capsys.readouterr().out.split())
+
+    config = yaml.safe_load("".join(Path("my.yaml").read_text().splitlines(True)[:-1]) + blocks(page, "yaml")[0])
+    config["datasets"][0] |= {"limit": 4, "max_new_tokens": 4}
+    with steady_clock():
+        make(config, "tables/subsets.parquet", "tables/methods.parquet")
+    assert main(table) == 0 and "field:date" in capsys.readouterr().out
+    assert main(["export", "results", "best", "--setting", "Resolution(0.5)"]) == 0
+    monkeypatch.setattr("sys.argv", ["run.py", "invoices/0.pdf"])
+    capsys.readouterr()
+    runpy.run_path("best/run.py", run_name="__main__")
+    assert capsys.readouterr().out.strip() == load_cut("best").answer(["invoices/0.pdf"])

@@ -1,4 +1,5 @@
 import json
+import platform
 import subprocess
 import sys
 
@@ -82,6 +83,7 @@ def test_files_say_where_they_came_from(finished):
     assert provenance["datasets"]["questions"]["fingerprint"]
     assert (provenance["format_version"], provenance["seed"]) == (3, 0)
     assert provenance["packages"].keys() >= {"torch", "transformers"}
+    assert provenance["code"]["Python"] == platform.python_version()
 
 
 def test_an_export_reproduces_its_stored_generations_in_another_process(finished, tmp_path):

@@ -26,6 +26,31 @@ rule recommendation:
         steps.make(output, threads, resources, log)
 
 
+rule tables_changes:
+    """Sets each setting's replies beside base's, and breaks its quality down by subset and by field."""
+    input:
+        unpack(
+            steps.inputs(
+                "tables_changes",
+                scores="scores/*/*/*.parquet",
+                answers="tables/*.parquet",
+            )
+        ),
+    output:
+        changes=steps.result("tables/changes.parquet"),
+        subsets=steps.result("tables/subsets.parquet"),
+    params:
+        settings=steps.settings("tables_changes"),
+    log:
+        **steps.logs("logs/tables_changes"),
+    resources:
+        mem_mb=steps.memory(8000),
+        runtime=60,
+        gpu=0,
+    run:
+        steps.make(output, threads, resources, log)
+
+
 rule claims:
     """Gives a verdict on each of the paper's claims."""
     input:

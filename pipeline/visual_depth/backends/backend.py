@@ -1,6 +1,6 @@
 """The interface between the core and whatever answers its requests."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,7 +16,7 @@ UNCOUNTED_IMAGES = "uncounted_images"
 
 @dataclass(frozen=True)
 class Timing:
-    """The time of one whole reply that ran alone, from its encoded images to its text."""
+    """The time of one whole reply from its encoded images to its text."""
 
     reply: Reply
     ms: float
@@ -35,6 +35,9 @@ class Backend(Protocol):
 
     on_progress: Callable[[float], object]
     """A callback that is told of each reply, or part of one, and of each round of timing."""
+
+    in_flight: int
+    """The load under which its throughput is measured."""
 
     @property
     def layers(self) -> int:
@@ -58,6 +61,9 @@ class Backend(Protocol):
 
     def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
         """Times a whole reply under each setting: alone, in order and past every cache, or raises `Disturbed`."""
+
+    def time_under_load(self, requests: Sequence[Request], in_flight: int) -> dict[Request, Timing]:
+        """Keeps so many of these distinct requests open at once, past every cache, and times those under full load."""
 
 
 def billed_tokens(trace: Trace) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -17,7 +18,7 @@ from visual_depth.backends.engine.chat import Chat, context_of
 from visual_depth.backends.engine.tuning import int8_tower
 from visual_depth.backends.engine.weights import some_signs
 from visual_depth.backends.hooks import Hooks, VisionCache
-from visual_depth.backends.stopwatch import time_replies
+from visual_depth.backends.stopwatch import time_batch, time_replies
 from visual_depth.errors import InputError
 from visual_depth.families.checkpoint import version_of
 from visual_depth.families.family import Family
@@ -34,7 +35,7 @@ from visual_depth.store.identity import RESIDUAL, Identity, dtype_name, is_super
 class LocalModel:
     """A loaded model as a backend. A setting with other weights is answered by a sibling, which it loads and keeps."""
 
-    layers = 0
+    layers, in_flight = 0, 4
 
     def __init__(
         self,
@@ -135,15 +136,24 @@ class LocalModel:
         return LoadOptions(**self.origin, **self.options, dtype=dtype_name(self.model.dtype), device=device)
 
     def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
-        methods, text = list(methods), replace(request.turn, images=())
+        with self._warmed_up(request.turn, methods := list(methods)):
+            return time_replies(self, request, methods)
+
+    def time_under_load(self, requests: Sequence[Request], in_flight: int) -> dict[Request, Timing]:
+        """Times one batch of so many requests, each of which waits for all of it."""
+        with self._warmed_up(requests[0].turn, [requests[0].method]):
+            return time_batch(self, requests[:in_flight])
+
+    @contextmanager
+    def _warmed_up(self, turn: Turn, methods: Iterable[Method]) -> Iterator[None]:
         # A first reply packs the weights, and may load some. Once the tower has run, one without images will do.
         with patch.object(self, "on_progress", lambda done: None):
             for method in set(methods) - self._warm:
-                towers = {each.model_variant() for each in single_passes(method)}
-                turn = text if towers <= self._warm_towers else request.turn
-                answered(self.answer, [Request(turn, method, Greedy(2))], self.layers)
+                is_warm = {each.model_variant() for each in single_passes(method)} <= self._warm_towers
+                first = Request(replace(turn, images=()) if is_warm else turn, method, Greedy(2))
+                answered(self.answer, [first], self.layers)
                 self._warm.add(method)
-            return time_replies(self, request, methods)
+            yield
 
     def replies(self, requests: Sequence[Request]) -> list[Reply]:
         self.prepare(request.method for request in requests)

@@ -1,7 +1,7 @@
 """Timing a local model's whole replies, through the very code that answers where a setting is deployed."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from visual_depth.backends.backend import Disturbed, Timing
-from visual_depth.backends.cascade import timed_passes
+from visual_depth.backends.cascade import answered, timed_passes
 from visual_depth.backends.contention import undisturbed
 from visual_depth.backends.engine.instruments import timed, wait_for_gpus
+from visual_depth.backends.hooks import uncached
 from visual_depth.methods.method import Method
 from visual_depth.requests import Request
 
@@ -35,6 +36,14 @@ def time_replies(model: "LocalModel", request: Request, methods: Iterable[Method
         return _round(model, request, methods, 1)
     finally:
         torch.set_num_threads(usual)
+
+
+def time_batch(model: "LocalModel", requests: Sequence[Request]) -> dict[Request, Timing]:
+    """Times the requests as one batch, with nothing from a cache."""
+    threads = torch.get_num_threads() if model.model.device.type == "cpu" else 1
+    with model.hooks.changed(vision_cache=uncached, counts_flops=False):
+        replies, spent = undisturbed(lambda: timed(lambda: answered(model.answer, requests, model.layers)), threads)
+    return {request: Timing(reply, spent) for request, reply in zip(requests, replies, strict=True)}
 
 
 def _round(model: "LocalModel", request: Request, methods: list[Method], threads: int) -> dict[Method, Timing]:

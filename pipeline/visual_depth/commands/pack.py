@@ -23,7 +23,7 @@ from visual_depth.workflow.status import CONTENTS, Audit, Finding
 
 FOLDERS = ("costs/", "models/", "samples/", "scores/", "tables/")
 # A score's row holds its reply, and so repeats what these hold.
-REPEATED = ("_samples.parquet", "/training.parquet")
+REPEATED = ("_samples.parquet", "/training.parquet", "tables/changes.parquet")
 KEPT_ANYWAY = ("tables/geometry_samples.parquet",)
 REPLY_COLUMNS = {"text", "base_text", "token_ids"}
 # These may name a server, whose address is then replaced.
@@ -32,9 +32,10 @@ COLUMNS = REPLY_COLUMNS | LABEL_COLUMNS
 COLUMNS |= {"model", "dataset", "task", "sample", "image", "subset", "group", "revision", "family", "stage", "form"}
 COLUMNS |= {"control", "method", "modality", "strategy", "regime", "section", "adapter", "sources", "runs_in", "rival"}
 COLUMNS |= {"metric", "against", "reason", "failure", "state", "outcome", "claim", "statistic", "verdict"}
-COLUMNS |= {"latency_source", "rival_shares"}
+COLUMNS |= {"latency_source", "rival_shares", "subsets", "weak_subsets", "load"}
 # Of a footer: the keys whose value goes out whole, and those whose value is filtered again.
-WHOLE = {"kind", "stage", "packages", "made_with", "machine", "subset_sizes", "lengths", "warnings", "content"}
+WHOLE = {"kind", "stage", "packages", "code", "made_with", "machine", "subset_sizes", "lengths", "warnings"}
+WHOLE |= {"content"}
 WHOLE |= {"model", "dataset", "name", "task", "split", "format", "benchmark", "subsets", "source", "embedder"}
 WHOLE |= {"revision", "base_revision", "fingerprint", "signature", "software", "weights", "processor", "quantization"}
 WHOLE |= {"dtype", "device", "residual", "metric", "minimise", "cuts", "samples", "controls", "loss", "tolerance"}

@@ -1,12 +1,13 @@
-"""Times an export beside base on this machine or its servers, and compares their replies."""
+"""The quality gate: runs an export beside base on new data, where it is deployed, and checks quality and speed."""
 
+import json
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from tabulate import tabulate
+import polars as pl
 from tqdm import tqdm
 
 from visual_depth.commands.init import recognised
@@ -18,61 +19,77 @@ from visual_depth.core.ask import Candidate, ModelInfo, PromptFormat
 from visual_depth.core.evaluate import evaluate
 from visual_depth.core.evidence import Collector
 from visual_depth.core.savings import Goal
-from visual_depth.core.schedules.grid import Grid
+from visual_depth.core.schedules.gate import Gate
 from visual_depth.core.score import Scorer
-from visual_depth.core.verdict import Verdict
-from visual_depth.core.wording import speed_up
 from visual_depth.core.workload import Workload
 from visual_depth.data.prompts import Wording
 from visual_depth.data.sample import Sample
-from visual_depth.data.sources import check_samples, read_samples
+from visual_depth.data.sources import check_samples, read_samples, subset_sizes
 from visual_depth.errors import InputError
-from visual_depth.export.deployed import Deployed, InProcess, Measured, OnServers
+from visual_depth.export.deployed import InProcess, OnServers
 from visual_depth.export.exported import method_of
-from visual_depth.methods.method import Method
-from visual_depth.names import BASE
-from visual_depth.scoring.answers import normalised
+from visual_depth.export.verification import Verification, equals_base
+from visual_depth.names import MATCH_METRICS
+from visual_depth.scoring.conventions import FOLLOWS
+from visual_depth.scoring.metric import check_metric, resolved
+from visual_depth.stats.summaries import Subsets
 from visual_depth.store.identity import read_record
 
-HEADERS = ("", "median s", "95th percentile s", "replies a minute", "prompt tokens", "peak memory GB")
+IMAGES = 200
+OF_THE_BAR = ("retain", "confidence", "every_subset", "hourly_rate")
 
 
 def verify(
     folder: Path,
     data: str,
-    limit: int,
+    labels: str | None,
+    limit: int | None,
+    in_flight: int | None,
+    metric: str | None,
+    as_json: bool,
+    strict: bool,
     moved: list[str] | None,
     keys: list[str] | None,
     source: str | None,
     device: str,
     code: list[str] | None,
+    **own_bar: float | None,
 ) -> int:
-    """Times an export beside base. It exits with 1 if the setting is ignored here, or is shown to be slower."""
+    """Returns 1 if the quality has regressed, if the setting is ignored or slower, or if `strict` and undecided."""
     record = _at_new_endpoints(read_record(folder), moved or ())
-    if not record.get("asking", {}).get("task"):
+    if not (asking := record.get("asking", {})).get("task"):
         raise InputError(f"{folder} holds no dataset's prompt: export again with --dataset")
-    method, (samples, prompt_format) = method_of(record, code or ()), _samples(data, limit, record["asking"])
+    if in_flight is not None and in_flight < 1:
+        raise InputError("--in-flight is at least 1")
+    studied = record.get("bar", {})
+    bar = {key: studied.get(key) if own_bar.get(key) is None else own_bar[key] for key in OF_THE_BAR}
+    goal = Goal.of(checked(sections.Recommendation, bar, "verify"))
+    method, entry = method_of(record, code or ()), _dataset(data, labels, limit, asking)
+    check_samples(entry, 0, ["evaluation"])
+    samples = list(read_samples(entry, 0, "evaluation"))
+    if asking["task"] == "benchmark":  # Its own scoring needs a study.
+        samples = [replace(each, truth=(), doc=None) for each in samples]
+    has_truth = any(each.truth for each in samples)
+    scorer, default_metric = _scorer(entry, asking, studied, metric, has_truth)
+
     allowed = {endpoint: variable for variable, _, endpoint in (each.partition("=") for each in keys or ())}
-    is_served = "endpoint" in record
-    backend = OnServers(record, method, allowed) if is_served else InProcess(folder, record, method, source, device)
-    print(
-        f"{method.label} beside base, on {len(samples):,} samples, one request at a time.\n{backend.place}.\n",
-        flush=True,
-    )
-    workload = Workload.of(
-        [replace(each, truth=()) for each in samples], prompt_format, ModelInfo(backend.layers, {}), 0
-    )
-    scorer = Scorer("data", prompt_format.task, equals_base, sections.Scoring().embedder)
-    collector = Collector(backend, workload, {method.label: Candidate(method)}, scorer, len(samples))
-    with tqdm(total=2 * len(samples), leave=False, disable=None) as bar:
-        backend.on_progress = bar.update
-        verdict = evaluate(collector, Grid(Goal.of(sections.Recommendation()), controls=()))
-    return _report(verdict, collector, backend, method)
-
-
-def equals_base(text: str, references: list[str]) -> float:
-    """Scores a reply by whether it is base's, but for case, spaces and end punctuation."""
-    return float(normalised(text) == normalised(references[0]))
+    if is_served := "endpoint" in record:
+        backend: OnServers | InProcess = OnServers(record, method, allowed, in_flight or 1)
+    else:
+        backend = InProcess(folder, record, method, source, device)
+    opening = f"{method.label} beside base, on up to {len(samples):,} samples.\n{backend.place}.\n"
+    print(opening, file=sys.stderr if as_json else sys.stdout, flush=True)
+    prompt_format = PromptFormat("", asking["task"], Wording.of(asking), asking["max_new_tokens"])
+    workload = Workload(samples, _weights(entry, samples), prompt_format, ModelInfo(backend.layers, {}), 0)
+    settings, timed = {method.label: Candidate(method)}, sections.Cost().timed_samples
+    collector = Collector(backend, workload, settings, scorer, timed, default_metric=default_metric)
+    # A server's replies may vary, and base's own variation must not pass for a regression.
+    gate = Gate(goal, ["noise_floor"] * (is_served and not has_truth))
+    with tqdm(unit=" replies", leave=False, disable=None) as progress:
+        backend.on_progress = progress.update
+        found = Verification.of(evaluate(collector, gate), gate, collector, backend, in_flight)
+    print(json.dumps(found.as_object(), indent=2) if as_json else found.in_words())
+    return int(found.fails(strict))
 
 
 def _at_new_endpoints(record: Any, moved: Sequence[str]) -> Any:
@@ -85,57 +102,47 @@ def _at_new_endpoints(record: Any, moved: Sequence[str]) -> Any:
     for old in new.keys() - set(known):
         raise InputError(f"--endpoint: the export does not use {old}, but {', '.join(known)}")
 
+    def renamed(name: str) -> str:
+        source, at, endpoint = name.rpartition(" at ")
+        return source + at + new.get(endpoint, endpoint) if at else name
+
     def replaced(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return {key: new.get(each, each) if key == "endpoint" else replaced(each) for key, each in value.items()}
+        return {renamed(key): new.get(own, own) if key == "endpoint" else replaced(own) for key, own in value.items()}
 
     return replaced(record)
 
 
-def _samples(data: str, limit: int, prompt_format: Mapping[str, Any]) -> tuple[list[Sample], PromptFormat]:
-    """Reads the samples from `data`, which is what `init` takes, or a config, whose first dataset is used."""
-    own = {
-        "limit": limit,
-        "task": prompt_format["task"],
-        "prompt": prompt_format["prompt"],
-        "template": prompt_format["template"],
-    }
-    is_config = Path(data).suffix.lower() in (".yaml", ".yml")
-    given = load_config(Path(data)).datasets[0].model_dump() if is_config else recognised(data) | {"name": "data"}
-    entry = checked(Dataset, given | own, "verify")
-    check_samples(entry, 0, ["evaluation"])
-    return list(read_samples(entry, 0, "evaluation")), PromptFormat(
-        "", prompt_format["task"], Wording.of(prompt_format), prompt_format["max_new_tokens"]
-    )
+def _dataset(data: str, labels: str | None, limit: int | None, asking: Mapping[str, Any]) -> Dataset:
+    """Returns the entry for `data`, which is what `init` takes, or a config, whose first dataset is used."""
+    own = {key: asking[key] for key in ("task", "prompt", "template", "fields", "dpi") if key in asking}
+    questions = len(fields) if isinstance(fields := asking.get("fields"), dict) else 1
+    if Path(data).suffix.lower() in (".yaml", ".yml"):
+        given = load_config(Path(data)).datasets[0].model_dump()
+    else:
+        given = recognised(data, labels) | {"name": "data"}
+    return checked(Dataset, given | own | {"limit": IMAGES * questions if limit is None else limit}, "verify")
 
 
-def _report(verdict: Verdict, collector: Collector, backend: Deployed, method: Method) -> int:
-    """Prints what was measured, and returns the exit status."""
-    if len(left_out := verdict.failures.get(BASE, {})) == len(collector.replies):
-        raise InputError(f"base could not answer any sample: {', '.join(sorted(set(left_out.values())))}")
-    (own,), (base_costs, costs) = verdict.assessments, verdict.costs
-    # A cascade's passes are asked apart, so its whole replies are those of the rounds of timing.
-    rounds = [each[method.label].ms / 1000 for each in collector.meter.rounds if method.label in each]
-    passes = [each for part in (method.passes or (method,))[:2] for each in backend.measured[part or Method()]]
-    lines = [
-        _line("base", backend.measured[Method()], base_costs),
-        _line(method.label, passes, costs, rounds * bool(method.passes)),
-    ]
-    print(tabulate(lines, HEADERS, floatfmt=("", ".3g", ".3g", ".3g", ",.0f", ".2f"), missingval="not seen"))
-    answered = [(base, each) for base, each in collector.replies.values() if not base["failure"]]
-    same = [not each["failure"] and equals_base(each["text"], [base["text"]]) for base, each in answered]
-    print(f"\n{sum(same):,.0f} of {len(same):,} replies equal base's ({np.mean(same):.0%}).\n{speed_up(own.savings)}")
-    return int(bool(own.savings.ignored) or own.savings.latency_saved_high < 0)
+def _weights(entry: Dataset, samples: Sequence[Sample]) -> pl.DataFrame:
+    """Weighs each subset back to its share of the data, since a draw takes them in turn."""
+    subsets = {each.id: each.subset for each in samples}
+    sizes = {"": counts} if len(counts := subset_sizes(entry, 0)) > 1 else {}
+    names = pl.LazyFrame({"sample": list(subsets)}).with_columns(model=pl.lit(""), dataset=pl.lit(""))
+    return Subsets({"": subsets}, sizes).weigh(names).drop("model", "dataset").collect()
 
 
-def _line(
-    name: str, passes: Sequence[Measured], costs: Mapping[str, Any], whole: Sequence[float] = ()
-) -> tuple[object, ...]:
-    seconds, memory = (
-        whole or [each.timing.ms / 1000 for each in passes],
-        [each.memory / 1e9 for each in passes if each.memory],
-    )
-    traces = [trace for each in passes if (trace := each.timing.reply.trace) and trace.keys]
-    tokens = costs.get("prompt_tokens") or np.mean([trace.keys[0] for trace in traces])
-    return name, *np.percentile(seconds, [50, 95]), 60 / np.mean(seconds), tokens, max(memory, default=None)
+def _scorer(
+    entry: Dataset, asking: Mapping[str, Any], studied: Mapping[str, Any], named: str | None, has_truth: bool
+) -> tuple[Scorer, str | None]:
+    """Returns the scorer, and the study's metric if that suits these data too."""
+    task, earlier = asking["task"], studied.get("metric")
+    if not named and earlier not in (None, *MATCH_METRICS):
+        raise InputError(f"the study judged by your own metric '{earlier}', and an export runs no code: give --metric")
+    check_metric(named, [task])
+    metric = equals_base if task == "benchmark" and not callable(resolved(named)) else resolved(named)
+    embedder = studied.get("embedder", sections.Scoring().embedder)
+    scorer = Scorer("data", task, metric, embedder, bool(asking["template"]), entry.format)
+    is_alike = (studied.get("against") == "truth") == has_truth
+    return replace(scorer, follows_the_image=asking.get(FOLLOWS, False)), earlier if is_alike else None

@@ -11,7 +11,7 @@ from visual_depth.config.servers import Body, Budget, Endpoint, Prices, Variable
 from visual_depth.names import DPI, SUBFOLDERS, AnswerStyle, Format, Role, StageName, Task
 
 LOCAL_KEYS = ("dtype", "quantization", "device", "processor", "memory_gb", "layers", "width", "billions")
-SERVER_KEYS = ("api_key_env", "in_flight", "timeout", "body", "prices", "budget")
+SERVER_KEYS = ("api_key_env", "timeout", "body", "prices", "budget")
 TABLE_KEYS = ("columns", "images", "answers_are", "drop_fields")
 
 
@@ -66,12 +66,12 @@ class Model(Section):
 
     It serves only to estimate the disk and memory that a study needs.
     """
+    in_flight: PositiveInt = 4
+    """The most requests that a server is sent at once. `minimise: throughput` measures this load, or this batch."""
     endpoint: Endpoint | None = None
     """The address of an OpenAI-compatible [server](servers.md). The keys below are only for a server."""
     api_key_env: Variable | None = None
     """The environment variable that holds the server's API key."""
-    in_flight: PositiveInt = 4
-    """The most requests that are sent to the server at once."""
     timeout: PositiveFloat | None = None
     """The seconds that a reply may take. By default they follow from how long the earlier replies took."""
     body: Body = {}  # noqa: RUF012

@@ -208,7 +208,14 @@ class Recommendation(Section):
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
     """The confidence level of a confirmation. At 0.95, a bad setting is confirmed at most 5% of the time."""
     minimise: Annotated[Minimise, AnyCase] = "latency"
-    """The cost that the best setting minimises: `latency` or `flops`, or on a server `tokens` or `money`."""
+    """The cost that the best setting minimises: `latency`, `throughput` or `flops`, or on a server `tokens` or `money`.
+
+    `throughput` seeks the most replies a second with the model's `in_flight` requests at once.
+    """
+    every_subset: bool = False
+    """If true, a setting must be confirmed to keep `retain` in each subset and each field, as well as overall."""
+    hourly_rate: PositiveFloat | None = None
+    """The cost of an hour of the machine that runs the model, from which the cost of 1,000 requests follows."""
     metric: str | dict[Annotated[Task, AnyCase], str] | None = None
     """The measure of quality: a metric, a `module:function` or a `file.py:function`, or one of these per task."""
     vtw_threshold: PositiveFloat = 0.003

@@ -1,9 +1,11 @@
 """A verdict as the rows of `tables/best_setting.parquet`."""
 
 from visual_depth.core import wording
+from visual_depth.core.savings import cost_of_1000
 from visual_depth.core.schedules.schedule import Assessment
+from visual_depth.core.stored_answer import subsets_falling_short, under_load
 from visual_depth.core.verdict import Answer, Reason, Verdict
-from visual_depth.names import NOT_TIMED
+from visual_depth.names import BASE, NOT_TIMED
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import TIME_SAVED
 
@@ -21,7 +23,8 @@ def answer_rows(verdict: Verdict) -> list[Row]:
 def outcome_columns(answer: Answer, verdict: Verdict) -> Row:
     """Returns the columns that say what was found, as data and in words."""
     is_short_of_images = answer.estimate and answer.reason is Reason.NEEDS_MORE_IMAGES
-    explanation = wording.explanation(answer, verdict)
+    explanation, named = wording.explanation(answer, verdict), answer.best or answer.estimate
+    weak = subsets_falling_short(verdict.weak_subsets.get(named.label, ())) if named else ""
     return {
         "runs_in": answer.runs_in,
         "outcome": answer.outcome.value,
@@ -29,13 +32,16 @@ def outcome_columns(answer: Answer, verdict: Verdict) -> Row:
         "recommended": answer.is_recommended,
         "n_needed": answer.estimate.samples_needed(verdict.goal) if answer.estimate and is_short_of_images else None,
         "explanation": explanation,
-        "note": wording.note(answer.outcome, explanation),
+        "note": " ".join(filter(None, [wording.note(answer.outcome, explanation), weak])),
+        "weak_subsets": weak,
     }
 
 
 def _of_setting(answer: Answer, verdict: Verdict) -> Row:
     if answer.reason is not Reason.FAILED_CHECKS and (named := answer.best or answer.estimate):
-        return _of_assessment(named)
+        base, own = (next(row for row in verdict.costs if row["setting"] == each) for each in (BASE, named.label))
+        costs = {"base_cost_of_1000": cost_of_1000(base, verdict.goal), "cost_of_1000": cost_of_1000(own, verdict.goal)}
+        return _of_assessment(named) | costs | {"load": under_load(base, own)}
     kept = None if answer.reason is Reason.FAILED_CHECKS else 1.0
     work = "tokens_saved" if verdict.costs[0]["flops_saved"] is None else "flops_saved"
     nothing = {"method": None, "setting": None, "retained": kept, "low": kept, "flops_saved": None}

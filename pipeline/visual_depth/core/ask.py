@@ -15,7 +15,7 @@ from visual_depth.errors import InputError
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.method import Method
 from visual_depth.methods.registry import adapter_name, has_known_code, runs_own_code
-from visual_depth.names import BASE, SECTIONS, Form
+from visual_depth.names import BASE, FIELD, SECTIONS, Form
 from visual_depth.requests import Adapter, Chain, Greedy, Reply, Request, Strategy, Turn, key_of
 from visual_depth.scoring.answers import before_any_tag, section_of
 from visual_depth.scoring.coordinates import coordinates_in
@@ -252,6 +252,7 @@ def _rows(asked: Sequence[LabeledRequest], answers: Mapping[Request, Reply]) -> 
     for sample, form, columns, request in asked:
         reply, strategy = answers[request], request.strategy
         row: Row = {"sample": sample.id, "image": image, "truth": sample.truth, "choices": sample.choices, "form": form}
+        row["subsets"] = list(filter(None, [sample.subset, sample.field and FIELD + sample.field]))
         # The counts are those of the sample's own prompt, whatever a control or a method made of it.
         row |= {"image_tokens": bases[form].image_tokens, "text_tokens": bases[form].text_tokens, **columns}
         if isinstance(strategy, Chain):

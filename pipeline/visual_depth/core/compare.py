@@ -24,8 +24,8 @@ from visual_depth.core.schedules.schedule import Schedule
 from visual_depth.core.schedules.search import Search
 from visual_depth.core.schedules.search_state import LEDGERS, SearchKey, StateFile, metric_identity
 from visual_depth.core.score import Scorer
+from visual_depth.core.stored_answer import StoredAnswer
 from visual_depth.core.verdict import Verdict
-from visual_depth.core.wording import StoredAnswer
 from visual_depth.core.workload import Workload
 from visual_depth.data.chat_body import limited
 from visual_depth.data.images import open_image
@@ -79,6 +79,7 @@ def compare(
     system: str | None = None,
     confidence: float = 0.95,
     minimise: Minimise = "latency",
+    every_subset: bool = False,
     seed: int = 0,
     search: bool = False,
     minutes: float | None = None,
@@ -89,9 +90,8 @@ def compare(
     `store`, and without it no file is written. With `search` the settings race, for at most so many `minutes`. The
     other arguments mean what they do in a config.
     """
-    bar = checked(
-        sections.Recommendation, {"retain": retain, "confidence": confidence, "minimise": minimise}, "compare"
-    )
+    asked = {"retain": retain, "confidence": confidence, "minimise": minimise, "every_subset": every_subset}
+    bar = checked(sections.Recommendation, asked, "compare")
     if checked(sections.SearchOptions, {"minutes": minutes}, "compare").minutes is not None and not search:
         raise InputError("`minutes` limits a search: give `search=True` too")
     given, tried = list(samples), _checked_settings(settings, backend.layers or ANY_DEPTH)
@@ -111,7 +111,8 @@ def compare(
     deciding = metric if callable(metric) else resolved(metric)
     scorer = Scorer("samples", prompt_format.task, deciding, sections.Scoring().embedder, bool(template))
     replies = _store(folder, backend) if folder else RepliesInMemory()
-    collector = Collector(backend, workload, tried, scorer, sections.Cost().timed_samples, replies)
+    load = goal.load(backend.in_flight)
+    collector = Collector(backend, workload, tried, scorer, sections.Cost().timed_samples, replies, in_flight=load)
     verdict = evaluate(collector, schedule)
 
     lead, answer = verdict.lead, StoredAnswer(answer_rows(verdict))

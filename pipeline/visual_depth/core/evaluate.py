@@ -1,6 +1,6 @@
 """The one evaluation loop. `compare`, a study's jobs, the recommended cut and `verify` all reach a verdict through it.
 
-  ┌──────────── schedule: a grid, a search or the ladder of cuts ◀─────────────┐
+  ┌──────────── schedule: a grid, a search, the cuts or the gate ◀─────────────┐
   ▼                                                                            │
 round ─▶ requests ─▶ replies ─▶ scores and costs ─▶ evidence ─▶ assessments ───┴─▶ verdict
 """

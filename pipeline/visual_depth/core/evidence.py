@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -17,6 +17,7 @@ from visual_depth.core.costs import Costs
 from visual_depth.core.latency import UNCHANGED, LatencyMeter
 from visual_depth.core.savings import Savings, savings_of
 from visual_depth.core.score import Quality, Scorer
+from visual_depth.core.subsets import subset_totals
 from visual_depth.core.workload import Workload
 from visual_depth.names import BASE
 from visual_depth.requests import Reply, Request
@@ -57,6 +58,13 @@ class Evidence:
     embedder_warnings: Sequence[str] = ()
     was_busy: bool = False
     """Whether other work on the machine kept a setting from being timed."""
+    orders: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The images that each setting has answered, where their order matters."""
+    declared: Collection[str] = ()
+    """All the subsets of the data, some of which may not have come up yet."""
+
+    def subsets(self, label: str) -> dict[str, Totals]:
+        return subset_totals(self.quality, label, self.orders.get(label), self.declared)
 
     @cached_property
     def savings(self) -> dict[str, Savings]:
@@ -101,6 +109,8 @@ class Collector:
     """The metric, once base's replies have chosen it and a schedule has fixed it."""
     on_round: Callable[[int, int, int], object] = lambda first, last, replies: None
     """A callback for a round's start, with base's images before and after it, and its number of replies."""
+    in_flight: int = 0
+    """The load under which settings are timed, or 0 for one request at a time."""
 
     def __post_init__(self) -> None:
         self.replies: dict[str, list[Row]] = defaultdict(list)
@@ -108,7 +118,7 @@ class Collector:
         self.answered: dict[str, int] = {}
         """How many entries of the order each setting and control has answered."""
         self._costs, self._scores = Costs(self.backend, self.workload), list[pl.DataFrame]()
-        self.meter = LatencyMeter(self.backend, self.workload, self._costs, self.timed_samples)
+        self.meter = LatencyMeter(self.backend, self.workload, self._costs, self.timed_samples, self.in_flight)
         self.conventions, self._slowest_seconds, self._sent = Conventions(), 0.0, 0
 
     @property
@@ -137,7 +147,8 @@ class Collector:
         seen = self.workload.images.intersection(order[: max(self.answered.values())])
         coverage = Coverage(len(seen), len(self.workload.images), self.workload.source, is_late)
         quality, totals, warnings = self._scored
-        return Evidence(quality, totals, self.meter.rows(tried), coverage, warnings, bool(self.meter.busy_spells))
+        rows, was_busy = self.meter.rows(tried), bool(self.meter.busy_spells)
+        return Evidence(quality, totals, rows, coverage, warnings, was_busy, self._orders, self.workload.subsets)
 
     def _seconds_left(self) -> float:
         return self.deadline - time.monotonic()
@@ -198,11 +209,15 @@ class Collector:
     def _bases(self) -> list[Row]:
         return [rows[0] for rows in self.replies.values()]
 
+    @property
+    def _orders(self) -> dict[str, list[str]]:
+        scored = self.workload.order[: self.workload.scored_entries]
+        return {name: scored[:count] for name, count in self.answered.items()}
+
     @cached_property
     def _scored(self) -> tuple[Quality, dict[str, Totals], list[str]]:
         workload = self.workload
         quality = self.scorer.quality(self.scores, workload.weights, self.default_metric)
-        orders = {name: workload.order[: min(count, workload.scored_entries)] for name, count in self.answered.items()}
-        totals = quality.totals(orders, workload.most_rows)
+        totals = quality.totals(self._orders, workload.most_rows)
         sized = {label: replace(own, heaviest=max(own.heaviest, workload.heaviest)) for label, own in totals.items()}
         return quality, sized, list(self.scorer.remarks(self._bases))

@@ -2,6 +2,9 @@
 
 In a round, base and some settings each give one whole reply to one sample, in a random order. A setting is compared
 with base in the same rounds, so a machine that drifts slows both. `stats/time_saved.py` makes the estimate.
+
+Under load, each gives a burst of replies instead. By Little's law, a reply then takes its mean wait divided by the
+number in flight, and that is the inverse of the throughput.
 """
 
 import math
@@ -19,9 +22,17 @@ from visual_depth.core.workload import Workload
 from visual_depth.methods.method import Method
 from visual_depth.names import BASE, TIMED
 from visual_depth.requests import Request
-from visual_depth.stats.time_saved import Timed, TimeSaved, beyond_the_timed, mean_ms, sample_to_time, time_saved
+from visual_depth.stats.time_saved import (
+    Timed,
+    TimeSaved,
+    beyond_the_timed,
+    mean_ms,
+    sample_to_time,
+    time_saved,
+    time_saved_in_bursts,
+)
 from visual_depth.store.parquet import Row
-from visual_depth.store.schemas import TIME_SAVED
+from visual_depth.store.schemas import TIME_SAVED, UNDER_LOAD
 
 COLUMNS = (
     *("vision_ms", "first_token_ms", "token_ms", "latency_ms", *TIME_SAVED),
@@ -35,11 +46,13 @@ PATIENCE = 4
 # An estimate is precise enough within this many points of the saving, or within this share of it.
 POINTS, SHARE = 0.025, 0.05
 DISTURBED_ROUNDS_IN_A_ROW, BUSY_SPELLS = 3, 2
+# A burst has so many times the requests that are in flight.
+BURST = 5
 UNCHANGED = Candidate(Method())
 
 
 class TimedReply(NamedTuple):
-    """One timed reply, as a search stores it."""
+    """One timed reply, or the mean of a burst's, as a search stores it."""
 
     sample: str
     ms: float
@@ -47,10 +60,14 @@ class TimedReply(NamedTuple):
     later_tokens: float
     vision_ms: float
     decode_ms: float
+    waits_ms: tuple[float, ...] = ()
+    """How long each reply of a burst took."""
 
 
 # The replies of one round, by the label of their setting. Base is always among them.
 TimedRound = dict[str, TimedReply]
+# The timed replies of one setting in one round, each with its sample.
+Burst = list[tuple[str, Request, Timing]]
 
 
 @dataclass
@@ -62,12 +79,15 @@ class LatencyMeter:
     costs: Costs
     timed_samples: int
     """The most rounds that a setting gets, once it is clear whether it saves enough."""
+    in_flight: int = 0
+    """The load, or 0 for one request at a time."""
     rounds: list[TimedRound] = field(default_factory=list)
     on_round: Callable[[], object] = lambda: None
     busy_spells: int = 0
     """How often other work has made it give up."""
 
     def __post_init__(self) -> None:
+        self._most_rounds = self.timed_samples // 3 if self.in_flight else self.timed_samples  # A burst costs more.
         self._fresh: dict[str, int] = {}
         self._estimates: dict[tuple[str, int, int], tuple[TimeSaved | None, str | None]] = {}
 
@@ -88,7 +108,8 @@ class LatencyMeter:
 
     @property
     def _slowest_seconds(self) -> float:
-        return max((reply.ms / 1000 for each in self.rounds for reply in each.values()), default=0)
+        slowest = max((reply.ms / 1000 for each in self.rounds for reply in each.values()), default=0)
+        return slowest * (BURST * self.in_flight or 1)
 
     def needs_timing(self, setting: Candidate) -> bool:
         """Says whether another round would help. Base alone needs one, which tells where its time goes."""
@@ -101,13 +122,13 @@ class LatencyMeter:
             return True
         # A study of few samples can confirm nothing, so it gets no more rounds than it has samples.
         samples, fresh = len(self.costs.samples_of(UNCHANGED)), self._fresh.get(setting.label, 0)
-        most = max(FEWEST_ROUNDS, min(samples, PATIENCE * self.timed_samples))
+        most = max(FEWEST_ROUNDS, min(samples, PATIENCE * self._most_rounds))
         if outlier:
             return fresh < most + FEWEST_ROUNDS
         if self.is_unclear(setting):
             return fresh < most
         is_rough = saved.high >= LEAST_LATENCY_SAVED and saved.timing_error > max(POINTS, SHARE * saved.share)
-        return is_rough and len(self._rounds_of(setting.label)) < min(most, self.timed_samples)
+        return is_rough and len(self._rounds_of(setting.label)) < min(most, self._most_rounds)
 
     def is_unclear(self, setting: Candidate) -> bool:
         """Says whether the clock's noise leaves it open if the setting saves enough."""
@@ -129,10 +150,11 @@ class LatencyMeter:
         first = next((each for each in pending if outliers[each.label]), pending[len(self.rounds) % len(pending)])
         samples = self.costs.samples_of(first)
         sample = outliers[first.label] or samples[sample_to_time(self.costs.mix(first), len(self.rounds))]
+        needed = set(samples) if self.in_flight else {sample}
         joining = [
             each
             for each in pending
-            if each != first and outliers[each.label] in (None, sample) and sample in self.costs.samples_of(each)
+            if each != first and outliers[each.label] in (None, sample) and needed <= {*self.costs.samples_of(each)}
         ]
         slowest = self._slowest_seconds
         # Base and the first setting take two of the replies that there is time for.
@@ -141,23 +163,41 @@ class LatencyMeter:
     def _time(self, sample: str, settings: Sequence[Candidate]) -> None:
         """Runs one round. An adapter is merged where it is deployed, so its setting is timed without it."""
         methods = list(dict.fromkeys(each.method for each in (UNCHANGED, *settings)))
-        request = self.workload.request(sample, Method())
-        timings = self.backend.time(request, random.Random(len(self.rounds)).sample(methods, len(methods)))
-        if (base := timings[Method()]).reply.failure:
+        methods = random.Random(len(self.rounds)).sample(methods, len(methods))
+        if self.in_flight:
+            bursts = self._under_load(methods, self.costs.samples_of(settings[0]))
+        else:
+            request = self.workload.request(sample, Method())
+            bursts = {key: [(sample, request, own)] for key, own in self.backend.time(request, methods).items()}
+        if any(timing.reply.failure for *_, timing in bursts[Method()]):
             raise Disturbed("base failed while it was timed")
-        # A failure may be quick, but it leaves base to give the reply.
-        timings |= {key: replace(base, ms=base.ms + own.ms) for key, own in timings.items() if own.reply.failure}
         labelled = {BASE: UNCHANGED} | {each.label: each for each in settings if each != UNCHANGED}
         self.rounds.append(
-            {label: self._as_stored(each, sample, request, timings[each.method]) for label, each in labelled.items()}
+            {label: self._as_stored(each, bursts[each.method], bursts[Method()]) for label, each in labelled.items()}
         )
         self._fresh |= {label: self._fresh.get(label, 0) + 1 for label in labelled}
         self.on_round()
 
-    def _as_stored(self, setting: Candidate, sample: str, request: Request, timing: Timing) -> TimedReply:
-        tokens = later_tokens(timing.reply.trace, written_tokens(timing.reply, request.strategy))
-        work, _ = self.costs.size(setting, sample)
-        return TimedReply(sample, timing.ms, work, tokens, timing.vision_ms, timing.decode_ms)
+    def _under_load(self, methods: Sequence[Method], samples: Sequence[str]) -> dict[Method, Burst]:
+        """Has each setting answer one burst of the same samples, which goes on where the last round's ended."""
+        size, bursts = BURST * self.in_flight, {}
+        names = [samples[(len(self.rounds) * size + index) % len(samples)] for index in range(size)]
+        for method in methods:
+            asked = {replace(self.workload.request(name, method), copy=index): name for index, name in enumerate(names)}
+            timings = self.backend.time_under_load(list(asked), self.in_flight)
+            bursts[method] = [(asked[request], request, timing) for request, timing in timings.items()]
+        return bursts
+
+    def _as_stored(self, setting: Candidate, burst: Burst, of_base: Burst) -> TimedReply:
+        replies = []
+        for (sample, request, timing), (*_, base) in zip(burst, of_base, strict=True):
+            if timing.reply.failure:  # A failure may be quick, but it leaves base to give the reply.
+                timing = replace(base, ms=base.ms + timing.ms)
+            tokens = later_tokens(timing.reply.trace, written_tokens(timing.reply, request.strategy))
+            replies.append((timing.ms, self.costs.size(setting, sample)[0], tokens, timing.vision_ms, timing.decode_ms))
+        ms, work, tokens_after, vision_ms, decode_ms = np.mean(replies, axis=0).tolist()
+        waits = tuple(each[0] for each in replies) if self.in_flight else ()
+        return TimedReply(burst[0][0], ms / (self.in_flight or 1), work, tokens_after, vision_ms, decode_ms, waits)
 
     def _rounds_of(self, label: str) -> list[TimedRound]:
         return [each for each in self.rounds if label in each]
@@ -168,9 +208,11 @@ class LatencyMeter:
         if len(rounds) < FEWEST_ROUNDS:
             return None, None
         if (key := (setting.label, len(rounds), len(samples))) not in self._estimates:
-            own, base, mix = _timed(rounds, setting.label), _timed(rounds, BASE), self.costs.mix(setting)
+            own, base = _timed(rounds, setting.label), _timed(rounds, BASE)
+            if self.in_flight:  # Each burst is a draw from the samples, so nothing is extrapolated.
+                return time_saved_in_bursts(own.ms, base.ms), None
             # A reply that came out otherwise when it was timed still counts as tried.
-            timed = {each[BASE].sample for each in rounds}
+            mix, timed = self.costs.mix(setting), {each[BASE].sample for each in rounds}
             tried = np.hstack([mix.own, mix.base])[[name in timed for name in samples]]
             outlier = beyond_the_timed(np.vstack([np.hstack([own.sizes, base.sizes]), tried]), mix)
             self._estimates[key] = time_saved(own, base, mix), None if outlier is None else samples[outlier]
@@ -180,8 +222,8 @@ class LatencyMeter:
         """Returns the rows of `Costs`, with the COLUMNS of time. Those are null for a setting that was not timed."""
         base, *rows = (row | dict.fromkeys(COLUMNS) for row in self.costs.rows(settings))
         if self.rounds:
-            mix = self.costs.mix(UNCHANGED)
-            whole = mean_ms(_timed(self.rounds, BASE), mix.base, mix.weights)
+            mix, timed = self.costs.mix(UNCHANGED), _timed(self.rounds, BASE)
+            whole = float(timed.ms.mean()) if self.in_flight else mean_ms(timed, mix.base, mix.weights)
             base |= self._columns(BASE, whole, TimeSaved(0, 0, 0, 0))
             for setting, row in zip(settings, rows, strict=True):
                 if saved := self._estimate(setting)[0]:
@@ -195,7 +237,11 @@ class LatencyMeter:
         vision, decode = (sum(getattr(each, part) for each in replies) for part in ("vision_ms", "decode_ms"))
         parts = [whole_ms * ms / sum(spent) for ms in (vision, sum(spent) - vision - decode)]
         values = (*parts, decode / tokens if tokens else 0, whole_ms, *saved[:3], len(spent), min(spent), max(spent))
-        return dict(zip(COLUMNS, (*values, TIMED), strict=True))
+        row = dict(zip(COLUMNS, (*values, TIMED), strict=True))
+        if waits := [wait for each in replies for wait in each.waits_ms]:
+            load = (self.in_flight, 1000 / whole_ms, *np.percentile(waits, [50, 95]).tolist())
+            row |= dict(zip(UNDER_LOAD, load, strict=True))
+        return row
 
 
 def _timed(rounds: Iterable[TimedRound], label: str) -> Timed:

@@ -10,7 +10,7 @@ from visual_depth.config.sections import Recommendation
 from visual_depth.core.costs import work_saved
 from visual_depth.core.latency import LEAST_LATENCY_SAVED, expected_time_saved
 from visual_depth.errors import InputError
-from visual_depth.names import NOT_TIMED, TIMED, Minimise
+from visual_depth.names import NOT_TIMED, TIMED, TIMED_AIMS, Minimise
 from visual_depth.stats.noninferiority import QualityTarget
 from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import TIME_SAVED
@@ -27,10 +27,17 @@ class Goal:
     seed: int = 0
     least_saving: float | None = LEAST_LATENCY_SAVED
     """The share that a setting must be shown to save in order to be named, or None if any will do."""
+    every_subset: bool = False
+    hourly_rate: float | None = None
 
     @classmethod
     def of(cls, bar: Recommendation, seed: int = 0) -> Self:
-        return cls(QualityTarget(bar.retain, bar.confidence), bar.minimise, seed)
+        own = bar.model_dump(include={"every_subset", "hourly_rate"})
+        return cls(QualityTarget(bar.retain, bar.confidence), bar.minimise, seed, **own)
+
+    def load(self, in_flight: int) -> int:
+        """Returns the load under which settings are timed: the model's, or 0 for one request at a time."""
+        return in_flight if self.minimise == "throughput" else 0
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ class Savings:
     def gain(self, minimise: Minimise) -> tuple[float, float, float]:
         """Returns its saving in what must go down, with the least and the most. Fewer FLOPs must also be faster."""
         # A server that leaves the images out of its count shows neither tokens nor money.
-        if minimise in ("latency", "flops") or self.tokens_saved is None:
+        if minimise in TIMED_AIMS or self.tokens_saved is None:
             return self.latency_saved, self.latency_saved_low, self.latency_saved_high
         exact = 0.0 if self.ignored else getattr(self, f"{minimise}_saved")
         return exact, exact, exact
@@ -84,6 +91,13 @@ def savings_of(base: Row, rows: Sequence[Row]) -> list[Savings]:
             own |= {key: row[key] for key in TIME_SAVED} | {"latency_source": row.get("latency_source") or TIMED}
         found.append(Savings(row["setting"], row["method"], series, row["runs_in"], **own))
     return found
+
+
+def cost_of_1000(costs: Row, goal: Goal) -> float | None:
+    """Returns what 1,000 requests cost by a server's prices, or else by the hourly rate and the time that they take."""
+    if costs.get("money") is not None:
+        return 1000 * costs["money"]
+    return goal.hourly_rate * costs["latency_ms"] / 3600 if goal.hourly_rate and costs.get("latency_ms") else None
 
 
 def check_aim(minimise: Minimise, prices: Sequence[object]) -> None:

@@ -24,7 +24,8 @@ from visual_depth.store.parquet import Row
 from visual_depth.store.schemas import SCHEMAS
 
 KEYS = ("stage", "sample", "image", *UNWEIGHTED, "control", "setting", "cut", "adapted")
-SAID = ("form", "text", "truth", "token_ids", "new_tokens", "logged_limit", "letter_mass")
+REPLY = ("text", "subsets", "field_scores")
+SAID = ("form", "truth", "token_ids", "new_tokens", "logged_limit", "letter_mass")
 # This share of the images count for all their samples.
 TYPICAL_IMAGES = 0.9
 # Where one of these does not suit a reference, the next scores it.
@@ -67,9 +68,9 @@ class Quality:
     metric: str
     against: str
     scores: pl.DataFrame
-    """The KEYS of each scored reply, its `value`, the `reference` beside it, and whether its sample `has_image`."""
+    """The KEYS and the REPLY of each scored row, its `value`, the `reference` beside it, and `has_image`."""
     bases: pl.DataFrame
-    """Base's scored reply to each sample, with the columns of SAID."""
+    """Base's scored reply to each sample, with the columns of SAID too."""
     failures: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """For base and for each setting, the cause of each failure by its sample. Base's samples count for nothing."""
 
@@ -138,7 +139,7 @@ def quality_of(scores: pl.LazyFrame, metric: Metric, dataset: str) -> Quality:
     value = pl.when(is_left_out | pl.col("failure").is_not_null()).then(0.0).otherwise(pl.col("value").clip(0, 1))
     # A setting keeps its row of a sample that is left out, as it does that of one without an image.
     rows = scored.filter(~is_left_out | pl.col("control").is_null())
-    values = rows.select(*KEYS, value=value).drop_nulls("value").collect()
+    values = rows.select(*KEYS, *REPLY, value=value).drop_nulls("value").collect()
     values = values.with_columns(has_image=_has_image(values) & ~is_left_out)
     if values.is_empty() and failed.is_empty():
         raise InputError(f"{KEY}: dataset '{dataset}' has no '{metric}' scores; does it have answers?")
@@ -177,7 +178,7 @@ def _stored_values(scores: pl.LazyFrame, metric: str) -> tuple[str, pl.LazyFrame
 
 
 def _own_values(scores: pl.LazyFrame, metric: Callable[[str, list[str]], float]) -> tuple[str, pl.LazyFrame]:
-    columns = (*KEYS, "text", "truth", "base_text", "failure")
+    columns = (*KEYS, *REPLY, "truth", "base_text", "failure")
     rows = scores.filter(pl.col("form").ne_missing("index_answer")).select(columns).collect()
     answered = rows.filter(pl.col("truth").list.len() > 0)
     against, rows = ("truth", answered) if len(answered) else ("base", rows)
@@ -206,7 +207,7 @@ class Scorer:
 
     def scores(self, replies: Iterable[Row], bases: Sequence[Row], conventions: Conventions) -> pl.DataFrame:
         """Scores `replies`, among which is base's to each sample. A user's function needs no embedder."""
-        rows = [{"task": self.task, "control": None, "section": None} | row for row in replies]
+        rows: list[Row] = [{"task": self.task, "control": None, "section": None} | row for row in replies]
         if callable(self.metric):
             texts = {row["sample"]: row["text"] for row in bases}
             for row in rows:

@@ -10,8 +10,9 @@ from visual_depth.core.latency import LEAST_LATENCY_SAVED
 from visual_depth.core.savings import Goal, Savings
 from visual_depth.core.schedules.race import FEWEST_TO_REJECT
 from visual_depth.core.schedules.schedule import Assessment, Schedule, Status
+from visual_depth.core.subsets import weak_subsets
 from visual_depth.core.validity import FailedCheck, failed_checks
-from visual_depth.names import ANY_ENGINE, NOT_TIMED, OUR_RUNTIME, Minimise
+from visual_depth.names import ANY_ENGINE, NOT_TIMED, OUR_RUNTIME, TIMED_AIMS, Minimise
 from visual_depth.stats.noninferiority import fewest_images
 from visual_depth.store.parquet import Row
 
@@ -88,6 +89,8 @@ class Verdict:
     """What differed in earlier searches on the same model and prompts."""
     failures: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """For base and for each setting, the cause of each failure by its sample."""
+    weak_subsets: Mapping[str, Sequence[Row]] = field(default_factory=dict)
+    """For each setting that an answer names, the subsets in which it is shown to fall short."""
 
     @property
     def lead(self) -> Answer:
@@ -106,9 +109,11 @@ def decide(evidence: Evidence, schedule: Schedule) -> Verdict:
     checks = failed_checks(quality, goal.target.retain, evidence.embedder_warnings)
     first, *_ = schedule.opening_alphas(goal.target, max(1, len({each.savings.series for each in assessments})))
     fewest = fewest_images(goal.target, first.share)
+    answers = choose(assessments, goal, evidence.coverage.images, bool(checks), bool(schedule.untried))
+    named = filter(None, (each.best or each.estimate or each.nearest for each in answers))
     return Verdict(
         goal,
-        choose(assessments, goal, evidence.coverage.images, bool(checks), bool(schedule.untried)),
+        answers,
         assessments,
         checks,
         quality.metric,
@@ -122,6 +127,7 @@ def decide(evidence: Evidence, schedule: Schedule) -> Verdict:
         schedule.untried,
         schedule.earlier,
         quality.failures,
+        {each.label: weak_subsets(evidence.subsets(each.label), goal.target) for each in named},
     )
 
 
@@ -145,7 +151,7 @@ def _beats(ours: Savings, plain: Savings, minimise: Minimise) -> bool:
     """Says whether a setting for our runtime is clearly better than one that needs nothing of ours."""
     if minimise == "money":
         return ours.gain(minimise) > plain.gain(minimise)
-    if minimise != "latency":
+    if minimise in ("flops", "tokens"):
         return ours.work_saved > plain.work_saved
     return 1 - ours.latency_saved_low <= (1 - plain.latency_saved) * (1 - LEAST_LATENCY_SAVED)
 
@@ -162,7 +168,7 @@ def _best_in(place: str, everywhere: Sequence[Assessment], goal: Goal, images: i
     possible = [each for each in tried if may_save(each, goal) and not math.isnan(each.retained)]
     saving = [each for each in possible if each.savings.gain(goal.minimise)[1] >= (goal.least_saving or -math.inf)]
     saving.sort(key=lambda each: (each.savings.rank(goal.minimise), each.retained), reverse=True)
-    needs_a_clock = goal.least_saving is not None and goal.minimise in ("latency", "flops")
+    needs_a_clock = goal.least_saving is not None and goal.minimise in TIMED_AIMS
     shown = [each for each in saving if not (needs_a_clock and each.savings.latency_source == NOT_TIMED)]
     estimate = next((each for each in saving if each.is_promising), None)
     if best := next((each for each in shown if each.passes), None):

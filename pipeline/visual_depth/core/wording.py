@@ -3,17 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
-
-import polars as pl
 
 from visual_depth.core.latency import LEAST_LATENCY_SAVED
 from visual_depth.core.savings import Savings
 from visual_depth.core.schedules.schedule import Assessment, Status
 from visual_depth.core.validity import Check
 from visual_depth.core.verdict import Answer, Outcome, Reason, Verdict, may_save
-from visual_depth.names import ANY_ENGINE, BASE, INTERPOLATED, NOT_TIMED, OUR_RUNTIME, PROSE_METRICS
+from visual_depth.names import ANY_ENGINE, BASE, INTERPOLATED, NOT_TIMED, OUR_RUNTIME, TIMED_AIMS
 from visual_depth.requests import Failure
 from visual_depth.stats.noninferiority import FEWEST_TO_FORECAST
 from visual_depth.store.parquet import Row
@@ -25,7 +22,13 @@ HEADLINES = {
     Outcome.UNDECIDED: "Too little evidence to tell.",
 }
 BUSY = "other work kept the machine too busy to time every setting; run again when it is idle"
-SPENT = {"latency": "time", "flops": "time", "tokens": "prompt tokens", "money": "money"}
+SPENT = {
+    "latency": "time",
+    "throughput": "time under load",
+    "flops": "time",
+    "tokens": "prompt tokens",
+    "money": "money",
+}
 NO_SETTING = {ANY_ENGINE: "No setting for any engine", OUR_RUNTIME: "No setting for visual-depth's runtime"}
 # Each is a clause that ends in its fix.
 FAILED_CHECKS = {
@@ -60,8 +63,6 @@ DIFFERENCES = {
     "methods": "another list of methods",
     "seed": "another seed",
 }
-# These score a reply as right or wrong.
-RIGHT_OR_WRONG = ("exact_match", "answer_match", "relaxed_accuracy", "choice_match", "yes_no_accuracy")
 MOST_NAMED = 8
 ONLY_TRAINED_CUTS = "Or add a deeper cut to recovery.cuts: this row knows only the trained ones."
 
@@ -83,8 +84,11 @@ def _grounds(answer: Answer, verdict: Verdict) -> Iterator[str]:
     place = "No cut" if is_a_cut else NO_SETTING[answer.runs_in]
     none = place if is_a_cut else f"{place} that {enough}"
     found = nearest and f"{nearest.label} {time_saved(vars(nearest.savings))} and keeps {nearest.retained:.1%}"
+    if nearest and nearest.hardest_subset and not math.isnan(kept := nearest.tested.retained):
+        found = f"{found} overall, and in '{nearest.hardest_subset[0]}' {kept:.1%}"
     if best:
-        yield f"Confirmed on {best.totals.images:,} images to keep at least {bar}."
+        where = " in every subset" * goal.every_subset
+        yield f"Confirmed on {best.totals.images:,} images to keep at least {bar}{where}."
         if estimate and estimate is not best:
             yield f"{estimate.label} saves more and may do as well; {_outlook(estimate, verdict)}."
         if answer.no_better_than:
@@ -148,7 +152,7 @@ def _by_cause(failures: Mapping[str, str]) -> str:
     samples = defaultdict(list)
     for sample, cause in sorted(failures.items()):
         samples[cause].append(sample)
-    return "; ".join(f"{len(own):,} {cause} ({_listed(own)})" for cause, own in samples.items())
+    return "; ".join(f"{len(own):,} {cause} ({listed(own)})" for cause, own in samples.items())
 
 
 def _sentence(clause: str) -> str:
@@ -166,6 +170,8 @@ def _outlook(assessment: Assessment, verdict: Verdict) -> str:
     totals = assessment.totals
     if assessment.passes:
         return "it has not been timed"
+    if subset := assessment.hardest_subset:
+        return f"it needs more images of '{subset[0]}', which has {subset[1].images:,}"
     if needed := assessment.samples_needed(verdict.goal):
         return f"about {needed - totals.samples:,} more samples, {needed:,} in all, would probably confirm it"
     if totals.images < verdict.fewest_images:
@@ -212,21 +218,21 @@ def other_settings(verdict: Verdict) -> Iterator[str]:
         yield f"These have answered only the images that tell their cost: {_named(waiting)}."
     little = f"Under {LEAST_LATENCY_SAVED:.0%} of the {SPENT[verdict.goal.minimise]}"
     useless = sorted((each for each in others if not may_save(each, verdict.goal)), key=lambda each: each.label)
-    is_guess = [SPENT[verdict.goal.minimise] == "time" and each.savings.latency_source == NOT_TIMED for each in useless]
+    is_guess = [verdict.goal.minimise in TIMED_AIMS and each.savings.latency_source == NOT_TIMED for each in useless]
     if measured := [each for each, guessed in zip(useless, is_guess, strict=True) if not guessed]:
         yield f"{little} is saved by {_named(measured)}."
     if guessed := [each for each, guessed in zip(useless, is_guess, strict=True) if guessed]:
         yield f"{little} would be saved by {_named(guessed)} (not timed)."
     if verdict.untried:
-        yield f"The search did not come to {_listed(verdict.untried)}."
+        yield f"The search did not come to {listed(verdict.untried)}."
 
 
 def _named(assessments: Sequence[Assessment]) -> str:
-    return _listed([each.label for each in assessments])
+    return listed([each.label for each in assessments])
 
 
-def _listed(labels: Sequence[str]) -> str:
-    return ", ".join(labels[:MOST_NAMED]) + f" and {len(labels) - MOST_NAMED} more" * (len(labels) > MOST_NAMED)
+def listed(labels: Sequence[str], between: str = ", ") -> str:
+    return between.join(labels[:MOST_NAMED]) + f" and {len(labels) - MOST_NAMED} more" * (len(labels) > MOST_NAMED)
 
 
 def time_saved(row: Mapping[str, Any]) -> str:
@@ -245,116 +251,3 @@ def speed_up(savings: Savings) -> str:
         return "The setting has no effect here: its prompts have just as many tokens as base's."
     speed, least, most = (1 / (1 - getattr(savings, key)) for key in TIME_SAVED)
     return f"It is {speed:.2f} times as fast (95% interval {least:.2f} to {most:.2f})."
-
-
-def all_savings(row: Row) -> str:
-    """Returns the predicate that says all that a stored answer's setting saves."""
-    others = {"flops_saved": "FLOPs", "tokens_saved": "prompt's tokens", "money_saved": "money"}
-    parts = [f"{row[key]:.0%} of the {name}" for key, name in others.items() if row.get(key) is not None]
-    if row["latency_saved"] is None:
-        return f"saves {' and '.join(parts)} (its time was not measured)"
-    return " and ".join([time_saved(row), *parts])
-
-
-@dataclass(frozen=True)
-class StoredAnswer:
-    """One model's and dataset's rows of `tables/best_setting.parquet`, as they are told to a user."""
-
-    rows: Sequence[Row]
-
-    @classmethod
-    def all_in(cls, table: pl.DataFrame) -> list["StoredAnswer"]:
-        return [cls(rows.to_dicts()) for rows in table.partition_by("model", "dataset", maintain_order=True)]
-
-    @property
-    def lead(self) -> Row:
-        """The row that is recommended, or else the one that tells the most."""
-        order = list(Outcome)
-        return max(self.rows, key=lambda row: (row["recommended"], bool(row["setting"]), order.index(outcome_of(row))))
-
-    @property
-    def about_base(self) -> str:
-        """The sentence that gives base's own score, and the data that the answer covers."""
-        row = self.lead
-        if row.get("base_score") is None:
-            return ""
-        share = f"{row['images']:,} of " * (row["images"] < row["total_images"])
-        data = f"{share}the {row['total_images']:,} images" + f" of {row['source']}" * bool(row["source"])
-        score, metric = row["base_score"], row["metric"]
-        if row["against"] == BASE:
-            return (
-                f"Base has no score, for lack of truths. Settings are compared with its replies to {data}, by {metric}."
-            )
-        if metric in RIGHT_OR_WRONG:
-            return f"Base is right {score:.0%} of the time on {data}, by {metric}."
-        return f"Base scores {score:.3f} on {data}, by {metric}."
-
-    @property
-    def headline(self) -> str:
-        row = self.lead
-        if not row["recommended"]:
-            return HEADLINES.get(outcome_of(row), HEADLINES[Outcome.UNDECIDED])
-        if row["flops_saved"] is None:  # It runs where base does.
-            return f"Use {row['setting']}."
-        where = "plain transformers" if row["runs_in"] == ANY_ENGINE else "visual-depth's runtime"
-        return f"Use {row['setting']}, which runs in {where}."
-
-    @property
-    def details(self) -> list[str]:
-        """The sentences that follow the headline."""
-        lead = self.lead
-        if not lead["recommended"]:
-            return [explanation_of(lead), *base_to_setting(lead)]
-        others = [row for row in self.rows if row is not lead and row["confirmed"] and row["runs_in"] == ANY_ENGINE]
-        in_any_engine = [f"In plain transformers, use {row['setting']}: it {_result(row)}." for row in others]
-        return [f"It {_result(lead)}.", *base_to_setting(lead), explanation_of(lead), *in_any_engine]
-
-    @property
-    def others(self) -> list[str]:
-        """The sentences that say why each other setting lost."""
-        return list(self.lead.get("others") or ())
-
-
-def outcome_of(row: Row) -> Outcome:
-    """Returns a stored row's outcome. That of a row from before the column follows from whether it is confirmed."""
-    return Outcome(row.get("outcome") or (Outcome.CONFIRMED if row["confirmed"] else Outcome.UNDECIDED))
-
-
-def explanation_of(row: Row) -> str:
-    """Returns a stored row's explanation, or its whole note if it is from before that column."""
-    return row.get("explanation") or row["note"]
-
-
-def base_to_setting(row: Row) -> Iterator[str]:
-    """Yields the sentence that gives base's score and time beside the setting's, if the row names one."""
-    if row.get("quality") is None:
-        return
-    spec = ".3f" if row["metric"] in PROSE_METRICS else ".0%"
-    name = row["metric"].replace("_", " ") + " with base" * (row["against"] == BASE)
-    changes = [f"{name} {row['base_quality']:{spec}} to {row['quality']:{spec}}"]
-    if row["latency_ms"]:
-        unit, scale = ("s", 1000) if row["base_latency_ms"] >= 1000 else ("ms", 1)
-        changes.append(f"{row['base_latency_ms'] / scale:.1f} {unit} to {row['latency_ms'] / scale:.1f} {unit} a reply")
-    yield f"From base to {row['setting']}: {', '.join(changes)}."
-
-
-def _result(row: Row) -> str:
-    return f"{all_savings(row)}, and keeps {row['retained']:.1%} of base's quality"
-
-
-def cut_for_all_tasks(row: Row, layers: int) -> tuple[str, str]:
-    """Returns the headline and the details of a stored row of `tables/recommendation.parquet` for all tasks."""
-    lead = "With adapters" if row["adapted"] else "For all tasks"
-    if row["cut"] == layers:
-        return f"{lead}, no cut is confirmed.", row["note"]
-    unless = "" if row["confirmed"] else "no cut is confirmed. The best estimate is to "
-    latency = "latency" + " (interpolated)" * (row.get("latency_source") == INTERPOLATED)
-    names, sentences = {"flops_saved": "FLOPs", "latency_saved_low": latency, "cache_saved": "key/value cache"}, []
-    if row["retained"] is not None:
-        sentences.append(f"On the hardest task that keeps {row['retained']:.1%} of base's quality.")
-    if saved := [f"{row[key]:.0%} of the {name}" for key, name in names.items() if (row[key] or 0) > 0]:
-        sentences.append(f"It saves at least {', '.join(saved)}.")
-    sentences.append(row["note"])
-    if row["n_needed"]:
-        sentences.append(f"About {row['n_needed']:,} samples in all would confirm it.")
-    return f"{lead}, {unless}drop the image tokens after layer {row['cut']} of {layers}.", " ".join(sentences)

@@ -106,6 +106,11 @@ class Workload:
         return {row.image for row in self._scored if row.has_image}
 
     @cached_property
+    def subsets(self) -> set[str]:
+        """The subsets of the samples that count as evidence."""
+        return {row.subset for row in self._scored if row.subset and row.has_image}
+
+    @cached_property
     def most_rows(self) -> int:
         """The most samples that one image counts for."""
         return row_limit(row.image for row in self._scored if row.has_image)

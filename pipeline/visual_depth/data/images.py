@@ -30,6 +30,7 @@ TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 PNG = b"\x89PNG\r\n\x1a\n"
 # The chunks that hold pixels, transparency or an orientation.
 NEEDED_CHUNK = re.compile(rb"\A.{4}(?:[A-Z]|tRNS|eXIf|.{4}Raw profile type exif)|tiff:Orientation", re.DOTALL)
@@ -69,7 +70,9 @@ def read_image(data: bytes, use: Callable[[Image.Image], Result]) -> Result:
         with warnings.catch_warnings(action="ignore"):
             try:
                 return use(_opened(data))
-            except MALFORMED:
+            except MALFORMED as error:
+                if isinstance(error, InputError) or data.startswith(TIFF):  # A second try would see only one page.
+                    raise
                 return use(_opened_past_metadata(data))
     except InputError:
         raise

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from visual_depth.data.images import MAX_PIXELS, open_image, read_image, tiff_pages, upright_rgb
+from visual_depth.data.images import MAX_PIXELS, TIFF, open_image, read_image, tiff_pages, upright_rgb
 from visual_depth.errors import InputError
 from visual_depth.names import DPI
 
@@ -16,9 +16,8 @@ MAX_IMAGES, MAX_DOCUMENT_PIXELS = 64, 1_000_000_000
 POINTS_AN_INCH = 72
 SUFFIXES = (".pdf", ".tif", ".tiff")
 ONE_PAGE = re.compile(r"(.+\.(?:pdf|tiff?))#(?:page=)?(\d{1,9})", re.IGNORECASE | re.DOTALL)
-TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 VIDEO_NAME = re.compile(r"\.(?:mp4|m4v|mov|avi|mkv|webm|wmv|flv|mpe?g|3gp)\Z", re.IGNORECASE)
-NO_VIDEO = "only images are read, and a video has not been studied here; give its frames as images"
+NO_VIDEO = "a model is given still images only, so give it the frames that it should see, as images"
 
 
 def is_pdf(data: bytes) -> bool:

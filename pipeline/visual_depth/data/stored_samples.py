@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from hashlib import sha256
 from itertools import accumulate
 from pathlib import Path
@@ -72,6 +72,13 @@ class StoredSamples(Sequence[Sample]):
             images = [self._row(number)["images"][0][place].as_py() for number, place in places]
         given = {name: row.get(name) for name in FIELDS}
         return Sample(row["sample"], images, **given, messages=json.loads(row.get("messages") or "[]"))
+
+    def named(self, name: str) -> Sample:
+        return self[self._places[name]]
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self._file.read(["sample"])["sample"].to_pylist())}
 
     def _row(self, number: int) -> pa.Table:
         group = bisect_right(self._starts, number) - 1

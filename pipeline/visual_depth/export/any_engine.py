@@ -18,11 +18,12 @@ from visual_depth.families.checkpoint import locate
 from visual_depth.families.family import Pictures
 from visual_depth.families.flops import DecoderShape
 from visual_depth.families.registry import family_of
-from visual_depth.methods.baselines import Downscale, Resolution, downscaled
+from visual_depth.methods.baselines import Downscale, Dpi, Resolution, shrinking_of
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.registry import from_entry
 from visual_depth.methods.suits import ANY_DEPTH, steps_of
 from visual_depth.requests import Turn
+from visual_depth.scoring.conventions import FOLLOWS
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class AnyEngine:
     """The setting as Python, if it is put on with `apply`."""
     hides_tokens: bool
     """Whether the tokens that it drops are then only hidden from the decoder."""
+    scale: float
+    """The scale of a `Resolution`, or else 1."""
     template_options: dict[str, bool]
     repeats_prompt: bool
     """Whether what `generate` returns begins with it."""
@@ -63,7 +66,7 @@ def write_processor(folder: Path, record: Mapping[str, Any], layers: int) -> Any
     try:
         checkpoint = locate(record["source"], record.get("revision"), record.get("base_revision"))
     except InputError:  # The results may have travelled without their model. Only a resolution's lines are guaranteed.
-        if type(setting) in (Resolution, Downscale):
+        if type(setting) in (Resolution, Downscale, Dpi):
             raise
         return None
     config = AutoConfig.from_pretrained(checkpoint.weights)
@@ -72,8 +75,11 @@ def write_processor(folder: Path, record: Mapping[str, Any], layers: int) -> Any
     scale, function, call, applied = 1.0, None, None, None
     if type(setting) is Resolution and Chat(processor, options, family, 0).shrinks_by_fixed_lines(setting.scale):
         scale = setting.scale
-    elif type(setting) is Downscale:
-        function, call = inspect.getsource(downscaled), f"downscaled(images, {setting.longest_edge})"
+    elif type(setting) in (Downscale, Dpi):
+        ((shrink, limit),) = shrinking_of(setting)
+        function, call = inspect.getsource(shrink), f"{shrink.__name__}(images, {limit})"
+    elif setting.image_steps() and record["asking"].get(FOLLOWS):  # `apply` never sees a reply's coordinates.
+        return None
     else:
         applied = repr(setting)
     pictures = Pictures([Image.new("RGB", (64, 64))], options)
@@ -101,6 +107,7 @@ def write_processor(folder: Path, record: Mapping[str, Any], layers: int) -> Any
         applied=applied,
         hides_tokens=bool(layers and steps_of(setting, layers))
         and hides_tokens(family, DecoderShape.of(config.get_text_config())),
+        scale=scale,
         template_options=own.template_options,
         repeats_prompt=not config.is_encoder_decoder,
     )

@@ -8,15 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from visual_depth.core.stored_answer import subsets_falling_short
 from visual_depth.data.images import opaque
+from visual_depth.data.pages import rendered
 from visual_depth.data.prompts import Wording, forms_of
 from visual_depth.data.sample import Sample
-from visual_depth.export.choice import Choice, Results
+from visual_depth.export.choice import Choice, Results, table_of_answers
 from visual_depth.export.served import on_server
 from visual_depth.methods.words import in_words
-from visual_depth.names import ALL_TASKS, BASE, OUTPUT_METRICS
+from visual_depth.names import ALL_TASKS, BASE, DPI, OUTPUT_METRICS
 from visual_depth.report.page import templates
 from visual_depth.requests import Turn
+from visual_depth.scoring.conventions import FOLLOWS
+from visual_depth.scoring.coordinates import coordinates_in, rescaled
 from visual_depth.store.parquet import Row
 from visual_depth.study import layout
 from visual_depth.study.layout import table_path
@@ -42,6 +46,11 @@ def files(
     )
     facts = {
         "opaque": inspect.getsource(opaque),
+        "rendered": inspect.getsource(rendered),
+        "rescaling": asking.get(FOLLOWS) and f"{inspect.getsource(coordinates_in)}\n\n{inspect.getsource(rescaled)}",
+        "dpi": asking.get("dpi", DPI),
+        "in_turn": asking["fields"] if isinstance(asking.get("fields"), dict) else {},
+        "weak_subsets": _weak_subsets(results, choice),
         "model": results.model,
         "label": choice.label,
         "meaning": in_words(choice.setting.entry),
@@ -73,6 +82,7 @@ def files(
             *["peft"] * engine.is_peft,
             *["visual-depth"] * bool(engine.applied),
         )
+    needed += ("pypdfium2", "pillow-heif") if served or engine else ()
     return {
         "README.md": environment.get_template("card.md").render(facts, here=repr(str(folder)), in_file=False),
         "run.py": environment.get_template("run.py.jinja").render(facts, here="Path(__file__).parent", in_file=True),
@@ -98,12 +108,18 @@ def _drawn(results: Results, run: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 def verdict(results: Results, choice: Choice) -> Row | None:
     """Returns the study's row that confirms the setting, with the guarantee that was asked for."""
-    table = table_path("best_setting" if choice.stage == "methods" else "recommendation")
-    if not results.is_sound(table):
+    if not results.is_sound(table := table_of_answers(choice)):
         return None
     keys = choice.keys if choice.stage == "methods" else {"adapted": False} | choice.keys
     rows = results.rows(table).filter("confirmed", dataset=results.dataset or ALL_TASKS, **keys).to_dicts()
     return results.provenance(table)["settings"] | rows[0] if rows else None
+
+
+def _weak_subsets(results: Results, choice: Choice) -> str:
+    if not results.is_sound(table := table_path("subsets")):
+        return ""
+    rows = results.rows(table).filter("falls_short", pl.col("dataset").is_in(results.datasets), setting=choice.label)
+    return subsets_falling_short(rows.to_dicts())
 
 
 def _scores(results: Results, choice: Choice) -> list[Row]:

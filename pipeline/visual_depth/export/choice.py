@@ -7,11 +7,13 @@ from typing import Any
 
 import polars as pl
 
+from visual_depth.config.entries import Dataset
 from visual_depth.core.ask import Candidate
 from visual_depth.errors import InputError, nearest
 from visual_depth.methods.cuts import Cut
 from visual_depth.names import ALL_TASKS
 from visual_depth.paper.stages import SCORED
+from visual_depth.scoring.conventions import FOLLOWS
 from visual_depth.store import parquet
 from visual_depth.store.identity import read_record
 from visual_depth.study import layout
@@ -203,8 +205,9 @@ def record_of(results: Results, choice: Choice) -> dict[str, Any]:
     entry, sources = choice.setting.entry, choice.setting.sources
     record = {"cut": entry["layer"]} if entry["use"] == "Cut" else {"method": entry, "sources": sources}
     record |= {key: ran_as[key] for key in (SERVED if "endpoint" in ran_as else RECORDED) if key in ran_as} | {
-        "asking": _asking(runs)
+        "asking": _asking(runs) | _documents(results, choice)
     }
+    record["bar"] = _bar(results, choice)
     if choice.setting.adapter:
         adapter = results.adapter_of(choice.setting)
         results.provenance(f"{adapter}/loss.parquet")
@@ -219,3 +222,30 @@ def _asking(runs: list[dict[str, Any]]) -> dict[str, Any]:
     if any(other["system"] != first["system"] for other in others):
         raise InputError("the datasets have different system prompts, and an export has one: choose a --dataset")
     return first if all(other == first for other in others) else {"system": first["system"]}
+
+
+def _documents(results: Results, choice: Choice) -> dict[str, Any]:
+    """Returns how the one dataset's documents were rendered and asked, and how coordinates in replies were read."""
+    if not (dataset := results.dataset):
+        return {}
+    samples = results.root / layout.path(layout.SAMPLES, dataset=dataset, split="evaluation")
+    scores = results.root / layout.path(layout.SCORES, stage=choice.stage, model=results.model, dataset=dataset)
+    drawn = parquet.read_footer(samples).provenance
+    entry = Dataset(**drawn["settings"]["entry"])
+    follows = scores.exists() and parquet.read_footer(scores).provenance.get(FOLLOWS, False)
+    return {"fields": entry.fields, "dpi": entry.dpi, "has_pdfs": drawn.get("has_pdfs", False), FOLLOWS: follows}
+
+
+def table_of_answers(choice: Choice) -> str:
+    return table_path("best_setting" if choice.stage == "methods" else "recommendation")
+
+
+def _bar(results: Results, choice: Choice) -> dict[str, Any]:
+    """Returns the quality that the study asked for, and the metric that it judged by, which `verify` goes on with."""
+    if not results.is_sound(table := table_of_answers(choice)):
+        return {}
+    settings, rows = results.provenance(table)["settings"], results.rows(table).filter(dataset=results.dataset or "")
+    bar = {key: settings[key] for key in ("retain", "confidence", "every_subset", "hourly_rate") if key in settings}
+    scores = results.root / layout.path(layout.SCORES, stage=choice.stage, model=results.model, dataset=results.dataset)
+    bar |= {"embedder": parquet.read_footer(scores).provenance["settings"]["embedder"]} if scores.exists() else {}
+    return bar | (rows.select("metric", "against").row(0, named=True) if len(rows) else {})

@@ -1,11 +1,12 @@
-"""An export's setting and base as one backend, which answers one request at a time as it would where it is deployed."""
+"""An export's setting and base as one backend, which answers as it would where it is deployed."""
 
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -29,10 +30,10 @@ BASE = Method()
 
 
 class Measured(NamedTuple):
-    """One timed reply, with the most bytes that were in use meanwhile, where that can be seen."""
+    """One timed reply, with the most bytes that were in use meanwhile, or 0 where that cannot be seen."""
 
     timing: Timing
-    memory: int | None
+    memory: int
 
 
 class Deployed:
@@ -42,9 +43,10 @@ class Deployed:
     """What runs it and on what, in words."""
 
     def __init__(self, base: Backend) -> None:
-        self._base, self.on_progress = base, base.on_progress
+        self._base, self.on_progress, self.in_flight = base, base.on_progress, base.in_flight
         self.measured: dict[Method, list[Measured]] = defaultdict(list)
         """Each pass that the loop asked for, by its setting."""
+        self.memory_under_load: dict[Method, int] = defaultdict(int)
         self._unused: dict[Request, Timing] = {}
 
     @property
@@ -67,7 +69,8 @@ class Deployed:
     def answer(self, requests: Iterable[Request]) -> Iterator[dict[Request, Reply]]:
         for request in requests:
             plain = self._plain(request)
-            self.measured[plain.method].append(measured := self._measure(plain))
+            measured = self._measure(plain)
+            self.measured[plain.method] += [measured] * (not plain.replica)
             self._unused[plain] = measured.timing
             self.on_progress(1)
             yield {request: measured.timing.reply}
@@ -78,29 +81,52 @@ class Deployed:
             return {method: self._unused.pop(each) for method, each in asked.items()}
         return {method: self._measure(each).timing for method, each in asked.items()}
 
+    def time_under_load(self, requests: Sequence[Request], in_flight: int) -> dict[Request, Timing]:
+        setting = self._plain(requests[0]).method
+        with self._running(setting) as (backend, method), _peak(self._bytes_in_use(setting)) as memory:
+            asked = {replace(self._plain(each), method=method): each for each in requests}
+            timings = backend.time_under_load(list(asked), in_flight)
+        self.memory_under_load[setting] = max(self.memory_under_load[setting], *memory)
+        return {asked[request]: timing for request, timing in timings.items()}
+
     def _plain(self, request: Request) -> Request:
         """Returns a request as production sends it, with no comparison of first tokens."""
         return replace(request, method=BASE if request.method == Cut(self.layers) else request.method, reference=None)
 
     def _measure(self, request: Request) -> Measured:
+        setting = request.method
+        with self._running(setting) as (backend, method), _peak(self._bytes_in_use(setting)) as memory:
+            (timing,) = backend.time(request, [method]).values()
+        trace = timing.reply.trace
+        if method != setting and trace and trace.bill:  # It runs otherwise, though its tokens may be base's.
+            trace = replace(trace, bill=replace(trace.bill, ran=setting.label))
+            timing = replace(timing, reply=replace(timing.reply, trace=trace))
+        return Measured(timing, max(memory))
+
+    @contextmanager
+    def _running(self, setting: Method) -> Iterator[tuple[Backend, Method]]:
+        """Yields the backend that runs a setting where it is deployed, and the method to ask it for."""
+        yield self._base, setting
+
+    def _bytes_in_use(self, setting: Method) -> Callable[[], int]:
+        """Returns a function that measures the memory of whatever runs a setting, as 0 if that cannot be seen."""
         raise NotImplementedError
 
 
 class OnServers(Deployed):
     """The export of a served model, whose requests go past the servers' caches."""
 
-    def __init__(self, record: Mapping[str, Any], method: Method, keys: Mapping[str, str]) -> None:
-        super().__init__(server := server_of(record, method, keys))
+    def __init__(self, record: Mapping[str, Any], method: Method, keys: Mapping[str, str], in_flight: int) -> None:
+        self._call, self._listening_at = Call(record["endpoint"], record["source"]), cache(_listening_at)
+        prices = record["servers"].get(self._call.server, {}).get("prices")
+        super().__init__(server := server_of(record, method, keys, in_flight=in_flight, prices=prices))
         server.prepare([method])
-        self._call = Call(record["endpoint"], record["source"])
         software = (f"{name}: {each['software']}" for name, each in server.identity["servers"].items())
         self.place = f"{'; '.join(software)}. The client: {hardware()}"
 
-    def _measure(self, request: Request) -> Measured:
-        processes = {_listening_at(call.endpoint) for call in calls_for(request.method, self._call)}
-        with _peak(lambda: sum(each.memory_info().rss for each in processes if each)) as memory:
-            (timing,) = self._base.time(request, [request.method]).values()
-        return Measured(timing, None if None in processes else max(memory))
+    def _bytes_in_use(self, setting: Method) -> Callable[[], int]:
+        servers = [self._listening_at(call.endpoint) for call in calls_for(setting, self._call)]
+        return partial(resident_bytes, with_children(filter(None, servers)) if all(servers) else ())
 
 
 class InProcess(Deployed):
@@ -121,32 +147,41 @@ class InProcess(Deployed):
         runtime, ran_as = "plain transformers" if self._applies else "visual-depth's runtime", self._own.loaded_as
         self.place = f"{runtime}, {ran_as['dtype']} on {ran_as['device']}. The machine: {hardware()}"
 
-    def _measure(self, request: Request) -> Measured:
-        import torch
-
+    @contextmanager
+    def _running(self, setting: Method) -> Iterator[tuple[Backend, Method]]:
         from visual_depth.export.applying import apply
 
-        is_base, setting = request.method == BASE, request.method
-        model: Any = self._base if is_base else self._own
-        undo = apply(model.model, model.processor, setting) if self._applies and not is_base else None
-        gpus = range(torch.cuda.device_count() if model.model.device.type == "cuda" else 0)
+        model: Any = self._base if setting == BASE else self._own
+        undo = apply(model.model, model.processor, setting) if self._applies and setting != BASE else None
         try:
-            with _peak(
-                lambda: sum(map(torch.cuda.memory_allocated, gpus)) or psutil.Process().memory_info().rss
-            ) as memory:
-                (timing,) = model.time(request, [BASE if undo else setting]).values()
+            yield model, BASE if undo else setting
         except Disturbed:
-            raise Disturbed(
-                "other work keeps this machine too busy to time the export; verify it when it is idle"
-            ) from None
+            raise Disturbed("other work keeps this machine too busy to time the export; try when it is idle") from None
         finally:
             if undo:
                 undo()
-        if undo and (trace := timing.reply.trace) and trace.bill:  # It runs otherwise, though its tokens may be base's.
-            timing = replace(
-                timing, reply=replace(timing.reply, trace=replace(trace, bill=replace(trace.bill, ran=setting.label)))
-            )
-        return Measured(timing, max(memory))
+
+    def _bytes_in_use(self, setting: Method) -> Callable[[], int]:
+        import torch
+
+        gpus = range(torch.cuda.device_count() if self._own.model.device.type == "cuda" else 0)
+        return lambda: sum(map(torch.cuda.memory_allocated, gpus)) or resident_bytes([psutil.Process()])
+
+
+def with_children(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    """Returns the processes with all their descendants, in which servers such as Ollama and vLLM run the model."""
+    found = set(processes)
+    with suppress(psutil.Error):
+        found |= {child for each in found for child in each.children(recursive=True)}
+    return found
+
+
+def resident_bytes(processes: Iterable[psutil.Process]) -> int:
+    total = 0
+    for each in processes:
+        with suppress(psutil.Error):  # It may have ended.
+            total += each.memory_info().rss
+    return total
 
 
 def _listening_at(endpoint: str) -> psutil.Process | None:
@@ -164,9 +199,8 @@ def _peak(bytes_in_use: Callable[[], int]) -> Iterator[list[int]]:
     seen, done = [bytes_in_use()], threading.Event()
 
     def watch() -> None:
-        with suppress(psutil.Error):
-            while not done.wait(WATCHING_SECONDS):
-                seen[0] = max(seen[0], bytes_in_use())
+        while not done.wait(WATCHING_SECONDS):
+            seen[0] = max(seen[0], bytes_in_use())
 
     threading.Thread(target=watch, daemon=True).start()
     try:

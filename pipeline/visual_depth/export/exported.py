@@ -15,7 +15,7 @@ from visual_depth.config import plugins
 from visual_depth.config.servers import checked_endpoint, checked_variable, is_key_allowed
 from visual_depth.data import cells, chat_body, chats, logs
 from visual_depth.data.prompts import UNLIMITED_TOKENS, Wording, forms_of, likeliest
-from visual_depth.data.sample import Sample
+from visual_depth.data.sample import Sample, files_of
 from visual_depth.data.tasks import check_question
 from visual_depth.errors import InputError
 from visual_depth.methods import registry
@@ -24,7 +24,11 @@ from visual_depth.methods.method import Call, Method, Variant
 from visual_depth.methods.on_server import calls_for
 from visual_depth.methods.registry import built_in, from_entry
 from visual_depth.methods.variants import LoadOptions
+from visual_depth.names import DPI
 from visual_depth.requests import Greedy, Request, Strategy, Turn
+from visual_depth.scoring.conventions import FOLLOWS
+from visual_depth.scoring.coordinates import rescaled
+from visual_depth.scoring.regions import size_and_scale
 from visual_depth.store.identity import read_record, weights_fingerprint
 
 if TYPE_CHECKING:
@@ -56,16 +60,32 @@ class CutModel:
         greedy = Greedy(max_new_tokens)
         return self.replies((Turn(tuple(images), prompt), greedy) for images, prompt in requests)
 
-    def answer(self, images: Sequence[Image], question: str = "", options: Sequence[str] = ()) -> str:
+    def answer(self, images: Sequence[Image | Place], question: str = "", options: Sequence[str] = ()) -> str:
         """Returns the reply that the study would have scored, with the study's wording, system prompt and length.
 
-        For a question with options the reply is a letter. Leave out what the task does not have.
+        For a question with options the reply is a letter. Leave out what the task does not have. An image may be the
+        path of a document. If the study asked for each field in turn, no question gives them all, as JSON.
         """
         return self.answer_batch([(images, question, options)])[0]
 
     def answer_batch(self, questions: Iterable[Sequence[Any]]) -> list[str]:
         """Does what `answer` does for each (images, question, options), and decodes them as one batch."""
-        return self.replies(self._as_studied(*each) for each in questions)
+        fields = fields if isinstance(fields := self._asking.get("fields"), dict) else {}
+        asked: list[Sequence[Any]] = [(self._pages(images), *rest) for images, *rest in questions]
+        in_turn, turns = [bool(fields) and not any(each[1:]) for each in asked], list[tuple[Turn, Strategy]]()
+        for each, by_field in zip(asked, in_turn, strict=True):
+            turns += (
+                [self._as_studied(each[0], one) for one in fields.values()] if by_field else [self._as_studied(*each)]
+            )
+        replies = iter(self.replies(turns))
+        return [
+            json.dumps(dict(zip(fields, replies, strict=False)), ensure_ascii=False) if by_field else next(replies)
+            for by_field in in_turn
+        ]
+
+    def _pages(self, images: Sequence[Image | Place]) -> list[Image | bytes]:
+        dpi = self._asking.get("dpi", DPI)
+        return [page for each in images for page in ([each] if isinstance(each, Image) else files_of(each, dpi=dpi))]
 
     def reply_to(self, request: Mapping[str, Any]) -> str:
         """Returns the reply to the body of an OpenAI chat request, as a study of a log asks it.
@@ -93,10 +113,12 @@ class CutModel:
         for number, reply in enumerate(replies, 1):
             if reply.failure:
                 raise InputError(f"request {number} of {len(replies)} got no reply: {reply.failure}")
-        return [reply.text for reply in replies]
+        if not self._asking.get(FOLLOWS):
+            return [reply.text for reply in replies]
+        return [rescaled(pair[1].text, size_and_scale(*pair)[1]) for pair in zip(requests, replies, strict=True)]
 
     def _as_studied(
-        self, images: Sequence[Image], question: str = "", options: Sequence[str] = ()
+        self, images: Sequence[Image | bytes], question: str = "", options: Sequence[str] = ()
     ) -> tuple[Turn, Strategy]:
         if not (task := self._asking.get("task")):
             raise InputError("this export holds no dataset's prompt: call `generate`, or export again with --dataset")
@@ -134,7 +156,7 @@ def load_cut(
     return CutModel(backend, method, record.get("asking"))
 
 
-def server_of(record: Mapping[str, Any], method: Method, keys: Mapping[str, str]) -> "Server":
+def server_of(record: Mapping[str, Any], method: Method, keys: Mapping[str, str], **more: Any) -> "Server":
     """Connects to an export's servers. A folder may come from anyone, so its word alone sends no key anywhere."""
     from visual_depth.backends.server.server import connect
 
@@ -149,7 +171,7 @@ def server_of(record: Mapping[str, Any], method: Method, keys: Mapping[str, str]
                 f"load_cut(folder, keys={ {place: variable}!r}), or `verify --key {variable}={place}`"
             )
     # A study's default budget is no limit for production.
-    return connect(endpoint, base.source, api_key_env=base.api_key_env, body=record["body"], budget={})
+    return connect(endpoint, base.source, api_key_env=base.api_key_env, body=record["body"], budget={}, **more)
 
 
 def model_of(

@@ -3,14 +3,14 @@
 import inspect
 import json
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from visual_depth.backends.server.uploads import JPEG_QUALITY, formats_read_by
 from visual_depth.backends.server.wire import LOG_PROBABILITIES, own_fields, split_fields
 from visual_depth.errors import InputError
-from visual_depth.methods.baselines import FitInto, downscaled
+from visual_depth.methods.baselines import shrinking_of
 from visual_depth.methods.cascade import Cascade
 from visual_depth.methods.method import Call, Method
 from visual_depth.methods.on_server import Served, call_for
@@ -22,7 +22,7 @@ from visual_depth.requests import LETTER_TOKENS
 class Pass:
     endpoint: str
     api_key_env: str | None
-    longest_edge: int | None
+    shrinking: list[tuple[Callable[..., Any], int]]
     fields: dict[str, Any]
     image_fields: dict[str, Any]
     software: str
@@ -48,8 +48,12 @@ class Pass:
 class OnServer:
     passes: list[Pass]
     cascade: Cascade | None
-    function = inspect.getsource(downscaled)
     quality = JPEG_QUALITY
+
+    @property
+    def functions(self) -> list[str]:
+        """The source of the functions that shrink its images."""
+        return sorted({inspect.getsource(function) for each in self.passes for function, _ in each.shrinking})
 
 
 def on_server(record: Mapping[str, Any], is_log: bool) -> OnServer | None:
@@ -81,11 +85,10 @@ def _passes(setting: Method, record: Mapping[str, Any], is_log: bool) -> Iterato
         launch = given
         if software.startswith("vLLM") and (limits := fields.get("mm_processor_kwargs")):
             launch = given or shlex.join(["vllm", "serve", call.source, "--mm-processor-kwargs", json.dumps(limits)])
-        edge = min((step.longest_edge for step in method.image_steps() if isinstance(step, FitInto)), default=None)
         yield Pass(
             call.endpoint,
             call.api_key_env,
-            edge,
+            shrinking_of(method),
             fields,
             image_fields,
             software,

@@ -62,6 +62,7 @@ METRIC_LABELS = {name: look.label for name, look in METRICS.items()} | {
     "yes_no_accuracy": "Yes-or-no accuracy",
     "json_fields": "JSON fields",
     "edit_similarity": "Edit similarity",
+    "box_iou": "Box IoU",
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -147,6 +147,12 @@ def at_dpi(images: Sequence[Image], dpi: int) -> Shrunk:
         scale = dpi / max(dpi, round(image.info.get("dpi", [0])[0]))
         resized.append(image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale)))))
     return resized, {}
+
+
+def shrinking_of(method: Method) -> list[tuple[Callable[[Sequence[Image], int], Shrunk], int]]:
+    """Returns the functions with which a setting shrinks the images themselves, in order, each with its limit."""
+    steps = (step for step in method.image_steps() if isinstance(step, FitInto | ToDpi))
+    return [(downscaled, step.longest_edge) if isinstance(step, FitInto) else (at_dpi, step.dpi) for step in steps]
 
 
 def scale_under(method: Method, size: Sequence[int], info: Mapping[Any, Any]) -> float:

@@ -11,10 +11,10 @@ from visual_depth.core.ask import LabeledRequest, SampleContext
 from visual_depth.data.sample import Sample
 from visual_depth.figures.curves import Curve, Curves
 from visual_depth.figures.looks import ADAPTED, GREEN, INK, ORANGE, PURPLE, SKY, Look, label_of
-from visual_depth.figures.sheet import EVERYTHING, X_LABELS, PanelRow, Sheet, Shown, block, groups, of_pair
+from visual_depth.figures.sheet import EVERYTHING, X_LABELS, Block, PanelRow, Sheet, Shown, block, groups, of_pair
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.registry import adapter_name
-from visual_depth.names import OUTPUT_METRICS, STRATEGIES
+from visual_depth.names import MAIN_METRIC, OUTPUT_METRICS, STRATEGIES
 from visual_depth.paper.truncation import AtCuts
 from visual_depth.requests import Beams, Greedy, Sampling, Strategy
 from visual_depth.stats.summaries import PAIR
@@ -24,7 +24,7 @@ from visual_depth.study.training import adapter_files, needs_training
 
 CAPTION = (
     "Agreement with the unmodified model's greedy output under five strategies, without and with the adapter. The "
-    "lower the coefficient of variation, the less the strategy matters."
+    "lower the coefficient of variation, the less the strategy matters. The claim is judged on the pooled datasets."
 )
 LOOKS = {
     "greedy": Look("Greedy", INK),
@@ -101,7 +101,23 @@ def sheet(decoding: pl.DataFrame, stability: pl.DataFrame, shown: Shown = EVERYT
             variations.append(Curve.of(ADAPTED[adapted], cv, cut))
         panels.append(Curves(variations, "Spread of the strategies", xlabel, "Coefficient of variation", "gain"))
         blocks.append(block(summaries, [PanelRow(panels)]))
-    return Sheet(blocks)
+    return Sheet([*blocks, *(_pooled(rows) for rows in groups(decoding, "model") if rows["dataset"].n_unique() > 1)])
+
+
+def pooled_variation(decoding: pl.DataFrame) -> pl.DataFrame:
+    """Returns one model's coefficients of variation with its datasets pooled, on which the claim is judged."""
+    agreements = decoding.filter(pl.col("metric") == pl.col("task").replace_strict(MAIN_METRIC), against="base")
+    means = agreements.group_by("model", "against", "cut", "adapted", "strategy", maintain_order=True).agg(
+        mean=(pl.col("mean") * pl.col("n")).sum() / pl.col("n").sum()
+    )
+    return variation(means.with_columns(dataset=pl.lit(""), task=pl.lit(""), metric=pl.lit("")))
+
+
+def _pooled(decoding: pl.DataFrame) -> Block:
+    spread = pooled_variation(decoding).with_columns(mean="cv", low=None, high=None)
+    curves = [Curve.of(ADAPTED[adapted], spread.filter(adapted=adapted), pl.col("cut")) for adapted in (False, True)]
+    panel = Curves(curves, "Spread of the strategies", X_LABELS["cut"][0], "Coefficient of variation", "gain")
+    return Block("All datasets pooled", decoding["model"][0], [PanelRow([panel])])
 
 
 STAGE = Stage(Decoding, Figure("decoding", sheet, ("decoding", "stability"), CAPTION), DecodingTables, needs_training)

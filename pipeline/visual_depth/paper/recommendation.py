@@ -15,6 +15,7 @@ from visual_depth.core.answer_table import outcome_columns
 from visual_depth.core.evaluate import evaluate
 from visual_depth.core.evidence import Stored
 from visual_depth.core.schedules.grid import Ladder
+from visual_depth.core.stored_answer import outcome_of
 from visual_depth.core.verdict import Outcome
 from visual_depth.methods.cuts import Cut
 from visual_depth.methods.registry import as_entry
@@ -152,7 +153,7 @@ def _for_all_tasks(advice: list[Advice], adapted: bool) -> Row:
     unconfirmed = [row for row in rows if not row["confirmed"]]
 
     is_confirmed = cut < layers and not unconfirmed
-    outcome = Outcome.CONFIRMED if is_confirmed else min(map(wording.outcome_of, rows), key=list(Outcome).index)
+    outcome = Outcome.CONFIRMED if is_confirmed else min(map(outcome_of, rows), key=list(Outcome).index)
     note = wording.for_all_tasks(hardest["dataset"], unconfirmed, cut < layers, adapted)
     row = {
         "model": hardest["model"],

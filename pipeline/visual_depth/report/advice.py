@@ -7,8 +7,8 @@ from pathlib import Path
 
 import polars as pl
 
+from visual_depth.core.stored_answer import cut_for_all_tasks
 from visual_depth.core.validity import LOW_LETTER_MASS
-from visual_depth.core.wording import cut_for_all_tasks
 from visual_depth.store.parquet import Footer, Row
 
 

@@ -7,6 +7,7 @@ import polars as pl
 
 from visual_depth.paper.claims.evidence import SMALLEST_EFFECT
 from visual_depth.paper.claims.findings import FAR_FROM_ONE, LARGEST_BEND, NEAR_ONE, PREFILL_SHARE, SMALLEST_CV_DROP
+from visual_depth.paper.claims.table import ALL_MODELS
 
 
 class Wording(NamedTuple):
@@ -20,7 +21,8 @@ CLAIMS = {
     "image_stabilises": Wording(
         "The geometry of image tokens settles early, while that of text keeps changing.",
         "In the second half of the decoder, image entropy must stay within the tolerance of its median, and text "
-        "entropy must not. The value is then above 0.",
+        "entropy must not. The value is then above 0. The text is the figure's curve without the sink, its first "
+        "token. The last state is left out, since no layer reads it and it jumps.",
         "geometry",
     ),
     "image_interchangeable": Wording(
@@ -56,7 +58,8 @@ CLAIMS = {
     "decoding_stabilises": Wording(
         "After distillation the decoding strategy matters less.",
         "The spread is how far the five strategies' scores lie apart, as a share of their mean, with all datasets "
-        f"pooled. It must drop by more than {SMALLEST_CV_DROP}. A negative value means that adapters widen it.",
+        f"pooled. On average over the cuts it must drop by more than {SMALLEST_CV_DROP}. A negative value means that "
+        "adapters widen it.",
         "decoding",
     ),
     "prefill_saving": Wording(
@@ -94,8 +97,8 @@ class Claim:
     rows: list[dict[str, Any]]
 
     @property
-    def tested(self) -> bool:
-        return any(row["value"] is not None or row["verdict"] != "inconclusive" for row in self.rows)
+    def ran(self) -> bool:
+        return any(row["ran"] for row in self.rows)
 
     @property
     def contradicted_on(self) -> list[str]:
@@ -103,6 +106,7 @@ class Claim:
 
 
 def gather(claims: pl.DataFrame) -> list[Claim]:
-    """Returns the claims that the table has rows for, in the paper's order."""
+    """Returns the claims that the table has rows for, in the paper's order, without the models that ran none."""
+    claims = claims.filter(pl.col("ran").any().over("model") | (pl.col("model") == ALL_MODELS) | ~pl.col("ran").any())
     by_name = {name: claims.filter(claim=name).to_dicts() for name in CLAIMS}
     return [Claim(name, *CLAIMS[name], rows) for name, rows in by_name.items() if rows]

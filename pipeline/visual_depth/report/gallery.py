@@ -31,7 +31,7 @@ FORM_NAMES = {"letter": "letter", "index_answer": "index and answer", "chain": "
 PRUNINGS = {"fastv": "FastV at the cost of ", "random": "random tokens at the cost of "}
 CONTROLS = {"style_only": "cut 0, style alone", "base": "base", "no_image": "no image", "wrong_image": "wrong image"}
 SAMPLES_SHOWN = 12
-THUMBNAIL_SIZE, PICTURE_SIZE = (152, 152), (1024, 1024)
+THUMBNAIL_SIDE, PICTURE_SIDE = 152, 1024
 
 
 @dataclass(frozen=True)
@@ -77,35 +77,34 @@ def _whole_replies(rows: pl.DataFrame) -> list[Row]:
     return replies.sort("method", "cut", maintain_order=True).to_dicts()
 
 
-def _label(row: Row, stage: str) -> str | None:
-    cut = {"truncation": "Cut({})", "recovery": "Cut({})+adapter"}.get(stage, "").format(row["cut"])
-    return None if row["control"] else row["setting"] or cut
+def _label(row: Row, stage: str) -> str:
+    return {"truncation": "Cut({})", "recovery": "Cut({})+adapter"}.get(stage, "").format(row["cut"])
 
 
 def _lines(replies: list[Row], stage: str, named: str | None) -> list[Line]:
-    """Returns a transcript's lines: the `named` setting, the other settings and cuts, and then the controls.
+    """Returns a transcript's lines: the settings, the `named` one first, then the cuts in order, then the controls.
 
-    Settings that gave the same text share a line, and so do consecutive cuts.
+    Settings that gave the same text share a line, and so do consecutive cuts. The named one has a line of its own.
     """
     controls = {row["control"]: row["text"] for row in replies if row["control"]}
-    first = [row for row in replies if named and _label(row, stage) == named]
-    replies = [row for row in replies if row not in first]
-    settings_of = defaultdict(list)
-    for row in replies:
-        if row["setting"]:
+    base, settings_of, lines = controls["base"], defaultdict(list), []
+    for row in (row for row in replies if row["setting"]):
+        if row["setting"] == named:
+            lines.append(Line(row["setting"], row["text"], row["text"] == base, is_named=True))
+        else:
             settings_of[row["text"]].append(row["setting"])
-    cuts = (row for row in replies if not row["control"] and not row["setting"])
-    unchanged = settings_of.pop(controls["base"], []) if settings_of else []
-    lines = [(", ".join(settings), text) for text, settings in settings_of.items()]
+    unchanged = settings_of.pop(base, [])
+    lines += [Line(", ".join(settings), text, False) for text, settings in settings_of.items()]
     if unchanged:
-        lines.append(("every other setting" if lines or first else "every setting", controls["base"]))
-    lines += [
-        (PRUNINGS.get(method, "") + _name_cuts([row["cut"] for row in run]), text)
-        for (method, text), run in groupby(cuts, key=lambda row: (row["method"], row["text"]))
-    ]
-    lines += [(label, controls[name]) for name, label in CONTROLS.items() if name in controls]
-    own = [Line(str(named), row["text"], row["text"] == controls["base"], is_named=True) for row in first]
-    return own + [Line(label, text, text == controls["base"] and label != "base") for label, text in lines]
+        lines.append(Line("every other setting" if lines else "every setting", base, True))
+    cuts = (row for row in replies if not row["control"] and not row["setting"])
+    for (method, text, is_named), run in groupby(
+        cuts, key=lambda row: (row["method"], row["text"], _label(row, stage) == named)
+    ):
+        label = PRUNINGS.get(method, "") + _name_cuts([row["cut"] for row in run])
+        lines.append(Line(label, text, text == base, is_named))
+    shown = (name for name in CONTROLS if name in controls)
+    return lines + [Line(CONTROLS[name], controls[name], controls[name] == base and name != "base") for name in shown]
 
 
 def _name_cuts(cuts: list[int]) -> str:
@@ -143,10 +142,9 @@ def exhibits(
     rows = pl.concat(frames)
     worst = _worst(_losses(rows))
     shown = rows.filter(pl.col("sample").is_in(worst["sample"].to_list())).collect(engine="streaming")
-    stored, names = StoredSamples(samples), pl.scan_parquet(samples, glob=False).select("sample").collect()["sample"]
-    places = {name: place for place, name in enumerate(names)}
+    stored = StoredSamples(samples)
     return [
-        _exhibit(stored[places[name]], loss, against, wording, transcripts(shown.filter(sample=name), named))
+        _exhibit(stored.named(name), loss, against, wording, transcripts(shown.filter(sample=name), named))
         for name, loss, against in worst.select("sample", "loss", "against").iter_rows()
     ]
 
@@ -215,12 +213,14 @@ def _worst(losses: pl.DataFrame) -> pl.DataFrame:
 
 def _exhibit(sample: Sample, loss: float | None, against: str, wording: Wording, said: list[Transcript]) -> Exhibit:
     prompts = _prompts(sample, wording, (each.form for each in said))
-    thumbnails, pictures = ([_within(each, size) for each in sample.images] for size in (THUMBNAIL_SIZE, PICTURE_SIZE))
+    thumbnails, pictures = (
+        [jpeg_within(each, side) for each in sample.images] for side in (THUMBNAIL_SIDE, PICTURE_SIDE)
+    )
     return Exhibit(sample.id, loss, against, sample.truth, thumbnails, pictures, prompts, said)
 
 
-def _within(encoded: bytes, size: tuple[int, int]) -> bytes:
+def jpeg_within(encoded: bytes, side: int) -> bytes:
     image, file = open_image(encoded), io.BytesIO()
-    image.thumbnail(size)
+    image.thumbnail((side, side))
     image.save(file, "JPEG", quality=82)
     return file.getvalue()

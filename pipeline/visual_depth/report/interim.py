@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from visual_depth.core.wording import StoredAnswer
+from visual_depth.core.stored_answer import StoredAnswer
 from visual_depth.files import atomic
 from visual_depth.report.page import FORMAT_VERSION, templates
 from visual_depth.study import layout

@@ -1,13 +1,11 @@
 """Gathers the study into one HTML file. The template escapes every value."""
 
-import codecs
 import os
 import shlex
 import sys
 from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -25,8 +23,10 @@ from visual_depth.names import COMMAND_VARIABLE
 from visual_depth.paper import truncation
 from visual_depth.paper.stages import FIGURES, PAPER_STAGES, SCORED, figures_of, left_out, model_cards, stages_of
 from visual_depth.report import advice, claims, gallery
-from visual_depth.report.summary import Summary
-from visual_depth.report.table_formats import as_csv
+from visual_depth.report.losses import Losses, losses_of
+from visual_depth.report.summary import Entry, Summary
+from visual_depth.report.table_formats import download
+from visual_depth.report.terms import TERMS
 from visual_depth.store import parquet
 from visual_depth.store.parquet import verified
 from visual_depth.study import layout, methods
@@ -37,7 +37,6 @@ from visual_depth.study.study import Study
 
 FORMAT_VERSION = 1
 UNKNOWN = "\N{EN DASH}"
-LARGEST_DOWNLOAD_BYTES = 2_000_000
 
 
 class Invocation(Section):
@@ -71,7 +70,7 @@ class Report(Job):
         datasets = sorted({pair.dataset for pair in pairs_in(study, *stages)})
         inputs = {
             "models": model_cards(study),
-            **{name: [table_path(name)] for name in ("recommendation", "claims", "controls")},
+            **{name: [table_path(name)] for name in ("recommendation", "claims", "controls", "changes", "subsets")},
             **methods.STAGE.table_inputs(study, "best_setting", "method_costs"),
             **truncation.STAGE.table_inputs(study, "truncation"),
             "scores": [path for stage in SCORED.values() for path in stage.scores(study)],
@@ -97,6 +96,7 @@ class Report(Job):
         bar, place = (self.retain, self.confidence), without_home(str(self.root))
         folder = "~/" + shlex.quote(place[2:]) if place.startswith("~/") else shlex.quote(place)
         outcomes = list(Summary(*best, tables["recommendation"], layers, *bar, folder).outcomes(self.pairs))
+        outcomes.sort(key=lambda each: each.status != "confirmed")
         galleries, prompts = {}, {}
         for samples in self.paths("samples"):
             dataset, source = samples.parent.name, self.footers[samples].provenance["settings"]
@@ -107,6 +107,9 @@ class Report(Job):
         html = render(
             settings=self.settings,
             outcomes=outcomes,
+            losses=list(map(self._losses, outcomes)),
+            terms={name: meaning for name, (meaning, *used) in TERMS.items() if not used or receipts.keys() & used},
+            embedders=sorted(without_home([*{each.provenance.get("embedder") for each in scores.values()} - {None}])),
             advice=advice.advise(tables["recommendation"], layers),
             unsure_of_letters=advice.unsure_of_letters(tables["controls"], tables["truncation"], layers),
             warnings=advice.warnings(scores),
@@ -128,6 +131,12 @@ class Report(Job):
         with atomic(self.output("page")) as draft:
             draft.write_text(html, encoding="utf-8")
         self.write_receipt()
+
+    def _losses(self, answer: Entry) -> Losses | None:
+        keys = {"model": answer.model, "dataset": answer.dataset, "setting": answer.setting or ""}
+        changes, subsets = (self.scan(name, name).filter(**keys).collect() for name in ("changes", "subsets"))
+        samples = self.root / layout.path(layout.SAMPLES, dataset=answer.dataset, split="evaluation")
+        return losses_of(changes, subsets, samples) if len(changes) else None
 
     def _makers(self) -> Iterator[dict[str, Any]]:
         """Returns the provenance of the files that hold what a model gave."""
@@ -162,32 +171,12 @@ def _versions(makers: list[dict[str, Any]]) -> dict[str, list[str]]:
     found: dict[str, dict[str, None]] = defaultdict(dict)
     for maker in makers:
         for packages in maker.get("made_with") or [maker["packages"]]:
-            for name, version in (packages | {"the machine": maker.get("machine")}).items():
+            for name, version in (packages | maker.get("code", {}) | {"the machine": maker.get("machine")}).items():
                 found[name] |= {version: None} if version else {}
     return {name: list(versions) for name, versions in found.items() if versions}
 
 
 RULE = Rule("report_page", Report, layout.REPORT)
-
-
-@dataclass(frozen=True)
-class Download:
-    """A figure's table as a CSV file inside the page."""
-
-    path: str
-    """The path of its Parquet file, under the results folder."""
-    csv: bytes | None
-    """The table as CSV, or None if that would make the page too large."""
-
-    @property
-    def name(self) -> str:
-        return self.path.removeprefix("tables/").removesuffix(".parquet").replace("/", "_") + ".csv"
-
-
-def download(path: str, table: pl.DataFrame) -> Download:
-    # Excel reads a file without the mark in the system's own encoding.
-    csv = codecs.BOM_UTF8 + as_csv(table).encode()
-    return Download(path, csv if len(csv) <= LARGEST_DOWNLOAD_BYTES else None)
 
 
 def templates(package: str, **options: Any) -> Environment:

@@ -8,11 +8,17 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from visual_depth.core.latency import LEAST_LATENCY_SAVED
+from visual_depth.core.stored_answer import StoredAnswer, all_savings, base_to_setting, explanation_of, outcome_of
 from visual_depth.core.verdict import Outcome
-from visual_depth.core.wording import StoredAnswer, all_savings, base_to_setting, explanation_of, outcome_of
 from visual_depth.methods.words import in_words
 from visual_depth.names import ANY_ENGINE, BASE
 from visual_depth.store.parquet import Row
+
+ESTIMATE = "The best estimate, {}, is not confirmed."
+WHY_NONE = {
+    Outcome.KEEP_BASE: "No setting both saves enough and keeps enough.",
+    Outcome.WITHHELD: "A check failed, so the scores say nothing.",
+}
 
 
 @dataclass(frozen=True)
@@ -22,12 +28,14 @@ class Entry:
     model: str
     dataset: str
     status: str
-    """Its badge: `confirmed`, `unconfirmed` or `unchanged`."""
+    """Its badge: `confirmed`, or where there is no setting to use, `unconfirmed` or `unchanged`."""
     headline: str
+    """The setting to use, or else why there is none."""
     setting: str | None = None
     facts: dict[str, str] = field(default_factory=dict)
     command: str | None = None
     others: Sequence[str] = ()
+    weak_subsets: str | None = None
 
 
 @dataclass(frozen=True)
@@ -59,15 +67,15 @@ class Summary:
         note, of_base = explanation_of(row), {"Base": answer.about_base} if answer.about_base else {}
         if not label:
             status = "unchanged" if outcome_of(row) is Outcome.KEEP_BASE else "unconfirmed"
-            return Entry(*pair, status, answer.headline, facts=of_base | {"Why": note}, others=others)
+            why = WHY_NONE.get(outcome_of(row), "The evidence is too little to tell.")
+            return Entry(*pair, status, why, facts=of_base | {"Why": note}, others=others)
         entry = self.costs.filter(model=pair[0], dataset=pair[1], setting=label)["entry"]
-        facts = of_base | self._facts(
-            row, " ".join(in_words(json.loads(each)) for each in entry), row["recommended"], note
-        )
+        meaning = " ".join(in_words(json.loads(each)) for each in entry)
+        facts, weak = of_base | self._facts(row, meaning, row["recommended"], note), row["weak_subsets"]
         if row["recommended"]:
-            return Entry(*pair, "confirmed", answer.headline, label, facts, self._export(row, "--best"), others)
-        headline = f"Nothing is confirmed yet. The best estimate is {label}."
-        return Entry(*pair, "unconfirmed", headline, label, facts, self._export(row, "--setting", label), others)
+            headline = f"{answer.headline} {_in_brief(row)}"
+            return Entry(*pair, "confirmed", headline, label, facts, self._export(row, "--best"), others, weak)
+        return Entry(*pair, "unconfirmed", ESTIMATE.format(label), label, facts, None, others, weak)
 
     def _of_cuts(self, row: Row) -> Entry:
         pair, cut = (row["model"], row["dataset"]), row["cut"]
@@ -75,15 +83,14 @@ class Summary:
             return Entry(*pair, "unconfirmed", "No cut is confirmed.", facts={"Why": explanation_of(row)})
         label = f"Cut({cut})" + "+adapter" * row["adapted"]
         meaning = in_words({"use": "Cut", "layer": cut}) + " An adapter makes up for that." * row["adapted"]
-        status, headline = "unconfirmed", f"Nothing is confirmed yet. The best estimate is {label}."
+        status, headline, command = "unconfirmed", ESTIMATE.format(label), None
         if row["confirmed"] and (row["latency_saved_low"] or 0) >= LEAST_LATENCY_SAVED:
-            status, headline = "confirmed", f"Use {label}, which runs in visual-depth's runtime."
+            status, headline = "confirmed", f"Use {label}, which runs in visual-depth's runtime. {_in_brief(row)}"
+            command = self._export(row, "--cut", str(cut), *["--no-adapter"] * (not row["adapted"]))
         elif row["confirmed"]:
-            status, headline = "unchanged", f"Change nothing. {label} keeps the quality, but is not shown to be faster."
-        command = self._export(row, "--cut", str(cut), *["--no-adapter"] * (not row["adapted"]))
-        return Entry(
-            *pair, status, headline, label, self._facts(row, meaning, row["confirmed"], explanation_of(row)), command
-        )
+            status, headline = "unchanged", f"{label} keeps the quality, but is not shown to be faster."
+        facts = self._facts(row, meaning, row["confirmed"], explanation_of(row))
+        return Entry(*pair, status, headline, label, facts, command, (), row["weak_subsets"])
 
     def _facts(self, row: Row, meaning: str, is_confirmed: bool, note: str) -> dict[str, str]:
         against = "the truth" if row["against"] == "truth" else f"{BASE}'s own replies"
@@ -112,3 +119,9 @@ class Summary:
         pair = [f"--{key}={row[key]}" for key in ("model", "dataset")]
         folder = "-".join(["best", *[row["model"]] * (len(self.layers) > 1), row["dataset"]])
         return f"visual-depth export {self.results} {shlex.join([folder, *which, *pair])}"
+
+
+def _in_brief(row: Row) -> str:
+    shares = {"latency_saved": "time", "tokens_saved": "tokens", "flops_saved": "FLOPs"}
+    key = next(key for key in shares if row.get(key) is not None)
+    return f"It saves {row[key]:.0%} of the {shares[key]}, and keeps {row['retained']:.0%} of the quality."

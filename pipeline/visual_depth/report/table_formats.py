@@ -1,12 +1,15 @@
 """Formats a table as text, CSV, Markdown or LaTeX, escaping users' text so that it is not read as commands."""
 
+import codecs
 import json
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import polars as pl
 from tabulate import tabulate
 
+LARGEST_DOWNLOAD_BYTES = 2_000_000
 # A spreadsheet would run a cell that starts so as a formula.
 FORMULA = r"^([=+\-@\t\r])"
 LATEX_WORDS = {
@@ -68,3 +71,23 @@ def _laid_out(table: pl.DataFrame, style: str, escape: Callable[[str], str]) -> 
     rows = [list(map(written, row)) for row in _flat(table).iter_rows()]
     sides = ["right" if kind.is_numeric() else "left" for kind in table.dtypes] if rows else None
     return tabulate(rows, list(map(written, table.columns)), style, disable_numparse=True, colalign=sides) + "\n"
+
+
+@dataclass(frozen=True)
+class Download:
+    """A table as a CSV file inside the page."""
+
+    path: str
+    """The path of its Parquet file, under the results folder."""
+    csv: bytes | None
+    """The table as CSV, or None if that would make the page too large."""
+
+    @property
+    def name(self) -> str:
+        return self.path.removeprefix("tables/").removesuffix(".parquet").replace("/", "_") + ".csv"
+
+
+def download(path: str, table: pl.DataFrame) -> Download:
+    # Excel reads a file without the mark in the system's own encoding.
+    csv = codecs.BOM_UTF8 + as_csv(table).encode()
+    return Download(path, csv if len(csv) <= LARGEST_DOWNLOAD_BYTES else None)

@@ -46,6 +46,11 @@ def json_fields(text: str, reference: Json, order: Order | None = None, regions:
     return 2 * (_matches(given, reference, order) + regions[0]) / fields if fields else 1.0
 
 
+def field_score(given: Any, wanted: Any, order: Order | None) -> float:
+    """Returns the F1 of one filled field, which may hold a list or an object."""
+    return 2 * _matches(given, wanted, order) / (count_of(given) + count_of(wanted))
+
+
 def best_pairing(scores: Sequence[Sequence[float]]) -> float:
     """Returns the largest sum of scores that takes at most one from each row and each column."""
     if len(scores) <= 1 or len(scores[0]) <= 1:

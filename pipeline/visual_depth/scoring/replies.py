@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 
 from visual_depth.data.options import YES_AND_NO
-from visual_depth.names import MATCH_METRICS
+from visual_depth.names import FIELD, MATCH_METRICS
 from visual_depth.scoring.answers import final_answer, is_degenerate, normalised, parse_option, relaxed_match
 from visual_depth.scoring.benchmark import BenchmarkScores
 from visual_depth.scoring.cider import Cider
 from visual_depth.scoring.conventions import Conventions
-from visual_depth.scoring.fields import fields_of, json_fields
+from visual_depth.scoring.fields import field_score, fields_of, json_fields
 from visual_depth.scoring.regions import box_iou, regions_in, total_overlap, without_coordinates
 from visual_depth.scoring.short_answers import (
     VQA_FEWEST_ANSWERS,
@@ -94,12 +94,24 @@ def _score_failures(rows: list[Row]) -> None:
 
 def _document_scores(row: Row, conventions: Conventions) -> Row:
     """Returns the `edit_similarity`, and the `json_fields` and `box_iou` against the references that they suit."""
-    scores = {}
+    scores: Row = {}
     for against, texts in (("", [row["base_text"]]), ("_truth", row["truth"] or [])):
         each = [structured_scores(row, text, conventions, is_truth=bool(against)) for text in texts]
         scores |= {f"edit_similarity{against}": edit_similarity(row["text"], texts)} if texts else {}
         scores |= {name + against: max(own.get(name, 0) for own in each) for own in each for name in own}
-    return scores
+    return scores | {"field_scores": _field_scores(row, conventions)}
+
+
+def _field_scores(row: Row, conventions: Conventions) -> list[Row] | None:
+    """Scores each filled field of the first truth on its own, or without truths each of base's reply."""
+    text, reference = row["text"], (row["truth"] or [row["base_text"]])[0]
+    if conventions.frames:
+        text, reference = without_coordinates(text), without_coordinates(reference)
+    if not isinstance(wanted := fields_of(reference), dict):
+        return None
+    given = own if isinstance(own := fields_of(text), dict) else {}
+    scores = {name: field_score(given.get(name, []), value, conventions.date_order) for name, value in wanted.items()}
+    return [{"subset": FIELD + name, "score": score} for name, score in scores.items()]
 
 
 def structured_scores(row: Row, reference: str, conventions: Conventions, is_truth: bool) -> Row:

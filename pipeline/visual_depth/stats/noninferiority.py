@@ -21,6 +21,8 @@ from visual_depth.stats.bounds import Floats
 # suits a setting that changes few replies, and a timid one a setting that reshuffles them.
 BETS = np.array([0.999, 0.9, 0.7, 0.45, 0.2, 0.08])
 MIX = np.array([0.45, 0.2, 0.12, 0.1, 0.08, 0.05])
+# A setting that has fallen short changes many replies, in both directions, so the bets against one are more timid.
+MIX_AGAINST = np.array([0.04, 0.06, 0.3, 0.45, 0.12, 0.03])
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Totals:
     """The weight of all the samples together."""
     uncounted: int = 0
     """How many of the entries only keep a place in the order, as those of samples without an image do."""
+    is_against: bool = False
+    """Whether the bets are those against a setting, whose scores then stand in base's place."""
 
     @property
     def images(self) -> int:
@@ -70,18 +74,29 @@ class Totals:
         return (self.kept / retain - self.base) / self.heaviest
 
     def swapped(self) -> Self:
-        return replace(self, kept=self.base, base=self.kept)
+        return replace(self, kept=self.base, base=self.kept, is_against=True)
 
 
 def _wealths(totals: Totals, alphas: Sequence[AlphaShare], retain: float) -> Floats:
     """Returns the logarithm of each bet's wealth."""
     growth = np.log1p(np.outer(totals.returns(retain), BETS))
     grown = [math.log(alpha.share) + growth[alpha.start :].sum(0) for alpha in alphas]
-    return np.logaddexp.reduce([np.full(len(BETS), -np.inf), *grown]) + np.log(MIX)
+    return np.logaddexp.reduce([np.full(len(BETS), -np.inf), *grown]) + np.log(
+        MIX_AGAINST if totals.is_against else MIX
+    )
+
+
+def log_wealth(totals: Totals, alphas: Sequence[AlphaShare], target: QualityTarget) -> float:
+    return float(np.logaddexp.reduce(_wealths(totals, alphas, target.retain)))
 
 
 def is_confirmed(totals: Totals, alphas: Sequence[AlphaShare], target: QualityTarget) -> bool:
-    return bool(np.logaddexp.reduce(_wealths(totals, alphas, target.retain)) >= target.goal)
+    return log_wealth(totals, alphas, target) >= target.goal
+
+
+def falls_short(totals: Totals, share: float, target: QualityTarget) -> bool:
+    """Says whether a setting is shown to keep less than `retain`, with this share of the error rate."""
+    return is_confirmed(totals.swapped(), [AlphaShare(share)], replace(target, retain=1 / target.retain))
 
 
 def least_kept(totals: Totals, alphas: Sequence[AlphaShare], target: QualityTarget) -> float:

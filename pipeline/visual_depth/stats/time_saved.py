@@ -82,6 +82,15 @@ def time_saved(own: Timed, base: Timed, mix: Mix) -> TimeSaved:
     return TimeSaved(float(1 - ratio), float(1 - ratio * spread), float(1 - ratio / spread), float(ratio * of_timing))
 
 
+def time_saved_in_bursts(own_ms: Floats, base_ms: Floats) -> TimeSaved:
+    """Estimates the saving from rounds in which both sides answered the same burst of requests."""
+    rounds, ratio = len(own_ms), own_ms.sum() / base_ms.sum()
+    left_out = np.log((own_ms.sum() - own_ms) / (base_ms.sum() - base_ms))
+    error = stdtrit(rounds - 1, 1 - TAIL) * math.sqrt((rounds - 1) * left_out.var())
+    spread = math.exp(min(error, 10))
+    return TimeSaved(float(1 - ratio), float(1 - ratio * spread), float(1 - ratio / spread), float(ratio * error))
+
+
 def _rates(timed: Timed) -> Floats:
     """Fits rates that are not negative, to errors in proportion to the time, as a clock's are."""
     from scipy.optimize import nnls  # It is slow to import.

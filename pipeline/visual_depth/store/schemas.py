@@ -18,6 +18,8 @@ TIME_SAVED = dict.fromkeys(("latency_saved", "latency_saved_low", "latency_saved
 SETTING_COSTS = dict.fromkeys(("gflops", "flops_saved", "mean_image_tokens", "latency_ms"), FLOAT) | TIME_SAVED
 # Where the layers are out of reach, these stand in for FLOPs.
 BILLED = dict.fromkeys(("prompt_tokens", "output_tokens", "tokens_saved", "money", "money_saved"), FLOAT)
+# What was measured with so many requests in flight.
+UNDER_LOAD = {"in_flight": INT, **dict.fromkeys(("replies_per_second", "median_ms", "p95_ms"), FLOAT)}
 TENSOR = {"dtype": TEXT, "tokens": INT, "width": INT, "values": pa.large_binary()}
 
 # What tells one variant from another, in each stage that generates text.
@@ -50,10 +52,12 @@ OUTPUT = {
     "asks_for": TEXT,
     "image_size": pa.list_(INT),
     "image_scale": FLOAT,
+    "subsets": TEXTS,
 }
 # A score under its plain name is against base.
 SCORES = {
     "base_text": TEXT,
+    "field_scores": pa.list_(pa.struct({"subset": TEXT, "score": FLOAT})),
     **dict.fromkeys(OUTPUT_METRICS, FLOAT),
     **{f"{metric}{against}": FLOAT for metric in MATCH_METRICS for against in ("", "_truth")},
 }
@@ -126,6 +130,7 @@ _COLUMNS = {
         "ignored": BOOL,
         **_each(FLOAT, "fastest_ms", "slowest_ms", "new_tokens"),
         "latency_source": TEXT,
+        **UNDER_LOAD,
     },
     **{f"{stage}_samples": {**SAMPLE, **keys, **OUTPUT, **SCORES} for stage, keys in VARIANT_KEYS.items()},
     "controls": {**PAIR, "stage": TEXT, **ANY_VARIANT, "against": TEXT, **SUMMARY, **GAIN},
@@ -155,7 +160,7 @@ _COLUMNS = {
         "stabilisation_retained": FLOAT,
         "vtw_cut": INT,
         "vtw_retained": FLOAT,
-        **_each(TEXT, "note", "outcome", "explanation", "latency_source"),
+        **_each(TEXT, "note", "outcome", "explanation", "latency_source", "weak_subsets"),
     },
     "best_setting": {
         **PAIR,
@@ -170,6 +175,20 @@ _COLUMNS = {
         **_each(FLOAT, "tokens_saved", "money_saved", "retain", "base_score"),
         **_each(TEXT, "outcome", "explanation", "latency_source", "source"),
         **_each(INT, "images", "total_images"),
+        **_each(TEXT, "weak_subsets", "load"),
+        **_each(FLOAT, "base_cost_of_1000", "cost_of_1000"),
+    },
+    "changes": {
+        **PAIR,
+        **_each(TEXT, "setting", "metric", "against", "sample", "subset", "base_text", "text"),
+        **_each(FLOAT, "base_score", "score"),
+    },
+    "subsets": {
+        **PAIR,
+        **_each(TEXT, "setting", "metric", "against", "subset"),
+        "n": INT,
+        **_each(FLOAT, "base_quality", "quality", "retained", "low", "high"),
+        "falls_short": BOOL,
     },
     "search": {
         **PAIR,
@@ -185,6 +204,7 @@ _COLUMNS = {
         **_each(FLOAT, "value", "low", "high"),
         "n": INT,
         **_each(TEXT, "verdict", "note"),
+        "ran": BOOL,
     },
 }
 SCHEMAS = {kind: pa.schema(columns) for kind, columns in _COLUMNS.items()}
@@ -195,4 +215,4 @@ ADDED = "added_metrics"
 def schema_of(kind: str, added_metrics: Iterable[str] = ()) -> pa.Schema:
     """Returns a kind's columns. One that holds the scores of single replies also has two for each added metric."""
     added = [name + against for name in added_metrics for against in ("", "_truth")]
-    return pa.schema(_COLUMNS[kind] | _each(FLOAT, *added)) if "base_text" in _COLUMNS[kind] else SCHEMAS[kind]
+    return pa.schema(_COLUMNS[kind] | _each(FLOAT, *added)) if "field_scores" in _COLUMNS[kind] else SCHEMAS[kind]

@@ -16,7 +16,7 @@ from visual_depth.core.costs import Costs
 from visual_depth.core.evidence import Stored
 from visual_depth.core.latency import FEWEST_ROUNDS, UNCHANGED, USUAL_ROUNDS, LatencyMeter
 from visual_depth.core.savings import Goal
-from visual_depth.core.score import metric_of, quality_of
+from visual_depth.core.score import Quality, metric_of, quality_of
 from visual_depth.core.workload import Workload
 from visual_depth.files import fingerprint
 from visual_depth.names import INTERPOLATED
@@ -60,6 +60,9 @@ class MeasureCosts(Reusable, sections.Cost):
 
     cores = "all"
 
+    load_in_flight: int = 0
+    """The load under which they are timed, or 0 for one request at a time."""
+
     def measured(
         self, settings: Sequence[Candidate], untimed_cuts: Collection[int] = ()
     ) -> tuple[list[Row], dict[str, Any]]:
@@ -76,7 +79,9 @@ class MeasureCosts(Reusable, sections.Cost):
         workload = workload_of(self, samples, whole, ModelInfo(backend.layers, {}))
         (costs := Costs(backend, workload)).add(replies)
         advance = self.counter(min(USUAL_ROUNDS, max(FEWEST_ROUNDS, self.timed_samples)), "timings")
-        meter = LatencyMeter(backend, workload, costs, self.timed_samples, on_round=lambda: advance(1))
+        meter = LatencyMeter(
+            backend, workload, costs, self.timed_samples, self.load_in_flight, on_round=lambda: advance(1)
+        )
         counted = zip(settings, costs.rows(settings)[1:], strict=True)
         timed = [each for each, row in counted if row["cut"] not in untimed_cuts and not row["ignored"]]
         meter.measure([*timed, UNCHANGED])
@@ -135,9 +140,12 @@ class Decide(Job, sections.Recommendation):
     def stored_evidence(self, scores: pl.LazyFrame, costs: Sequence[Row]) -> Stored:
         """Returns the evidence about the model and dataset of these `costs`, of which base's come first."""
         model, dataset, task = (costs[0][key] for key in ("model", "dataset", "task"))
-        scores, origin = scores.filter(model=model, dataset=dataset), self.provenance()["datasets"].get(dataset, {})
-        metric = resolved(named_metric(self.metric, task), self.added.get(task, ()))
-        metric = metric or metric_of(scores, task, origin.get("format"))
         own = (footer for path, footer in self.footers.items() if (path.parent.name, path.stem) == (model, dataset))
         warnings = dict.fromkeys(each for footer in own for each in footer.provenance.get("warnings", ()))
-        return Stored(quality_of(scores, metric, dataset), costs, list(warnings), source_of(self, dataset))
+        return Stored(self.quality(scores, model, dataset, task), costs, list(warnings), source_of(self, dataset))
+
+    def quality(self, scores: pl.LazyFrame, model: str, dataset: str, task: str, default: str | None = None) -> Quality:
+        """Returns one model's quality on a dataset, by the config's metric, the `default`, or the one that suits it."""
+        scores, origin = scores.filter(model=model, dataset=dataset), self.provenance()["datasets"].get(dataset, {})
+        metric = resolved(named_metric(self.metric, task), self.added.get(task, ())) or default
+        return quality_of(scores, metric or metric_of(scores, task, origin.get("format")), dataset)

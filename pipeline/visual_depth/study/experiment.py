@@ -21,7 +21,7 @@ from visual_depth.core.ask import LabeledRequest, ModelInfo, PromptFormat, Sampl
 from visual_depth.core.score import score, unreadable
 from visual_depth.data.sample import Sample
 from visual_depth.errors import InputError
-from visual_depth.families.checkpoint import read_config
+from visual_depth.families.checkpoint import fetch, read_config
 from visual_depth.files import digest_of, fingerprint
 from visual_depth.names import BASE
 from visual_depth.requests import Adapter
@@ -238,6 +238,8 @@ class Score(Job, sections.Scoring):
         benchmark = benchmark_scores(self, every_reply)
         scores: Iterable[Any] = score(batches, bases, self.embedder, benchmark, templated, conventions)
         more: dict[str, Any] = {FOLLOWS: conventions.follows_the_image}
+        if any(row["form"] in ("caption", "open", "chain") for row in bases):
+            more["embedder"] = f"{self.embedder} at {self.fingerprint or fetch(self.embedder, None).name}"
         if added := [Added(each) for each in self.metrics]:  # The footer comes first, and tells of them.
             names = [each.name for each in added]
             schema = schema_of("scores", names)

@@ -1,13 +1,16 @@
 """Defines `Job`, whose outputs record its settings and inputs, and `Rule`, which names the files that a job makes."""
 
+import json
 import logging
 import os
+import platform
+import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, distribution, version
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
@@ -16,6 +19,7 @@ import pyarrow as pa
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tqdm import tqdm
 
+from visual_depth.config.files import BUNDLE
 from visual_depth.config.reads import changed_file, files_read
 from visual_depth.files import file_digest, remove_drafts
 from visual_depth.store import parquet
@@ -156,6 +160,7 @@ class Job(BaseModel):
             "datasets": datasets,
             "inputs": {path: self.footers[self.root / path].checksum for path in self.all_inputs},
             "packages": package_versions(),
+            "code": code_versions(),
             **({"reads": files_read()} if self.runs_own_code else {}),
             **more,
         }
@@ -227,3 +232,17 @@ def package_versions() -> dict[str, str]:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     return versions
+
+
+@cache
+def code_versions() -> dict[str, str]:
+    """Returns Python's version, and the commit of this code if it runs from a checkout or was installed from one."""
+    found = {"Python": platform.python_version()}
+    with suppress(OSError, subprocess.CalledProcessError, PackageNotFoundError, KeyError):
+        if (BUNDLE / ".git").exists():
+            command = ["git", "-C", str(BUNDLE), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+            found["commit"] = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+        else:
+            origin = json.loads(distribution("visual-depth").read_text("direct_url.json") or "{}")
+            found["commit"] = origin["vcs_info"]["commit_id"]
+    return found

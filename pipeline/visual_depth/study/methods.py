@@ -6,6 +6,7 @@ import polars as pl
 
 from visual_depth.core.answer_table import answer_rows
 from visual_depth.core.evaluate import evaluate
+from visual_depth.core.savings import Goal
 from visual_depth.core.schedules.grid import Grid
 from visual_depth.errors import InputError
 from visual_depth.figures import race, tradeoff
@@ -39,7 +40,9 @@ class MethodCosts(MeasureCosts):
         pair = Pair(model, dataset)
         settings = study.methods(pair).settings
         inputs = {"generations": GridShard.files(study, pair), **Calibration.needed_by(study, pair, settings)}
-        return cls.on(study, pair, **inputs) | study.config.cost.model_dump() | {"methods": settings}
+        load = Goal.of(study.config.recommendation).load(study.models[model].entry.in_flight)
+        own = {"methods": settings, "load_in_flight": load}
+        return cls.on(study, pair, **inputs) | study.config.cost.model_dump() | own
 
     def run(self) -> None:
         for path in self.paths("generations"):

@@ -108,7 +108,7 @@ class Reusable(OnModel):
     def _restore(self, earlier: Path) -> None:
         """Writes the earlier result as this job's own."""
         before, now, output = parquet.verified(earlier).provenance, self.provenance(), self.output()
-        kept = {key: value for key, value in before.items() if key not in now or key in ("packages", "reads")}
+        kept = {key: value for key, value in before.items() if key not in now or key in ("packages", "code", "reads")}
         for attached in before.get("attachments", ()):
             with atomic(output.with_name(attached)) as draft:
                 shutil.copyfile(earlier.with_name(attached), draft)

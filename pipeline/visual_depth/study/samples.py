@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import pyarrow.parquet as pq
+from pydantic import Field
 
 from visual_depth.config.entries import Dataset
 from visual_depth.data.prompts import forms_of, prompt_for
@@ -32,6 +33,7 @@ class Samples(Job):
     task: Task
     seed: int
     fingerprint: str | None = None
+    has_pdfs: bool = Field(default=False, exclude=True)
 
     @classmethod
     def plan(cls, study: Study, dataset: str, split: Split) -> dict[str, Any]:
@@ -48,6 +50,7 @@ class Samples(Job):
             "task": source.survey.task,
             "seed": study.config.seed,
             "fingerprint": source.fingerprints[split],
+            "has_pdfs": source.survey.has_pdfs,
         }
 
     def drawn(self) -> Iterator[Sample]:
@@ -62,7 +65,7 @@ class Samples(Job):
         groups = (
             [row | {"prompt": self._prompt(sample)} for sample, row in each] for each in in_row_groups(self.drawn())
         )
-        self.write(self.output(), "samples", groups, **facts)
+        self.write(self.output(), "samples", groups, **facts, has_pdfs=self.has_pdfs)
 
     def _prompt(self, sample: Sample) -> str:
         return prompt_for(sample, forms_of(sample, self.task)[0], self.entry.prompt, self.entry.template)

@@ -127,6 +127,7 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
     added: list[AddedMetric] = Field(default_factory=list)
     """The entry of `metrics` that decides."""
     limit_minutes: float | None = None
+    load_in_flight: int = 0
     fingerprint: list[str | None] = Field(default_factory=list)
 
     @property
@@ -147,7 +148,8 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
         metric, added = named_metric(config.recommendation.metric, task), deciding_entries(study, task)
         code = [fingerprint(files_of([own_metric(metric, added)])), weights_fingerprint(config.scoring.embedder)]
         bar = config.recommendation.model_copy(update={"metric": metric})
-        own = {"bar": bar, "added": added, "limit_minutes": config.search.minutes, "fingerprint": code}
+        own: dict[str, Any] = {"bar": bar, "added": added, "limit_minutes": config.search.minutes, "fingerprint": code}
+        own["load_in_flight"] = Goal.of(bar).load(study.models[model].entry.in_flight)
         return super().plan(study, model, dataset, shard) | own | config.cost.model_dump() | config.scoring.model_dump()
 
     def size(self, target: QualityTarget) -> Size:
@@ -212,7 +214,14 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
         store = ReplyStore(self.reply_folder, backend.identity, provenance, self.stale_reason)
         progress = _Progress(self, search)
         collector = Collector(
-            backend, workload, settings, self._scorer, self.timed_samples, store, on_round=progress.begin
+            backend,
+            workload,
+            settings,
+            self._scorer,
+            self.timed_samples,
+            store,
+            on_round=progress.begin,
+            in_flight=self.load_in_flight,
         )
         backend.on_progress = progress.advance
         verdict = evaluate(collector, search, progress.tell_standing)

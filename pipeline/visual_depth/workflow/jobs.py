@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from visual_depth.errors import InputError
-from visual_depth.paper import recommendation
+from visual_depth.paper import changes, recommendation
 from visual_depth.paper.claims import table as claims
 from visual_depth.paper.stages import SCORED, STAGES, figures_of, stages_of
 from visual_depth.report import page
@@ -45,6 +45,7 @@ _RULES = (
     Rule(Score.rule, Score, layout.SCORES, ({name: stage.job for name, stage in SCORED.items()},)),
     Rule("table_of_controls", Gather, layout.tables("controls"), (_controls,)),
     recommendation.RULE,
+    changes.RULE,
     claims.RULE,
     page.RULE,
 )

@@ -13,7 +13,7 @@ from pathlib import Path
 import polars as pl
 from tqdm import tqdm
 
-from visual_depth.core.wording import StoredAnswer
+from visual_depth.core.stored_answer import StoredAnswer
 from visual_depth.errors import InputError
 from visual_depth.report import advice
 from visual_depth.report.interim import write_interim_report

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
@@ -46,7 +46,7 @@ class Server:
 
     def __init__(self, entry: Model, spent: Path | None = None, known: Mapping[str, Any] = {}) -> None:
         """Takes a model's entry, the file of what its budget has `spent`, and the `servers` of a fresh identity."""
-        self._entry, self._base = entry, base_call(entry)
+        self._entry, self._base, self.in_flight = entry, base_call(entry), entry.in_flight
         self.spending, self._servers = Spending(entry.budget, spent), dict(known)
         self.on_progress: Callable[[float], object] = lambda done: None
         self._client, self._said = Client(entry, self.spending), set[object]()
@@ -209,6 +209,27 @@ class Server:
 
     def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
         return {each: timed_passes(self._time_pass, replace(request, method=each), self.layers) for each in methods}
+
+    def time_under_load(self, requests: Sequence[Request], in_flight: int) -> dict[Request, Timing]:
+        """Sends each request as another ends. The first and the last `in_flight` only build the load and hold it."""
+        fresh, failed = [replace(each, turn=uploads.marked(each.turn)) for each in requests], list[Exception]()
+
+        def one_pass(request: Request) -> Timing:  # A pause after a 429 is part of what a server can take.
+            started = time.perf_counter()
+            return Timing(self._sent(request)[0], 1000 * (time.perf_counter() - started))
+
+        def whole(request: Request) -> Timing | None:
+            try:
+                return None if failed else timed_passes(one_pass, request, self.layers)
+            except Exception as error:
+                failed.append(error)
+                return None
+
+        with ThreadPool(in_flight) as pool:
+            timings = list(zip(requests, pool.map(whole, fresh, chunksize=1), strict=True))
+        if failed:
+            raise failed[0]
+        return {request: timing for request, timing in timings[in_flight:-in_flight] if timing}
 
     def _time_pass(self, request: Request) -> Timing:
         """Times a reply as the client sees it, with the client's work on the images, and past every cache."""

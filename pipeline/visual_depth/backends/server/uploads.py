@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image, ImageChops, JpegImagePlugin
 
-from visual_depth.data.images import FORMATS, decoded, header_of, open_image, upright_rgb
+from visual_depth.data.images import FORMATS, decoded, header_of, open_image, resolution_of, upright_rgb
 from visual_depth.families.family import OnServer, Pictures
 from visual_depth.requests import Request, Turn
 
@@ -91,7 +91,7 @@ def _levels(count: int) -> bytes:
 
 def _saved_like(original: bytes, image: Image.Image) -> bytes:
     header, format = header_of(original), _format(original)
-    kept = {"exif": header.info["exif"]} if "exif" in header.info else {}
+    kept = resolution_of(header) | ({"exif": header.info["exif"]} if "exif" in header.info else {})
     if isinstance(header, JpegImagePlugin.JpegImageFile):
         tables = {"qtables": header.quantization, "subsampling": JpegImagePlugin.get_sampling(header)}
         return _saved(image, format, **tables, progressive="progressive" in header.info, optimize=True, **kept)

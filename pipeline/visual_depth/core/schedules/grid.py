@@ -28,7 +28,15 @@ class Grid(Schedule):
         yield Round(dict.fromkeys([*source.labels, *self._controls], sys.maxsize), source.labels)
 
     def assess(self, evidence: Evidence) -> list[Assessment]:
-        return self.test(evidence.savings.values(), evidence.totals)
+        alphas = [AlphaShare(1 / max(1, len({each.series for each in evidence.savings.values()})))]
+        tested = {label: self.tested(evidence, label, alphas) for label in evidence.savings}
+        found = self.test(evidence.savings.values(), {label: totals for label, (_, totals) in tested.items()})
+        return [
+            replace(each, totals=evidence.totals[each.label], hardest_subset=(subset, each.totals))
+            if (subset := tested[each.label][0])
+            else each
+            for each in found
+        ]
 
     def test(self, settings: Iterable[Savings], totals: Mapping[str, Totals]) -> list[Assessment]:
         """Tests each series from its costliest setting down, and returns the cheapest of each first."""

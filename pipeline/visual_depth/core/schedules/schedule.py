@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from visual_depth.core.evidence import Evidence, Round
 from visual_depth.core.savings import Goal, Savings
+from visual_depth.core.subsets import hardest
 from visual_depth.stats.noninferiority import AlphaShare, QualityTarget, Totals, least_kept, samples_needed
 from visual_depth.store.parquet import Row
 
@@ -49,6 +50,8 @@ class Assessment:
     costlier: Sequence[Totals] = ()
     """The scores of the settings that must pass before it can."""
     status: Status = Status.OPEN
+    hardest_subset: tuple[str, Totals] | None = None
+    """Where every subset must pass, the one that is furthest from it, unless the whole is further."""
 
     @property
     def label(self) -> str:
@@ -58,14 +61,19 @@ class Assessment:
     def retained(self) -> float:
         return self.totals.retained
 
+    @property
+    def tested(self) -> Totals:
+        return self.hardest_subset[1] if self.hardest_subset else self.totals
+
     def guaranteed_share(self, target: QualityTarget) -> float:
         """Returns the share that it is shown to keep, allowing for its having been picked for its scores."""
-        return least_kept(self.totals, self.own_alphas, target)
+        return least_kept(self.tested, self.own_alphas, target)
 
     def samples_needed(self, goal: Goal) -> int | None:
         """Returns about how many samples in all would confirm it, or None if that cannot be told."""
-        needs = [samples_needed(each, self.alphas, goal.target, goal.seed) for each in (self.totals, *self.costlier)]
-        return max(filter(None, needs)) if all(needs) else None
+        needs = [samples_needed(each, self.alphas, goal.target, goal.seed) for each in (self.tested, *self.costlier)]
+        # A forecast from one subset's samples says little about how many of all there must be.
+        return max(filter(None, needs)) if all(needs) and not self.hardest_subset else None
 
 
 class Size(NamedTuple):
@@ -107,6 +115,11 @@ class Schedule:
     def assess(self, evidence: Evidence) -> list[Assessment]:
         """Tests each setting that has answered."""
         raise NotImplementedError
+
+    def tested(self, evidence: Evidence, label: str, alphas: Sequence[AlphaShare]) -> tuple[str | None, Totals]:
+        """Returns the scores that decide on a setting: all of them, or those of the subset that is named beside."""
+        subsets = evidence.subsets(label) if self.goal.every_subset else {}
+        return hardest(evidence.totals[label], subsets, alphas, self.goal.target)
 
     def record(self, verdict: "Verdict") -> None:
         """Takes note of the verdict after each round."""

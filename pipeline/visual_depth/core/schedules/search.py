@@ -27,10 +27,11 @@ from visual_depth.core.verdict import Verdict
 from visual_depth.core.workload import Workload
 from visual_depth.methods.registry import methods_in, runs_own_code
 from visual_depth.methods.suits import changes_weights
-from visual_depth.names import ANY_ENGINE, BASE
+from visual_depth.names import ANY_ENGINE, BASE, TIMED_AIMS
 from visual_depth.stats.noninferiority import (
     AlphaShare,
     QualityTarget,
+    Totals,
     fewest_images,
     is_confirmed,
     least_kept,
@@ -105,7 +106,7 @@ class Search(Schedule):
 
     def _resume(self, source: Collector) -> None:
         identity, state = source.backend.identity, self.state
-        if state.timed_on != (machine := f"{identity['device']} {identity['dtype']}"):
+        if state.timed_on != (machine := f"{identity['device']} {identity['dtype']} {source.in_flight}"):
             state.timings, state.timed_on = [], machine
         source.meter.rounds, source.default_metric, source.deadline = state.timings, state.metric, self._deadline
 
@@ -173,21 +174,22 @@ class Search(Schedule):
             # Every round decides this anew, so no single estimate rules a setting out for good.
             is_idle = most < LEAST_LATENCY_SAVED and row["setting"] not in evidence.quality.failures
             trial.state = "no effect" if is_idle else "racing"
-        race.tell(evidence.totals)
+        tested = {label: self.tested(evidence, label, race.trials[label].alphas) for label in evidence.totals}
+        race.tell({label: totals for label, (_, totals) in tested.items()})
         for label, trial in race.among("confirmed").items():  # Only a saving that is shown sets a bar for the others.
             own = evidence.savings[label]
             low = own.gain(self.goal.minimise)[1]
             trial.saving = self._ranked(own, low) if low >= LEAST_LATENCY_SAVED else 0
         race.tell({})
         self.untried = list(race.among("untried"))
-        return [self._assessment(each, evidence) for each in evidence.savings.values()]
+        return [self._assessment(each, evidence, *tested[each.label]) for each in evidence.savings.values()]
 
     def _expected_saving(self, own: Savings, trial: Trial, row: Row, base: Row) -> tuple[float, float]:
         """Returns the saving that a setting races with, and the most that it may save."""
         saved, _, most = own.gain(self.goal.minimise)
         if trial.n < min(pilot_images(self.goal.target), len(self.state.order)) and not own.ignored:
             # A few images say little about how long a setting's replies are, or how often a cascade asks again.
-            if row["new_tokens"] > base["new_tokens"] and self.goal.minimise in ("latency", "flops"):
+            if row["new_tokens"] > base["new_tokens"] and self.goal.minimise in TIMED_AIMS:
                 saved = max(saved, expected_time_saved(row, base))
             saved += min(row["asked_again"], max(0, 1 - LEAST_LATENCY_SAVED - saved))
             most = max(most, saved)
@@ -199,9 +201,9 @@ class Search(Schedule):
             return max(own.work_saved, saved and LEAST_LATENCY_SAVED)
         return saved if own.runs_in == ANY_ENGINE else max(1 - (1 - saved) / (1 - LEAST_LATENCY_SAVED), saved / 2)
 
-    def _assessment(self, own: Savings, evidence: Evidence) -> Assessment:
+    def _assessment(self, own: Savings, evidence: Evidence, subset: str | None, tested: Totals) -> Assessment:
         trial, totals, target = self.race.trials[own.label], evidence.totals[own.label], self.goal.target
-        low, keeps_enough = least_kept(totals, trial.alphas, target), totals.retained >= target.retain - 1e-9
+        low, keeps_enough = least_kept(tested, trial.alphas, target), tested.retained >= target.retain - 1e-9
         passes = low >= target.retain and not own.ignored
         statuses = {
             "racing": Status.WAITING if trial.n < FEWEST_IN_A_ROUND else Status.OPEN,
@@ -211,7 +213,10 @@ class Search(Schedule):
         # Of the unconfirmed settings, only the leader has the images to be judged by its mean.
         is_promising, is_ruled_out = passes or (keeps_enough and own.label == self.race.leader), trial.state != "racing"
         status = statuses.get(trial.state, Status.OPEN)
-        return Assessment(own, totals, trial.alphas, low, passes, is_promising, is_ruled_out, trial.alphas, (), status)
+        judged = (low, passes, is_promising, is_ruled_out)
+        return Assessment(
+            own, totals, trial.alphas, *judged, trial.alphas, (), status, (subset, tested) if subset else None
+        )
 
     def record(self, verdict: Verdict) -> None:
         """Notes each setting that has moved, adds any that the results suggest, and stores the state."""

@@ -41,7 +41,7 @@ class SearchKey(BaseModel):
     def of(cls, subject: object, goal: Goal, metric: object, settings: object) -> Self:
         """Returns the key of a search, from anything that JSON can hold and that identifies each part."""
         bar, digests = (
-            (goal.target.retain, goal.target.confidence, goal.minimise),
+            (goal.target.retain, goal.target.confidence, goal.minimise + " in every subset" * goal.every_subset),
             map(digest_of, (subject, metric, settings)),
         )
         return cls(**dict(zip(("subject", "metric", "methods"), digests, strict=True)), bar=bar, seed=goal.seed)
@@ -77,7 +77,7 @@ class SearchState(BaseModel):
     """The default metric, once base's replies have chosen it."""
     timings: list[TimedRound] = []
     timed_on: str = ""
-    """The device and dtype of the timings."""
+    """The device, the dtype and the load of the timings."""
     seconds: float = 0
     history: list[Row] = []
     answers: list[Row] = []

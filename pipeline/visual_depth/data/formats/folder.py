@@ -32,9 +32,9 @@ def read(folder: Path, dataset: Dataset) -> Listing:
     files, labels = visible_files(folder), dict[Path, Path]()
     videos = [path for path in files if pages.VIDEO_NAME.search(path.name)]
     if not (images := images_among(files)):
-        cause = f"{len(videos):,} videos: {pages.NO_VIDEO}" if videos else f"no image ({', '.join(sorted(SUFFIXES))})"
+        cause = f"only videos: {pages.NO_VIDEO}" if videos else f"no image ({', '.join(sorted(SUFFIXES))})"
         raise InputError(f"the folder {folder} holds {cause}")
-    notes = [f"{len(videos):,} videos are left out, since only images are read"] * bool(videos)
+    notes = [f"videos are left out ({len(videos):,}), since only images are read"] * bool(videos)
     records = list[Record]()
     with Faults() as faults:
         if dataset.labels != SUBFOLDERS and (dataset.labels or dataset.fields):

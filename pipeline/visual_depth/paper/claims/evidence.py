@@ -63,6 +63,10 @@ class Results:
 class Untestable(Exception):
     """An error whose message says why a claim cannot be tested on these results."""
 
+    def __init__(self, why: str, ran: bool = False) -> None:
+        super().__init__(why)
+        self.finding = Finding(note=why, ran=ran)
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -73,6 +77,8 @@ class Finding:
     low: float | None = None
     high: float | None = None
     n: int = 0
+    ran: bool = True
+    """Whether the study has what the claim needs."""
 
     def noting(self, note: str) -> Self:
         return replace(self, note=f"{self.note} {note}".strip())

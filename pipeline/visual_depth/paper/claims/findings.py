@@ -109,7 +109,7 @@ def task_dependence(results: Results) -> Finding:
     means = Means(results, scores.with_columns(value=AGREEMENT_OF_ANY_FORM), ["form", "cut"], needs)
     letter, caption = (_depth_needed(means, means.observed, form)[0] for form in ("letter", "caption"))
     if np.isnan(letter + caption):
-        raise Untestable("Captions or single tokens agree with base at the shallowest cut already.")
+        raise Untestable("Captions or single tokens agree with base at the shallowest cut already.", ran=True)
     longer, note = ["caption"], f"Depth needed: single token {letter:.0%}, caption {caption:.0%}"
     index = (
         _depth_needed(means, means.observed, "index_answer")[0] if "index_answer" in means.levels("form") else np.nan

@@ -52,7 +52,7 @@ BEST, WORST = "llava", "internvl"
 
 class Claims(Job):
     rule = "claims"
-    version = 3
+    version = 4
 
     seed: int
     tolerance: float
@@ -90,7 +90,7 @@ def claim_rows(results: Results) -> list[dict[str, Any]]:
             try:
                 finding = test(results.of(model))
             except Untestable as why:
-                finding = Finding(note=str(why))
+                finding = why.finding
             if test in FIRST_FOUR:
                 first_four[model, test] = finding.verdict
             rows.append({"model": model, "claim": test.__name__, "statistic": statistic, **asdict(finding)})
@@ -104,18 +104,18 @@ def across_models(results: Results, first_four: Mapping[tuple[str, Callable[[Res
     `first_four` holds the verdicts, by model and test, on the claims that are said to hold in every model.
     """
     if len(results.models()) < 2:
-        return Finding(note="Needs several models.")
+        return Finding(note="Needs several models.", ran=False)
     # Any one of these, or the ranking, would contradict the whole, so they share its error rate.
     strictly = replace(results, parts_of=len(first_four) + 1)
     try:
         finding = _ranking(strictly)
     except Untestable as why:
-        finding = Finding(note=str(why))
+        finding = why.finding
     disputed = [key for key, verdict in first_four.items() if verdict == CONTRADICTED]
     upheld = sum(test(strictly.of(model)).verdict == CONTRADICTED for model, test in disputed)
     supported = list(first_four.values()).count(SUPPORTED)
     if upheld:
-        finding = replace(finding, verdict=CONTRADICTED)
+        finding = replace(finding, verdict=CONTRADICTED, ran=True)
     elif finding.verdict == SUPPORTED and supported < len(first_four):
         finding = replace(finding, verdict=INCONCLUSIVE)
     return finding.noting(
