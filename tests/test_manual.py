@@ -11,6 +11,7 @@ import visual_depth
 from docs import write_study
 from docs.write_references import references
 from visual_depth.config.files import BUNDLE
+from visual_depth.paper.decoding import pooled_variation
 
 PAGES = [BUNDLE / "README.md", *sorted(BUNDLE.glob("docs/*.md"))]
 
@@ -55,6 +56,14 @@ def test_the_published_results_are_sound_and_are_what_the_manual_says():
     stored, judged = write_study.table(write_study.PAPER, "claims"), write_study.claims()
     columns = [each.name for each in stored if each.count()]
     assert_frame_equal(stored.select(columns), judged.select(columns), check_dtypes=False)
+
+
+@pytest.mark.slow
+def test_the_decoding_figure_draws_the_value_on_which_its_claim_is_judged():
+    for row in write_study.claims().filter(claim="decoding_stabilises").to_dicts():
+        drawn = pooled_variation(write_study.table(write_study.PAPER, "decoding").filter(model=row["model"]))
+        before, after = (drawn.filter(adapted=adapted)["cv"].mean() for adapted in (False, True))
+        assert before - after == pytest.approx(row["value"], abs=1e-9)
 
 
 @pytest.mark.slow

@@ -110,6 +110,14 @@ def test_every_layout_gives_the_same_fields(layout):
     assert "no label has 'totl'; the nearest is 'total'" in refusal(misspelt).replace("'Total'", "'total'")
 
 
+def test_nan_is_an_empty_field_and_a_spreadsheets_error_is_refused():
+    def table(total):
+        return entry("table", as_csv([{"image": "img/0.png", "total": total, "date": "May"}]), **ASKED)
+
+    assert truths(table("NaN")) == {png(0): ('{"total": null, "date": "May"}',)}
+    assert "row 2: a field holds the spreadsheet's error #DIV/0!" in refusal(table("#DIV/0!"))
+
+
 def test_a_limit_keeps_the_fields_of_a_document_together():
     dataset = label_files("d/key/{}.json").model_copy(update={"fields": {"total": "A?", "shop": "B?"}, "limit": 5})
     assert len(drawn := samples(dataset)) == 4 and len({each.images for each in drawn}) == 2

@@ -112,7 +112,8 @@ def confirmed_on_subsets(sizes, shares, n, trials):
             adapted=False,
             control=pl.lit(None, str),
             exact_match_truth=pl.lit(None, float),
-            **dict.fromkeys((*SAID, "failure"), pl.lit(None, str)),
+            subsets=pl.lit(None, pl.List(str)),
+            **dict.fromkeys((*SAID, "failure", "text", "field_scores"), pl.lit(None, str)),
         )
         subsets = Subsets(
             {"d": dict(zip(names, map(str, subset), strict=True))}, {"d": {str(k): v for k, v in enumerate(sizes)}}

@@ -9,6 +9,7 @@ import pytest
 
 from in_process import make, steady_clock
 from visual_depth import FastV, InputError, load_cut
+from visual_depth.backends.local import LocalModel
 from visual_depth.cli import main
 
 OWN = """
@@ -109,3 +110,25 @@ def test_best_is_the_confirmed_setting_and_its_card_says_what_is_guaranteed(imag
     make(config | {"recommendation": {"retain": 0.95}}, "tables/best_setting.parquet")
     assert main(["export", "results", "strict", "--best"]) == 1
     assert "no setting is confirmed" in capsys.readouterr().err and not Path("strict").exists()
+
+
+@pytest.mark.parametrize(
+    ("entry", "label"),
+    [({"use": "Downscale", "longest_edge": 32}, "Downscale(32)"), ({"use": "FastV", "share": 0.5}, "FastV(0.5)")],
+)
+def test_a_local_model_is_timed_under_load_in_batches(images, config_for, entry, label, capsys, monkeypatch):
+    batches, answer = [], LocalModel.answer
+    monkeypatch.setattr(LocalModel, "answer", lambda model, asked: batches.append(len(asked)) or answer(model, asked))
+    monkeypatch.setattr("visual_depth.backends.contention.is_disturbed", lambda *_: False)
+    config = config_for([entry]) | {"recommendation": {"minimise": "throughput"}}
+    config["models"][0]["in_flight"] = 3
+    make(config, "tables/methods.parquet")
+    for row in pl.read_parquet("results/tables/method_costs.parquet").to_dicts():
+        assert row["in_flight"] == 3 and row["replies_per_second"] == pytest.approx(1000 / row["latency_ms"])
+        assert row["latency_ms"] < row["median_ms"] <= row["p95_ms"]
+    assert batches.count(3) == 2 * row["timings"]
+
+    assert main(["export", "results", "out", "--setting", label]) == 0
+    capsys.readouterr()
+    main(["verify", "out", "--data", "t.csv", "--in-flight", "5", "--json"])
+    assert json.loads(capsys.readouterr().out)["under_load"]["setting"]["replies_per_second"] > 0 and 5 in batches

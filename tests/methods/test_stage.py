@@ -164,7 +164,7 @@ def test_the_best_setting_is_chosen_among_the_stages_own(original):
     best, tried = original.table("best_setting"), original.table("method_costs")
     assert best["runs_in"].to_list() == ["any engine", "visual-depth"] and not best["confirmed"].any()
     assert set(best["setting"].drop_nulls()) <= set(tried["setting"]) and best["n"].to_list() == [4, 4]
-    assert "Too little evidence to tell." in (original.results / "report.html").read_text(encoding="utf-8")
+    assert (original.results / "report.html").read_text(encoding="utf-8").count("Keep base.") == 1
 
 
 def test_a_cut_has_one_price_whichever_stage_tried_it(config):

@@ -114,7 +114,7 @@ def test_a_study_goes_on_past_failures_and_its_tables_and_report_say_so(serve, c
     assert means == {"Downscale(224)": 1, "Options(strange=1)": 0}
     assert search is not None or "1 filtered (q7)" in Path("results/report.html").read_text()
     assert main(["export", "results", "out"]) == 0
-    main(["verify", "out", "--data", "rows.jsonl", "--limit", "30"])
+    main(["verify", "out", "--data", "rows.jsonl", "--limit", "30", "--retain", "0.99"])
     assert "29 of 29 replies equal base" in capsys.readouterr().out
 
 

@@ -16,11 +16,13 @@ from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 
 from visual_depth import Downscale, InputError, Options, Sample, Served, compare, connect
+from visual_depth.backends.backend import Timing
 from visual_depth.core.ask import Candidate, ModelInfo, PromptFormat, RepliesInMemory, ask
 from visual_depth.core.costs import Costs
 from visual_depth.core.workload import Workload
 from visual_depth.data.prompts import Wording
 from visual_depth.families.checkpoint import fetch
+from visual_depth.requests import Reply
 
 pytestmark = pytest.mark.slow
 PROGRAMS = Path(__file__).parents[2] / ".llama" / "bin"
@@ -140,6 +142,8 @@ def test_a_search_on_ollama_finds_the_model_with_the_cheaper_projector(start, co
 
     samples = [Sample(str(n), label(n), "What number is shown?", truth=str(n)) for n in range(7311, 7380, 11)]
     settings, server = [Served(other, "whole"), Downscale(300)], connect(endpoint, "tiled", in_flight=1, timeout=120)
+    # It is judged by its tokens, and timing it would take longer than all its replies do.
+    server.time = lambda request, methods: {each: Timing(Reply([[1]], [""], None, None), 100) for each in methods}
     result = compare(server, samples, settings, retain=0.3, max_new_tokens=16, minimise="tokens", search=True)
     assert server.identity["software"] == "Ollama 0.24.0" and result.best == Served(other, "whole"), result.note
     assert result.table["ignored"].to_list() == [False, True] and result.table["tokens_saved"][0] > 0.25

@@ -65,6 +65,15 @@ def test_the_tables_cover_what_the_method_asks_for(finished):
     assert min(divergence["no_image"], divergence["wrong_image"]) > 1e-3 > divergence["noise_floor"]
 
 
+def test_the_changes_of_each_setting_and_recommended_cut_add_up_to_what_it_keeps(finished):
+    kept = finished.table("changes").group_by("dataset", "setting").agg(pl.sum("score") / pl.sum("base_score"))
+    kept = {(dataset, label): share for dataset, label, share in kept.rows()}
+    assert kept.keys() >= set(finished.table("methods")["dataset", "setting"].rows())
+    for row in finished.table("recommendation").drop_nulls("task").filter(pl.col("cut") < LAYERS).to_dicts():
+        label = f"Cut({row['cut']})" + "+adapter" * row["adapted"]
+        assert kept[row["dataset"], label] == pytest.approx(row["retained"])
+
+
 def test_stored_generations_equal_stock_generate(finished):
     oracle = Oracle.load(finished.folder / "tiny")
     cuts = finished.table("truncation_samples").filter(dataset="questions").to_dicts()

@@ -109,7 +109,7 @@ class LatencyMeter:
     @property
     def _slowest_seconds(self) -> float:
         slowest = max((reply.ms / 1000 for each in self.rounds for reply in each.values()), default=0)
-        return slowest * (BURST * self.in_flight or 1)
+        return slowest * replies_in_a_round(self.in_flight)
 
     def needs_timing(self, setting: Candidate) -> bool:
         """Says whether another round would help. Base alone needs one, which tells where its time goes."""
@@ -180,7 +180,7 @@ class LatencyMeter:
 
     def _under_load(self, methods: Sequence[Method], samples: Sequence[str]) -> dict[Method, Burst]:
         """Has each setting answer one burst of the same samples, which goes on where the last round's ended."""
-        size, bursts = BURST * self.in_flight, {}
+        size, bursts = replies_in_a_round(self.in_flight), {}
         names = [samples[(len(self.rounds) * size + index) % len(samples)] for index in range(size)]
         for method in methods:
             asked = {replace(self.workload.request(name, method), copy=index): name for index, name in enumerate(names)}
@@ -242,6 +242,11 @@ class LatencyMeter:
             load = (self.in_flight, 1000 / whole_ms, *np.percentile(waits, [50, 95]).tolist())
             row |= dict(zip(UNDER_LOAD, load, strict=True))
         return row
+
+
+def replies_in_a_round(in_flight: int) -> int:
+    """Returns how many replies each side gives in one round under this load."""
+    return BURST * in_flight or 1
 
 
 def _timed(rounds: Iterable[TimedRound], label: str) -> Timed:

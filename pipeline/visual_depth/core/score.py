@@ -123,7 +123,7 @@ def _totals(rows: pl.DataFrame, most_rows: int, order: Sequence[str] | None) -> 
 def metric_of(scores: pl.LazyFrame, task: str, format: str | None = None) -> str:
     """Returns the metric that the truths or base's replies call for. No setting has a part in the choice."""
     bases = scores.filter(pl.col("form").ne_missing("index_answer"), pl.col("failure").is_null(), control=BASE)
-    said = bases.select(pl.col("truth").list.first(), "text", "asks_for").collect()
+    said = bases.select(pl.col("truth").list.first(), pl.col("text").fill_null(""), "asks_for").collect()
     truths = said.drop_nulls("truth")["truth", "asks_for"]
     references = (truths if len(truths) else said["text", "asks_for"]).head(REFERENCES_READ).iter_rows()
     return default_metric([Reference(*each) for each in references], bool(len(truths)), task, format)[0]

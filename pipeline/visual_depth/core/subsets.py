@@ -44,6 +44,7 @@ def subset_totals(
     if quality.metric == "json_fields":
         rows = pl.concat([rows, _by_field(quality, own)])
     places = {image: place for place, image in enumerate(sorted(set(own["image"])) if order is None else order)}
+    rows = rows.filter(pl.col("image").is_in(list(places)))
     found = {name: _totals(rows.clear(), places) for name in declared}
     found |= {each["subset"][0]: _totals(each, places) for each in rows.partition_by("subset")}
     return dict(sorted(found.items()))
@@ -110,4 +111,4 @@ def hardest(
     A setting passes only if every part does, and then so does a bad part. So the parts need no correction.
     """
     parts: list[tuple[str | None, Totals]] = [(None, whole), *subsets.items()]
-    return min(parts, key=lambda part: log_wealth(part[1], alphas, target))
+    return min(parts, key=lambda part: log_wealth(part[1], alphas, target)) if subsets else parts[0]

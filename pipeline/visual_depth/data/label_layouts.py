@@ -14,6 +14,7 @@ from visual_depth.errors import InputError
 LABELS = "label columns"
 LABEL_STUDIO_COLUMNS = ("id", "annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement")
 LABEL_STUDIO_FILE = re.compile(r"/data/(?:local-files/\?d=(.*)|upload/(?:\d+/)?(.*))", re.DOTALL)
+SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 # The keys under which Label Studio's controls keep a value, and under which they name a region's class.
 VALUES, CLASSES = ("choices", "text", "number", "rating", "datetime"), ("rectanglelabels", "keypointlabels", "labels")
 
@@ -111,4 +112,8 @@ def _value(cell: Any) -> Any:
     """Returns a field's cell, which may hold a list or an object as JSON, or None if it is empty."""
     if not isinstance(cell, str | float):
         return cell
+    if SPREADSHEET_ERROR.fullmatch(str(cell)):
+        raise InputError(f"a field holds the spreadsheet's error {cell}; correct it, or leave the cell empty")
+    if cell in ("nan", "NaN"):  # as pandas writes an empty cell
+        return None
     return cells.object_in(cell) or (items if (items := cells.items(cell)) != [cell] else cells.text(cell) or None)

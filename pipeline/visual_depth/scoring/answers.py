@@ -9,7 +9,7 @@ import regex
 
 TAG = re.compile(r"</?\s*[A-Za-z][\w ]*>")
 # Full-width letters and marks, as Chinese and Japanese write them, and their ASCII.
-_NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans("。、【】", ".,[]")
+NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans("。、【】", ".,[]")
 _LEAD_IN = r"(?i:(?:the )?(?:correct |right )?(?:answer|option)(?: is)?\s*:?\s*|选项|選項)?"
 # A letter counts only in brackets, before punctuation or alone: "A dog", "Based on" and "e.g." name no option.
 _OPTION = re.compile(
@@ -44,7 +44,7 @@ LOOP_WORDS = 12
 
 
 def normalised(text: str) -> str:
-    return " ".join(text.translate(_NARROW).casefold().split()).rstrip(".,;:!? ")
+    return " ".join(text.translate(NARROW).casefold().split()).rstrip(".,;:!? ")
 
 
 def final_answer(text: str) -> str | None:
@@ -74,7 +74,7 @@ def parse_option(text: str, options: int) -> tuple[str, str] | None:
 
     The letter is the one that `text` starts with, or else the last that it states as its answer.
     """
-    text = (final_answer(text) or "").translate(_NARROW)
+    text = (final_answer(text) or "").translate(NARROW)
     if match := _OPTION.match(text):
         letter, rest = match[1] or match[2], match[3]
     elif stated := list(_STATED.finditer(text)):

@@ -12,9 +12,13 @@ from typing import Literal, NamedTuple
 from dateutil.parser import parse
 from price_parser import Price
 
+from visual_depth.scoring.answers import NARROW
+
 Order = Literal["day first", "month first"]
 _DIGITS = r"(?:[1-9]\d{0,2}(?:[,.' ]\d{3})+|[1-9]\d*|0)(?:[.,]\d+)?"
 _AMOUNT = re.compile(rf"(-?) ?([^\d\s.,-]{{1,3}}\.?)? ?(-?)({_DIGITS}) ?([^\d\s.,-]{{1,3}})?")
+# As a spreadsheet writes a number. Without the sign, 12E3 is more likely a code.
+_EXPONENT = re.compile(r"-?\d(?:\.\d+)?[eE][+-]\d\d?")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY, _YEAR = r"\d{1,2}(?:st|nd|rd|th)?", r"(?:\d{4}|\d{2})"
 DATE = re.compile(
@@ -32,7 +36,9 @@ class Amount(NamedTuple):
 @lru_cache(2**16)
 def amount_of(text: str) -> Amount | None:
     """Returns the number that the whole text is, with any currency. With a leading zero it is a code, and no number."""
-    if not (found := _AMOUNT.fullmatch(text.strip().rstrip("."))):
+    if _EXPONENT.fullmatch(text := text.translate(NARROW).strip().rstrip(".")):
+        return Amount(Decimal(text), "")
+    if not (found := _AMOUNT.fullmatch(text)):
         return None
     sign, before, inner_sign, digits, after = found.groups("")
     # A lone point is a decimal one. Elsewhere the library tells the separators apart.
@@ -50,7 +56,7 @@ def amount_of(text: str) -> Amount | None:
 def dates_of(text: str) -> dict[Order, date]:
     """Returns the date that the whole text is, in each order of day and month that it can be read in."""
     found: dict[Order, date] = {}
-    if DATE.fullmatch(text := text.strip().rstrip(".")):
+    if DATE.fullmatch(text := text.translate(NARROW).strip().rstrip(".")):
         orders: tuple[Order, ...] = ("day first", "month first")
         for order in orders:
             with suppress(ValueError, OverflowError):

@@ -18,6 +18,7 @@ from visual_depth.core.answer_table import answer_rows
 from visual_depth.core.ask import Candidate, LabeledRequest, ModelInfo, SampleContext, settings_and_controls
 from visual_depth.core.evaluate import evaluate
 from visual_depth.core.evidence import Collector
+from visual_depth.core.latency import replies_in_a_round
 from visual_depth.core.savings import Goal
 from visual_depth.core.schedules.grid import Grid
 from visual_depth.core.schedules.schedule import Schedule, Size
@@ -154,7 +155,8 @@ class SearchJob(OnSettings, sections.Cost, sections.Scoring):
 
     def size(self, target: QualityTarget) -> Size:
         state = self._state()
-        return self.schedule.size(target, self.samples[1], state.race.seen if state else 0)
+        size = self.schedule.size(target, self.samples[1], state.race.seen if state else 0)
+        return size._replace(timed_rounds=size.timed_rounds * replies_in_a_round(self.load_in_flight))
 
     @property
     def most_seconds(self) -> float:

@@ -5,7 +5,7 @@ from itertools import islice
 
 from visual_depth.backends.backend import UNCOUNTED_IMAGES
 from visual_depth.core.ask import CONTROLS
-from visual_depth.core.latency import FEWEST_ROUNDS, PATIENCE
+from visual_depth.core.latency import FEWEST_ROUNDS, PATIENCE, replies_in_a_round
 from visual_depth.data.sources import read_samples
 from visual_depth.methods.method import Method
 from visual_depth.study import layout
@@ -46,14 +46,15 @@ def expected_bill(planned: Sequence[tuple[OnModel, Work]], left: WorkLeft, may_a
 def _requests(job: OnModel, work: Work, left: WorkLeft) -> tuple[int, int]:
     """Returns the likely number of a job's requests, and the most."""
     settings = len(left.study.methods(Pair(job.model, job.dataset)).settings)
-    most_rounds = max(FEWEST_ROUNDS, PATIENCE * left.study.config.cost.timed_samples) + FEWEST_ROUNDS
+    burst = replies_in_a_round(getattr(job, "load_in_flight", 0))
+    most_rounds = burst * (max(FEWEST_ROUNDS, PATIENCE * left.study.config.cost.timed_samples) + FEWEST_ROUNDS)
     if isinstance(job, OnSettings):
         size = left.size_of_schedule(job)
         likely, timed = work.new + 2 * size.timed_rounds, 2 * most_rounds * settings * bool(size.timed_rounds)
         return likely, max(likely, (1 + settings + len(CONTROLS)) * len(range(*job.samples)) - work.stored + timed)
     if isinstance(job, Experiment):
         return work.new, work.new
-    return FEWEST_ROUNDS * (1 + settings), most_rounds * 2 * settings
+    return burst * FEWEST_ROUNDS * (1 + settings), most_rounds * 2 * settings
 
 
 def _of_one_request(job: Experiment, left: WorkLeft, servers: dict[str, object]) -> dict[str, float]:

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from visual_depth.core.ask import LabeledRequest, ModelInfo, SampleContext
-from visual_depth.core.latency import USUAL_ROUNDS
+from visual_depth.core.latency import USUAL_ROUNDS, replies_in_a_round
 from visual_depth.core.savings import Goal
 from visual_depth.core.schedules.schedule import Size
 from visual_depth.data.sample import Sample
@@ -96,7 +96,8 @@ class WorkLeft:
     def timed_replies(job: OnModel) -> int:
         """Returns how many replies a job that measures costs is expected to time."""
         assert isinstance(job, CutCosts | MethodCosts)
-        return USUAL_ROUNDS * (1 + len(job.cuts if isinstance(job, CutCosts) else job.methods))
+        sides = 1 + len(job.cuts if isinstance(job, CutCosts) else job.methods)
+        return USUAL_ROUNDS * sides * replies_in_a_round(job.load_in_flight)
 
     def by_stage_and_model(self) -> list[tuple[str, str, Work]]:
         lines: dict[tuple[str, str], Work] = defaultdict(Work)

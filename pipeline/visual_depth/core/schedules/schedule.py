@@ -86,7 +86,7 @@ class Size(NamedTuple):
     controls: int
     """How many replies the controls give between them."""
     timed_rounds: int
-    """The rounds of timing in which base and one setting take part."""
+    """How many timed replies base and one setting each give."""
     most: int
     """The most samples that it could go on to."""
 

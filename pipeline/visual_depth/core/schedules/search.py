@@ -9,7 +9,13 @@ from itertools import pairwise, zip_longest
 from visual_depth.core.answer_table import answer_rows
 from visual_depth.core.ask import Candidate, LabeledRequest
 from visual_depth.core.evidence import Collector, Evidence, Round
-from visual_depth.core.latency import FEWEST_ROUNDS, LEAST_LATENCY_SAVED, USUAL_ROUNDS, expected_time_saved
+from visual_depth.core.latency import (
+    FEWEST_ROUNDS,
+    LEAST_LATENCY_SAVED,
+    USUAL_ROUNDS,
+    expected_time_saved,
+    replies_in_a_round,
+)
 from visual_depth.core.savings import Goal, Savings
 from visual_depth.core.schedules.race import (
     FEWEST_IN_A_ROUND,
@@ -125,7 +131,8 @@ class Search(Schedule):
             largest = workload.up_to_the_largest(workload.up_to_images(pilot_images(self.goal.target)))
             evidence = yield Round(dict.fromkeys(ignored, largest))
         base, *rows = evidence.costs
-        is_quick = FEWEST_ROUNDS * len(labels) * (base["latency_ms"] or math.inf) < QUICK_TIMING_MS
+        replies = FEWEST_ROUNDS * len(labels) * replies_in_a_round(self._source.in_flight)
+        is_quick = replies * (base["latency_ms"] or math.inf) < QUICK_TIMING_MS
         timed = [row["setting"] for row in rows if row["setting"] in labels and (is_quick or row["runs_otherwise"])]
         return (yield Round(timed=timed)) if timed else evidence
 

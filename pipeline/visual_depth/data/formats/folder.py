@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from string import ascii_uppercase
 
@@ -76,12 +77,14 @@ def _records(folder: Path, path: Path, label: Path | None, dataset: Dataset) -> 
 
 def label_files(images: Sequence[Path], files: Sequence[Path], faults: Faults) -> dict[Path, Path]:
     """Returns each image's label file: the nearest that has its name, with or without its suffix."""
-    by_name = defaultdict(list)
+    by_key = defaultdict(list)
     for file in (file for file in files if file.suffix.lower() in LABEL_SUFFIXES):
-        by_name[file.stem.casefold()].append(file)
+        for place in _places(file):
+            by_key[place, file.stem.casefold()].append(file)
     found, owners = dict[Path, Path](), defaultdict(list)
-    for image in images:
-        if named := by_name[image.name.casefold()] or by_name[image.stem.casefold()]:
+    for image in images if by_key else ():
+        keys = product(_places(image), (image.name.casefold(), image.stem.casefold()))
+        if named := next(filter(None, map(by_key.get, keys)), None):
             first, *others = sorted(named, key=lambda file: _distance(image, file))
             owners[first].append(image)
             with faults.at(str(image)):
@@ -93,6 +96,11 @@ def label_files(images: Sequence[Path], files: Sequence[Path], faults: Faults) -
     return found
 
 
+def _places(file: Path) -> tuple[object, ...]:
+    """Returns where to look for a file's partner: in its folder, in one of the same name, and anywhere."""
+    return file.parent, file.parent.name, None
+
+
 def _distance(image: Path, label: Path) -> tuple[int, int]:
     return LABEL_SUFFIXES.index(label.suffix.lower()), len(set(image.parent.parts) ^ set(label.parent.parts))
 
@@ -100,7 +108,7 @@ def _distance(image: Path, label: Path) -> tuple[int, int]:
 def truths_in(label: Path, has_fields: bool) -> tuple[str, ...]:
     with open_text(label) as file:
         text = file.read().strip()
-    if label.suffix.lower() != ".json" or not text:
+    if label.suffix.lower() != ".json":
         return cells.texts([text])
     try:
         given = parse_json(text)
