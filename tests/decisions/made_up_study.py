@@ -33,6 +33,7 @@ class Study:
         """One variant's rows. A score or column is one value for all samples, or an array."""
         dataset, metric = dataset or task, MAIN_METRIC[task]
         columns = {"form": FORMS[task], metric: base, f"{metric}_truth": truth, **columns}
+        columns |= {"answer_match_truth": truth} if task == "short" else {}
         columns = {key: pl.Series(v) if isinstance(v, np.ndarray) else [v] * self.n for key, v in columns.items()}
         ids = [f"{dataset}{index}" for index in range(self.n)]
         frame = pl.DataFrame({"model": model, "dataset": dataset, "task": task, "sample": ids, "image": ids} | columns)

@@ -26,10 +26,11 @@ def answers(*tried, n=1000, minimise="latency"):
         savings=savings,
         totals=labelled(savings.values(), totals_of(kept.astype(float), np.ones(n))),
         quality=SimpleNamespace(metric="exact_match", against="truth", base_score=1, failures={}),
-        costs=[{"flops_saved": 0}],
+        costs=[{"setting": label, "flops_saved": 0} for label in ("base", *savings)],
         coverage=Coverage(n, n, None),
         embedder_warnings=(),
         was_busy=False,
+        subsets=lambda label: {},
     )
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr(verdict, "failed_checks", lambda *_: [])

@@ -37,7 +37,7 @@ def decided(root, task="short", n=400, base=(), blind=None, warning=None, kept=1
     ("invalid", "said"),
     [
         ({"blind": 0.97}, "does not need the image"),
-        ({"base": {"text": "The chart shows four bars."}}, "answers 400 of 400 questions in a sentence"),
+        ({"base": {"text": "The chart shows four bars."}, "metric": "exact_match"}, "400 questions in a sentence"),
         (
             {"base": {"new_tokens": 1, "score": 0.9}},
             "cut off at 1 tokens, any thinking included; raise `max_new_tokens`",
