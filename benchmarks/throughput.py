@@ -1,7 +1,8 @@
 """The throughput that `verify --in-flight` reports, beside a plain loop of the official client.
 
 `python -m benchmarks.throughput EXPORT FOLDER` takes the export of a served model and a folder of images. The server
-should be idle, and have as many slots as there are requests in flight.
+should be idle, and have as many slots as there are requests in flight. It must not have seen the images, since its
+prompt cache would flatter the plain loop.
 """
 
 import argparse

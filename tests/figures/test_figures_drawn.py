@@ -229,6 +229,13 @@ def test_one_dataset_without_truth_leaves_no_hole():
     assert (photos.y0, photos.y1) == pytest.approx((truth.y0, base.y1))
 
 
+def test_a_search_that_timed_nothing_has_no_panel_of_time():
+    untimed = {
+        key: table.with_columns(pl.col("^latency_ms$") * None) for key, table in made_up(datasets=SHAPES).items()
+    }
+    assert draw("methods", untimed).axes[0].get_xlabel() == "GFLOPs per sample"
+
+
 @pytest.mark.parametrize("name", FIGURES)
 def test_null_means_are_said_to_be_missing(name):
     nulls = pl.col("^(mean|low|high|cv|retained)$") * None

@@ -96,11 +96,11 @@ def test_without_methods_the_summary_gives_the_cut(tmp_path, changes, said):
 
 
 def test_an_unconfirmed_cut_guarantees_nothing_and_says_why(tmp_path):
-    changes = {"confirmed": False, "cut": 0, "outcome": "withheld", "explanation": "Replies were cut off."}
+    changes = {"confirmed": False, "cut": 0, "outcome": "withheld", "explanation": "Raise `minutes` now."}
     page = sections(tmp_path, files() | {RECOMMENDATION: ("recommendation", [ADVICE | changes, ALL_TASKS | changes])})
     assert "dropped before the language model, which never sees the image." in page["summary"]
     assert "Nothing yet. It is not shown to keep at least 90% of base's quality." in page["summary"]
-    assert "Replies were cut off." in page["summary"]
+    assert "Raise minutes now." in page["summary"]
 
 
 def test_the_cuts_are_given_with_their_evidence(page):

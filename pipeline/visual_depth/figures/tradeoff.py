@@ -146,7 +146,7 @@ def sheet(
         with_costs = of_pair(costs, rows)
         deciding = "truth" if "truth" in rows.filter(metric=metric)["against"] else BASE
         work = FLOPS if with_costs["gflops"].count() else TOKENS
-        axes = [(deciding, TIME), (deciding, work)]
+        axes = [*[(deciding, TIME)] * bool(with_costs["latency_ms"].count()), (deciding, work)]
         if work is FLOPS:
             axes += [(deciding, DECODER), *[(BASE, work)] * (deciding != BASE)]
         panels = []
