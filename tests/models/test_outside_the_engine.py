@@ -221,7 +221,7 @@ def test_a_search_ends_with_stock_replies_and_an_export_that_runs(
     assert main(["export", "results", "out", "--setting", "Downscale(24)"]) == 0
     exec(Path("out/run.py").read_text(), lines := {"__file__": "out/run.py", "__name__": "run"})
     sample, text = rows.filter(setting="Downscale(24)")["sample", "text"].row(0)
-    assert lines["reply"]([lines["opened"](f"{sample}.png")], lines["worded"](f"What is {sample}?")) == text
+    assert lines["reply"](lines["opened"](f"{sample}.png"), lines["worded"](f"What is {sample}?")) == text
     main(["verify", "out", "--data", "t.csv", "--limit", "2"])
     assert "plain transformers, float32 on" in capsys.readouterr().out
     assert isinstance(vd.load_cut("out")._backend, StockModel) and main(["check", str(tiny_folder(kind))]) == 0

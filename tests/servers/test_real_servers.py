@@ -66,6 +66,11 @@ def converted(tmp_path_factory):
     shutil.rmtree(folder)
 
 
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Starts a program that listens on the port that its command or its environment is given."""
@@ -79,6 +84,8 @@ def start(tmp_path, monkeypatch):
             process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         stack.enter_context(process)
         stack.callback(os.killpg, process.pid, signal.SIGKILL)  # Ollama runs its models in child processes.
+        while process.poll() is None and not is_listening(port):
+            time.sleep(0.1)
         return f"http://127.0.0.1:{port}/v1"
 
     with ExitStack() as stack:
@@ -128,7 +135,6 @@ def test_a_search_on_ollama_finds_the_model_with_the_cheaper_projector(start, co
     home = {"HOME": str(tmp_path), "OLLAMA_MODELS": str(converted / "ollama"), "OLLAMA_NO_CLOUD": "1"}
     # One server would load the weights again at each change of projector.
     endpoint, other = (start([OLLAMA, "serve"], OLLAMA_HOST="127.0.0.1:{port}", **home) for _ in range(2))
-    time.sleep(2)
     for name, edge in (("tiled", TILE), ("whole", 0)):
         lines = [
             "FROM smolvlm.gguf",
