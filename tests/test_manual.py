@@ -54,7 +54,7 @@ def test_the_published_results_are_sound_and_are_what_the_manual_says():
     for path, text in write_study.pages().items():
         assert path.read_text() == text, f"{path.name} is outdated: run `make study`"
     stored, judged = write_study.table(write_study.PAPER, "claims"), write_study.claims()
-    columns = [each.name for each in stored if each.count()]
+    columns = ["model", "claim", "dataset", "value", "n"]  # A pack keeps the intervals of the release that made it.
     assert_frame_equal(stored.select(columns), judged.select(columns), check_dtypes=False)
 
 

@@ -73,8 +73,15 @@ def test_the_frontier_says_when_its_adapters_ran_on_other_samples():
     assert "Cut + adapter (n = 30)" in legend(figure) and "smolvlm-256m, n = 8 (n is small)" in words(figure)
 
 
+@pytest.mark.parametrize(("n", "is_drawn"), [(29, False), (30, True)])
+def test_few_samples_get_no_band_that_could_flatten_a_curve(n, is_drawn):
+    tables = made_up(datasets=SHAPES, n=n)
+    entropy = draw("geometry", tables | {"geometry": tables["geometry"].with_columns(high=1e4)}).axes[0]
+    assert (entropy.get_ylim()[1] > 1e3) == is_drawn
+
+
 def test_truncation_draws_the_table_and_its_controls():
-    tables = made_up(datasets=SHAPES)
+    tables = made_up(datasets=SHAPES, n=30)
     base, truth, divergence = draw("truncation", tables).axes
     rows = tables["truncation"].filter(metric="choice_match", against="truth")
     assert points(truth, "Choice match") == pytest.approx(rows.select("cut", "mean").to_numpy())
@@ -245,7 +252,7 @@ def test_null_means_are_said_to_be_missing(name):
 
 @pytest.mark.parametrize("name", ["truncation", "recovery", "decoding", "reasoning"])
 def test_a_single_cut_is_a_point_with_a_bar(name):
-    tables = made_up(datasets=SHAPES)
+    tables = made_up(datasets=SHAPES, n=30)
     axes = draw(name, tables | {name: tables[name].filter(cut=15)}).axes[0]
     assert axes.lines[0].get_marker() == "o"
     (x, low), (_, high) = axes.collections[0].get_segments()[0]

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator, StrMethodFormatter
 
 from visual_depth.figures.looks import CHANCE, GREY, INK, LEVELS, PALE, SETTLED, Look
+from visual_depth.stats.bounds import ENOUGH_IMAGES
 
 # A score spans 0 to 1, a gain is read against zero, and a divergence spans decades.
 Scale = Literal["score", "gain", "divergence", "free"]
@@ -27,8 +28,12 @@ class Curve:
 
     @classmethod
     def of(cls, look: Look, rows: pl.DataFrame, x: pl.Expr) -> "Curve":
-        """Builds a curve from summary rows, which may have a `control` column and a boolean `settled` one."""
+        """Builds a curve from summary rows, which may have a `control` column and a boolean `settled` one.
+
+        Few samples get no intervals, which would fill the panel and flatten the curves.
+        """
         controls = {}
+        rows = rows.with_columns(pl.when(pl.col("n") >= ENOUGH_IMAGES).then(pl.col("low", "high").cast(pl.Float64)))
         if "control" in rows.columns:
             for row in rows.drop_nulls(["control", "mean"]).iter_rows(named=True):
                 controls[row["control"]] = (row["mean"], row["low"], row["high"])
@@ -73,23 +78,10 @@ class Curves:
             say_no_values(axes)
             return
         for curve in self.drawn:
-            _draw_curve(axes, curve, self._band_alpha())
+            _draw_curve(axes, curve, 0.12 if len(self.drawn) <= 5 else 0.07)
         first, last = self._set_x(axes)
         self._draw_controls(axes, last, last - first)
         self._set_y(axes)
-
-    def _band_alpha(self) -> float:
-        """Returns the opacity of the interval bands.
-
-        With few samples, the bands of scores fill the panel, and at full strength would pile up and hide the curves.
-        """
-        usual = 0.12 if len(self.drawn) <= 5 else 0.07
-        if self.scale != "score":
-            return usual
-        top = max(1, *(curve.points.select(pl.max("high")).item() or 1 for curve in self.drawn))
-        width = (pl.col("high") - pl.col("low")).drop_nans().mean() / top
-        covered = sum(curve.points.select(width).item() or 0 for curve in self.drawn if not curve.look.minor)
-        return usual / max(covered, 1)
 
     def _set_x(self, axes: Axes) -> tuple[float, float]:
         xs = np.unique(np.concatenate([curve.points["x"].to_numpy() for curve in self.drawn]))

@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from visual_depth.figures.curves import Curve, Curves, Scale
 from visual_depth.figures.looks import Look, model_looks
 from visual_depth.names import MAIN_METRIC
+from visual_depth.stats.bounds import ENOUGH_IMAGES
 
 # These sizes are in inches.
 PANEL_HEIGHT, TITLE, NO_TITLE, X_TICKS, X_LABEL = 1.45, 0.2, 0.03, 0.24, 0.22
-SMALL_N = 30
 TASKS = {
     "caption": "captions",
     "short": "short answers",
@@ -125,7 +125,7 @@ def block(summaries: pl.DataFrame, rows: list[PanelRow]) -> Block:
     low, high = min(sizes), max(sizes)
     count = f"n = {low:,}" if low == high else f"n = {low:,} to {high:,}"
     subject = models[0] if len(models) == 1 else f"{len(models)} models"
-    note = f"{subject}, {count}" + (" (n is small)" if low < SMALL_N else "")
+    note = f"{subject}, {count}" + (" (n is small)" if low < ENOUGH_IMAGES else "")
     return Block(f"{summaries['dataset'][0]}: {TASKS[summaries['task'][0]]}", note, rows)
 
 

@@ -89,7 +89,7 @@ def variation(decoding: pl.DataFrame) -> pl.DataFrame:
 
 def sheet(decoding: pl.DataFrame, stability: pl.DataFrame, shown: Shown = EVERYTHING) -> Sheet:
     xlabel, cut = X_LABELS["cut"][0], pl.col("cut")
-    spread = stability.with_columns(mean="cv", low=None, high=None)
+    spread = stability.with_columns(mean="cv", low=None, high=None, n=None)
     blocks = []
     for summaries, metric in shown.each(groups(decoding, "dataset", "model")):
         panels, variations = [], []
@@ -114,7 +114,7 @@ def pooled_variation(decoding: pl.DataFrame) -> pl.DataFrame:
 
 
 def _pooled(decoding: pl.DataFrame) -> Block:
-    spread = pooled_variation(decoding).with_columns(mean="cv", low=None, high=None)
+    spread = pooled_variation(decoding).with_columns(mean="cv", low=None, high=None, n=None)
     curves = [Curve.of(ADAPTED[adapted], spread.filter(adapted=adapted), pl.col("cut")) for adapted in (False, True)]
     panel = Curves(curves, "Spread of the strategies", X_LABELS["cut"][0], "Coefficient of variation", "gain")
     return Block("All datasets pooled", decoding["model"][0], [PanelRow([panel])])

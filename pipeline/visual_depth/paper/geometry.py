@@ -1,5 +1,6 @@
 """Stores and measures every hidden state of the prompt, to see where image and text tokens each stabilise."""
 
+import math
 from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 
 from visual_depth.figures.looks import MODALITIES
 from visual_depth.figures.sheet import EVERYTHING, Lineup, Sheet, Shown, block, groups, wrapped_rows
-from visual_depth.scoring.geometry import measure, stabilisation_layer
+from visual_depth.scoring.geometry import LARGEST, SMALLEST, measure, stabilisation_layer
 from visual_depth.stats.summaries import NOT_NEGATIVE, PAIR, summarise
 from visual_depth.store import parquet
 from visual_depth.study import layout
@@ -115,6 +116,11 @@ class GeometryTables(Tables):
         geometry = pl.concat(
             summarise(subsets.weigh(pl.scan_parquet(list(shards), glob=False)).collect(), keys, self.seed, NOT_NEGATIVE)
             for _, shards in groupby(self.paths("results"), lambda shard: shard.parent)
+        )
+        # Their limits are too far from their values to serve as a worst case.
+        geometry = geometry.with_columns(
+            pl.col("high").clip(upper_bound=pl.col("metric").replace_strict(LARGEST, default=math.inf)),
+            pl.col("low").clip(lower_bound=pl.col("metric").replace_strict(SMALLEST, default=0.0)),
         )
         return [[geometry.to_arrow()], all_rows(self), [stabilisation(geometry, self.tolerance)]]
 

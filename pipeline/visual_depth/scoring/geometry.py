@@ -12,6 +12,9 @@ FEWEST_DISTINCT_TOKENS = 10
 DISCARDED_RATIOS = 0.1
 # Tokens closer than this share of their length differ by rounding alone.
 NEAR_DUPLICATE = 1e-6
+# The metrics' limits, where they are not 0 and infinity.
+SMALLEST = {"effective_rank": 1.0, "effective_rank_unit": 1.0}
+LARGEST = {"entropy_normalized": 1.0, "curvature": np.pi, "token_curvature": np.pi}
 
 
 class Measurement(NamedTuple):

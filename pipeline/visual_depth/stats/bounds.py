@@ -1,8 +1,8 @@
 """Computes confidence bounds from seeded resamples of images, since several questions can share one.
 
-Bounded scores get a Bayesian bootstrap with one more image, the worst possible. That image stands for what a small
-sample may have missed, and makes the bound Clopper and Pearson's when scores are 0 or 1. Values without limits have
-no worst case, and get the wider of Student's interval and the studentised bootstrap's, which follows their skew.
+The resamples are a Bayesian bootstrap with one more image, which stands for what the sample may have missed. Where the
+images are enough to show their spread, it is like the worst of them. Otherwise it is the worst possible. Either way,
+scores of 0 and 1 get Clopper and Pearson's bound.
 """
 
 import math
@@ -24,8 +24,63 @@ BEYOND = 20
 FAR_TAIL = 0.002
 # Fewer values without limits do not show their skew, and any interval on them would be too narrow.
 FEWEST_UNBOUNDED = 4
-# The studentised bootstrap itself runs narrow on skewed values, so its ends are read further out.
-PIVOT_TAIL = 0.0075
+# Images show their spread if there are this many, some of which differ from the rest, and none outweighs its share.
+ENOUGH_IMAGES, FEWEST_DIFFERING, LARGEST_SHARE = 30, 3, 0.15
+# Their interval is then at most this many times as wide as Student's.
+WIDEST = 1.3
+# Values that are closer than this differ by rounding.
+SAME_VALUE = 1e-6
+
+
+def mean_interval(
+    totals: Floats, sizes: Floats, heaviest: Floats, limits: Limits, seed: int, tail: float = TAIL
+) -> tuple[Floats, Floats]:
+    """Returns the ends of a confidence interval on each column's `totals.sum(0) / sizes.sum(0)`. A row is an image.
+
+    `heaviest` is the most that an image could weigh. Too few values without limits give NaN.
+    """
+    values, mean = totals / sizes, totals.sum(0) / sizes.sum(0)
+    least, most = values.min(0), values.max(0)
+    # A score can pass the limit that it normally keeps to, as a cosine does when it dips below 0.
+    floor, ceiling = np.minimum(least, limits[0]), np.maximum(most, limits[1])
+    if not np.isfinite(limits).all():
+        if len(totals) < FEWEST_UNBOUNDED:
+            return mean + np.nan, mean + np.nan
+        floor = np.maximum(floor, extrapolated(least, mean, len(totals)))
+        ceiling = np.minimum(ceiling, extrapolated(most, mean, len(totals)))
+    is_shown = is_ample(sizes, heaviest) & varies(values)
+    low = lower_bound(totals, sizes, heaviest, np.where(is_shown, least, floor), tail, seed)
+    high = 0 - lower_bound(-totals, sizes, heaviest, -np.where(is_shown, most, ceiling), tail, seed)
+    if is_shown.any():
+        ends = narrowed(low, mean, high, (totals - mean * sizes) / sizes.mean(0), tail)
+        low, high = np.where(is_shown, ends, (low, high))
+    return low, high
+
+
+def extrapolated(worst: Floats, mean: Floats, images: int) -> Floats:
+    """Returns what stands for the worst case of values without limits: the worst seen, but further from the mean."""
+    return mean + max(3, 28 / images) * (worst - mean)  # The factors come from simulations of skewed values.
+
+
+def is_ample(sizes: Floats, heaviest: Floats) -> NDArray[np.bool_]:
+    """Says of each column whether it has enough images, of which none could carry much of the weight."""
+    return ((sizes > 0).sum(0) >= ENOUGH_IMAGES) & (heaviest <= LARGEST_SHARE * sizes.sum(0))
+
+
+def varies(values: Floats) -> NDArray[np.bool_]:
+    """Says of each column whether enough values differ from the rest for their spread to mean anything."""
+    return (abs(values - np.median(values, axis=0)) > SAME_VALUE).sum(0) >= FEWEST_DIFFERING
+
+
+def narrowed(low: Floats, value: Floats, high: Floats, influences: Floats, tail: float) -> tuple[Floats, Floats]:
+    """Shrinks each interval towards its value until it is at most `WIDEST` times as wide as Student's.
+
+    Each row of `influences` is one image's pull on the value, which for a plain mean is its residual.
+    """
+    count = len(influences)
+    widest = WIDEST * 2 * stdtrit(count - 1, 1 - tail) * influences.std(0, ddof=1) / math.sqrt(count)
+    scale = widest / np.maximum(high - low, widest).clip(min=1e-300)
+    return value + scale * (low - value), value + scale * (high - value)
 
 
 def lower_bound(
@@ -67,51 +122,6 @@ def _far_bound(totals: Floats, sizes: Floats, heaviest: Floats | float, floor: F
     return low
 
 
-def bounded_interval(
-    totals: Floats, sizes: Floats, heaviest: Floats, limits: Limits, seed: int, tail: float = TAIL
-) -> list[Floats]:
-    """Returns the ends of a confidence interval on each column's mean score."""
-    # A score can pass the limit that it normally keeps to, as a cosine does when it dips below 0.
-    floor, ceiling = (totals / sizes).min(0, initial=limits[0]), (totals / sizes).max(0, initial=limits[1])
-    return [
-        lower_bound(totals, sizes, heaviest, floor, tail, seed),
-        0 - lower_bound(-totals, sizes, heaviest, -ceiling, tail, seed),
-    ]
-
-
-def student_interval(totals: Floats, sizes: Floats, tail: float = TAIL) -> list[Floats]:
-    """Returns the ends of Student's interval on each column's `totals.sum(0) / sizes.sum(0)`. It needs two rows."""
-    mean, count = totals.sum(0) / sizes.sum(0), len(totals)
-    spread = np.sqrt(((totals - mean * sizes) ** 2).sum(0) * count / (count - 1)) / sizes.sum(0)
-    return [mean + sign * stdtrit(count - 1, tail) * spread for sign in (1, -1)]
-
-
-def unbounded_interval(totals: Floats, sizes: Floats, seed: int, tail: float = TAIL) -> list[Floats]:
-    """Returns Student's interval, with an end moved out where the values are skewed. Too few images give NaN."""
-    if (count := len(totals)) < FEWEST_UNBOUNDED:
-        return [np.full(totals.shape[1], np.nan)] * 2
-    mean, weights = totals.sum(0) / sizes.sum(0), _multinomial_weights(count, seed, 0)
-    residuals = totals - mean * sizes
-    total = weights @ residuals
-    shift = total / (weights @ sizes)
-    squares = weights @ residuals**2 - 2 * shift * (weights @ (residuals * sizes)) + shift**2 * (weights @ sizes**2)
-    # A resample of one value alone has no spread to be measured in.
-    whole = (residuals**2).sum(0)
-    pivots = np.divide(total, np.sqrt(squares.clip(0)), np.zeros_like(total), where=squares > 1e-9 * whole)
-    # Beyond the 95% interval, each end moves out as far as Student's does.
-    scale = np.sqrt(whole) / sizes.sum(0) * stdtrit(count - 1, tail) / stdtrit(count - 1, TAIL)
-    (low, high), (under, over) = (
-        student_interval(totals, sizes, tail),
-        np.quantile(pivots, [PIVOT_TAIL, 1 - PIVOT_TAIL], axis=0),
-    )
-    return [np.minimum(low, mean - over * scale), np.maximum(high, mean - under * scale)]
-
-
-def widened(error: float, images: int) -> float:
-    """Returns the tail at which a percentile bootstrap of few images misses as seldom as `error` (Hesterberg, 2015)."""
-    return float(ndtr(stdtrit(images - 1, error) * math.sqrt(images / (images - 1))))
-
-
 def low_quantile(resampled: Floats, error: float) -> Floats:
     """Returns the value that a new resample falls under with a chance of at most `error`, or -inf if too few exist."""
     rank = math.floor(error * (len(resampled) + 1))
@@ -123,30 +133,14 @@ def bayesian_sums(totals: Floats, sizes: Floats, error: float, seed: int) -> tup
 
     The weight has the shape [resamples, 1].
     """
-    blocks = (_exponential_weights(len(totals) + 1, seed, block) for block in _blocks(error))
+    count = min(math.ceil(BEYOND / error / BLOCK), MOST_BLOCKS)
+    blocks = (_exponential_weights(len(totals) + 1, seed, block) for block in range(count))
     sums = [(weights[:, :-1] @ totals, weights[:, :-1] @ sizes, weights[:, -1:].copy()) for weights in blocks]
     total, size, worst = map(np.vstack, zip(*sums, strict=True))
     return total, size, worst
-
-
-def bootstrap_sums(totals: Floats, sizes: Floats, error: float, seed: int) -> tuple[Floats, Floats]:
-    """Returns `totals` and `sizes` summed over the images of each bootstrap resample."""
-    blocks = (_multinomial_weights(len(totals), seed, block) for block in _blocks(error))
-    total, size = map(np.vstack, zip(*((weights @ totals, weights @ sizes) for weights in blocks), strict=True))
-    return total, size
-
-
-def _blocks(error: float) -> range:
-    return range(min(math.ceil(BEYOND / error / BLOCK), MOST_BLOCKS))
 
 
 @lru_cache(maxsize=1)
 def _exponential_weights(images: int, seed: int, block: int) -> Floats:
     """Returns Dirichlet weights, up to a factor that cancels in a ratio."""
     return np.random.default_rng([seed, block]).standard_exponential((BLOCK, images))
-
-
-@lru_cache(maxsize=1)
-def _multinomial_weights(images: int, seed: int, block: int) -> Floats:
-    draws = np.random.default_rng([seed, block]).multinomial(images, np.full(images, 1 / images), BLOCK)
-    return draws.astype(np.float64)

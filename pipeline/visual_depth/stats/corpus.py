@@ -32,8 +32,11 @@ def jackknife(
     whole = without(None)
     if count < 2:
         return whole, math.nan, math.nan
-    margin = stdtrit(count - 1, 1 - TAIL) * np.std([without(part) for part in range(count)]) * math.sqrt(count - 1)
-    return whole, max(whole - margin, 0.0) if whole >= 0 else whole - margin, whole + margin
+    values = [without(part) for part in range(count)]
+    margin = stdtrit(count - 1, 1 - TAIL) * np.std(values) * math.sqrt(count - 1)
+    # Like any added metric, it is taken to be a share unless a value shows otherwise.
+    least, most = 0.0 if min(whole, *values) >= 0 else -math.inf, 1.0 if max(whole, *values) <= 1 else math.inf
+    return whole, max(whole - margin, least), min(whole + margin, most)
 
 
 def summarise_corpora(scores: pl.LazyFrame, keys: Sequence[str], metrics: Sequence[Added]) -> pl.DataFrame:

@@ -4,12 +4,11 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import polars as pl
 
 from visual_depth.names import MATCH_METRICS, OUTPUT_METRICS
 from visual_depth.scoring.short_answers import YES_OR_NO
-from visual_depth.stats.bounds import TAIL, Limits, bounded_interval, unbounded_interval
+from visual_depth.stats.bounds import TAIL, Limits, mean_interval
 
 # Over a group of weighted rows: its weighted sum of `value`, its weight, and the most that its like could weigh.
 # Sorting makes a sum independent of the rows' order.
@@ -155,10 +154,7 @@ def summarise(
     for (images,), alike in cells.group_by("images"):
         for part in alike.iter_slices(1024):
             totals, sizes = (part[column].list.to_array(images).to_numpy().T for column in ("total", "size"))
-            if math.isfinite(limits[1]):
-                low, high = bounded_interval(totals, sizes, part["heaviest"].to_numpy(), limits, seed, tail)
-            else:
-                low, high = np.maximum(unbounded_interval(totals, sizes, seed, tail), limits[0])
+            low, high = mean_interval(totals, sizes, part["heaviest"].to_numpy(), limits, seed, tail)
             mean = totals.sum(0) / sizes.sum(0)
             # Rounding must not leave the mean outside its interval.
             summaries.append(part.with_columns(mean=mean, low=low.clip(max=mean), high=high.clip(min=mean)))

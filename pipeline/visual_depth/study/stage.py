@@ -40,7 +40,7 @@ class Tables(Job):
     """Gathers every model's and dataset's scores for one stage. A subclass may sum them up in more ways."""
 
     rule = "tables"
-    version = 4
+    version = 5
 
     stage: str
     seed: int
@@ -144,7 +144,7 @@ class Figure:
 
 class Draw(Job, FigureOptions):
     rule = "figure"
-    version = 4
+    version = 5
     fingerprinted = "the style's file"
 
     name: str

@@ -9,7 +9,17 @@ import numpy as np
 import polars as pl
 
 from visual_depth.names import MAIN_METRIC
-from visual_depth.stats.bounds import TAIL, Floats, Limits, bayesian_sums, bootstrap_sums, low_quantile, widened
+from visual_depth.stats.bounds import (
+    TAIL,
+    Floats,
+    Limits,
+    bayesian_sums,
+    extrapolated,
+    is_ample,
+    low_quantile,
+    narrowed,
+    varies,
+)
 from visual_depth.stats.summaries import IS_VARIANT, SCORE_LIMITS, SUMS, UNWEIGHTED
 
 IS_BASE = pl.col("control").eq_missing("base")
@@ -106,13 +116,6 @@ def curve_mean(curves: Floats, cuts: Sequence[int]) -> Floats:
     return np.trapezoid(curves, cuts, axis=1) / np.ptp(cuts)
 
 
-@dataclass(frozen=True)
-class _Resamples:
-    total: Floats  # [resamples, cells]
-    size: Floats
-    worst: Floats | None = None  # The worst image's size in each cell, if scores have limits.
-
-
 class Means:
     """The mean `value` of each cell of `keys`. All cells share the resampled images, so differences are paired."""
 
@@ -144,12 +147,15 @@ class Means:
     def levels(self, key: str, **where: Any) -> list[Any]:
         return self._levels(key, **where)
 
-    def judge(self, parts: Parts, above: float, below: float | None = None, implied: Parts | None = None) -> Finding:
+    def judge(
+        self, parts: Parts, above: float, below: float | None = None, implied: Parts | None = None, linear: bool = False
+    ) -> Finding:
         """Returns the verdict on a claim that is made of these parts.
 
         It is supported if every part's lower bound is over `above`, and contradicted if one's upper bound is under
         `below`, which by default is the same. If the parts hide a minimum, whose resamples run low, the upper bounds
-        are taken from `implied`: parts that pass the threshold whenever these do.
+        are taken from `implied`: parts that pass the threshold whenever these do. A `linear` claim is one weighted
+        sum of the means, such as a paired difference, whose interval is kept near Student's as a mean's is.
         """
         value = float(np.min([np.max(part) for part in parts(self.observed)]))
         found = replace(self._described, value=None if np.isnan(value) else value)
@@ -161,6 +167,9 @@ class Means:
         if np.isnan(value):
             return found.noting("The statistic is undefined on these samples.")
         low, high = self._bound(parts, sign=1), self._bound(implied or parts, sign=-1)
+        if linear and self._shows_spread(influences := self._influences(parts)[0]):
+            ends = narrowed(np.array(low), np.array(value), np.array(high), influences, TAIL / self._results.parts_of)
+            low, high = map(float, ends)
         found = replace(found, low=low if np.isfinite(low) else None, high=high if np.isfinite(high) else None)
         if low > above:
             return replace(found, verdict=SUPPORTED)
@@ -178,27 +187,43 @@ class Means:
         """
         ways = [part.size for part in parts(self.observed)]
         errors = [TAIL / count if sign > 0 else TAIL / (len(ways) * self._results.parts_of) for count in ways]
-        if not self._limits:
-            errors = [widened(error, len(self._totals)) for error in errors]
-        resamples = self._resample(min(errors))
-        plain = parts(self._reader(ratio(resamples.total, resamples.size))) if resamples.worst is None else None
+        total, size, weight = bayesian_sums(self._totals, self._sizes, min(errors), self._results.seed)
         bounds = []
-        for index, error in enumerate(errors):
-            part = plain[index] if plain else self._with_worst_image(parts, index, sign, resamples)
+        for index, (error, influences) in enumerate(zip(errors, self._influences(parts), strict=True)):
+            if self._limits and not self._shows_spread(influences):
+                worst_total, worst_size = self._heaviest * self._worst_possible(parts, index, sign), self._heaviest
+            else:
+                worst_total, worst_size = self._worst_seen(influences, sign)
+            part = parts(self._reader((total + weight * worst_total) / (size + weight * worst_size)))[index]
             # A resample in which the part is undefined counts against the verdict.
             signed = np.where(np.isnan(part), -np.inf, sign * part)
             bounds.append(np.max(sign * low_quantile(signed, error)))
         return float(np.min(bounds))
 
-    def _resample(self, error: float) -> _Resamples:
-        if not self._limits:
-            return _Resamples(*bootstrap_sums(self._totals, self._sizes, error, self._results.seed))
-        total, size, weight = bayesian_sums(self._totals, self._sizes, error, self._results.seed)
-        return _Resamples(total, size, weight * self._heaviest)
+    def _influences(self, parts: Parts) -> list[Floats]:
+        """Returns each image's pull on each part, by the jackknife. It is 0 where the part is undefined without it."""
+        count, total, size = len(self._totals), self._totals.sum(0), self._sizes.sum(0)
+        without = parts(self._reader(ratio(total - self._totals, size - self._sizes)))
+        return [
+            np.nan_to_num((count - 1) * (np.max(whole) - part.reshape(count, -1).max(1)))
+            for whole, part in zip(parts(self.observed), without, strict=True)
+        ]
 
-    def _with_worst_image(self, parts: Parts, index: int, sign: int, resamples: _Resamples) -> Floats:
-        """Returns one part in each resample, with one more image whose scores take `sign` times that part lowest."""
-        assert self._limits and resamples.worst is not None
+    def _shows_spread(self, influences: Floats) -> bool:
+        return bool(is_ample(self._sizes, self._heaviest).all() and varies(influences))
+
+    def _worst_seen(self, influences: Floats, sign: int) -> tuple[Floats, Floats]:
+        """Returns each cell's total and size in the image that pulls `sign` times a part lowest.
+
+        If the images do not show their spread, it is moved further from the mean.
+        """
+        total, size = (each[np.argmin(sign * influences)] for each in (self._totals, self._sizes))
+        if not self._shows_spread(influences):
+            total = extrapolated(total, size * self.observed()[0], len(influences))
+        return total, size
+
+    def _worst_possible(self, parts: Parts, index: int, sign: int) -> Floats:
+        """Returns the scores, one for each cell, of an image that would take `sign` times one part lowest."""
         total, size = self._totals.sum(0), self._sizes.sum(0)
         scores = total / size
         for cell in range(len(scores)):
@@ -206,8 +231,7 @@ class Means:
             trials[:, cell] = self._limits
             outcomes = sign * parts(self._reader((total + self._heaviest * trials) / (size + self._heaviest)))[index]
             scores = trials[outcomes.argmin()]
-        means = (resamples.total + resamples.worst * scores) / (resamples.size + resamples.worst)
-        return parts(self._reader(means))[index]
+        return scores
 
     def _reader(self, means: Floats) -> At:
         return lambda **where: means[:, self._matching(**where)["cell"].to_numpy()]

@@ -82,7 +82,7 @@ def image_interchangeable(results: Results) -> Finding:
 def text_not_interchangeable(results: Results) -> Finding:
     scores = _substitutions(results, "text")
     means = Means(results, scores.filter(IS_VARIANT), ["gap"], "the substitution stage")
-    finding = means.judge(lambda at: [-rise(at(), means.levels("gap"), "gaps")], above=SMALLEST_EFFECT)
+    finding = means.judge(lambda at: [-rise(at(), means.levels("gap"), "gaps")], above=SMALLEST_EFFECT, linear=True)
     for control in ("keep_last", "keep_sink"):
         if len(curve := _control_curve(scores, control)) > 1:
             fall = -rise(curve["value"].to_numpy(), curve["gap"].to_list(), "gaps")
@@ -134,7 +134,8 @@ def _depth_needed(means: Means, at: At, form: str) -> Floats:
     if len(cuts) < 3:
         raise Untestable("Needs at least two cuts short of the full depth.")
     arrived = ratio(curve_mean(curves, cuts) - curves[:, 0], curves[:, -1] - curves[:, 0], LEAST_CLIMB)
-    return 1 - arrived * np.ptp(cuts) / cuts[-1]
+    # Noise can take a curve beyond its own ends, but no share is under 0 or over 1.
+    return 1 - arrived.clip(0, 1) * np.ptp(cuts) / cuts[-1]
 
 
 def reasoning_no_rescue(results: Results) -> Finding:
@@ -202,7 +203,7 @@ def _at_cuts(results: Results, stage: str, value: pl.Expr = AGREEMENT) -> pl.Laz
 
 def recovery(results: Results) -> Finding:
     means = Means(results, _at_cuts(results, "recovery"), ["adapted"], NEEDS)
-    finding = means.judge(lambda at: [(at(adapted=True) - at(adapted=False))[:, 0]], above=SMALLEST_EFFECT)
+    finding = means.judge(lambda at: [(at(adapted=True) - at(adapted=False))[:, 0]], above=SMALLEST_EFFECT, linear=True)
     style = results["recovery"].filter(control="style_only").group_by("adapted").agg(value=weighted_mean(AGREEMENT))
     if len(levels := style.drop_nulls().sort("adapted").collect()["value"]) == 2:
         return finding.noting(f"Style alone, an adapter at cut 0, gains {levels[1] - levels[0]:.2f}.")
@@ -211,7 +212,7 @@ def recovery(results: Results) -> Finding:
 
 def recovery_grows(results: Results) -> Finding:
     means = Means(results, _at_cuts(results, "recovery").filter(adapted=True), ["cut"], NEEDS)
-    return means.judge(lambda at: [rise(at(), means.levels("cut"), "trained cuts")], above=SMALLEST_EFFECT)
+    return means.judge(lambda at: [rise(at(), means.levels("cut"), "trained cuts")], above=SMALLEST_EFFECT, linear=True)
 
 
 def captions_recover_more(results: Results) -> Finding:

@@ -52,7 +52,7 @@ BEST, WORST = "llava", "internvl"
 
 class Claims(Job):
     rule = "claims"
-    version = 4
+    version = 5
 
     seed: int
     tolerance: float
