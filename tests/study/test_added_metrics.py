@@ -1,7 +1,10 @@
 """The config's `metrics`, in the tables and in decisions."""
 
 import sys
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
+from threading import Thread
 
 import numpy as np
 import polars as pl
@@ -133,3 +136,23 @@ def test_the_interval_of_an_error_rate_over_a_corpus_covers_its_true_value(image
         _, low, high = jackknife(lambda pairs: sum(a for a, _ in pairs) / sum(b for _, b in pairs), by_image)
         covered.append(low <= 0.25 <= high)
     assert 0.92 <= np.mean(covered) <= 0.97
+
+
+def test_a_metric_of_evaluate_is_fetched_by_its_name(tmp_path, monkeypatch):
+    import evaluate
+
+    save_the_extension(tmp_path)
+    (tmp_path / "evaluate-metric").mkdir()
+    (tmp_path / "char_error").rename(tmp_path / "evaluate-metric" / "char_error")
+    monkeypatch.chdir(tmp_path)
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as hub:
+        Thread(target=hub.serve_forever, daemon=True).start()
+        monkeypatch.setattr(
+            evaluate.config, "HUB_EVALUATE_URL", f"http://127.0.0.1:{hub.server_port}/{{path}}/{{name}}"
+        )
+        try:
+            assert Added(AddedMetric(use="evaluate:char_error")).of_reply("abcd", ["abxd"]) == 0.25
+            with pytest.raises(InputError, match="cannot be loaded"):
+                Added(AddedMetric(use="evaluate:char_eror")).check()
+        finally:
+            hub.shutdown()

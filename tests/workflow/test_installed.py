@@ -8,13 +8,26 @@ import yaml
 from tiny_study import TinyStudy
 from visual_depth.config.files import BUNDLE
 
+OWN = """
+import visual_depth
 
-def test_the_wheel_alone_draws_a_figure_in_a_folder_with_spaces(tiny_folder, tmp_path):
+include: visual_depth.SNAKEFILE
+
+rule mine:
+    input: "results/figures/truncation.png"
+    output: "results/mine.txt"
+    run: Path(output[0]).write_text(str(visual_depth.SNAKEFILE))
+"""
+
+
+def test_the_wheel_alone_runs_a_users_rule_and_draws_a_figure_in_a_folder_with_spaces(tiny_folder, tmp_path):
     pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "my packages"
     subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, BUNDLE], check=True)
     subprocess.run([*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl")], check=True)
     study = TinyStudy(tmp_path / "my study", tiny_folder("llava"))
-    output = study.run("fig_truncation", env=os.environ | {"PYTHONPATH": str(site)})
+    (study.folder / "Snakefile").write_text(OWN)
+    output = study.run("-s", "Snakefile", "results/mine.txt", env=os.environ | {"PYTHONPATH": str(site)})
+    assert (study.results / "mine.txt").read_text().startswith(str(site))
     assert str(site / "visual_depth" / "bundle" / "profiles") in output
     assert (study.results / "figures" / "truncation.png").stat().st_size
     assert yaml.safe_load((site / "visual_depth/bundle/slurm/config.yaml").read_text())["executor"] == "submitit"
