@@ -10,6 +10,8 @@ WITHOUT_TORCH := .venv/.study
 run: install
 	$(BIN)/snakemake all
 
+# The tests start hundreds of processes, which are slow without cached bytecode.
+test: export PYTHONDONTWRITEBYTECODE =
 test: lint $(WITH_EXTRA)
 	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 

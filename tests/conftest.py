@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import chdir
@@ -10,6 +11,9 @@ from hypothesis import settings
 # Hides a CPU's bfloat16, so that `dtype: auto` is float32 and replies can be held against the oracle's on any machine.
 # engine/test_cpu_kernels.py runs again without this limit.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
+
+# At the default, collections among torch's objects take a twelfth of the tests' time.
+gc.set_threshold(100_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -48,6 +52,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
         # The tests of a folder share costly fixtures, so one process runs them all.
         item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported stays, so no later collection need look at it.
 
 
 @pytest.fixture(scope="session")

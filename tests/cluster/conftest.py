@@ -19,11 +19,8 @@ def cluster():
     if os.geteuid() != 0 or not all(shutil.which(program, path=path) for program in PROGRAMS):
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up("needs root and SLURM: run `tests/cluster/local-slurm.sh install`")
-    # Every job starts Snakemake anew, which takes several times longer without cached bytecode.
     env = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("SLURM_", "SBATCH_", "SNAKEMAKE_", "PYTHONDONTWRITEBYTECODE"))
+        name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "SBATCH_", "SNAKEMAKE_"))
     }
     # Not pytest's own folder, whose path can be too long for a socket.
     with tempfile.TemporaryDirectory(prefix="slurm-") as folder:

@@ -25,6 +25,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
 from threadpoolctl import threadpool_limits
 
 from visual_depth.errors import InputError
@@ -34,6 +35,8 @@ from visual_depth.workflow import gpus
 WIPE = "\x1b[K"
 # A GPU, or memory that is short, is held this long for a job that may follow.
 IDLE_SECONDS = 20
+# Trimming the heap takes longer than a small job does, so it waits until a worker has grown by this much.
+GROWTH_MB = 100
 ENVIRONMENT = {
     "POLARS_MAX_THREADS": "1",
     "RAYON_NUM_THREADS": "1",
@@ -189,7 +192,7 @@ class _Service:
     """The loop inside a worker process. A thread listens, so that the number of threads can change during a job."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._threads = connection, 1
+        self._connection, self._threads, self._trimmed_mb = connection, 1, 0.0
         self._tasks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._terminal = logging.StreamHandler()
         self._terminal.setFormatter(logging.Formatter(WIPE * sys.stderr.isatty() + "%(message)s"))
@@ -252,9 +255,14 @@ class _Service:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
             seconds, cpu = time.perf_counter() - started, time.process_time() - worked
             task.usage.write_text(f"s\tcpu_time\tmax_rss\n{seconds:.2f}\t{cpu:.2f}\t{peak:.0f}\n")
-        if task.model:
+        if task.model and _resident_mb() > self._trimmed_mb + GROWTH_MB:
             _trim_heap()
+            self._trimmed_mb = _resident_mb()
         return None
+
+
+def _resident_mb() -> float:
+    return psutil.Process().memory_info().rss / 2**20
 
 
 def _trim_heap() -> None:

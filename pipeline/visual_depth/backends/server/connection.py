@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urljoin
@@ -49,8 +50,10 @@ class Connection:
         allow_key(api_key_env, endpoint)
         # A redirect, or a proxy on plain HTTP, would show the images to another host.
         hooks: dict[str, Any] = {"request": [self._set_headers], "response": [self._note_routing]}
+        # Loading the certificates is slow, so plain HTTP gets a context that trusts none.
+        verify = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if endpoint.startswith("http:") else True
         http = openai.DefaultHttpxClient(
-            follow_redirects=False, trust_env=endpoint.startswith("https"), event_hooks=hooks
+            follow_redirects=False, trust_env=endpoint.startswith("https"), verify=verify, event_hooks=hooks
         )
         self._client = openai.OpenAI(base_url=endpoint, api_key=self._key or "none", max_retries=0, http_client=http)
 
