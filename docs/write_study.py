@@ -11,16 +11,19 @@ from typing import NamedTuple
 
 import polars as pl
 from PIL import Image
+from scipy.special import ndtri
 
 from visual_depth.core.stored_answer import all_savings
 from visual_depth.figures.render import render
 from visual_depth.figures.sheet import Block, Shown, wrapped_rows
 from visual_depth.methods.words import in_words
 from visual_depth.names import BASE
-from visual_depth.paper.claims.evidence import INCONCLUSIVE
+from visual_depth.paper.claims.evidence import INCONCLUSIVE, SMALLEST_EFFECT
+from visual_depth.paper.claims.findings import NEAR_ONE, SMALLEST_CV_DROP
 from visual_depth.paper.claims.table import ALL_MODELS, Claims
 from visual_depth.paper.stages import FIGURES, SCORED
 from visual_depth.report.claims import gather
+from visual_depth.stats.bounds import TAIL
 from visual_depth.stats.comparisons import deciding_metric
 from visual_depth.store import parquet
 from visual_depth.store.parquet import Row
@@ -37,6 +40,14 @@ BLOCK = re.compile(r"(<!-- make study: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL
 WORK = {"gflops": "GFLOPs", "prompt_tokens": "prompt tokens"}
 WIDTH = 1660  # Twice a README's, in pixels.
 COLUMNS = 3
+POWER = 0.8
+# The claims whose bar is not the smallest effect that counts.
+BARS = {
+    "image_stabilises": 0,
+    "image_interchangeable": NEAR_ONE,
+    "decoding_stabilises": SMALLEST_CV_DROP,
+    "reasoning_no_rescue": 0,
+}
 
 
 class Drawing(NamedTuple):
@@ -141,6 +152,26 @@ def tally() -> str:
     )
 
 
+def samples_to_decide(row: Row) -> str:
+    """Estimates how many samples would decide a claim four times in five, if its statistic is as it was observed."""
+    bar = BARS.get(row["claim"], SMALLEST_EFFECT)
+    margin = row["value"] - row["low"] if row["value"] > bar else row["high"] - row["value"]
+    widening = 1 + ndtri(POWER) / ndtri(1 - TAIL)
+    needed = row["n"] * (widening * margin / (row["value"] - bar)) ** 2
+    return f"{float(format(needed, '.2g')):,.0f}"
+
+
+def undecided() -> str:
+    rows = claims().filter(pl.col("model") != ALL_MODELS, verdict=INCONCLUSIVE).drop_nulls(["low", "high"])
+    return markdown(
+        ["claim", "model", "ruled out: an effect over", "samples so far", "samples to decide it"],
+        (
+            [f"`{row['claim']}`", row["model"], f"{row['high']:.2f}", str(row["n"]), samples_to_decide(row)]
+            for row in rows.sort("claim", "model").to_dicts()
+        ),
+    )
+
+
 def cuts() -> str:
     rows = table(PAPER, "recommendation").filter(pl.col("task").is_not_null(), ~pl.col("adapted"))
     columns = {"model": "", "dataset": "", "cut": "", "retained": ".0%", "flops_saved": ".1%", "cache_saved": ".0%"}
@@ -160,6 +191,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "tower": lambda: settings(TOWER, r"^[^C]|0\.8\)$"),
     "verdicts": verdicts,
     "tally": tally,
+    "undecided": undecided,
     "cuts": cuts,
 }
 
