@@ -58,6 +58,16 @@ def pytest_collection_finish():
     gc.freeze()  # What has been imported stays, so no later collection need look at it.
 
 
+@pytest.fixture(autouse=True)
+def usual_threads():
+    """`plan` gives torch every core, and threads that wait for a busy one would slow all the later tests."""
+    import torch
+
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(__file__).parents[2] / "shared"
