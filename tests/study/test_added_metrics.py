@@ -156,3 +156,9 @@ def test_a_metric_of_evaluate_is_fetched_by_its_name(tmp_path, monkeypatch):
                 Added(AddedMetric(use="evaluate:char_eror")).check()
         finally:
             hub.shutdown()
+
+
+@pytest.mark.parametrize(("best", "is_a_share"), [(1.0, True), (100.0, False)])
+def test_the_interval_of_a_corpus_stays_within_a_shares_range(best, is_a_share):
+    mean, low, high = jackknife(np.mean, [[best]] * 9 + [[0.0]])
+    assert 0 < low < mean and (high == 1 if is_a_share else high > best)

@@ -52,6 +52,9 @@ def test_the_memory_that_a_job_freed_is_given_back_before_the_next(tmp_path):
     # Of 600 MB, a few pieces live on between the others, which a cycle holds.
     littering = "import sys; pieces = [b'x' * (60_000 + n) for n in range(9000)]; sys.kept = pieces[::-100]; "
     with closing(Workers(cores=1, roomy=True)) as workers:
+        # A larger model has come and gone.
+        for code in ("import sys; sys.held = b'x' * 10**9", "import sys; del sys.held"):
+            workers.run(Task(partial(exec, code, {}), model="a"))
         workers.run(noting(tmp_path / "notes", model="a"))
         worker = psutil.Process(notes(tmp_path / "notes")[0][0])
         before = worker.memory_info().rss

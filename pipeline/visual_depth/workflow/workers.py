@@ -192,7 +192,8 @@ class _Service:
     """The loop inside a worker process. A thread listens, so that the number of threads can change during a job."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._threads, self._trimmed_mb = connection, 1, 0.0
+        self._connection, self._threads = connection, 1
+        self._least_mb = 0.0  # The least resident memory since the heap was last trimmed.
         self._tasks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._terminal = logging.StreamHandler()
         self._terminal.setFormatter(logging.Formatter(WIPE * sys.stderr.isatty() + "%(message)s"))
@@ -255,9 +256,11 @@ class _Service:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
             seconds, cpu = time.perf_counter() - started, time.process_time() - worked
             task.usage.write_text(f"s\tcpu_time\tmax_rss\n{seconds:.2f}\t{cpu:.2f}\t{peak:.0f}\n")
-        if task.model and _resident_mb() > self._trimmed_mb + GROWTH_MB:
+        self._least_mb = min(self._least_mb, resident_mb := _resident_mb())
+        # Garbage on a GPU does not show in the resident memory.
+        if task.model and (task.gpus or resident_mb > self._least_mb + GROWTH_MB):
             _trim_heap()
-            self._trimmed_mb = _resident_mb()
+            self._least_mb = _resident_mb()
         return None
 
 
