@@ -53,15 +53,16 @@ BARS = {
 class Drawing(NamedTuple):
     pack: Path
     figure: str
-    panels: str = ""
-    """A pattern for "title, y label, x label". A whole figure may have too many panels to be read on a page."""
+    panels: Sequence[str] = ()
+    """A pattern for "title, y label, x label" of each panel to draw, if the figure has too many for a page."""
     only: dict[str, str] | None = None
 
 
+AGAINST_COSTS = ("truth.*Seconds per sample$", "truth.*(GFLOPs|tokens) per sample$")
 DRAWINGS = {
-    "captions": Drawing(CAPTIONS, "methods", "truth.*per sample$"),
-    "server": Drawing(SERVER, "methods", "truth.*per sample$"),
-    "tower": Drawing(TOWER, "methods", "truth.*per sample$"),
+    "captions": Drawing(CAPTIONS, "methods", AGAINST_COSTS),
+    "server": Drawing(SERVER, "methods", AGAINST_COSTS),
+    "tower": Drawing(TOWER, "methods", AGAINST_COSTS),
     "geometry": Drawing(PAPER, "geometry", only={"dataset": "flickr8k"}),
     "substitution": Drawing(PAPER, "substitution", only={"dataset": "flickr8k"}),
     **{name: Drawing(PAPER, name) for name in ("truncation", "recovery", "decoding", "frontier", "reasoning")},
@@ -203,11 +204,12 @@ def pages() -> dict[Path, str]:
     }
 
 
-def narrowed(block: Block, pattern: str) -> Block:
-    panels = [panel for row in block.rows for panel in row.panels]
-    kept = [
-        each for each in panels if re.search(pattern, f"{each.title}, {getattr(each, 'ylabel', '')}, {each.xlabel}")
-    ]
+def narrowed(block: Block, patterns: Sequence[str]) -> Block:
+    panels = (panel for row in block.rows for panel in row.panels)
+    named = {f"{each.title}, {getattr(each, 'ylabel', '')}, {each.xlabel}": each for each in panels}
+    kept = [panel for pattern in patterns for name, panel in named.items() if re.search(pattern, name)]
+    if len(kept) != len(patterns):
+        raise LookupError(f"each of {patterns} must match one of the panels {list(named)}")
     return replace(block, rows=[replace(block.rows[0], panels=row.panels) for row in wrapped_rows(kept, COLUMNS)])
 
 

@@ -75,6 +75,12 @@ def test_one_line_for_each_dataset_comes_first_and_the_confirmed_before_the_rest
     ]
 
 
+def test_with_several_models_each_export_gets_a_folder_of_its_own(tmp_path):
+    other = {"models/other.parquet": ("model", [{"model": "other", "family": "idefics3", "layers": LAYERS}])}
+    page = sections(tmp_path, files() | BEST | other, stages=["truncation", "methods"])
+    assert shlex.join([f"best-{MODEL}-photos", "--best"]) in page["summary"]
+
+
 def test_a_study_of_the_paper_leads_with_its_verdicts(page):
     assert list(page)[:2] == ["claims", "summary"]
 
