@@ -8,6 +8,7 @@ from tiny_study import TinyStudy
 from visual_depth.backends import contention
 from visual_depth.cli import main
 from visual_depth.core.schedules.search import Search
+from visual_depth.workflow.progress import COUNTED
 
 pytestmark = pytest.mark.slow
 MODEL = {"name": "smol", "source": "HuggingFaceTB/SmolVLM-256M-Instruct", "processor": {"do_image_splitting": False}}
@@ -54,10 +55,12 @@ def test_a_search_is_grown_stopped_resumed_reported_and_exported(tiny_folder, tm
 
     process = study.start("--cores", "1", env=os.environ | {"STOP": "yes"})
     said = process.communicate(timeout=900)[0]
-    assert process.returncode and "The answer so far" in said and "Traceback" not in said
+    assert process.returncode and "The answer so far" in said and "Traceback" not in said and "Error" not in said
     assert "ToMe(0.5) is the best estimate" in (study.results / "report.html").read_text()
 
     assert "Use ToMe(0.5)" in study.run("--cores", "1")
+    first_count = COUNTED.search((study.results / "logs/search/smol/labels.log").read_bytes())
+    assert float(first_count[1]) < 6  # The pace, and so the time left, must not count the earlier runs' images.
     rounds, best = study.table("search"), study.table("best_setting").filter("recommended").row(0, named=True)
     assert rounds.head(len(short)).equals(short) and best["images"] < best["total_images"] == 40
     assert best["base_score"] > 0.7 and 0.1 < best["latency_saved"] < 0.6

@@ -268,24 +268,25 @@ def job_of_schedule(study: Study) -> type[OnSettings]:
 
 
 class _Progress:
-    """Reports how many images base has really answered, of those that the search is expected to see."""
+    """Reports how many images base has answered in this run, of those that the search is still expected to see.
+
+    The images of earlier runs are left out, since they would make the pace seem faster than it is.
+    """
 
     def __init__(self, job: SearchJob, search: Search) -> None:
         self._job, self._search, self._start, self._said = job, search, time.monotonic(), ""
         self._before, self._seconds = search.race.seen, job.most_seconds - search.state.seconds
-        self._done, self._each, self._last = float(self._before), 0.0, self._before
+        self._done, self._each, self._last = 0.0, 0.0, 0
 
     def begin(self, first: int, last: int, replies: int) -> None:
-        self._done, self._last = max(first, self._before), max(last, self._before)
+        self._done, self._last = max(first - self._before, 0), max(last - self._before, 0)
         self._each = (self._last - self._done) / replies
 
     def advance(self, replies: float) -> None:
         self._done = min(self._done + replies * self._each, self._last)
         gone = time.monotonic() - self._start
-        expected = max(self._last, self._search.race.expected_end(len(self._search.state.order)))
-        in_time = (
-            self._before + (self._done - self._before) * self._seconds / gone if self._done > self._before else expected
-        )
+        expected = max(self._last, self._search.race.expected_end(len(self._search.state.order)) - self._before)
+        in_time = self._done * self._seconds / gone if self._done else expected
         self._job.tell_progress(self._done, max(1, math.ceil(max(self._done, min(expected, in_time)))), "images", gone)
 
     def tell_standing(self, verdict: Verdict) -> None:

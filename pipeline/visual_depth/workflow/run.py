@@ -34,9 +34,11 @@ from visual_depth.workflow.status import Freshness
 from visual_depth.workflow.work import SMALL_JOB, WorkLeft, keep_what_still_serves, needs_model
 from visual_depth.workflow.workers import JobFailed, Task, Workers
 
-# A job that fails has said why, and Snakemake's traceback would only lead to the rule.
+# A job that fails has said why, and Snakemake's traceback would only lead to the rule. Its last words on a stopped run
+# would follow ours, and call Ctrl-C an error.
 NEVER_SHOWN = (
-    r"Select jobs to|Execute \d+ jobs|Using shell|Rules claiming|Provided resources|Reasons:|RuleException:\s*JobFailed"
+    r"Select jobs to|Execute \d+ jobs|Using shell|Rules claiming|Provided resources|Reasons:"
+    r"|RuleException:\s*JobFailed|WorkflowError:\s*At least one job did not"
 )
 SHOWN_IF_VERBOSE = r"Assuming unrestricted|Building DAG|Provided cores"
 
