@@ -111,6 +111,16 @@ def test_attention_equals_torchs_in_float64(pretend, cpu, dtype, is_biased):
     torch.testing.assert_close(tile_attention(*parts, bias, scale=0.3), expected, rtol=precision, atol=precision)
 
 
+@pytest.mark.parametrize("offset", [-200, -40, -18, 0, 44, 52, 200])
+def test_attention_in_bfloat16_ignores_a_shift_of_all_scores(pretend, offset):
+    pretend("amd-avx512", has_bfloat16=True)
+    query, key, value = torch.zeros(3, 1, 1, 32, 4, dtype=torch.bfloat16)
+    query[..., 0], key[..., 0], value[..., :16, :] = 1, offset, 1
+    key[..., :16, 0] += 2  # Half of the keys get e² times the weight of the others.
+    found = tile_attention(query, key, value, scale=1.0).float()
+    torch.testing.assert_close(found, torch.tensor(2.0).sigmoid().expand_as(found), rtol=0.01, atol=0)
+
+
 @given(st.integers(1, 100_000))
 def test_padding_adds_at_most_an_eighth(rows):
     assert rows <= padded_count(rows) == padded_count(padded_count(rows)) <= 1.125 * rows

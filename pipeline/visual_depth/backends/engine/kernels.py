@@ -21,8 +21,11 @@ FEW_ROWS = 128
 TYPICAL_ROWS = 32
 # In smaller layers, and over fewer patches, oneDNN's overhead outweighs its speed.
 FEWEST_WEIGHTS, FEWEST_PATCHES = 1 << 16, 256
-# The scores of so many heads and queries stay in the CPU's cache between attention's two products.
-HEADS_AT_ONCE, QUERIES_AT_ONCE = 2, 1024
+# The scores of so many queries stay in the CPU's cache between attention's two products.
+QUERIES_AT_ONCE = 1024
+# Between these sums, a query's shifted sigmoids do not underflow, and equal exponentials to bfloat16's precision.
+# That holds if its largest score lies between about -17 and 45.
+SCORE_SHIFT, SMALLEST_SUM, LARGEST_SUM = 52.0, 2.0**-100, 2.0**-9
 # The int8 product takes signed weights, and inputs that are shifted to be unsigned.
 LARGEST_WEIGHT, LARGEST_INPUT, ZERO_LEVEL = 63, 127, 128
 # It keeps a row of zeros from being divided by zero.
@@ -226,23 +229,31 @@ def tile_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | Non
         return scaled_dot_product_attention(query, key, value, bias, scale=scale).to(dtype)
 
     # Torch's fused kernel multiplies through MKL, so here two products through oneDNN are several times as fast.
-    queries, keys, values = (part.flatten(0, 1).contiguous() for part in (query * scale, key, value))
-    attend, heads = (_in_bfloat16, HEADS_AT_ONCE) if query.dtype == torch.bfloat16 else (_in_float32, 1)
-    output = torch.empty_like(queries)
-    for first in range(0, len(queries), heads):
-        own = slice(first, first + heads)
-        for start in range(0, queries.shape[1], QUERIES_AT_ONCE):
-            place = own, slice(start, start + QUERIES_AT_ONCE)
-            output[place] = attend(queries[place], keys[own], values[own], None if bias is None else bias.flatten())
-    return output.view(query.shape).to(dtype)
+    attend = _in_bfloat16 if query.dtype == torch.bfloat16 else _with_softmax
+    output = query.new_empty(query.transpose(1, 2).shape).transpose(1, 2)  # The next product reads it so.
+    query, key, value = (part.contiguous() for part in (query * scale, key, value))
+    bias = None if bias is None else bias.flatten()
+    for head in np.ndindex(query.shape[:2]):
+        for start in range(0, query.shape[2], QUERIES_AT_ONCE):
+            place = *head, slice(start, start + QUERIES_AT_ONCE)
+            output[place] = attend(query[place], key[head], value[head], bias)
+    return output.to(dtype)
+
+
+def _with_softmax(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+    """Attends with one head, whose keys and values stand as the weights of two linear layers."""
+    return _onednn(_onednn(queries, keys, bias).softmax(-1), values.T.contiguous(), None)
 
 
 def _in_bfloat16(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    """Attends with a few heads. Torch hands a batched product to oneDNN only in bfloat16."""
-    scores = torch.bmm(queries, keys.mT)
-    return torch.bmm((scores if bias is None else scores.add_(bias)).softmax(-1), values)
+    """Attends with one head, and exponentiates the scores inside their product, before they are rounded.
 
-
-def _in_float32(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    """Attends with one head, whose keys and values stand as the weights of two linear layers."""
-    return _onednn(_onednn(queries, keys[0], bias).softmax(-1), values[0].T.contiguous(), None)
+    oneDNN can fuse a sigmoid but no exponential. Far below zero the two are equal, and softmax ignores a shift.
+    """
+    shift = torch.full((len(keys),), -SCORE_SHIFT)
+    weights = _onednn(queries, keys, shift if bias is None else shift + bias, ("sigmoid", ""))
+    sums = weights.sum(-1, keepdim=True)
+    least, most = sums.aminmax()
+    if not SMALLEST_SUM < float(least) <= float(most) < LARGEST_SUM:
+        return _with_softmax(queries, keys, values, bias)
+    return (weights @ values).div_(sums)
