@@ -8,6 +8,14 @@ from visual_depth.methods.method import ShareMethod, ShareStep, Step, check_coun
 from visual_depth.methods.steps import cosines
 from visual_depth.methods.tokens import Seen, Tokens
 
+# Cosines that differ by less than this are equal, up to rounding.
+ROUNDING = 5e-7
+
+
+def _first_largest(values: Any) -> int:
+    """Returns the first index of the largest value, so that no CPU's rounding chooses among identical tokens."""
+    return int((values >= values.max() - ROUNDING).argmax())
+
 
 # DivPrune (arXiv 2503.02175). The tokens that stay keep their positions, where its authors renumber them.
 @dataclass(frozen=True)
@@ -33,11 +41,11 @@ def _farthest_first(distances: Any, count: int) -> list[int]:
     import numpy as np
 
     np.fill_diagonal(distances, np.inf)
-    chosen = [int(distances.min(1).argmax())]
+    chosen = [_first_largest(distances.min(1))]
     np.fill_diagonal(distances, -np.inf)  # No token is chosen twice, even among identical ones.
     to_chosen = distances[chosen[0]]
     while len(chosen) < count:
-        chosen.append(int(to_chosen.argmax()))
+        chosen.append(_first_largest(to_chosen))
         to_chosen = np.minimum(to_chosen, distances[chosen[-1]])
     return chosen
 
@@ -116,7 +124,8 @@ class KeepLargestVolume(ShareStep):
         kernel = relevance * cosines(states, states) * relevance.T
         gains, factor = kernel.diagonal().clone(), kernel.new_zeros(count, len(rows))
         for step in range(count):
-            if gains[best := int(gains.argmax())] < LEAST_GAIN:  # The rest are taken by their relevance.
+            best = _first_largest(gains.numpy())
+            if gains[best] < LEAST_GAIN:  # The rest are taken by their relevance.
                 unchosen = relevance[:, 0].masked_fill(kept[rows], -1).argsort(descending=True, stable=True)
                 kept[rows[unchosen[: count - step]]] = True
                 break
