@@ -51,6 +51,18 @@ def pretend(monkeypatch):
 
 
 @pytest.fixture
+def bfloat16_products(monkeypatch):
+    """Where oneDNN has no bfloat16, its float32 product stands in, and the result is rounded."""
+    onednn = kernels._onednn
+
+    def widened(rows, weight, bias, *activation):
+        return onednn(rows, weight.float(), None if bias is None else bias.float(), *activation)
+
+    if not this_cpu().has_bfloat16:
+        monkeypatch.setattr(kernels, "_onednn", widened)
+
+
+@pytest.fixture
 def load(pretend, tiny_folder):
     return lambda family, dtype="float32": load_model(tiny_folder(family), dtype=dtype, device="cpu")
 
@@ -101,8 +113,8 @@ def test_a_product_and_its_gradient_equal_those_in_float64(pretend, cpu, dtype, 
 @pytest.mark.parametrize("cpu", CPUS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("is_biased", [False, True])
-def test_attention_equals_torchs_in_float64(pretend, cpu, dtype, is_biased):
-    pretend(cpu, has_bfloat16=True)  # Any CPU can run its bfloat16 products.
+def test_attention_equals_torchs_in_float64(pretend, bfloat16_products, cpu, dtype, is_biased):
+    pretend(cpu, has_bfloat16=True)
     torch.manual_seed(0)
     parts = [torch.randn(3, 53, 3, 12).to(dtype).transpose(1, 2) for _ in range(3)]
     bias = torch.randn(1, 1, 1, 53).to(dtype) if is_biased else None
@@ -112,7 +124,7 @@ def test_attention_equals_torchs_in_float64(pretend, cpu, dtype, is_biased):
 
 
 @pytest.mark.parametrize("offset", [-200, -40, -18, 0, 44, 52, 200])
-def test_attention_in_bfloat16_ignores_a_shift_of_all_scores(pretend, offset):
+def test_attention_in_bfloat16_ignores_a_shift_of_all_scores(pretend, bfloat16_products, offset):
     pretend("amd-avx512", has_bfloat16=True)
     query, key, value = torch.zeros(3, 1, 1, 32, 4, dtype=torch.bfloat16)
     query[..., 0], key[..., 0], value[..., :16, :] = 1, offset, 1
