@@ -1,6 +1,7 @@
 """Many samples in one batch give what each gives alone."""
 
 import random
+import threading
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from tiny_models import LAYERS, picture
 from visual_depth import Cut, FastV, InputError, Substitute, load_model
 from visual_depth.backends.engine import generate as generating
 from visual_depth.backends.engine.attention import ALIGNMENT, bias_hiding
-from visual_depth.backends.engine.batching import Batcher
+from visual_depth.backends.engine.batching import Batcher, one_ahead
 from visual_depth.backends.engine.generate import generate, replies_to
 from visual_depth.requests import Beams, Greedy, Request, Turn
 
@@ -121,3 +122,10 @@ def test_a_batch_pixels_fit_the_host_however_large_the_device(tiny_folder):
     ((first, *_),) = batcher.batches(requests)
     batcher.pixel_budget = 2 * first.processed.nbytes
     assert [len(batch) for batch in batcher.batches(requests)] == [4, 4, 4]
+
+
+@pytest.mark.parametrize(("device", "in_this_thread"), [("cpu", True), ("cuda", False)])
+def test_only_a_gpus_batches_are_prepared_in_another_thread(device, in_this_thread):
+    caller = threading.get_ident()
+    made = ((number, threading.get_ident() == caller) for number in range(3))
+    assert list(one_ahead(made, torch.device(device))) == [(number, in_this_thread) for number in range(3)]

@@ -193,7 +193,7 @@ class Distil(Reusable, sections.Training):
             turn = self.prompt_format.turn(sample, written_form(self.task, sample))
             return example_inputs(vlm, self.method, turn), targets[sample.id]
 
-        for batch in one_ahead(list(map(processed, batch)) for batch in batches):
+        for batch in one_ahead((list(map(processed, batch)) for batch in batches), vlm.model.device):
             yield [Example.of(vlm, self.method, inputs, target) for inputs, target in batch]
 
     def _targets(self, vlm: "VLM") -> Targets:

@@ -41,7 +41,8 @@ ENVIRONMENT = {
     "POLARS_MAX_THREADS": "1",
     "RAYON_NUM_THREADS": "1",
     "THP_MEM_ALLOC_ENABLE": "1",  # Large tensors on huge pages: far fewer page faults.
-    "GOMP_SPINCOUNT": "3000",  # Threads that spin for each other any longer make a busy machine ten times slower.
+    # Threads that spin for less fall asleep between operations, and ones that spin for longer stall a busy machine.
+    "GOMP_SPINCOUNT": "10000",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
 }

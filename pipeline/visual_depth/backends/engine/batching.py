@@ -159,8 +159,15 @@ class Batcher:
         return int(2 * shape.key_width * sum(lengths[:-1]) + 2 * shape.width * max(lengths))
 
 
-def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
-    """Makes the next item while the caller uses this one, so that a GPU does not wait for images to decode."""
+def one_ahead(items: Iterator[Item], device: torch.device) -> Iterator[Item]:
+    """Makes the next item while the caller uses this one, so that a GPU does not wait for images to decode.
+
+    On a CPU it does not. The thread would start OpenMP threads of its own, and with more of those than cores, all of
+    them sleep after each operation, which halves the speed of decoding.
+    """
+    if device.type == "cpu":
+        yield from items
+        return
     with ThreadPoolExecutor(1) as pool:
         pending = pool.submit(next, items, None)
         while (item := pending.result()) is not None:

@@ -49,7 +49,7 @@ def generate(engine: Engine, requests: Iterable[Request], keep_logits: bool = Fa
     runner = _BatchRunner(engine, batcher, set(references), wanted, keep_logits)
     for (adapter, _), own in passes.items():
         with stored_adapter(engine, adapter.folder, {each.method for each in own}) if adapter else nullcontext():
-            for batch in one_ahead(batcher.batches(own)):
+            for batch in one_ahead(batcher.batches(own), engine.model.device):
                 for replies in runner.run_or_split(batch):
                     yield {request: reply for request, reply in replies.items() if request in wanted}
 
