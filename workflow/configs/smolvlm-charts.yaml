@@ -1,5 +1,5 @@
 # A search on ChartQA's charts at SmolVLM-256M's own resolution. docs/study.md has the results, and says how to go on with it.
-# This is what `init` writes, with a limit on time in place of its limit of 1,000 questions.
+# This is what `init` writes, less its limit of 1,000 questions.
 #   visual-depth run --config workflow/configs/smolvlm-charts.yaml
 
 results: results/smolvlm-charts
@@ -10,5 +10,5 @@ datasets:
     format: chartqa
     source: data/chartqa
     stages: [methods]
-search: {minutes: 62}
+search: {}
 recommendation: {retain: 0.95}
