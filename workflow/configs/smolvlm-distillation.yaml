@@ -1,0 +1,26 @@
+# Distillation of SmolVLM-256M's captions, at the sizes that the power calculation in docs/study.md asks for.
+#   visual-depth run --config workflow/configs/smolvlm-distillation.yaml
+
+results: results/smolvlm-distillation
+
+models:
+  - name: smolvlm-256m
+    source: HuggingFaceTB/SmolVLM-256M-Instruct
+    dtype: float32
+    processor: {do_image_splitting: false}
+
+datasets:
+  - name: flickr8k
+    format: flickr8k
+    source: data/flickr8k
+    limit: 409
+    train_limit: 483
+    # Under the default prompt, three captions in ten grow into a paragraph.
+    prompt: Describe the image in one sentence.
+    max_new_tokens: 48
+    stages: [recovery, decoding, cost]
+    stage_limits: {decoding: 150, cost: 100}
+
+recovery: {cuts: ["50%", "60%", "70%", "80%"]}
+decoding: {repeats: 1}
+cost: {timed_samples: 2}
