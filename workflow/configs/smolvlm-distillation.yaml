@@ -21,6 +21,7 @@ datasets:
     stages: [recovery, decoding, cost]
     stage_limits: {decoding: 150, cost: 100}
 
-recovery: {cuts: ["50%", "60%", "70%", "80%"]}
+# `python -m benchmarks.tuning` chose the loss, the learning rate and the epochs, on a part of the training photos.
+recovery: {cuts: ["50%", "60%", "70%", "80%"], loss: kl, learning_rate: 0.001, epochs: 2}
 decoding: {repeats: 1}
 cost: {timed_samples: 2}
