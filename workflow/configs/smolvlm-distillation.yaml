@@ -1,4 +1,4 @@
-# Distillation of SmolVLM-256M's captions, at the sizes that the power calculation in docs/study.md asks for.
+# Distillation of SmolVLM's captions, at the sizes that the power calculation in docs/study.md asks for.
 #   visual-depth run --config workflow/configs/smolvlm-distillation.yaml
 
 results: results/smolvlm-distillation
@@ -7,7 +7,11 @@ models:
   - name: smolvlm-256m
     source: HuggingFaceTB/SmolVLM-256M-Instruct
     dtype: float32
-    processor: {do_image_splitting: false}
+    processor: &one_tile {do_image_splitting: false}
+  - name: smolvlm-500m
+    source: HuggingFaceTB/SmolVLM-500M-Instruct
+    dtype: bfloat16
+    processor: *one_tile
 
 datasets:
   - name: flickr8k
@@ -21,7 +25,7 @@ datasets:
     stages: [recovery, decoding, cost]
     stage_limits: {decoding: 150, cost: 100}
 
-# `python -m benchmarks.tuning` chose the loss, the learning rate and the epochs, on a part of the training photos.
+# `python -m benchmarks.tuning` chose the loss, the learning rate and the epochs, for the 256M model, on a part of the training photos.
 recovery: {cuts: ["50%", "60%", "70%", "80%"], loss: kl, learning_rate: 0.001, epochs: 2}
 decoding: {repeats: 1}
 cost: {timed_samples: 2}
