@@ -23,7 +23,7 @@ datasets:
     prompt: Describe the image in one sentence.
     max_new_tokens: 48
     stages: [recovery, decoding, cost]
-    stage_limits: {decoding: 150, cost: 100}
+    stage_limits: {decoding: 210, cost: 100}
 
 # `python -m benchmarks.tuning` chose the loss, the learning rate and the epochs, for the 256M model, on a part of the training photos.
 recovery: {cuts: ["50%", "60%", "70%", "80%"], loss: kl, learning_rate: 0.001, epochs: 2}
