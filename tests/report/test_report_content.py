@@ -25,6 +25,7 @@ from report.made_up_results import (
     report_job,
 )
 from visual_depth.config.sections import Scoring
+from visual_depth.core.stored_answer import cut_for_all_tasks
 from visual_depth.names import COMMAND_VARIABLE
 from visual_depth.paper.claims.table import STATISTICS
 from visual_depth.paper.stages import FIGURES
@@ -107,6 +108,13 @@ def test_an_unconfirmed_cut_guarantees_nothing_and_says_why(tmp_path):
     assert "dropped before the language model, which never sees the image." in page["summary"]
     assert "Nothing yet. It is not shown to keep at least 90% of base's quality." in page["summary"]
     assert "Raise minutes now." in page["summary"]
+
+
+@pytest.mark.parametrize("cut", [4, LAYERS])
+def test_the_headline_of_a_withheld_cut_names_the_failed_check_and_no_estimate(cut):
+    row = ALL_TASKS | {"confirmed": False, "cut": cut, "outcome": "withheld", "note": "Raise `max_new_tokens`."}
+    headline, _ = cut_for_all_tasks(row, LAYERS)
+    assert headline == "For all tasks, no cut is confirmed. Raise `max_new_tokens`."
 
 
 def test_the_cuts_are_given_with_their_evidence(page):

@@ -144,6 +144,8 @@ def _result(row: Row) -> str:
 def cut_for_all_tasks(row: Row, layers: int) -> tuple[str, str]:
     """Returns the headline and the details of a stored row of `tables/recommendation.parquet` for all tasks."""
     lead = "With adapters" if row["adapted"] else "For all tasks"
+    if outcome_of(row) is Outcome.WITHHELD:  # A run ends with the headline alone, so that names the failed check.
+        return f"{lead}, no cut is confirmed. {row['note']}", ""
     if row["cut"] == layers:
         return f"{lead}, no cut is confirmed.", row["note"]
     unless = "" if row["confirmed"] else "no cut is confirmed. The best estimate is to "
