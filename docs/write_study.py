@@ -33,9 +33,11 @@ from visual_depth.workflow.status import Audit
 
 DOCS = Path(__file__).parent
 PAGES = (DOCS.parent / "README.md", DOCS / "study.md")
-PAPER, CAPTIONS, TOWER, SERVER = (
-    DOCS / "results" / name for name in ("smolvlm", "smolvlm-captions", "smolvlm-tower", "llama-cpp")
+PAPER, DISTILLATION, CAPTIONS, TOWER, SERVER = (
+    DOCS / "results" / name
+    for name in ("smolvlm", "smolvlm-distillation", "smolvlm-captions", "smolvlm-tower", "llama-cpp")
 )
+SEEDS = (DISTILLATION, *(DOCS / "results" / f"smolvlm-distillation-seed-{seed}" for seed in (1, 2)))
 BLOCK = re.compile(r"(<!-- make study: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 WORK = {"gflops": "GFLOPs", "prompt_tokens": "prompt tokens"}
 WIDTH = 1660  # Twice a README's, in pixels.
@@ -65,7 +67,8 @@ DRAWINGS = {
     "tower": Drawing(TOWER, "methods", AGAINST_COSTS),
     "geometry": Drawing(PAPER, "geometry", only={"dataset": "flickr8k"}),
     "substitution": Drawing(PAPER, "substitution", only={"dataset": "flickr8k"}),
-    **{name: Drawing(PAPER, name) for name in ("truncation", "recovery", "decoding", "frontier", "reasoning")},
+    **{name: Drawing(PAPER, name) for name in ("truncation", "reasoning")},
+    **{name: Drawing(DISTILLATION, name) for name in ("recovery", "decoding", "frontier")},
 }
 
 
@@ -74,13 +77,18 @@ def table(pack: Path, name: str) -> pl.DataFrame:
 
 
 @cache
-def claims() -> pl.DataFrame:
-    """Judges the claims anew from the scores of single samples."""
-    stored = parquet.read_footer(PAPER / table_path("claims")).provenance
+def judged(pack: Path) -> pl.DataFrame:
+    """Judges a pack's claims anew from the scores of single samples."""
+    stored = parquet.read_footer(pack / table_path("claims")).provenance
     places = {stage: f"scores/{stage}/" for stage in SCORED} | {"models": "models/", "costs": "costs/"}
     places |= {name: table_path(name) for name in ("geometry_samples", "stabilisation")}
     inputs = {key: [name for name in stored["inputs"] if name.startswith(place)] for key, place in places.items()}
-    return pl.DataFrame(Claims(**stored["settings"], root=PAPER, inputs=inputs).rows())
+    return pl.DataFrame(Claims(**stored["settings"], root=pack, inputs=inputs).rows())
+
+
+def claims() -> pl.DataFrame:
+    """Takes each verdict from the larger study wherever that tested the claim, whatever came out."""
+    return judged(PAPER).update(judged(DISTILLATION).filter("ran"), on=["model", "claim"], include_nulls=True)
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -173,6 +181,36 @@ def undecided() -> str:
     )
 
 
+def similarities(pack: Path) -> pl.DataFrame:
+    """Returns the semantic similarity at each cut with an adapter, and in `unadapted` that without one."""
+    style = table(pack, "controls/recovery").filter(control="style_only")
+    rows = pl.concat([style, table(pack, "recovery")], how="diagonal").filter(metric="semantic_similarity")
+    keys = ["model", "cut", "against"]
+    unadapted = rows.filter(adapted=False).select(*keys, unadapted="mean")
+    return rows.filter("adapted").join(unadapted, keys).sort(keys)
+
+
+def gains() -> str:
+    def cells(row: Row) -> list[str]:
+        return [f"{row['unadapted']:.2f} to {row['mean']:.2f}", ranged(row, "gain", "z.2f", "gain_")]
+
+    base, truth = (similarities(DISTILLATION).filter(against=each).to_dicts() for each in (BASE, "truth"))
+    return markdown(
+        ["model", "cut", "similarity to base", "gain", "similarity to people's captions", "gain"],
+        ([own["model"], str(own["cut"]), *cells(own), *cells(true)] for own, true in zip(base, truth, strict=True)),
+    )
+
+
+def seeds() -> str:
+    """Gives the gain of each seed's adapter, at the cut that every seed trained."""
+    (repeated,) = table(SEEDS[-1], "recovery").select("model", "cut").unique().to_dicts()
+    rows = (similarities(pack).filter(against=BASE, **repeated).row(0, named=True) for pack in SEEDS)
+    return markdown(
+        ["seed", "similarity to base", "gain"],
+        ([str(seed), f"{row['mean']:.3f}", ranged(row, "gain", ".3f", "gain_")] for seed, row in enumerate(rows)),
+    )
+
+
 def cuts() -> str:
     rows = table(PAPER, "recommendation").filter(pl.col("task").is_not_null(), ~pl.col("adapted"))
     columns = {"model": "", "dataset": "", "cut": "", "retained": ".0%", "flops_saved": ".1%", "cache_saved": ".0%"}
@@ -193,6 +231,8 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "verdicts": verdicts,
     "tally": tally,
     "undecided": undecided,
+    "gains": gains,
+    "seeds": seeds,
     "cuts": cuts,
 }
 
@@ -221,8 +261,8 @@ def picture(name: str) -> Image.Image:
     )
     drawn = render(replace(sheet, blocks=[narrowed(block, panels) for block in sheet.blocks]) if panels else sheet)
     drawn.savefig(png := BytesIO(), dpi=WIDTH / drawn.get_figwidth())
-    # Fewer colours keep the repository small.
-    return Image.open(png).convert("RGB").quantize(method=Image.Quantize.FASTOCTREE)
+    # Fewer colours keep the repository small. The faster methods merge pale bands with the white ground.
+    return Image.open(png).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE)
 
 
 def unsound() -> list[str]:

@@ -14,6 +14,9 @@ from visual_depth.config.files import BUNDLE
 from visual_depth.paper.decoding import pooled_variation
 
 PAGES = [BUNDLE / "README.md", *sorted(BUNDLE.glob("docs/*.md"))]
+each_study_of_the_claims = pytest.mark.parametrize(
+    "pack", [write_study.PAPER, write_study.DISTILLATION], ids=lambda pack: pack.name
+)
 
 
 def prose(page):
@@ -53,15 +56,21 @@ def test_the_published_results_are_sound_and_are_what_the_manual_says():
     assert not write_study.unsound()
     for path, text in write_study.pages().items():
         assert path.read_text() == text, f"{path.name} is outdated: run `make study`"
-    stored, judged = write_study.table(write_study.PAPER, "claims"), write_study.claims()
+
+
+@pytest.mark.slow
+@each_study_of_the_claims
+def test_the_claims_are_judged_on_the_values_that_their_study_stored(pack):
+    stored, judged = write_study.table(pack, "claims"), write_study.judged(pack)
     columns = ["model", "claim", "dataset", "value", "n"]  # A pack keeps the intervals of the release that made it.
     assert_frame_equal(stored.select(columns), judged.select(columns), check_dtypes=False)
 
 
 @pytest.mark.slow
-def test_the_decoding_figure_draws_the_value_on_which_its_claim_is_judged():
-    for row in write_study.claims().filter(claim="decoding_stabilises").to_dicts():
-        drawn = pooled_variation(write_study.table(write_study.PAPER, "decoding").filter(model=row["model"]))
+@each_study_of_the_claims
+def test_the_decoding_figure_draws_the_value_on_which_its_claim_is_judged(pack):
+    for row in write_study.judged(pack).filter(claim="decoding_stabilises").to_dicts():
+        drawn = pooled_variation(write_study.table(pack, "decoding").filter(model=row["model"]))
         before, after = (drawn.filter(adapted=adapted)["cv"].mean() for adapted in (False, True))
         assert before - after == pytest.approx(row["value"], abs=1e-9)
 

@@ -1,4 +1,4 @@
-# Distillation of SmolVLM's captions, at the sizes that the power calculation in docs/study.md asks for.
+# Distillation of SmolVLM's captions, on all the photos at hand. docs/study.md has the results.
 #   visual-depth run --config workflow/configs/smolvlm-distillation.yaml
 
 results: results/smolvlm-distillation
@@ -19,7 +19,7 @@ datasets:
     source: data/flickr8k
     limit: 409
     train_limit: 483
-    # Under the default prompt, three captions in ten grow into a paragraph.
+    # Under the default prompt, three in ten of the 256M model's captions grow into a paragraph.
     prompt: Describe the image in one sentence.
     max_new_tokens: 48
     stages: [recovery, decoding, cost]
