@@ -192,7 +192,7 @@ def similarities(pack: Path) -> pl.DataFrame:
 
 def gains() -> str:
     def cells(row: Row) -> list[str]:
-        return [f"{row['unadapted']:.2f} to {row['mean']:.2f}", ranged(row, "gain", "z.2f", "gain_")]
+        return [f"{row['unadapted']:.2f} to {row['mean']:.2f}", ranged(row, "gain", ".2f", "gain_")]
 
     base, truth = (similarities(DISTILLATION).filter(against=each).to_dicts() for each in (BASE, "truth"))
     return markdown(
