@@ -56,15 +56,15 @@ class Trial(Distil):
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning", description=__doc__)
-    parser.add_argument("config", type=Path, help="a study of one model and one dataset")
+    parser.add_argument("config", type=Path, help="a study, whose first model and dataset are tuned")
     parser.add_argument("--cut", type=int, default=21)
     parser.add_argument("--held-out", type=int, default=83)
     parser.add_argument("--loss", choices=["cross_entropy", "kl"], default="cross_entropy")
-    parser.add_argument("--learning-rates", type=float, nargs="+", default=[2e-4, 6e-4, 2e-3])
+    parser.add_argument("--learning-rates", type=float, nargs="+", default=[2e-4, 1e-3, 3e-3])
     parser.add_argument("--epochs", type=int, default=3)
     options = parser.parse_args()
     study = Study(load_config(options.config))
-    (pair,) = study.pairs
+    pair = study.pairs[0]
     planned = Trial.plan(study, *pair, adapter_name(Cut(options.cut))) | {"root": study.config.results}
     for rate in options.learning_rates:
         trial = Trial(**planned | {"loss": options.loss, "learning_rate": rate, "epochs": options.epochs})
