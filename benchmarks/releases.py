@@ -15,7 +15,7 @@ import polars as pl
 from benchmarks.instruments import usage_by_rule
 from visual_depth.config.files import BUNDLE, DEMO, read_yaml
 
-STUDY = BUNDLE / "workflow" / "configs" / "smolvlm.yaml"
+STUDY = Path(__file__).with_name("small_study.yaml")
 
 
 def demo() -> dict[str, Any]:
@@ -23,7 +23,7 @@ def demo() -> dict[str, Any]:
 
 
 def part_of_the_study(model: str, dataset: str, source: str | None) -> dict[str, Any]:
-    """Returns the config of the published study with one model and one dataset, whose `source` may be a local copy."""
+    """Returns the config of a small study with one model and one dataset, whose `source` may be a local copy."""
     config = read_yaml(STUDY)
     config["models"] = [entry for entry in config["models"] if entry["name"] == model]
     local = {"source": str(Path(source).absolute())} if source else {}

@@ -1,4 +1,4 @@
-# The paper's seven experiments on two sizes of SmolVLM, small enough for two CPU cores. docs/study.md has the results.
+# The paper's experiments that need no training, on two sizes of SmolVLM. docs/study.md has the results, and the reasons for the sizes.
 #   visual-depth run --config workflow/configs/smolvlm.yaml
 
 results: results/smolvlm
@@ -6,43 +6,40 @@ results: results/smolvlm
 models:
   - name: smolvlm-256m
     source: HuggingFaceTB/SmolVLM-256M-Instruct
+    dtype: bfloat16
     processor: &one_tile {do_image_splitting: false}
   - name: smolvlm-500m
     source: HuggingFaceTB/SmolVLM-500M-Instruct
+    dtype: bfloat16
     processor: *one_tile
 
 datasets:
   - name: flickr8k
     format: flickr8k
-    limit: 34
-    train_limit: 64
-    max_new_tokens: 20
-    stage_limits: {geometry: 12, substitution: 20, decoding: 24}
-  - name: chartqa
-    format: chartqa
-    limit: 32
-    train_limit: 48
-    max_new_tokens: 8
-    stages: [geometry, truncation, recovery, decoding, cost]
-    stage_limits: {geometry: 12, decoding: 12}
+    source: data/flickr8k
+    limit: 409
+    # Of four prompts that were tried on 16 training photos, this one made both models' captions end soonest.
+    prompt: Provide a one-sentence caption for the provided image.
+    max_new_tokens: 48
+    stages: [geometry, substitution, truncation]
+    stage_limits: &fewer {geometry: 100, substitution: 200}
   - name: blink
     format: blink
+    source: data/blink
     subsets: [Jigsaw, Relative_Depth, Spatial_Relation]
-    limit: 18
-    max_new_tokens: 8
+    limit: 372
+    max_new_tokens: 16
     stages: [geometry, substitution, truncation]
-    stage_limits: {geometry: 12, substitution: 6}
+    stage_limits: *fewer
   - name: m3cot
     format: m3cot
-    limit: 24
-    max_new_tokens: 8
+    source: data/m3cot
+    limit: 300
+    max_new_tokens: 16
     stages: [geometry, substitution, truncation, reasoning]
-    stage_limits: {geometry: 12, substitution: 6, reasoning: 20}
+    stage_limits: *fewer
 
 geometry: {keep_activations: false}
 truncation: {cuts: [0, "20%", "40%", "50%", "60%", "70%", "75%", "80%", "90%"]}
 substitution: {step: 8}
-recovery: {cuts: ["50%", "75%"]}
-decoding: {repeats: 1}
-cost: {timed_samples: 2}
-reasoning: {cuts: ["50%", "75%"], section_tokens: 24}
+reasoning: {cuts: ["50%", "75%"]}
