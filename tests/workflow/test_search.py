@@ -1,4 +1,4 @@
-"""A search through the real command, on SmolVLM-256M, with its real replies, scores and times."""
+"""A search through the real command, on SmolVLM-256M, with its real replies and scores."""
 
 import os
 
@@ -7,6 +7,7 @@ import pytest
 from tiny_study import TinyStudy
 from visual_depth.backends import contention
 from visual_depth.cli import main
+from visual_depth.core.latency import LatencyMeter
 from visual_depth.core.schedules.search import Search
 from visual_depth.workflow.progress import COUNTED
 
@@ -14,15 +15,23 @@ pytestmark = pytest.mark.slow
 MODEL = {"name": "smol", "source": "HuggingFaceTB/SmolVLM-256M-Instruct", "processor": {"do_image_splitting": False}}
 LABELS = {"name": "labels", "format": "demo", "task": "short", "subsets": ["labels"], "stages": ["methods"]}
 METHODS = [{"use": "ToMe", "share": 0.5}, {"use": "Resolution", "scale": 0.125}]
-# A metric's file is run in the job. There it lets other tests share the machine, and presses Ctrl-C when told to.
+# A metric's file is run in the job. There it presses Ctrl-C when told to. It also derives each reply's time from its
+# size, since other tests share the machine, and their noise would decide the answer.
 METRIC = """
 import os, signal, time
 
 from visual_depth.backends import contention
+from visual_depth.core.latency import LatencyMeter
 from visual_depth.core.schedules.search import Search
 
 contention.is_disturbed = lambda *_: False
-record = Search.record
+record, as_stored = Search.record, LatencyMeter._as_stored
+
+
+def timed_by_size(*given):
+    reply = as_stored(*given)
+    decode_ms = 10 * reply.later_tokens
+    return reply._replace(ms=2 * reply.work + decode_ms, vision_ms=reply.work, decode_ms=decode_ms)
 
 
 def recorded(self, verdict):
@@ -32,7 +41,7 @@ def recorded(self, verdict):
         time.sleep(60)
 
 
-Search.record = recorded
+Search.record, LatencyMeter._as_stored = recorded, timed_by_size
 
 
 def holds_the_label(text, references):
@@ -43,7 +52,8 @@ def holds_the_label(text, references):
 def test_a_search_is_grown_stopped_resumed_reported_and_exported(tiny_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(METRIC)
-    for owner, name in ((contention, "is_disturbed"), (Search, "record")):  # The audit runs that file here too.
+    # The audit runs that file here too.
+    for owner, name in ((contention, "is_disturbed"), (Search, "record"), (LatencyMeter, "_as_stored")):
         monkeypatch.setattr(owner, name, getattr(owner, name))
     config = {"models": [MODEL], "methods": METHODS, "search": {}}
     config |= {"recommendation": {"retain": 0.7, "metric": "mine.py:holds_the_label"}, "cost": {"timed_samples": 1}}
