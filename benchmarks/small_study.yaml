@@ -1,4 +1,4 @@
-# The paper's seven experiments at a small size. `python -m benchmarks` times a part of it against an earlier commit.
+# The paper's seven experiments at a small size. It is the pilot study of docs/study.md, and the benchmark times a part of it.
 
 models:
   - name: smolvlm-256m

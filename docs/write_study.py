@@ -17,7 +17,7 @@ from visual_depth.core.stored_answer import all_savings
 from visual_depth.figures.render import render
 from visual_depth.figures.sheet import Block, Shown, wrapped_rows
 from visual_depth.methods.words import in_words
-from visual_depth.names import BASE
+from visual_depth.names import BASE, MAIN_METRIC
 from visual_depth.paper.claims.evidence import INCONCLUSIVE, SMALLEST_EFFECT
 from visual_depth.paper.claims.findings import NEAR_ONE, SMALLEST_CV_DROP
 from visual_depth.paper.claims.table import ALL_MODELS, Claims
@@ -33,10 +33,12 @@ from visual_depth.workflow.status import Audit
 
 DOCS = Path(__file__).parent
 PAGES = (DOCS.parent / "README.md", DOCS / "study.md")
-PAPER, DISTILLATION, CAPTIONS, TOWER, SERVER = (
-    DOCS / "results" / name
-    for name in ("smolvlm", "smolvlm-distillation", "smolvlm-captions", "smolvlm-tower", "llama-cpp")
+PAPER, DISTILLATION, PILOT, CAPTIONS, TOWER = (
+    DOCS / "results" / f"smolvlm{name}" for name in ("", "-distillation", "-pilot", "-captions", "-tower")
 )
+SERVER = DOCS / "results" / "llama-cpp"
+# Each verdict is that of the last of these studies that tested its claim, whatever came out.
+OF_THE_CLAIMS = (PILOT, DISTILLATION, PAPER)
 SEEDS = (DISTILLATION, *(DOCS / "results" / f"smolvlm-distillation-seed-{seed}" for seed in (1, 2)))
 BLOCK = re.compile(r"(<!-- make study: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 WORK = {"gflops": "GFLOPs", "prompt_tokens": "prompt tokens"}
@@ -87,8 +89,10 @@ def judged(pack: Path) -> pl.DataFrame:
 
 
 def claims() -> pl.DataFrame:
-    """Takes each verdict from the larger study wherever that tested the claim, whatever came out."""
-    return judged(PAPER).update(judged(DISTILLATION).filter("ran"), on=["model", "claim"], include_nulls=True)
+    found, *larger = map(judged, OF_THE_CLAIMS)
+    for each in larger:
+        found = found.update(each.filter("ran"), on=["model", "claim"], include_nulls=True)
+    return found
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -164,6 +168,8 @@ def tally() -> str:
 def samples_to_decide(row: Row) -> str:
     """Estimates how many samples would decide a claim four times in five, if its statistic is as it was observed."""
     bar = BARS.get(row["claim"], SMALLEST_EFFECT)
+    if row["low"] > bar:  # The interval has passed, and a control has left the claim open.
+        return "more would not help"
     margin = row["value"] - row["low"] if row["value"] > bar else row["high"] - row["value"]
     widening = 1 + ndtri(POWER) / ndtri(1 - TAIL)
     needed = row["n"] * (widening * margin / (row["value"] - bar)) ** 2
@@ -211,15 +217,26 @@ def seeds() -> str:
     )
 
 
+def base_scores() -> str:
+    """Sets base's score against the truth beside what it would score without seeing the right image."""
+    names = {BASE: BASE, "no_image": "with no image", "wrong_image": "with another image", "chance": "chance"}
+    is_main = pl.col("metric") == pl.col("task").replace_strict(MAIN_METRIC)
+    rows = table(PAPER, "controls/truncation").filter(is_main, against="truth").sort("model", "dataset")
+
+    def cells(own: pl.DataFrame) -> list[str]:
+        scores = {row["control"]: ranged(row, "mean", ".2f") for row in own.to_dicts()}
+        return [own["model"][0], own["dataset"][0], *(scores.get(control, "") for control in names)]
+
+    pairs = rows.partition_by("model", "dataset", maintain_order=True)
+    return markdown(["model", "dataset", *names.values()], map(cells, pairs))
+
+
 def cuts() -> str:
-    rows = table(PAPER, "recommendation").filter(pl.col("task").is_not_null(), ~pl.col("adapted"))
+    rows = table(PAPER, "recommendation").filter(pl.col("task").is_not_null(), "confirmed")
     columns = {"model": "", "dataset": "", "cut": "", "retained": ".0%", "flops_saved": ".1%", "cache_saved": ".0%"}
     return markdown(
         ["model", "dataset", "cut", "quality kept", "FLOPs saved", "cache saved"],
-        (
-            [format(row[column], spec) for column, spec in columns.items()]
-            for row in rows.filter(pl.col("flops_saved") > 0).sort("model", "dataset").to_dicts()
-        ),
+        ([format(row[column], spec) for column, spec in columns.items()] for row in rows.to_dicts()),
     )
 
 
@@ -233,6 +250,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "undecided": undecided,
     "gains": gains,
     "seeds": seeds,
+    "base": base_scores,
     "cuts": cuts,
 }
 

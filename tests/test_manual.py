@@ -14,9 +14,6 @@ from visual_depth.config.files import BUNDLE
 from visual_depth.paper.decoding import pooled_variation
 
 PAGES = [BUNDLE / "README.md", *sorted(BUNDLE.glob("docs/*.md"))]
-each_study_of_the_claims = pytest.mark.parametrize(
-    "pack", [write_study.PAPER, write_study.DISTILLATION], ids=lambda pack: pack.name
-)
 
 
 def prose(page):
@@ -59,7 +56,7 @@ def test_the_published_results_are_sound_and_are_what_the_manual_says():
 
 
 @pytest.mark.slow
-@each_study_of_the_claims
+@pytest.mark.parametrize("pack", write_study.OF_THE_CLAIMS, ids=lambda pack: pack.name)
 def test_the_claims_are_judged_on_the_values_that_their_study_stored(pack):
     stored, judged = write_study.table(pack, "claims"), write_study.judged(pack)
     columns = ["model", "claim", "dataset", "value", "n"]  # A pack keeps the intervals of the release that made it.
@@ -67,7 +64,7 @@ def test_the_claims_are_judged_on_the_values_that_their_study_stored(pack):
 
 
 @pytest.mark.slow
-@each_study_of_the_claims
+@pytest.mark.parametrize("pack", [write_study.PILOT, write_study.DISTILLATION], ids=lambda pack: pack.name)
 def test_the_decoding_figure_draws_the_value_on_which_its_claim_is_judged(pack):
     for row in write_study.judged(pack).filter(claim="decoding_stabilises").to_dicts():
         drawn = pooled_variation(write_study.table(pack, "decoding").filter(model=row["model"]))

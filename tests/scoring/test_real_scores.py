@@ -15,7 +15,7 @@ from visual_depth.paper.claims.evidence import Results
 from visual_depth.stats.bounds import mean_interval, varies
 from visual_depth.stats.summaries import GAIN_LIMITS, LIMITS, SCORE_COLUMNS, UNWEIGHTED
 
-SCORES = Path(__file__).parents[2] / "docs" / "results" / "smolvlm" / "scores"
+SCORES = Path(__file__).parents[2] / "docs" / "results" / "smolvlm-pilot" / "scores"
 CLAIMS = {
     findings.recovery: "recovery",
     findings.recovery_grows: "recovery",
