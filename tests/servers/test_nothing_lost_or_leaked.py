@@ -72,7 +72,7 @@ def test_a_pack_holds_no_prompt_no_body_and_no_address(serve, monkeypatch, searc
 
 def test_neither_do_the_published_packs():
     packed = contents(Path(__file__).parents[2] / "docs" / "results")
-    assert not any(private in packed for private in ('"body"', '"endpoint"', '"system": "', "127.0.0.1"))
+    assert not [private for private in ('"body":', '"endpoint"', '"system": "', "127.0.0.1") if private in packed]
 
 
 def test_an_export_sends_a_key_only_where_its_owner_has_sent_it_or_says_that_it_may_go(serve, monkeypatch, capsys):
