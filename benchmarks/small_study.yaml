@@ -1,5 +1,7 @@
 # The paper's seven experiments at a small size. It is the pilot study of docs/study.md, and the benchmark times a part of it.
 
+results: results/smolvlm-pilot
+
 models:
   - name: smolvlm-256m
     source: HuggingFaceTB/SmolVLM-256M-Instruct

@@ -232,7 +232,7 @@ def base_scores() -> str:
 
 
 def cuts() -> str:
-    rows = table(PAPER, "recommendation").filter(pl.col("task").is_not_null(), "confirmed")
+    rows = table(PAPER, "recommendation").filter(pl.col("task").is_not_null(), confirmed=True, adapted=False)
     columns = {"model": "", "dataset": "", "cut": "", "retained": ".0%", "flops_saved": ".1%", "cache_saved": ".0%"}
     return markdown(
         ["model", "dataset", "cut", "quality kept", "FLOPs saved", "cache saved"],
