@@ -15,7 +15,7 @@ from benchmarks import interfaces, releases, serving, stage
 from benchmarks.distillation import step_times
 from benchmarks.instruments import matmul_rate, peak_memory, phase_times
 from benchmarks.models import MODELS, ONE_TILE, SIZES, SMOLVLM, charts, photos_in, pictures, smolvlm_with
-from benchmarks.workloads import WORKLOADS, Work
+from benchmarks.workloads import TILED, WORKLOADS, Work
 from oracle import Oracle
 from visual_depth.backends.engine.instruments import count_flops, timed
 from visual_depth.config.sections import Scoring
@@ -153,7 +153,7 @@ def main() -> int:
     if WORKLOADS.keys() & options.work:
         print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|")
     for name in (name for name in WORKLOADS if name in options.work):
-        if name == "tiled" and options.model == "smolvlm":
+        if name in TILED and options.model == "smolvlm":
             del vlm, oracle
             vlm, oracle = MODELS[options.model](options.device, True, options.dtype)
         works = [WORKLOADS[name](vlm, oracle, photo) for photo in photos]

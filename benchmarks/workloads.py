@@ -16,6 +16,10 @@ from visual_depth.scoring.geometry import measure
 
 CAPTION = "Describe the image in one line."
 QUESTION = "What is the main subject of the image? Answer briefly."
+QUESTIONS = (
+    QUESTION,
+    *(f"What {end}? Answer briefly." for end in ("colour stands out", "is at the top", "is missing")),
+)
 SAMPLERS = ({"top_p": 0.9}, {"top_k": 50}, {"temperature": 0.7})
 
 
@@ -65,6 +69,14 @@ def decoding(vlm: VLM, oracle: Oracle, image: Image) -> Work:
     return Work(engine, [partial(_stock, oracle, image, CAPTION, cut, 32, **each) for cut in cuts for each in options])
 
 
+def questions(vlm: VLM, oracle: Oracle, image: Image) -> Work:
+    requests = [Request(Turn((image,), text), Method(), Greedy(8)) for text in QUESTIONS]
+    return Work(
+        lambda: [reply.token_ids for reply in replies_to(vlm, requests)],
+        [partial(_stock, oracle, image, text, None, 8) for text in QUESTIONS],
+    )
+
+
 def geometry(vlm: VLM, oracle: Oracle, image: Image) -> Work:
     def measured(*modalities: Any) -> int:
         return sum(len(list(measure(states.double().cpu().numpy()))) for states in modalities)
@@ -84,4 +96,7 @@ WORKLOADS: dict[str, Callable[[VLM, Oracle, Image], Work]] = {
     "uncut": uncut,
     "geometry": geometry,
     "tiled": partial(all_cuts, QUESTION, 8),
+    "questions": questions,
 }
+# These run at the model's own resolution, and so come last.
+TILED = ("tiled", "questions")

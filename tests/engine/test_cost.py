@@ -13,7 +13,7 @@ TEXT = "What is this?"
 def test_the_formula_agrees_with_a_counter(vlm, images, cut, monkeypatch):
     monkeypatch.setattr(vlm, "end_tokens", [])
     prompt = vlm.encode(Turn(tuple(images), TEXT))
-    monkeypatch.setattr(vlm.encoder, "together", lambda _, views: [(view, prompt) for view in views])
+    monkeypatch.setattr(vlm.encoder, "together", lambda _, views, in_batch: [(view, prompt) for view in views])
     first, whole = (count_flops(lambda n=n: vlm.sweep(images, TEXT, [Cut(cut)], n)) for n in (1, 6))
     flops = decoder_flops(vlm.model.config.text_config, prompt.image_tokens, prompt.text_tokens, 6, cut)
     assert (flops.prefill, flops.decode) == pytest.approx((first, whole - first), rel=0.02)

@@ -24,6 +24,8 @@ class Hooks:
     """What a local model calls while it answers, and whether it counts its work."""
 
     vision_cache: VisionCache = uncached
+    shares_images: bool = True
+    """Whether the requests of a batch that show the same images share the tower's and the decoder's work on them."""
     counts_flops: bool = True
     """Whether a reply's trace has the FLOPs of the tower and of the steps. Counting them takes time."""
     on_first_token: Callable[[], object] = lambda: None

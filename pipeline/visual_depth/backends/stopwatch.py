@@ -39,9 +39,9 @@ def time_replies(model: "LocalModel", request: Request, methods: Iterable[Method
 
 
 def time_batch(model: "LocalModel", requests: Sequence[Request]) -> dict[Request, Timing]:
-    """Times the requests as one batch, with nothing from a cache."""
+    """Times the requests as one batch, with nothing from a cache, and as if no two showed the same image."""
     threads = torch.get_num_threads() if model.model.device.type == "cpu" else 1
-    with model.hooks.changed(vision_cache=uncached, counts_flops=False):
+    with model.hooks.changed(vision_cache=uncached, shares_images=False, counts_flops=False):
         replies, spent = undisturbed(lambda: timed(lambda: answered(model.answer, requests, model.layers)), threads)
     return {request: Timing(reply, spent) for request, reply in zip(requests, replies, strict=True)}
 

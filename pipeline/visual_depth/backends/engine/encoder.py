@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,10 @@ from visual_depth.methods.method import STOCK_VIEW, View
 from visual_depth.methods.tokens import Tokens
 
 FLOPS_KEY = "-operations"  # Ends the key of a count, which is cached as the features are.
+# What the tower has given for a batch's images, by the keys of the vision cache.
+TowerOutputs = dict[str, Tensor]
+# Token ids, with the key of its features in place of each image token.
+Prefix = tuple[int | str, ...]
 
 
 class TowerAttention(NamedTuple):
@@ -35,8 +39,8 @@ class Prompt:
     """The embedded tokens of one turn, ready for the decoder."""
 
     tokens: Tokens
-    prefix: tuple[int, ...] = ()
-    """The ids before the first image or the last token. Prompts with the same prefix have equal states there."""
+    prefix: Prefix = ()
+    """The tokens before the last, or before unshared images. Prompts have equal states as far as these agree."""
     donor_states: Mapping[int, Tensor] = field(default_factory=dict)
     target_tokens: int = 0
     """The number of tokens that are a reply which follows the prompt in training."""
@@ -50,6 +54,12 @@ class Prompt:
     @cached_property
     def image_tokens(self) -> int:
         return int(self.tokens.is_image.sum())
+
+    @cached_property
+    def image_span(self) -> range:
+        """The indices from the first image token to the last."""
+        places = self.tokens.is_image.nonzero().flatten().tolist()
+        return range(places[0], places[-1] + 1) if places else range(0)
 
     @property
     def text_tokens(self) -> int:
@@ -99,21 +109,27 @@ class Encoder:
         view: View = STOCK_VIEW,
         ran: TowerPass | None = None,
         shared: SharedStates | None = None,
+        in_batch: TowerOutputs | None = None,
     ) -> Prompt:
         """Returns the prompt for `inputs` that have had the view's image steps.
 
-        `ran` is what `run_tower` gave for them, and its FLOPs are not counted.
+        `ran` is what `run_tower` gave for them, and its FLOPs are not counted. Prompts that are made with the same
+        `in_batch` share the work on the images that they have in common.
         """
         token_ids = inputs["input_ids"][0]
         is_image = token_ids == self._model.config.image_token_id
         # In some vocabularies the placeholder has no embedding.
         states = self._decoder.embed(token_ids.masked_fill(is_image, 0))
         positions = self._family.positions(self._model, inputs)
-        prefix = tuple(token_ids[is_image.cumsum(0) == 0][: len(token_ids) - 1].tolist())
+        prefix: Prefix = tuple(token_ids[is_image.cumsum(0) == 0][: len(token_ids) - 1].tolist())
         if not is_image.any():
             return Prompt(_text(states, positions, 0), prefix)
         tower, pixels = ran or self._tower(inputs, view, shared), self._digest(inputs)
-        cached = self._cached if all(step.trusted for step in view.tower_steps) and not ran else uncached
+        cached: VisionCache = self._cached if all(step.trusted for step in view.tower_steps) and not ran else uncached
+        if in_batch is not None and cached is not uncached:
+            cached, image = partial(_once, in_batch, cached), view.plain.key(pixels)
+            placeholder = self._model.config.image_token_id
+            prefix = tuple(image if token == placeholder else token for token in token_ids[:-1].tolist())
 
         def counted(view: View, count: Callable[[], int]) -> int:
             if ran or not self._hooks.counts_flops:
@@ -148,7 +164,9 @@ class Encoder:
             unseen = by_token(view.plain.key(pixels) + "-dropped", lambda: tower.dropped)[:, 0].cpu() > 1 - 1e-4
         return Prompt(tokens, prefix, vision_flops=vision_flops, pixels=pixels, tower_attention=noted, unseen=unseen)
 
-    def together(self, inputs: Mapping[str, Tensor], views: Collection[View]) -> Iterator[tuple[View, Prompt]]:
+    def together(
+        self, inputs: Mapping[str, Tensor], views: Collection[View], in_batch: TowerOutputs | None
+    ) -> Iterator[tuple[View, Prompt]]:
         """Yields each view's prompt. The views share the tower's layers up to the first in which their steps differ."""
         for int8 in (False, True):  # The two precisions have no state in common.
             alike = [view for view in views if view.int8 == int8]
@@ -156,7 +174,8 @@ class Encoder:
             if len(steps) > 1:
                 shared = SharedStates(steps, len(self._family.tower(self._model).layers))
             for view in sorted(alike, key=lambda view: not view.records_attention):  # A recording pass skips no layer.
-                yield view, self(inputs, view, shared=shared if shared and shared.forks(view.tower_steps) else None)
+                states = shared if shared and shared.forks(view.tower_steps) else None
+                yield view, self(inputs, view, shared=states, in_batch=in_batch)
 
     def _cached(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
         return self._hooks.vision_cache(self._cache_prefix + key, compute)
@@ -198,6 +217,12 @@ class Encoder:
             digest.update(str(tensor.shape).encode())
             digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:24]
+
+
+def _once(outputs: TowerOutputs, cached: VisionCache, key: str, compute: Callable[[], Tensor]) -> Tensor:
+    if key not in outputs:
+        outputs[key] = cached(key, compute)
+    return outputs[key]
 
 
 def _count(cached: VisionCache, key: str, count: Callable[[], int]) -> int:

@@ -18,7 +18,7 @@ from visual_depth.backends.cascade import answered
 from visual_depth.backends.engine.adapters import stored_adapter
 from visual_depth.backends.engine.batching import Batcher, Entry, Processed, one_ahead
 from visual_depth.backends.engine.decoding_loop import decode_replies
-from visual_depth.backends.engine.encoder import Prompt
+from visual_depth.backends.engine.encoder import Prompt, TowerOutputs
 from visual_depth.backends.engine.engine import Engine
 from visual_depth.backends.engine.prefill import Path, first_logits, prefill
 from visual_depth.backends.engine.states import base_states
@@ -118,8 +118,9 @@ class _BatchRunner:
         for each in random.Random().sample(list(reads), len(reads)):
             alike[id(each.inputs)][each.view] = each
         prompts, wanted = {}, Counter(processed for request, processed in batch if request in self._wanted)
+        in_batch: TowerOutputs | None = {} if engine.hooks.shares_images else None
         for views in alike.values():
-            for view, prompt in engine.encoder.together(next(iter(views.values())).inputs, views):
+            for view, prompt in engine.encoder.together(next(iter(views.values())).inputs, views, in_batch):
                 prompts[views[view]] = prompt
                 engine.on_progress(TOWERS_SHARE * wanted[views[view]])
         donors = {

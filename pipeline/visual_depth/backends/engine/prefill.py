@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from visual_depth.backends.engine.cache import Block, PromptCache
 from visual_depth.backends.engine.decoder import Decoder
-from visual_depth.backends.engine.encoder import Prompt
+from visual_depth.backends.engine.encoder import Prefix, Prompt
 from visual_depth.backends.engine.guard import guarded
 from visual_depth.backends.engine.ragged import run_ragged
 from visual_depth.backends.engine.seen import Attended, SeenInPrefill
@@ -23,6 +23,10 @@ from visual_depth.methods.tokens import Tokens
 
 # A layer takes about this many tokens at a time, which bounds the MLP's temporaries.
 TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
+# Questions on one image run apart from others if that spares this share of those tokens. Small products are slower.
+WORTH_RUNNING_APART = 0.125
+# Attention pads each row to its whole length, so sharing lets a layer take at most this many times as many rows.
+MOST_SHARING = 8
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Node:
     prompt: Prompt
     tokens: Tokens
     waiting: Mapping[int, tuple[Step, ...]]  # For each of those paths, by number, the steps that it has yet to take.
-    prefix: tuple[int, ...]  # The prompt's, until a step touches it.
+    prefix: Prefix  # As much of the prompt's as no step has touched.
     earlier: Mapping[int, Tokens] = field(default_factory=dict)
     attended: Attended | None = None
 
@@ -80,9 +84,10 @@ def prefill(
     for layer in range(layers):
         parted = [branch for node in nodes for branch in _branches(decoder, paths, scoring, node, layer)]
         nodes, room = [], room - sum(len(node.tokens) for node in parted)
-        for bucket in _buckets(parted):
+        for groups in (list(_groups(bucket)) for bucket in _buckets(parted)):
+            bucket = [node for group in groups for node in group]
             block = Block([(node.tokens.order, len(node.prompt.tokens)) for node in bucket]) if decoding else None
-            nodes += _run_layer(decoder, layer, bucket, block, recompute=room < 0)
+            nodes += _run_layer(decoder, layer, groups, block, recompute=room < 0)
             if block:
                 cache.add(layer, block, [list(node.waiting) for node in bucket])
         for node in parted:
@@ -124,8 +129,7 @@ def _branches(
         if scoring is not None:
             scoring[list(waiting)] += flops
         tokens = node.tokens if left is asked else Tokens.joined([left, target]) if target else left
-        prefix = node.prefix if _same_prefix(node.tokens, tokens, len(node.prefix)) else ()
-        stepped = replace(node, tokens=tokens, waiting=waiting, prefix=prefix)
+        stepped = replace(node, tokens=tokens, waiting=waiting, prefix=_untouched_prefix(node, tokens))
         for branch in _branches(decoder, paths, scoring, stepped, state):
             if branch.tokens is node.tokens:
                 staying |= branch.waiting
@@ -134,9 +138,16 @@ def _branches(
     return [replace(node, waiting=staying), *branches] if staying else branches
 
 
-def _same_prefix(before: Tokens, after: Tokens, count: int) -> bool:
-    fields = ("order", "positions", "frozen", "states", "late")
-    return before is after or all(torch.equal(vars(before)[name][:count], vars(after)[name][:count]) for name in fields)
+def _untouched_prefix(node: Node, after: Tokens) -> Prefix:
+    """Returns what a step leaves of a node's prefix. It never ends within an image, whose tokens may look ahead."""
+    before, fields = node.tokens, ("order", "positions", "frozen", "states", "late")
+    for prefix in (node.prefix, node.prefix[: node.prompt.image_span.start]):
+        count = len(prefix)
+        if before is after or all(
+            torch.equal(vars(before)[name][:count], vars(after)[name][:count]) for name in fields
+        ):
+            return prefix
+    return ()
 
 
 def _buckets(nodes: Sequence[Node]) -> Iterator[list[Node]]:
@@ -159,13 +170,28 @@ def _shared(nodes: Sequence[Node]) -> int:
     return len(list(takewhile(lambda token_ids: len(set(token_ids)) == 1, columns))) if len(nodes) > 1 else 0
 
 
+def _groups(bucket: Sequence[Node]) -> Iterator[Sequence[Node]]:
+    """Splits a bucket into the nodes that pass a layer in one call. The questions on one image go together."""
+    most_tokens, by_image = TOKENS_AT_ONCE[bucket[0].tokens.states.device.type], defaultdict[Prefix, list[Node]](list)
+    for node in bucket:
+        stop = node.prompt.image_span.stop
+        by_image[node.prefix[:stop] if len(node.prefix) >= stop else ()].append(node)
+    apart = {
+        start: nodes
+        for start, nodes in by_image.items()
+        if len(start) * (len(nodes) - 1) >= WORTH_RUNNING_APART * most_tokens
+    }
+    others = [node for start, nodes in by_image.items() if start not in apart for node in nodes]
+    for start, nodes in (*apart.items(), ((), others)):
+        longest = max((len(node.tokens) for node in nodes), default=1)
+        at_once = max(1, most_tokens // max(longest - len(start), longest // MOST_SHARING))
+        yield from (nodes[first : first + at_once] for first in range(0, len(nodes), at_once))
+
+
 def _run_layer(
-    decoder: Decoder, layer: int, bucket: Sequence[Node], block: Block | None, recompute: bool
+    decoder: Decoder, layer: int, groups: Sequence[Sequence[Node]], block: Block | None, recompute: bool
 ) -> Iterator[Node]:
-    longest = bucket[-1].tokens
-    at_once = max(1, TOKENS_AT_ONCE[longest.states.device.type] // len(longest))
-    for start in range(0, len(bucket), at_once):
-        nodes = bucket[start : start + at_once]
+    for start, nodes in zip(accumulate(map(len, groups), initial=0), groups, strict=False):
         output = run_ragged(decoder, layer, [node.tokens for node in nodes], _shared(nodes), recompute)
         if block:
             block.fill(start, output.block)

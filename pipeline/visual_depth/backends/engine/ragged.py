@@ -73,7 +73,7 @@ def run_ragged(decoder: Decoder, layer: int, rows: Sequence[Tokens], shared: int
             value = torch.cat([value, resting.value], 2)[:, :, in_order]
         query, block = active.pad_heads(query), KeysValues(present.pad_heads(key), present.pad_heads(value))
         attended.append((block, query, scale))
-        return active.unpad(attend_whole(query, block, visible, scale).transpose(1, 2))[None]
+        return active.unpad(_attend(query, block, visible, scale, shared).transpose(1, 2))[None]
 
     arguments = layer, hidden[None], decoder.rotary(layer, hidden[None], positions[None]), attend
     hidden = (
@@ -82,6 +82,19 @@ def run_ragged(decoder: Decoder, layer: int, rows: Sequence[Tokens], shared: int
     states = torch.cat([hidden[0], states[frozen].to(hidden.device)])[in_order] if some_frozen else hidden[0]
     states = present.with_shared(states) if shared else states
     return LayerOutput(states.split(lengths), *attended.pop())
+
+
+def _attend(query: Tensor, block: KeysValues, visible: Tensor | None, scale: float, shared: int) -> Tensor:
+    """Attends for padded rows. If the `shared` tokens are most of a row, only the first row attends for them."""
+    rows, _, longest, _ = query.shape
+    if 2 * shared <= longest:
+        return attend_whole(query, block, visible, scale)
+    start = KeysValues(*(part[:1, :, :shared] for part in block))
+    common = attend_whole(
+        query[:1, :, :shared], start, None if visible is None else visible[:1, :shared, :shared], scale
+    )
+    later = torch.ones(1, longest - shared, longest).bool().tril(shared) if visible is None else visible[:, shared:]
+    return torch.cat([common.expand(rows, -1, -1, -1), attend_whole(query[:, :, shared:], block, later, scale)], 2)
 
 
 def _visible(decoder: Decoder, layer: int, rows: Sequence[Tokens], present: Ragged, active: Ragged) -> Tensor | None:
