@@ -48,6 +48,12 @@ def accuracy(rng, n, shares):
     return np.where(base, luck < shares - fixed / 0.7, luck < fixed / 0.3) * 1.0, base[:, 0] * 1.0, np.ones(n)
 
 
+def reshuffled(rng, n, shares):
+    """Base gets 60% right. A setting fixes up to 6% of the replies, and spoils so many more."""
+    base, luck, fixed = rng.random((n, 1)) < 0.6, rng.random((n, len(shares))), rng.uniform(0, 0.06, len(shares))
+    return np.where(base, luck < shares - fixed / 0.6, luck < fixed / 0.4) * 1.0, base[:, 0] * 1.0, np.ones(n)
+
+
 def similarity(rng, n, shares):
     """Continuous scores around 0.6, with noise and rare collapses to 0."""
     base = rng.uniform(0.4, 0.8, n)
@@ -140,10 +146,10 @@ def images_to_confirm(others, trials):
 
 
 if __name__ == "__main__":
-    for kind in (agreement, accuracy, similarity, shared_images):
+    for kind in (agreement, accuracy, reshuffled, similarity, shared_images):
         rates = [broken(kind, world, [150, 400, 1000], 100) for world in (just_under, falling, not_monotone)]
         print(f"| {kind.__name__} |", *(f"{rate:.1%} |" for rate in rates), flush=True)
-    for kind in (agreement, accuracy, similarity):
+    for kind in (agreement, accuracy, reshuffled, similarity):
         found = [efficiency(kind, world, images, 30) for world in (falling, not_monotone) for images in (500, 2000)]
         print(f"| {kind.__name__} |", *(f"{saving:.0%}, {work:.0%} |" for saving, work in found), flush=True)
     for others in (0.5, 0.7, 0.85):

@@ -30,3 +30,14 @@ def test_it_finds_most_of_the_saving_for_a_quarter_of_the_grids_work(world):
 
 def test_a_setting_that_changes_no_reply_is_confirmed_within_90_images():
     assert np.max(races.images_to_confirm(0.5, 10)) <= 90
+
+
+def test_a_setting_gets_a_leaders_alpha_only_once_it_has_answered_the_images_that_were_seen():
+    study = races.Study.drawn(np.random.default_rng(0), races.reshuffled, races.falling, 800)
+    answered, leaders = {}, set()
+    for race in study.rounds([800]):
+        if race.leader and race.leader not in leaders:
+            assert answered[race.leader] == max(answered.values())
+            leaders.add(race.leader)
+        answered = {label: trial.n for label, trial in race.trials.items()}
+    assert len(leaders) > 2

@@ -173,6 +173,21 @@ def test_with_many_settings_and_little_time_the_likeliest_get_the_images(on_its_
     assert len(on_its_clock.asked) <= 10
 
 
+def test_a_leader_on_the_bar_does_not_use_up_the_images_before_the_other_settings_join():
+    class OnTheBar(Scripted):
+        def says(self, request, right):
+            return (
+                "?" if isinstance(request.method, Resolution) and int(right) % 20 == 7 else super().says(request, right)
+            )
+
+        def work(self, request):
+            return 0.7 if request.method == FastV(0.5) else super().work(request)
+
+    first_six = [Resolution(scale / 100) for scale in range(50, 56)]
+    result = compare(OnTheBar(), samples(400), [*first_six, FastV(0.5)], search=True)
+    assert result.best == FastV(0.5)
+
+
 def test_a_failed_check_ends_it_early_and_withholds_the_answer():
     backend = Scripted(blind=True)
     result = compare(backend, samples(500), SETTINGS, search=True)

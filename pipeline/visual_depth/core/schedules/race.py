@@ -115,8 +115,12 @@ class Race(BaseModel):
             return {label: first if racing[label].n < first else pilot for label in behind}
         if not gains or left <= 0 or not (chosen := self._choose(gains)):
             return {}
-        size = min(left, max(FEWEST_IN_A_ROUND, math.ceil(ROUND_GROWTH * self.seen)))
         leader, *rivals = chosen
+        if (n := racing[leader].n) < self.seen:  # Its lead may be luck, and the images that were seen cost no alpha.
+            return {leader: min(self.seen, 2 * n)}
+        if leader != self.leader:
+            self.leader, racing[leader].alphas = leader, [*racing[leader].alphas, self.next_alpha()]
+        size = min(left, max(FEWEST_IN_A_ROUND, math.ceil(ROUND_GROWTH * self.seen)))
         size = self._forecasts[leader].images_needed(racing[leader].alphas, 0.3, size) or size
         # A rival that was left behind catches up by steps, since it may be dropped on the way.
         counts = {label: min(self.seen + size, max(racing[label].n + size, 2 * racing[label].n)) for label in rivals}
@@ -141,15 +145,13 @@ class Race(BaseModel):
         return [label for label, saving in savings.items() if saving >= PILOTED_TOGETHER * max(0, *savings.values())]
 
     def _choose(self, gains: Mapping[str, float]) -> list[str]:
-        """Returns the leader, which gets a share of alpha if it is new, and its rivals."""
-        racing, best, fresh = self.among("racing"), self.best_saving, self.next_alpha()
+        """Returns the setting that should lead, and its rivals."""
+        best = self.best_saving
         first, *others = sorted(
             gains, key=lambda label: -gains[label] * (TO_TAKE_THE_LEAD if label == self.leader else 1)
         )
         if best and gains[first] < LEAST_GAIN * (1 - best):
             return []
-        if first != self.leader:
-            self.leader, racing[first].alphas = first, [*racing[first].alphas, fresh]
         return [first, *(label for label in others[:MOST_RIVALS] if gains[label] >= TO_KEEP_UP * gains[first])]
 
     def next_alpha(self) -> AlphaShare:

@@ -98,7 +98,7 @@ class Search(Schedule):
             untried = race.among("untried")
             if timed := self._to_time(evidence):
                 evidence = yield Round(timed=timed)
-            elif untried and not any(race.p_feasible(label) >= PROBABLY_BAD for label in race.among("racing")):
+            elif untried and self._needs_more_settings():
                 evidence = yield from self._admit()
             elif counts := race.next_round(images) or self._to_settle_their_cost(evidence):
                 if not self._to_time(evidence):  # A new leader is timed before any image is spent on it.
@@ -115,6 +115,12 @@ class Search(Schedule):
         if state.timed_on != (machine := f"{identity['device']} {identity['dtype']} {source.in_flight}"):
             state.timings, state.timed_on = [], machine
         source.meter.rounds, source.default_metric, source.deadline = state.timings, state.metric, self._deadline
+
+    def _needs_more_settings(self) -> bool:
+        """Says whether none in the race looks good, or its leader may use up the images before others have a chance."""
+        race, quick = self.race, fewest_to_win(self.goal.target) or math.inf
+        is_slow = race.seen >= quick and race.expected_end(len(self.state.order)) - race.seen > quick
+        return is_slow or not any(race.p_feasible(label) >= PROBABLY_BAD for label in race.among("racing"))
 
     def _admit(self) -> Generator[Round, Evidence, Evidence]:
         """Has the next few settings answer the first images, and times those whose cost nothing else tells."""
