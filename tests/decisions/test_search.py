@@ -13,6 +13,7 @@ from visual_depth.core import evidence
 from visual_depth.core.ask import ModelInfo, PromptFormat
 from visual_depth.core.schedules import search
 from visual_depth.core.schedules.search_state import SearchState
+from visual_depth.core.stored_answer import StoredAnswer
 from visual_depth.core.workload import Workload, equal_weights
 from visual_depth.data.prompts import Wording
 
@@ -173,7 +174,7 @@ def test_with_many_settings_and_little_time_the_likeliest_get_the_images(on_its_
     assert len(on_its_clock.asked) <= 10
 
 
-def test_a_leader_on_the_bar_does_not_use_up_the_images_before_the_other_settings_join():
+def test_a_leader_on_the_bar_does_not_use_up_the_images_before_the_other_settings_join(tmp_path):
     class OnTheBar(Scripted):
         def says(self, request, right):
             return (
@@ -183,9 +184,12 @@ def test_a_leader_on_the_bar_does_not_use_up_the_images_before_the_other_setting
         def work(self, request):
             return 0.7 if request.method == FastV(0.5) else super().work(request)
 
-    first_six = [Resolution(scale / 100) for scale in range(50, 56)]
-    result = compare(OnTheBar(), samples(400), [*first_six, FastV(0.5)], search=True)
+    first_six = [Resolution(scale) for scale in (0.125, 0.5, 0.51, 0.52, 0.53, 0.54)]
+    result = compare(OnTheBar(), samples(400), [*first_six, FastV(0.5)], search=True, store=tmp_path)
     assert result.best == FastV(0.5)
+    # The near misses are named before the setting that failed at once, though that would save more.
+    others = StoredAnswer(stored_state(tmp_path).answers).others
+    assert "is not confirmed" in others[0] and others[-1].startswith("Resolution(0.125) fell short")
 
 
 def test_a_failed_check_ends_it_early_and_withholds_the_answer():

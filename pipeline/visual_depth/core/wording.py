@@ -207,7 +207,8 @@ def other_settings(verdict: Verdict) -> Iterator[str]:
     named = verdict.lead.best or verdict.lead.estimate
     others = [each for each in verdict.assessments if each is not named and not each.savings.ignored]
     saving = [each for each in others if may_save(each, verdict.goal)]
-    saving.sort(key=lambda each: -each.savings.latency_saved)
+    # Those that lasted longest in a search come first, since a terminal shows only the first few.
+    saving.sort(key=lambda each: (-each.totals.images, -each.savings.latency_saved))
     fared = {Status.FELL_SHORT: "fell short", Status.OUTDONE: "does not beat the answer"}
     for each in (each for each in saving if each.status is not Status.WAITING):
         outcome = "keeps enough too" if each.passes else fared.get(each.status, "is not confirmed")
