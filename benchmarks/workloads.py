@@ -98,5 +98,5 @@ WORKLOADS: dict[str, Callable[[VLM, Oracle, Image], Work]] = {
     "tiled": partial(all_cuts, QUESTION, 8),
     "questions": questions,
 }
-# These run at the model's own resolution, and so come last.
+# These load SmolVLM again with five tiles, and so come last.
 TILED = ("tiled", "questions")

@@ -1,4 +1,4 @@
-# The paper's experiments on ChartQA, with enough tiles to read a chart. docs/study.md has the results.
+# The paper's experiments on ChartQA, with enough tiles to read a chart. Its results are not published yet.
 #   visual-depth run --config workflow/configs/smolvlm-chart-cuts.yaml
 
 results: results/smolvlm-chart-cuts

@@ -1,4 +1,4 @@
-# Quality against time for the methods that spare the vision tower, on 313 of ChartQA's charts. docs/study.md has the results.
+# Quality against time for the methods that spare the vision tower, on 313 of ChartQA's charts. Its results are not published yet.
 #   visual-depth run --config workflow/configs/smolvlm-curves.yaml
 
 results: results/smolvlm-curves

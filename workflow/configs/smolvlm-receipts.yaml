@@ -1,5 +1,5 @@
-# A search on scanned receipts with SmolVLM-500M. docs/study.md has the results.
-# This is what `init --fields company date address total` writes, with the 256M model among the settings.
+# A search on scanned receipts with SmolVLM-500M. Its results are not published yet.
+# This is what `init --fields company date address total` writes, with the dataset renamed and the 256M model among the settings.
 #   visual-depth run --config workflow/configs/smolvlm-receipts.yaml
 
 results: results/smolvlm-receipts
