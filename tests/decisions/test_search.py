@@ -1,6 +1,7 @@
 """The search on a scripted backend, whose replies and times are known."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,12 +9,13 @@ import polars as pl
 import pytest
 
 from decisions.scripted import Scripted, pixel, samples
-from visual_depth import Cut, FastV, InputError, Pool, Resolution, Sample, ShortV, Then, compare
+from visual_depth import Cut, FastV, InputError, Pool, Precision, Resolution, Sample, ShortV, Then, compare
 from visual_depth.core import evidence
 from visual_depth.core.ask import ModelInfo, PromptFormat
 from visual_depth.core.schedules import search
-from visual_depth.core.schedules.search_state import SearchState
+from visual_depth.core.schedules.search_state import SearchState, StateFile
 from visual_depth.core.stored_answer import StoredAnswer
+from visual_depth.core.wording import other_settings
 from visual_depth.core.workload import Workload, equal_weights
 from visual_depth.data.prompts import Wording
 
@@ -105,6 +107,36 @@ def test_a_search_that_was_stopped_ends_as_one_that_was_not(tmp_path):
     resumed = compare(backend, samples(120), SETTINGS, search=True, store=tmp_path)
     assert resumed.rounds.equals(compare(whole, samples(120), SETTINGS, search=True).rounds)
     assert backend.asked["Resolution(0.5)"] == whole.asked["Resolution(0.5)"]
+
+
+def test_a_setting_whose_work_hides_its_saving_is_timed_again_on_another_machine(tmp_path):
+    class FastInIntegers(Scripted):
+        def true_ms(self, request):
+            return super().true_ms(request) * (0.4 if request.method == int8 else 1)
+
+        def answer(self, requests):
+            if next(self.calls) == 3:
+                raise KeyboardInterrupt
+            return super().answer(requests)
+
+    int8, backend = Precision(tower="int8"), FastInIntegers()
+    run = partial(compare, backend, samples(400), [Resolution(0.75), int8], search=True, store=tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    state = stored_state(tmp_path)
+    assert state.race.trials[int8.label].saving > 0.5 and not state.race.among("confirmed")
+    StateFile(tmp_path / "ledgers", state.key).write(state.model_copy(update={"timed_on": "another machine"}))
+    assert run().best == int8
+
+
+def test_an_untimed_setting_with_other_weights_is_not_said_to_save_nothing(monkeypatch):
+    verdicts = []
+    monkeypatch.setattr(search.Search, "record", lambda self, verdict: verdicts.append(verdict))
+    compare(Scripted(is_busy=True), samples(20), [Resolution(0.5), FastV(0.5), Precision(tower="int8")], search=True)
+    assert list(other_settings(verdicts[-1])) == [
+        "Only a timing can tell what is saved by Precision(tower='int8'), and there is none.",
+        "Under 5% of the time would be saved by FastV(0.5) (not timed).",
+    ]
 
 
 def test_other_data_get_a_new_race_and_lost_images_leave_the_old_one(tmp_path):

@@ -93,6 +93,11 @@ def savings_of(base: Row, rows: Sequence[Row]) -> list[Savings]:
     return found
 
 
+def of_unknown_cost(rows: Sequence[Row]) -> list[str]:
+    """Returns the settings that have not been timed, though their work says nothing about their time."""
+    return [row["setting"] for row in rows if row.get("runs_otherwise") and row["latency_saved"] is None]
+
+
 def cost_of_1000(costs: Row, goal: Goal) -> float | None:
     """Returns what 1,000 requests cost by a server's prices, or else by the hourly rate and the time that they take."""
     if costs.get("money") is not None:

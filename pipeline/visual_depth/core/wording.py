@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from visual_depth.core.latency import LEAST_LATENCY_SAVED
-from visual_depth.core.savings import Savings
+from visual_depth.core.savings import Savings, of_unknown_cost
 from visual_depth.core.schedules.schedule import Assessment, Status
 from visual_depth.core.validity import Check
 from visual_depth.core.verdict import Answer, Outcome, Reason, Verdict, may_save
@@ -222,8 +222,11 @@ def other_settings(verdict: Verdict) -> Iterator[str]:
     is_guess = [verdict.goal.minimise in TIMED_AIMS and each.savings.latency_source == NOT_TIMED for each in useless]
     if measured := [each for each, guessed in zip(useless, is_guess, strict=True) if not guessed]:
         yield f"{little} is saved by {_named(measured)}."
-    if guessed := [each for each, guessed in zip(useless, is_guess, strict=True) if guessed]:
-        yield f"{little} would be saved by {_named(guessed)} (not timed)."
+    untimed = [each.label for each, guessed in zip(useless, is_guess, strict=True) if guessed]
+    if unknown := [label for label in of_unknown_cost(verdict.costs) if label in untimed]:
+        yield f"Only a timing can tell what is saved by {listed(unknown)}, and there is none."
+    if expected := [label for label in untimed if label not in unknown]:
+        yield f"{little} would be saved by {listed(expected)} (not timed)."
     if verdict.untried:
         yield f"The search did not come to {listed(verdict.untried)}."
 
@@ -250,5 +253,7 @@ def speed_up(savings: Savings) -> str:
     """Returns the sentence that says how many times as fast as base a setting is."""
     if savings.ignored:
         return "The setting has no effect here: its prompts have just as many tokens as base's."
+    if savings.latency_source == NOT_TIMED:
+        return "Its speed is unknown, since the timing was disturbed."
     speed, least, most = (1 / (1 - getattr(savings, key)) for key in TIME_SAVED)
     return f"It is {speed:.2f} times as fast (95% interval {least:.2f} to {most:.2f})."

@@ -16,7 +16,7 @@ from visual_depth.core.latency import (
     expected_time_saved,
     replies_in_a_round,
 )
-from visual_depth.core.savings import Goal, Savings
+from visual_depth.core.savings import Goal, Savings, of_unknown_cost
 from visual_depth.core.schedules.race import (
     FEWEST_IN_A_ROUND,
     FIRST_ALPHA,
@@ -123,7 +123,7 @@ class Search(Schedule):
         return is_slow or not any(race.p_feasible(label) >= PROBABLY_BAD for label in race.among("racing"))
 
     def _admit(self) -> Generator[Round, Evidence, Evidence]:
-        """Has the next few settings answer the first images, and times those whose cost nothing else tells."""
+        """Has the next few settings answer the first images, and times them if that is quick."""
         workload, labels = self._workload, list(self.race.among("untried"))[:JOINING_TOGETHER]
         probed = workload.up_to_images(PROBE_IMAGES)
         evidence = yield Round(dict.fromkeys([*labels, "no_image"], probed), [BASE])
@@ -136,16 +136,15 @@ class Search(Schedule):
         if ignored := [label for label in labels if evidence.savings[label].ignored]:
             largest = workload.up_to_the_largest(workload.up_to_images(pilot_images(self.goal.target)))
             evidence = yield Round(dict.fromkeys(ignored, largest))
-        base, *rows = evidence.costs
         replies = FEWEST_ROUNDS * len(labels) * replies_in_a_round(self._source.in_flight)
-        is_quick = replies * (base["latency_ms"] or math.inf) < QUICK_TIMING_MS
-        timed = [row["setting"] for row in rows if row["setting"] in labels and (is_quick or row["runs_otherwise"])]
-        return (yield Round(timed=timed)) if timed else evidence
+        is_quick = replies * (evidence.costs[0]["latency_ms"] or math.inf) < QUICK_TIMING_MS
+        return (yield Round(timed=labels)) if is_quick else evidence
 
     def _to_time(self, evidence: Evidence) -> list[str]:
-        """Returns the settings that could be named, and whose saving is not clear yet."""
-        leader = [self.race.leader] if self.race.leader in self.race.among("racing") else []
-        return self._needing_timing(evidence, [*map(str, leader), *self.race.among("confirmed")])
+        """Returns the settings that could be named and whose saving is not clear yet, and those of unknown cost."""
+        leader = [str(self.race.leader)] if self.race.leader in self.race.among("racing") else []
+        labels = dict.fromkeys([*leader, *self.race.among("confirmed"), *of_unknown_cost(evidence.costs)])
+        return self._needing_timing(evidence, list(labels))
 
     def _needing_timing(self, evidence: Evidence, labels: Sequence[str]) -> list[str]:
         return [label for label in labels if not evidence.savings[label].ignored and self._source.needs_timing(label)]
