@@ -127,15 +127,17 @@ def _scores(results: Results, choice: Choice) -> list[Row]:
     if not (results.is_sound(summary) and results.is_sound(controls)):
         return []
     keys = ["dataset", "metric", "against"]
-    base = results.rows(controls).filter(control=BASE).select(*keys, base="mean")
+    base = results.rows(controls).filter(control=BASE).select(*keys, base="mean", base_n="n")
     own = results.rows(summary).filter(
         pl.col("dataset").is_in(results.datasets), ~pl.col("metric").is_in(OUTPUT_METRICS), **choice.keys
     )
     # Agreement with base is shown only where there is no truth.
     own = own.filter(pl.col("against") == pl.col("against").max().over("dataset"))
-    rows = own.join(base, on=keys, maintain_order="left").to_dicts()
-    # In a search a setting may have answered fewer samples than base, and is compared with base on those.
-    return [row | {"base": row["mean"] / row["retained"]} if row.get("retained") else row for row in rows]
+    rows = own.join(base, on=keys, maintain_order="left")
+    if "retained" in rows:  # In a search a setting may answer fewer samples than base, and is compared on those.
+        paired = pl.when(pl.col("retained") > 0).then(pl.col("mean") / pl.col("retained"))
+        rows = rows.with_columns(base=paired.when(pl.col("n") == pl.col("base_n")).then("base"))
+    return rows.to_dicts()
 
 
 def _costs(results: Results, choice: Choice) -> tuple[list[Row], str | None]:

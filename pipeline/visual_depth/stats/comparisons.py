@@ -7,14 +7,7 @@ import polars as pl
 
 from visual_depth.names import BASE, BUILT_IN_METRICS, MAIN_METRIC, OUTPUT_METRICS
 from visual_depth.stats.bounds import TAIL
-from visual_depth.stats.summaries import (
-    BENCHMARK_TOTALS,
-    GAIN_LIMITS,
-    PAIR,
-    score_columns,
-    summarise_scores,
-    weighted_mean,
-)
+from visual_depth.stats.summaries import BENCHMARK_TOTALS, GAIN_LIMITS, PAIR, score_columns, summarise_scores
 from visual_depth.store.schemas import BILLED, SETTING_COSTS
 
 VARIANT = ["method", "setting", "adapted"]
@@ -37,12 +30,14 @@ SPENT = {
 ROUNDING = 0.005
 
 
-def with_costs(summary: pl.DataFrame, costs: pl.DataFrame, scores: pl.LazyFrame) -> pl.DataFrame:
+def with_costs(summary: pl.DataFrame, costs: pl.DataFrame, paired: pl.DataFrame) -> pl.DataFrame:
     """Returns a summary's rows of settings, with their costs and the share of base's quality that they keep.
 
-    The summary must also have base's rows.
+    The summary must also have base's rows. `paired` is the summary of `paired_base`.
     """
     base = summary.filter(control=BASE).select(*MEASURE, base="mean")
+    paired = paired.filter(control=BASE).select(*MEASURE, "setting", paired="mean")
+    is_paired = pl.col("paired").is_not_null().any().over(*PAIR, "setting")
     rows = (
         summary.filter(pl.col("control").is_null() | (pl.col("control") == BASE))
         .with_columns(pl.col("setting").fill_null(BASE))
@@ -53,8 +48,8 @@ def with_costs(summary: pl.DataFrame, costs: pl.DataFrame, scores: pl.LazyFrame)
             maintain_order="left",
         )
         .join(base, on=MEASURE, how="left", maintain_order="left")
-        .join(_base_beside(scores), on=[*MEASURE, "setting"], how="left", maintain_order="left")
-        .with_columns(base=pl.coalesce("beside", "base"))
+        .join(paired, on=[*MEASURE, "setting"], how="left", maintain_order="left")
+        .with_columns(base=pl.when(is_paired).then("paired").otherwise("base"))
     )
     added = set(summary["metric"]) - {*BUILT_IN_METRICS, *BENCHMARK_TOTALS}
     is_score = ~pl.col("metric").is_in(OUTPUT_METRICS)
@@ -65,19 +60,12 @@ def with_costs(summary: pl.DataFrame, costs: pl.DataFrame, scores: pl.LazyFrame)
     ).filter(pl.col("control").is_null())
 
 
-def _base_beside(scores: pl.LazyFrame) -> pl.DataFrame:
-    """Returns base's mean on the samples that each setting has answered, which in a search are not all."""
-    answered = scores.filter(pl.col("control").is_null()).select(*PAIR, "sample", "setting")
-    means = (
-        answered.join(scores.filter(control=BASE).drop("setting"), on=[*PAIR, "sample"])
-        .group_by(*PAIR, "setting")
-        .agg(weighted_mean(pl.col(column)).alias(column) for column in score_columns(scores))
-        .collect()
-    )
-    return pl.concat(
-        means.select(*PAIR, "setting", metric=pl.lit(metric), against=pl.lit(against), beside=column)
-        for column, (metric, against) in score_columns(scores).items()
-    )
+def paired_base(scores: pl.LazyFrame) -> pl.LazyFrame:
+    """Returns base's rows on the samples of each setting that answered only some, as in a search, under its name."""
+    samples = pl.col("sample").n_unique()
+    partial = scores.filter(pl.col("control").is_null(), samples.over("control", "setting") < samples)
+    answered = partial.select("sample", *VARIANT).unique(maintain_order=True)
+    return answered.join(scores.filter(control=BASE).drop(VARIANT), on="sample", maintain_order="left_right")
 
 
 def deciding_metric(rows: pl.DataFrame, best_setting: pl.DataFrame) -> str:

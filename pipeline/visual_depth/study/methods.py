@@ -77,9 +77,8 @@ class MethodsTables(Tables):
         return super().plan(study, stage) | {"inputs": {"results": stage.scores(study), "costs": costs}}
 
     def variants(self) -> pl.DataFrame:
-        return comparisons.with_costs(
-            self.summary, self.read("costs", "method_costs"), pl.concat(self.by_pair, how="diagonal")
-        )
+        paired = self.summarised(map(comparisons.paired_base, self.by_pair))
+        return comparisons.with_costs(self.summary, self.read("costs", "method_costs"), paired)
 
     def tables(self) -> list[Batches]:
         costs = self.read("costs", "method_costs")

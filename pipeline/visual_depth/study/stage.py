@@ -91,8 +91,12 @@ class Tables(Job):
     @cached_property
     def summary(self) -> pl.DataFrame:
         """The summary of the variants and the controls."""
+        return self.summarised(self.by_pair)
+
+    def summarised(self, by_pair: Iterable[pl.LazyFrame]) -> pl.DataFrame:
+        """Summarises some rows of each model's and dataset's scores by every metric."""
         keys, parts = ["control", *VARIANT_KEYS[self.stage]], []
-        for path, scores in zip(self.paths("results"), self.by_pair, strict=True):
+        for path, scores in zip(self.paths("results"), by_pair, strict=True):
             means = self.means(scores, keys)
             totals = summarise_totals(scores, keys, self.seed, benchmark_of(self, path.stem))
             parts += [
