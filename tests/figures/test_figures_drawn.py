@@ -189,6 +189,16 @@ def test_each_combination_has_a_line_and_a_name_of_its_own():
     assert [line.get_label() for line in lines] == ["Resolution(…)+FastV(0.5)", "Resolution(…)+Pool(0.5)"]
     assert sorted(words(figure)).count("0.25") == 2 * len(figure.axes)
     assert lines[0].get_color() != lines[1].get_color() and all(len(line.get_xdata()) == 2 for line in lines)
+    tables["methods"] = tables["methods"].filter(pl.col("setting") != settings[0].label)
+    assert settings[1].label in words(draw("methods", tables))
+
+
+@pytest.mark.parametrize(("base", "own", "is_drawn"), [(800, 9, False), (800, 10, True), (30, 2, False), (20, 2, True)])
+def test_a_setting_that_a_search_barely_tried_is_not_drawn(base, own, is_drawn):
+    tables = made_up(datasets=SHAPES, n=base)
+    tables["methods"] = tables["methods"].with_columns(n=pl.when(method="Resolution").then(own).otherwise("n"))
+    drawn = legend(draw("methods", tables))
+    assert ("Resolution (baseline)" in drawn) == is_drawn and "_Own" in drawn
 
 
 @pytest.mark.parametrize(

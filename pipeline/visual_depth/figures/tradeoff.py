@@ -34,8 +34,9 @@ from visual_depth.stats.comparisons import deciding_metric, on_frontier
 CAPTION = (
     "Quality against cost for each setting, with 95% intervals: up and to the left is better. A setting must be shown "
     "to lie above the green bar, and a star marks the one to use. A combination's points give the number that the "
-    "legend leaves out. A setting that answered fewer samples than base says how many. A new method must also "
-    "rise above the baselines, which are random pruning and lower resolution."
+    "legend leaves out. A setting that answered fewer samples than base says how many, and is left out if it "
+    "answered only a handful. A new method must also rise above the baselines, which are random pruning and lower "
+    "resolution."
 )
 KNOWN = {
     "KeepRandom": Look("KeepRandom (baseline)", GREY, "--"),
@@ -68,6 +69,8 @@ DECODER = "GFLOPs per sample, without the tower", pl.col("gflops") - pl.col("vis
 NUMBER = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)")
 DOTS = "\N{HORIZONTAL ELLIPSIS}"
 HEIGHT, SPAN = 2.5, 1.5
+# A search gives most settings only enough samples to learn their cost, and so many points would hide the others.
+FEWEST_SAMPLES, LEAST_SHARE_OF_BASE = 10, 0.1
 
 
 @dataclass(frozen=True)
@@ -119,10 +122,11 @@ class Tradeoff:
     def _labels(self) -> Iterator[Label]:
         first = [pl.col("setting").ne_missing(self.winner), pl.col("curve") != BASE]
         first += [pl.col("curve").str.contains(DOTS), ~on_frontier(pl.col("x"))]
-        for row in self.points.sort(first, maintain_order=True).iter_rows(named=True):
+        points = self.points.with_columns(is_alone=pl.col("curve").is_unique())
+        for row in points.sort(first, maintain_order=True).iter_rows(named=True):
             is_winner = row["setting"] == self.winner
             colour = "#00664a" if is_winner else self.curves.get(row["curve"], UNCHANGED).colour
-            name = row["setting"] if is_winner else _on_its_curve(row["setting"], row["curve"])
+            name = row["setting"] if is_winner or row["is_alone"] else _on_its_curve(row["setting"], row["curve"])
             yield Label(
                 name + (", no effect" if row["ignored"] else row["count"]), row["x"], row["mean"], colour, is_winner
             )
@@ -176,6 +180,7 @@ def _points(settings: pl.DataFrame, base: pl.DataFrame) -> pl.DataFrame:
     level, most = base.select(pl.first("mean"), pl.first("n")).row(0)
     scale = (pl.col("retained") * level / pl.col("mean")).fill_nan(None).fill_null(1) if level else 1
     count = pl.when(pl.col("n") < (most or 0)).then(pl.format(", n = {}", "n")).otherwise(pl.lit(""))
+    settings = settings.filter(pl.col("n") >= min(FEWEST_SAMPLES, LEAST_SHARE_OF_BASE * (most or 0)))
     settings = settings.select("setting", pl.col("mean", "low", "high") * scale, count=count)
     # Base against itself is perfect by definition, and needs no interval.
     ends = {end: pl.when(against=BASE).then("mean").otherwise(end) for end in ("low", "high")}
