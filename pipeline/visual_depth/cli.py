@@ -122,6 +122,7 @@ def parser() -> argparse.ArgumentParser:
     verify.add_argument("--data", required=True, help="as for `init`, or a config, whose first dataset is used")
     verify.add_argument("--labels", help="as for `init`")
     verify.add_argument("--limit", type=int, help="the most samples; by default 200, or as many for each field")
+    verify.add_argument("--minutes", type=float, help="after so long, end the round of images and report")
     verify.add_argument("--json", action="store_true", dest="as_json", help="print one object")
     verify.add_argument("--strict", action="store_true", help="also exit 1 if the quality is undecided")
     verify.add_argument("--in-flight", type=int, metavar="N", help="also measure throughput with N requests at once")

@@ -5,15 +5,20 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
+from decisions.scripted import Scripted, pixel
 from fake_server import shade_in
 from servers.helpers import answer_of, config_for, questions
+from visual_depth import Method, Resolution
+from visual_depth.backends.backend import Disturbed
 from visual_depth.cli import main
-from visual_depth.export.deployed import resident_bytes, with_children
+from visual_depth.export.deployed import Deployed, resident_bytes, with_children
+from visual_depth.requests import Greedy, Request, Turn
 
 
 @pytest.fixture
@@ -42,6 +47,35 @@ def test_it_stops_once_the_quality_is_confirmed_and_only_strict_fails_an_open_qu
     assert [found["alone"][side]["cost_of_1000"] for side in ("base", "setting")] == pytest.approx([2.66, 0.74])
     assert [verify("--limit", "5", *more)[0] for more in ([], ["--strict"])] == [0, 1]
     assert verify("--retain", "0.99")[1]["quality"] == "undecided"
+
+
+def test_when_its_minutes_are_over_it_ends_the_round_and_reports(server, verify, capsys):
+    status, found = verify("--minutes", "0")
+    assert (status, found["quality"], found["n"]) == (0, "undecided", 4) and found["latency_saved"] > 0
+    assert main(["verify", "out", "--data", "new.jsonl", "--minutes", "-1"]) and "minutes" in capsys.readouterr().err
+
+
+def test_sides_that_had_different_threads_are_not_compared():
+    class LosesACore(Scripted):
+        def on_progress(self, done):
+            pass
+
+        def time(self, request, methods):
+            threads = 1 if next(self.calls) == 1 else 2
+            timings = super().time(request, methods).items()
+            return {method: replace(each, ms=each.ms / threads, threads=threads) for method, each in timings}
+
+    class Here(Deployed):
+        def _bytes_in_use(self, setting):
+            return int
+
+    half = Resolution(0.5)
+    backend, asked = Here(LosesACore()), [Request(Turn((pixel(n),), "Say 1"), Method(), Greedy(1)) for n in range(2)]
+    list(backend.answer(replace(each, method=method) for each in asked for method in (Method(), half)))
+    with pytest.raises(Disturbed):
+        backend.time(asked[0], [Method(), half])
+    assert [each.ms for each in backend.time(asked[0], [Method(), half]).values()] == [5000, 2500]
+    assert [each.timing.ms for each in backend.comparable(half)] == [2500]
 
 
 def test_a_regression_exits_with_1_and_names_its_samples(server, verify, capsys):

@@ -24,6 +24,8 @@ class Timing:
     """The milliseconds that the vision tower took, where that can be seen."""
     decode_ms: float = 0
     """The milliseconds that followed the first token, where that can be seen."""
+    threads: int = 0
+    """The threads that a local model ran on, which are fewer while other work holds some cores."""
 
 
 class Disturbed(InputError):

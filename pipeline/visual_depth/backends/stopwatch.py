@@ -55,7 +55,8 @@ def _round(model: "LocalModel", request: Request, methods: list[Method], threads
         shared.update(passes)
         return timing
 
-    return {method: timed_passes(time_pass, replace(request, method=method), model.layers) for method in methods}
+    timings = {method: timed_passes(time_pass, replace(request, method=method), model.layers) for method in methods}
+    return {method: replace(timing, threads=threads) for method, timing in timings.items()}
 
 
 @dataclass

@@ -44,6 +44,7 @@ def verify(
     data: str,
     labels: str | None,
     limit: int | None,
+    minutes: float | None,
     in_flight: int | None,
     metric: str | None,
     as_json: bool,
@@ -61,6 +62,7 @@ def verify(
         raise InputError(f"{folder} holds no dataset's prompt: export again with --dataset")
     if in_flight is not None and in_flight < 1:
         raise InputError("--in-flight is at least 1")
+    checked(sections.SearchOptions, {"minutes": minutes}, "verify")
     studied = record.get("bar", {})
     bar = {key: studied.get(key) if own_bar.get(key) is None else own_bar[key] for key in OF_THE_BAR}
     goal = Goal.of(checked(sections.Recommendation, bar, "verify"))
@@ -84,7 +86,7 @@ def verify(
     settings, timed = {method.label: Candidate(method)}, sections.Cost().timed_samples
     collector = Collector(backend, workload, settings, scorer, timed, default_metric=default_metric)
     # A server's replies may vary, and base's own variation must not pass for a regression.
-    gate = Gate(goal, ["noise_floor"] * (is_served and not has_truth))
+    gate = Gate(goal, ["noise_floor"] * (is_served and not has_truth), minutes)
     with tqdm(unit=" replies", leave=False, disable=None) as progress:
         backend.on_progress = progress.update
         found = Verification.of(evaluate(collector, gate), gate, collector, backend, in_flight)

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from statistics import mode
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -78,8 +79,17 @@ class Deployed:
     def time(self, request: Request, methods: Iterable[Method]) -> dict[Method, Timing]:
         asked = {method: self._plain(replace(request, method=method)) for method in methods}
         if all(each in self._unused for each in asked.values()):
-            return {method: self._unused.pop(each) for method, each in asked.items()}
-        return {method: self._measure(each).timing for method, each in asked.items()}
+            timings = {method: self._unused.pop(each) for method, each in asked.items()}
+        else:
+            timings = {method: self._measure(each).timing for method, each in asked.items()}
+        if len({each.threads for each in timings.values()}) > 1:
+            raise Disturbed("other work left the two sides different numbers of threads")
+        return timings
+
+    def comparable(self, method: Method) -> list[Measured]:
+        """Returns a setting's passes on the number of threads that most of all passes had, if it has any."""
+        usual = mode(each.timing.threads for own in self.measured.values() for each in own)
+        return [each for each in self.measured[method] if each.timing.threads == usual] or self.measured[method]
 
     def time_under_load(self, requests: Sequence[Request], in_flight: int) -> dict[Request, Timing]:
         setting = self._plain(requests[0]).method

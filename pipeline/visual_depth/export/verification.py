@@ -151,7 +151,7 @@ class Verification:
 
 
 def _alone(method: Method, costs: Row, collector: Collector, backend: Deployed, goal: Goal) -> Row:
-    passes = [each for part in (method.passes or (method,))[:2] for each in backend.measured[part or Method()]]
+    passes = [each for part in (method.passes or (method,))[:2] for each in backend.comparable(part or Method())]
     # A cascade's passes are asked apart, so its whole replies are those of the rounds of timing.
     whole = [each[method.label].ms for each in collector.meter.rounds if method.passes and method.label in each]
     ms = whole or [each.timing.ms for each in passes]

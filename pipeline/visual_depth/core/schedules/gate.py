@@ -1,6 +1,7 @@
 """The quality gate: a schedule that tests one setting on new data, and stops as soon as it passes or falls short."""
 
 import math
+import time
 from collections.abc import Sequence
 
 from visual_depth.core.evidence import Collector, Evidence, Round
@@ -20,9 +21,11 @@ class Gate(Grid):
     evidence: Evidence
     """The evidence at its last look."""
 
-    def __init__(self, goal: Goal, controls: Sequence[str] = ()) -> None:
+    def __init__(self, goal: Goal, controls: Sequence[str] = (), minutes: float | None = None) -> None:
+        """Takes `minutes` after which no further round of images is begun."""
         super().__init__(goal, controls)
         self.has_regressed = False
+        self._deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
 
     def rounds(self, source: Collector) -> Rounds:  # type: ignore[override]
         (label,) = source.labels
@@ -30,7 +33,8 @@ class Gate(Grid):
             self.evidence = evidence = yield Round(dict.fromkeys([label, *self._controls], count))
             subsets = evidence.subsets(label) if self.goal.every_subset else {}
             self.has_regressed = has_regressed(evidence.totals[label], subsets, self.goal)
-            if self.has_regressed or any(each.low >= self.goal.target.retain for each in self.assess(evidence)):
+            is_confirmed = any(each.low >= self.goal.target.retain for each in self.assess(evidence))
+            if self.has_regressed or is_confirmed or time.monotonic() >= self._deadline:
                 break
         yield Round(timed=[label])
 
