@@ -19,6 +19,7 @@ import polars as pl
 
 from visual_depth import Method, load_model
 from visual_depth.data.images import open_image
+from visual_depth.data.stored_samples import StoredSamples
 
 SOURCE, PROCESSOR = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
 NEW_TOKENS, HALF = 16, {"use": "Resolution", "scale": 0.5}
@@ -67,11 +68,11 @@ def main(table: Path) -> None:
         replies[label], bases[label] = script["reply"], "load_cut" if "load_cut" in script else "transformers"
     replies |= {"transformers": stock_base(), "load_cut": our_base()}
 
-    samples, seconds = pl.read_parquet("results/samples/data/evaluation.parquet").to_dicts(), defaultdict(list)
+    samples, seconds = StoredSamples(Path("results/samples/data/evaluation.parquet")), defaultdict(list)
     for sample in [samples[0], *samples]:  # The first turn warms each up.
         for name, reply in replies.items():
             started = time.perf_counter()
-            reply(list(map(open_image, sample["images"])), script["worded"](sample["question"]))
+            reply(list(map(open_image, sample.images)), script["worded"](sample.question))
             seconds[name].append(time.perf_counter() - started)
     print("| setting | its export uses | reported | stopwatch |\n|---|---|---|---|")
     for row in costs.to_dicts():
