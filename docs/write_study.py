@@ -33,8 +33,8 @@ from visual_depth.workflow.status import Audit
 
 DOCS = Path(__file__).parent
 PAGES = (DOCS.parent / "README.md", DOCS / "study.md")
-PAPER, DISTILLATION, PILOT, CAPTIONS, TOWER = (
-    DOCS / "results" / f"smolvlm{name}" for name in ("", "-distillation", "-pilot", "-captions", "-tower")
+PAPER, DISTILLATION, PILOT, CHARTS, TOWER = (
+    DOCS / "results" / f"smolvlm{name}" for name in ("", "-distillation", "-pilot", "-charts", "-tower")
 )
 SERVER = DOCS / "results" / "llama-cpp"
 # Each verdict is that of the last of these studies that tested its claim, whatever came out.
@@ -45,6 +45,7 @@ WORK = {"gflops": "GFLOPs", "prompt_tokens": "prompt tokens"}
 WIDTH = 1660  # Twice a README's, in pixels.
 COLUMNS = 3
 POWER = 0.8
+WELL_TRIED = 100  # The samples that a setting of the search must have answered to be shown.
 # The claims whose bar is not the smallest effect that counts.
 BARS = {
     "image_stabilises": 0,
@@ -60,11 +61,13 @@ class Drawing(NamedTuple):
     panels: Sequence[str] = ()
     """A pattern for "title, y label, x label" of each panel to draw, if the figure has too many for a page."""
     only: dict[str, str] | None = None
+    fewest: int = 0
+    """The fewest samples of a setting that is drawn."""
 
 
 AGAINST_COSTS = ("truth.*Seconds per sample$", "truth.*(GFLOPs|tokens) per sample$")
 DRAWINGS = {
-    "captions": Drawing(CAPTIONS, "methods", AGAINST_COSTS),
+    "charts": Drawing(CHARTS, "methods", AGAINST_COSTS, fewest=WELL_TRIED),
     "server": Drawing(SERVER, "methods", AGAINST_COSTS),
     "tower": Drawing(TOWER, "methods", AGAINST_COSTS),
     "geometry": Drawing(PAPER, "geometry", only={"dataset": "flickr8k"}),
@@ -109,16 +112,16 @@ def headline(pack: Path) -> str:
     (entry,) = table(pack, "method_costs").filter(setting=row["setting"])["entry"]
     return (
         f"**`{row['setting']}` {all_savings(row)}.** {in_words(json.loads(entry))} It kept {row['retained']:.0%} of "
-        f"base's quality on {row['n']} images, and is confirmed to keep at least {row['retain']:.0%}."
+        f"base's quality on {row['n']} questions, and is confirmed to keep at least {row['retain']:.0%}."
     )
 
 
-def settings(pack: Path, shown: str = "") -> str:
-    """Describes the settings whose labels match `shown`."""
+def settings(pack: Path, shown: str = "", fewest: int = 0) -> str:
+    """Describes the settings whose labels match `shown`, and that answered `fewest` samples or more."""
     scores, costs = table(pack, "methods"), table(pack, "method_costs")
     measure = {"metric": deciding_metric(scores, table(pack, "best_setting")), "against": "truth"}
     base = table(pack, "controls/methods").filter(control=BASE, **measure).with_columns(setting=pl.lit(BASE))
-    own = scores.filter(pl.col("setting").str.contains(shown), **measure)
+    own = scores.filter(pl.col("setting").str.contains(shown), pl.col("n") >= fewest, **measure)
     rows = pl.concat([base, own], how="diagonal").select("setting", "mean", "low", "high", "retained", "n")
     work = "gflops" if costs["gflops"].count() else "prompt_tokens"
     return markdown(
@@ -241,8 +244,8 @@ def cuts() -> str:
 
 
 BLOCKS: dict[str, Callable[[], str]] = {
-    "headline": lambda: headline(CAPTIONS),
-    "captions": lambda: settings(CAPTIONS),
+    "headline": lambda: headline(CHARTS),
+    "charts": lambda: settings(CHARTS, fewest=WELL_TRIED),
     "server": lambda: settings(SERVER),
     "tower": lambda: settings(TOWER, r"^[^C]|0\.8\)$"),
     "verdicts": verdicts,
@@ -272,11 +275,11 @@ def narrowed(block: Block, patterns: Sequence[str]) -> Block:
 
 
 def picture(name: str) -> Image.Image:
-    pack, figure, panels, only = DRAWINGS[name]
-    tables = [table(pack, each) for each in FIGURES[figure].tables]
-    sheet = FIGURES[figure].sheet(
-        *(each.filter(**only) if only else each for each in tables), shown=Shown(further=False)
-    )
+    pack, figure, panels, only, fewest = DRAWINGS[name]
+    tables = {each: table(pack, each).filter(True, **only or {}) for each in FIGURES[figure].tables}
+    if fewest:
+        tables[figure] = tables[figure].filter(pl.col("n") >= fewest)
+    sheet = FIGURES[figure].sheet(*tables.values(), shown=Shown(further=False))
     drawn = render(replace(sheet, blocks=[narrowed(block, panels) for block in sheet.blocks]) if panels else sheet)
     drawn.savefig(png := BytesIO(), dpi=WIDTH / drawn.get_figwidth())
     # Fewer colours keep the repository small. The faster methods merge pale bands with the white ground.

@@ -144,7 +144,8 @@ def _methods_in(entry: Mapping[str, Any]) -> list[str]:
     # Nothing says that one model, or one field, keeps more than another.
     if entry["use"] in ("Served", "Options", "Model", "Precision"):
         return [str(entry)]
-    is_other_kind = (entry["use"] == "ToMe" and entry["share"] is None) or (
+    # A pack leaves out the parameters that are null.
+    is_other_kind = (entry["use"] == "ToMe" and entry.get("share") is None) or (
         entry["use"] == "PixelPrune" and entry["merge"]
     )
     return [entry["use"] + "*" * is_other_kind]
