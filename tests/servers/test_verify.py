@@ -8,9 +8,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import polars as pl
 import psutil
 import pytest
 
+from benchmarks.unseen import unseen
 from decisions.scripted import Scripted, pixel
 from fake_server import shade_in
 from servers.helpers import answer_of, config_for, questions
@@ -143,3 +145,18 @@ def test_a_servers_memory_includes_its_child_processes():
         process.stdout.readline()
         own = [psutil.Process(process.pid)]
         assert resident_bytes(own) < 200_000_000 < resident_bytes(with_children(own))
+
+
+@pytest.mark.parametrize("fields", [None, {"number": "Which?"}])
+def test_the_table_of_unseen_images_has_all_that_the_search_left(serve, verify, fields):
+    rows = [{"image": row["image"], "number": row["answer"]} if fields else row for row in questions(40)]
+    server = serve(seconds_a_token=6e-5)
+    answer = answer_of(config_for(server, rows, dataset={"limit": 30} | ({"fields": fields} if fields else {})))
+    unseen(Path("my.yaml")).write_parquet("unseen.parquet")
+    assert main(["export", "results", "out"]) == 0
+    seen = set(pl.read_parquet("results/scores/methods/m/d.parquet").filter(control="base")["text"])
+    server.fault = lambda body, number: asked.add(str(shade_in(body)[0]))
+    asked = set()
+    _, found = verify("--retain", "0.99", data="unseen.parquet")
+    assert (found["against"], found["retained"], found["n"]) == ("truth", 1, 40 - answer["images"])
+    assert not asked & seen and len(asked | seen) == 40

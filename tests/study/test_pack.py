@@ -57,3 +57,7 @@ def test_what_is_not_sound_is_not_packed(copied, capsys):
     path.write_bytes(path.read_bytes()[:-9])
     assert main(["pack", "results", "packed"]) == 1 and not Path("packed").exists()
     assert "truncation.parquet is damaged" in capsys.readouterr().err
+
+
+def test_an_export_is_refused_with_its_reason(packed, capsys):
+    assert main(["export", "packed", "out", "--cut", "1"]) == 1 and "packed is a pack" in capsys.readouterr().err

@@ -20,7 +20,7 @@ from visual_depth.study import layout
 from visual_depth.study.layout import table_path
 from visual_depth.study.schedules import SCHEDULE_JOBS, OnSettings, SearchJob
 from visual_depth.study.settings import StoredSetting, layer_order
-from visual_depth.workflow.status import Audit, Finding
+from visual_depth.workflow.status import CONTENTS, Audit, Finding
 
 # How the model ran in the study. The last two let `load_cut` notice other weights.
 RECORDED = ("source", "revision", "base_revision", "dtype", "processor", "quantization", "fingerprint", "signature")
@@ -34,6 +34,8 @@ class Results:
 
     def __init__(self, root: Path, model: str | None, dataset: str | None) -> None:
         self.root, self._of_findings, self._of_the_model = root, Audit(root), Audit(root, any_version=True)
+        if (root / CONTENTS).exists():
+            raise InputError(f"{root} is a pack, which holds no prompts or adapters: name the study's `results` folder")
         if not (scores := sorted(root.glob("scores/*/*/*.parquet"))):
             raise InputError(f"{root} holds no scored generations: run the study first")
         self.model = _chosen("model", model, {path.parent.name for path in scores})
