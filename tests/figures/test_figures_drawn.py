@@ -193,6 +193,13 @@ def test_each_combination_has_a_line_and_a_name_of_its_own():
     assert settings[1].label in words(draw("methods", tables))
 
 
+def test_base_is_clear_of_the_edge_where_all_settings_cost_about_as_much():
+    tables = made_up(datasets=SHAPES)
+    tables["method_costs"] = tables["method_costs"].with_columns(pl.col("gflops") + 1e6)
+    for axes in draw("methods", tables).axes:
+        assert axes.get_xlim()[0] == 0 and axes.get_xlim()[1] > 1.05 * axes.dataLim.x1
+
+
 @pytest.mark.parametrize(("base", "own", "is_drawn"), [(800, 9, False), (800, 10, True), (30, 2, False), (20, 2, True)])
 def test_a_setting_that_a_search_barely_tried_is_not_drawn(base, own, is_drawn):
     tables = made_up(datasets=SHAPES, n=base)

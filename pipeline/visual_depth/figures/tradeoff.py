@@ -115,6 +115,7 @@ class Tradeoff:
         axes.plot(best["x"], best["mean"], "*", color=GREEN, mec="white", mew=0.6, ms=15, zorder=4, label=WINNER.label)
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axes.update_datalim([(0, 0)], updatey=False)  # Or points that lie close together would get no margin.
         axes.margins(0.08, 0.1)
         axes.set_xlim(left=0)
         place_labels(axes, list(self._labels()))
