@@ -131,7 +131,7 @@ def settings(pack: Path, shown: str = "", fewest: int = 0) -> str:
                 BASE if row["setting"] == BASE else f"`{row['setting']}`" + ", ignored" * bool(row["ignored"]),
                 f"{row[work]:,.0f}",
                 f"{row['latency_ms'] / 1000:.1f}" if row["timings"] else "not timed",
-                ranged(row, "latency_saved", ".0%", "latency_saved_") if row["latency_saved"] else "",
+                ranged(row, "latency_saved", "z.0%", "latency_saved_") if row["latency_saved"] else "",
                 ranged(row, "mean", ".2f"),
                 "" if row["retained"] is None else f"{row['retained']:.0%}",
                 str(row["n"]),
