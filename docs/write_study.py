@@ -116,6 +116,20 @@ def headline(pack: Path) -> str:
     )
 
 
+def verified(pack: Path) -> str:
+    """Says what `verify --json` found for the export of a search's answer. Its list of losses is stored as a count."""
+    found = json.loads((DOCS / "verified" / f"{pack.name}.json").read_text())
+    alone = found["alone"]
+    return (
+        f"On {found['n']} questions about {found['images']} images that the search had not seen, "
+        f"`{found['setting']}` kept {found['retained']:.0%} of base's quality. Its lower bound is {found['low']:.0%} "
+        f"against a bar of {found['retain']:.0%}, so the verdict is **{found['quality']}**. "
+        f"It won on {found['won']} questions and lost on {found['lost']}. "
+        f"In plain transformers it saved {ranged(alone, 'latency_saved', '.0%', 'latency_saved_')} of the time, and "
+        f"the median reply went from {alone['base']['median_s']:.1f} s to {alone['setting']['median_s']:.1f} s."
+    )
+
+
 def settings(pack: Path, shown: str = "", fewest: int = 0) -> str:
     """Describes the settings whose labels match `shown`, and that answered `fewest` samples or more."""
     scores, costs = table(pack, "methods"), table(pack, "method_costs")
@@ -246,6 +260,7 @@ def cuts() -> str:
 BLOCKS: dict[str, Callable[[], str]] = {
     "headline": lambda: headline(CHARTS),
     "charts": lambda: settings(CHARTS, fewest=WELL_TRIED),
+    "verified": lambda: verified(CHARTS),
     "server": lambda: settings(SERVER),
     "tower": lambda: settings(TOWER, r"^[^C]|0\.8\)$"),
     "verdicts": verdicts,
