@@ -1,5 +1,8 @@
 # Quality against time for the methods that spare the vision tower, on 312 of ChartQA's charts. Its results are not published yet.
 # ToMe's settings, and the parts of the combinations, are those that did best in the search of smolvlm-charts.yaml.
+# The first two commands take up the replies so far, some of which are that search's.
+#   cp -r docs/unfinished/smolvlm-curves results/
+#   cp -r docs/unfinished/smolvlm-charts/cache results/smolvlm-curves/
 #   visual-depth run --config workflow/configs/smolvlm-curves.yaml
 
 results: results/smolvlm-curves
