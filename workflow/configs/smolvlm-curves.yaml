@@ -6,7 +6,7 @@
 #   visual-depth run --config workflow/configs/smolvlm-curves.yaml
 
 results: results/smolvlm-curves
-shard_size: 16  # Small jobs keep both cores busy to the end.
+shard_size: 16  # A long last job would leave the other cores idle.
 
 models: [{name: smolvlm-256m-instruct, source: HuggingFaceTB/SmolVLM-256M-Instruct, dtype: bfloat16}]
 datasets:
